@@ -1,0 +1,1 @@
+"""The JAX backend: jit with shardings, Flax NNX, Optax and Orbax."""

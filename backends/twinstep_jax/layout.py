@@ -1,0 +1,57 @@
+"""Where arrays lie on the (replica, shard) mesh."""
+
+from collections.abc import Mapping, Sequence
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from twinstep.model.tensors import Lazy, Shape
+
+_ALL = ("replica", "shard")
+
+
+class Layout:
+    def __init__(self, devices: Sequence[jax.Device], shape: tuple[int, int]) -> None:
+        # A plain Mesh has automatic axes, so that models need no sharding annotations.
+        self.mesh = Mesh(np.array(devices).reshape(shape), _ALL)
+        self.replicated = NamedSharding(self.mesh, P())
+        self._examples = NamedSharding(self.mesh, P(_ALL))
+        self._microbatches = NamedSharding(self.mesh, P(None, _ALL))
+
+    def of_parameter(self, shape: Shape) -> NamedSharding:
+        """Split along the last axis that divides, or else replicated."""
+        shards = self.mesh.shape["shard"]
+        axes = [axis for axis, size in enumerate(shape) if shards > 1 and size % shards == 0]
+        return NamedSharding(self.mesh, P(*[None] * axes[-1], "shard")) if axes else self.replicated
+
+    def batch(self, rows: Mapping[str, np.ndarray], microbatches: int = 1) -> dict[str, jax.Array]:
+        """The global batch, from this process's rows. Micro-batches become a leading axis."""
+        sharding = self._examples if microbatches == 1 else self._microbatches
+        if microbatches > 1:
+            rows = {name: a.reshape(microbatches, -1, *a.shape[1:]) for name, a in rows.items()}
+        if jax.process_count() == 1:
+            return dict(jax.device_put(rows, sharding))
+        return {n: jax.make_array_from_process_local_data(sharding, a) for n, a in rows.items()}
+
+
+def place(tensor: Lazy, sharding: NamedSharding, dtype: np.dtype) -> jax.Array:
+    """Reads only the block that this process's devices hold between them."""
+    indices = sharding.addressable_devices_indices_map(tensor.shape)
+    bounds = {
+        device: [each.indices(n)[:2] for each, n in zip(index or (), tensor.shape, strict=True)]
+        for device, index in indices.items()
+    }
+    hull = [
+        (min(b[0] for b in axis), max(b[1] for b in axis))
+        for axis in zip(*bounds.values(), strict=True)
+    ]
+    block = tensor.read([slice(*each) for each in hull])
+
+    def shard(index: tuple[slice, ...] | None) -> np.ndarray:
+        spans = zip(index or (), tensor.shape, hull, strict=True)
+        moved = [(each.indices(n)[:2], low) for each, n, (low, _) in spans]
+        return np.array(block[tuple(slice(a - low, b - low) for (a, b), low in moved)], dtype)
+
+    return jax.make_array_from_callback(tensor.shape, sharding, shard)

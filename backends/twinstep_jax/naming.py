@@ -1,0 +1,55 @@
+"""Canonical names and layouts, which are torch's, for the variables of a Flax NNX module."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from twinstep.model.tensors import Lazy, Shape
+
+_NORMS = (nnx.LayerNorm, nnx.GroupNorm, nnx.RMSNorm, nnx.BatchNorm, nnx.InstanceNorm)
+_NORM_NAMES = {"scale": "weight", "mean": "running_mean", "var": "running_var"}
+
+Path = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Canonical:
+    name: str
+    axes: tuple[int, ...] | None = None
+    """The transposition from Flax's layout to torch's, if they differ."""
+
+    def shape(self, native: Shape) -> Shape:
+        return tuple(native[axis] for axis in self.axes) if self.axes else native
+
+    def to_native(self, tensor: Lazy) -> Lazy:
+        fits = self.axes and len(self.axes) == len(tensor.shape)
+        return tensor.transposed(np.argsort(self.axes or ()).tolist()) if fits else tensor
+
+
+def child(parent: Any, key: Any) -> Any:
+    return getattr(parent, key) if isinstance(key, str) and hasattr(parent, key) else parent[key]
+
+
+def owner(module: nnx.Module, path: Sequence[Any]) -> Any:
+    for key in path[:-1]:
+        module = child(module, key)
+    return module
+
+
+def canonical(module: nnx.Module, path: Path, ndim: int) -> Canonical:
+    parts, layer = [], module
+    for key in path[:-1]:
+        if not (isinstance(layer, nnx.Sequential) and key == "layers"):
+            parts.append(str(key))
+        layer = child(layer, key)
+    leaf, axes = str(path[-1]), None
+    if isinstance(layer, nnx.Linear | nnx.Conv) and leaf == "kernel":
+        leaf, axes = "weight", (ndim - 1, ndim - 2, *range(ndim - 2))
+    elif isinstance(layer, nnx.Embed) and leaf == "embedding":
+        leaf = "weight"
+    elif isinstance(layer, _NORMS):
+        leaf = _NORM_NAMES.get(leaf, leaf)
+    return Canonical(".".join([*parts, leaf]), axes)

@@ -1,0 +1,121 @@
+"""Builds the sharded state from canonical tensors, and names it again for a checkpoint."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from twinstep.config.schema import Config
+from twinstep.model.tensors import Lazy, Tensors
+from twinstep.training.recipe import Recipe
+from twinstep.training.verdict import FIRST_SCALER
+from twinstep_jax import optimizers
+from twinstep_jax.layout import Layout, place
+from twinstep_jax.step import State
+from twinstep_jax.twin import Arrays, Twin
+
+
+def load(
+    config: Config, twin: Twin, recipe: Recipe, layout: Layout, stored: Tensors
+) -> tuple[State, Arrays]:
+    """The state that steps change, and the arrays that they only read."""
+    loader = _Loader(twin, layout, stored)
+    arrays = loader.model(config.seed)
+    fixed = {name: arrays.pop(name) for name in (*sorted(recipe.fixed), *twin.constants)}
+    optimizer = {}
+    for update in recipe.updates.values():
+        optimizers.check(update.rule)
+        optimizer |= loader.optimizer(
+            update.rule, {name: arrays[name] for name in update.parameters}
+        )
+    averaged = [n for n in twin.inventory.parameters if recipe.ema is not None and n not in fixed]
+    ema = {name: loader.average(name, arrays[name], config.backend.ema_on_cpu) for name in averaged}
+    first = Lazy.of(np.array(FIRST_SCALER))
+    scaler = {
+        name: place(stored.get(f"scaler/{name}", first), layout.replicated, np.dtype(np.float32))
+        for name in (recipe.updates if config.backend.precision == "fp16" else ())
+    }
+    return State(arrays, optimizer, ema, scaler), fixed
+
+
+class _Loader:
+    def __init__(self, twin: Twin, layout: Layout, stored: Tensors) -> None:
+        self._twin, self._layout, self._stored = twin, layout, stored
+
+    def model(self, seed: int) -> Arrays:
+        twin, inventory = self._twin, self._twin.inventory
+        shardings = {
+            n: self._layout.of_parameter(twin.abstract[n].shape) for n in inventory.parameters
+        }
+        shardings |= dict.fromkeys(
+            [*inventory.statistics, *twin.constants], self._layout.replicated
+        )
+        own = {
+            name: each for name, each in shardings.items() if f"model/{name}" not in self._stored
+        }
+        arrays = {}
+        if own:
+            initialise = jax.jit(functools.partial(twin.own_values, list(own)), out_shardings=own)
+            arrays = initialise(np.uint32(seed))
+        return arrays | {
+            name: self._place("model", name, sharding, twin.abstract[name].dtype)
+            for name, sharding in shardings.items()
+            if name not in own
+        }
+
+    def optimizer(self, rule: Any, weights: Arrays) -> dict[str, Any]:
+        init = optimizers.transformation(rule, 0.0, 0.0).init
+        states = {}
+        for name, weight in weights.items():
+            abstract = jax.eval_shape(init, weight)
+            leaves, tree = jax.tree.flatten(abstract)
+            shardings = [self._layout.of_parameter(leaf.shape) for leaf in leaves]
+            slots = [f"optimizer/{slot}" for slot in optimizers.slot_names(rule, abstract)]
+            if all(f"{slot}/{name}" in self._stored for slot in slots):
+                found = zip(slots, shardings, leaves, strict=True)
+                values = [self._place(slot, name, each, leaf.dtype) for slot, each, leaf in found]
+            elif rule.backend:
+                values = jax.tree.leaves(
+                    jax.jit(init, out_shardings=tree.unflatten(shardings))(weight)
+                )
+            else:  # known to start at zero, which saves compiling a program for every shape
+                values = [_zeros(*each) for each in zip(leaves, shardings, strict=True)]
+            states[name] = tree.unflatten(values)
+        return states
+
+    def average(self, name: str, weight: jax.Array, on_cpu: bool) -> jax.Array:
+        sharding = weight.sharding.with_memory_kind("pinned_host") if on_cpu else weight.sharding
+        if f"ema/{name}" in self._stored:
+            weight = self._place("ema", name, weight.sharding, weight.dtype)
+        return jax.device_put(weight, sharding, may_alias=False)
+
+    def _place(self, kind: str, name: str, sharding: Any, dtype: Any) -> jax.Array:
+        tensor = self._twin.canonical[name].to_native(self._stored[f"{kind}/{name}"])
+        return place(tensor, sharding, dtype)
+
+
+def _zeros(like: Any, sharding: Any) -> jax.Array:
+    shape = sharding.shard_shape(like.shape)
+    return jax.make_array_from_callback(like.shape, sharding, lambda _: np.zeros(shape, like.dtype))
+
+
+def flatten(state: State, twin: Twin, recipe: Recipe) -> tuple[Arrays, dict[str, Any]]:
+    """The arrays by their canonical names, and the transpositions that make them canonical."""
+    named = [("model", *item) for item in state.model.items()]
+    named += [("ema", *item) for item in state.ema.items()]
+    for update in recipe.updates.values():
+        for name in update.parameters:
+            slots = state.optimizer[name]
+            pairs = zip(
+                optimizers.slot_names(update.rule, slots), jax.tree.leaves(slots), strict=True
+            )
+            named += [(f"optimizer/{slot}", name, leaf) for slot, leaf in pairs]
+    arrays = {f"{kind}/{name}": array for kind, name, array in named}
+    axes = {
+        f"{kind}/{name}": order
+        for kind, name, array in named
+        if (order := twin.canonical[name].axes) and len(order) == jnp.ndim(array)
+    }
+    return arrays | {f"scaler/{name}": each for name, each in state.scaler.items()}, {"axes": axes}

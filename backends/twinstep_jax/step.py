@@ -1,0 +1,134 @@
+"""The training step, as one pure function."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from twinstep.config.schema import Config
+from twinstep.model.outputs import Knobs, Totals, reduce
+from twinstep.schedule.timeline import prefixed
+from twinstep.training.monitor import NO_GRADIENT
+from twinstep.training.recipe import Recipe, Stage, Update
+from twinstep.training.verdict import count_votes, judge
+from twinstep_jax.layout import Layout
+from twinstep_jax.optimizers import transformation
+from twinstep_jax.twin import Arrays, Twin
+
+
+class State(NamedTuple):
+    model: Arrays
+    """Parameters and statistics."""
+    optimizer: dict[str, Any]
+    ema: Arrays
+    scaler: Arrays
+
+
+class Step:
+    def __init__(self, config: Config, twin: Twin, recipe: Recipe, layout: Layout) -> None:
+        self._config, self._twin, self._recipe, self._layout = config, twin, recipe, layout
+
+    def __call__(
+        self, stage: Stage, state: State, fixed: Arrays, batch: Arrays, knobs: Knobs, key: jax.Array
+    ) -> tuple[State, Totals]:
+        totals = count_votes(batch)
+        for number, name in enumerate(stage.active):
+            update, own_key = self._recipe.updates[name], jax.random.fold_in(key, number)
+            state, measured, carried = self._update(
+                update, stage, state, fixed, batch, knobs, own_key
+            )
+            totals, batch = totals | measured, batch | carried
+        return state._replace(ema=self._averaged(state)), totals
+
+    def _update(
+        self,
+        update: Update,
+        stage: Stage,
+        state: State,
+        fixed: Arrays,
+        batch: Arrays,
+        knobs: Knobs,
+        key: jax.Array,
+    ) -> tuple[State, Totals, Arrays]:
+        scaler = state.scaler.get(update.name)
+        gain = (1.0 if scaler is None else scaler[0]) / self._config.schedule.batch_size
+
+        def objective(trained: Arrays, statistics: Arrays, part: Arrays, key: jax.Array) -> Any:
+            arrays = fixed | state.model | statistics | trained
+            outputs, moved = self._twin.call(update.method, arrays, key, stage.frozen, part, knobs)
+            totals, carried = reduce(outputs, part["weight"])
+            return totals["loss"][0] * gain, (moved, totals, carried)
+
+        trained = {name: state.model[name] for name in self._recipe.trained(update.name, stage)}
+        statistics = {
+            n: state.model[n] for n in self._twin.inventory.statistics if n not in stage.frozen
+        }
+        gradients, statistics, totals, carried = self._accumulate(
+            objective, trained, statistics, batch, key
+        )
+
+        squares = {name: jnp.sum(jnp.square(each)) for name, each in gradients.items()}
+        clip = knobs[prefixed(update.name, "clip")] if update.rule.clip else None
+        verdict = judge(
+            jnp, update.name, totals, sum(squares.values(), jnp.zeros(())), gain, clip, scaler
+        )
+        model, optimizer = dict(statistics), {}
+        for name, gradient in gradients.items():
+            model[name], optimizer[name] = self._descend(
+                update, name, gradient * verdict.factor, state, knobs
+            )
+
+        def if_finite(new: dict[str, Any], old: dict[str, Any]) -> dict[str, Any]:
+            before = {name: old[name] for name in new}
+            return old | jax.tree.map(lambda a, b: jnp.where(verdict.finite, a, b), new, before)
+
+        scalers = state.scaler | ({} if scaler is None else {update.name: verdict.scaler})
+        state = State(
+            if_finite(model, state.model), if_finite(optimizer, state.optimizer), state.ema, scalers
+        )
+        if self._config.run.check_gradients:
+            verdict.totals.update({NO_GRADIENT + name: (s, s) for name, s in squares.items()})
+        return state, verdict.totals, carried
+
+    def _accumulate(
+        self, objective: Any, trained: Arrays, statistics: Arrays, batch: Arrays, key: jax.Array
+    ) -> tuple[Arrays, Arrays, Totals, Arrays]:
+        def gradients_of(statistics: Arrays, part: Arrays, key: jax.Array) -> Any:
+            gradients, rest = jax.grad(objective, has_aux=True)(trained, statistics, part, key)
+            shardings = {name: self._layout.of_parameter(a.shape) for name, a in trained.items()}
+            return jax.lax.with_sharding_constraint(gradients, shardings), *rest
+
+        if (microbatches := self._config.backend.microbatches) == 1:
+            return tuple(gradients_of(statistics, batch, key))
+
+        def add(so_far: tuple[Arrays, Arrays], inputs: tuple[Arrays, jax.Array]) -> Any:
+            gradients, moved, totals, carried = gradients_of(so_far[1], *inputs)
+            return (jax.tree.map(jnp.add, so_far[0], gradients), moved), (totals, carried)
+
+        start = jax.tree.map(jnp.zeros_like, trained), statistics
+        inputs = batch, jax.random.split(key, microbatches)
+        (gradients, statistics), (totals, carried) = jax.lax.scan(add, start, inputs)
+        return gradients, statistics, jax.tree.map(jnp.sum, totals), carried
+
+    def _descend(
+        self, update: Update, name: str, gradient: jax.Array, state: State, knobs: Knobs
+    ) -> tuple[jax.Array, Any]:
+        treatment, weight = update.parameters[name], state.model[name]
+        lr = knobs[prefixed(update.name, "lr")] * treatment.rate
+        decay = knobs[prefixed(update.name, "weight_decay")] * treatment.decays
+        change, slots = transformation(update.rule, lr, decay).update(
+            gradient, state.optimizer[name], weight
+        )
+        weight = optax.apply_updates(weight, change)
+        limits = self._recipe.limits.get(name)
+        return jnp.clip(weight, *limits) if limits else weight, slots
+
+    def _averaged(self, state: State) -> Arrays:
+        if (decay := self._recipe.ema) is None:
+            return {}
+        ema = state.ema
+        if self._config.backend.ema_on_cpu:
+            ema = jax.device_put(ema, jax.memory.Space.Device)
+        # In this form, the average of a weight that never moved stays bit-identical to it.
+        return {name: old + (1 - decay) * (state.model[name] - old) for name, old in ema.items()}

@@ -1,0 +1,152 @@
+"""Holds the state on the devices, and compiles the steps that act on it."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from twinstep.config.schema import Config
+from twinstep.data.dataset import Batch, Facts
+from twinstep.errors import UsageError
+from twinstep.model.definition import Definition
+from twinstep.model.outputs import Knobs, Totals, reduce
+from twinstep.model.tensors import Tensors
+from twinstep.schedule.timeline import Plan
+from twinstep.training.backend import Pending, Saving
+from twinstep.training.recipe import Recipe, Stage
+from twinstep.training.verdict import pack, unpack
+from twinstep_jax import state as states
+from twinstep_jax.layout import Layout
+from twinstep_jax.step import State, Step
+from twinstep_jax.twin import Arrays, Twin
+from twinstep_jax.writer import Writer
+
+
+@jax.tree_util.register_pytree_node_class
+class Packed:
+    """Sums and counts in one array. Their names pass through jit as structure."""
+
+    def __init__(self, names: tuple[str, ...], values: jax.Array) -> None:
+        self.names, self.values = names, values
+
+    @classmethod
+    def of(cls, totals: Totals) -> "Packed":
+        return cls(tuple(totals), pack(jnp, totals))
+
+    def tree_flatten(self) -> tuple[list[jax.Array], tuple[str, ...]]:
+        return [self.values], self.names
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], leaves: list[jax.Array]) -> "Packed":
+        return cls(names, *leaves)
+
+    def __call__(self) -> Totals:
+        return unpack(list(self.names), np.asarray(self.values).tolist())
+
+
+class JaxTrainer:
+    def __init__(
+        self, config: Config, definition: Definition, facts: Facts, layout: Layout
+    ) -> None:
+        self._config, self._layout = config, layout
+        self._twin = Twin(functools.partial(definition.flax, facts), config.backend)
+        self.inventory = self._twin.inventory
+        self._programs: dict[Any, Callable[..., Any]] = {}
+        self._averaged: Arrays = {}
+        self._writer = Writer()
+
+    def load(self, recipe: Recipe, state: Tensors) -> None:
+        self._recipe = recipe
+        self._state, self._fixed = states.load(
+            self._config, self._twin, recipe, self._layout, state
+        )
+
+    def step(self, batch: Batch, plan: Plan) -> Pending:
+        stage = self._recipe.stages[plan.phase.name]
+        if stage not in self._programs:
+            self._programs[stage] = self._compile_step(stage, tuple(plan.knobs))
+        placed = self._layout.batch(batch, self._config.backend.microbatches)
+        self._state, packed = self._programs[stage](
+            self._state, self._fixed, placed, *self._inputs(plan)
+        )
+        packed.values.copy_to_host_async()
+        return packed
+
+    def evaluate(self, batch: Batch, plan: Plan) -> Pending:
+        return self._apply(None, batch, plan)
+
+    def predict(self, method: str, batch: Batch, plan: Plan) -> Batch:
+        if method not in self.inventory.methods:
+            raise UsageError(f"The model has no method {method}.")
+        return {name: np.asarray(a) for name, a in self._apply(method, batch, plan).items()}
+
+    @contextlib.contextmanager
+    def using_ema(self) -> Iterator[None]:
+        ema = self._state.ema
+        self._averaged = jax.device_put(
+            ema, {name: self._state.model[name].sharding for name in ema}
+        )
+        try:
+            yield
+        finally:
+            self._averaged = {}
+
+    def save(self, folder: Path) -> Saving:
+        return self._writer.save(folder, *states.flatten(self._state, self._twin, self._recipe))
+
+    def state_bytes(self) -> int:
+        return sum(leaf.addressable_data(0).nbytes for leaf in jax.tree.leaves(self._state))
+
+    def _inputs(self, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
+        """Arguments rather than constants, so that one program serves every step and seed."""
+        knobs = np.array(list(plan.knobs.values()), np.float32)
+        return knobs, np.array([self._config.seed, plan.step], np.uint32)
+
+    def _compile_step(self, stage: Stage, names: tuple[str, ...]) -> Callable[..., Any]:
+        step = Step(self._config, self._twin, self._recipe, self._layout)
+
+        def train_step(state: State, fixed: Arrays, batch: Arrays, values: Any, moment: Any) -> Any:
+            knobs = Knobs(dict(zip(names, values, strict=True)), stage.active)
+            state, totals = step(
+                stage, state, fixed, batch, knobs, jax.random.wrap_key_data(moment)
+            )
+            return state, Packed.of(totals)
+
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, self._state), self._layout.replicated
+        return jax.jit(train_step, donate_argnums=0, out_shardings=shardings)
+
+    def _apply(self, method: str | None, batch: Batch, plan: Plan) -> Any:
+        """A method's outputs or, with no method, the sums of the model's own metrics."""
+        names, active = tuple(plan.knobs), plan.phase.active
+
+        def eval_step(arrays: Arrays, batch: Arrays, values: Any, moment: Any) -> Any:
+            knobs, key = (
+                Knobs(dict(zip(names, values, strict=True)), active),
+                jax.random.wrap_key_data(moment),
+            )
+            outputs, _ = self._twin.call(method or "__call__", arrays, key, None, batch, knobs)
+            if method:
+                return jax.tree.map(_widened, outputs)
+            examples = batch["weight"].sum()
+            return Packed.of(
+                reduce(outputs, batch["weight"])[0] | {"_examples": (examples, examples)}
+            )
+
+        if (method, active) not in self._programs:
+            self._programs[method, active] = jax.jit(
+                eval_step, out_shardings=self._layout.replicated
+            )
+        arrays = self._fixed | self._state.model | self._averaged
+        result = self._programs[method, active](
+            arrays, self._layout.batch(batch), *self._inputs(plan)
+        )
+        return jax.block_until_ready(result)
+
+
+def _widened(array: jax.Array) -> jax.Array:
+    return array.astype(jnp.float32) if jnp.issubdtype(array.dtype, jnp.floating) else array

@@ -1,0 +1,129 @@
+"""A Flax NNX module as a pure function of arrays that have canonical names."""
+
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from twinstep.config.schema import BackendConfig
+from twinstep.errors import UsageError
+from twinstep.training.recipe import Inventory
+from twinstep_jax.naming import Canonical, canonical, owner
+
+Arrays = dict[str, jax.Array]
+
+_PRODUCTS = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Conv, nnx.ConvTranspose)
+_DTYPES = {"bf16": jnp.bfloat16, "fp16": jnp.float16}
+
+
+class Twin:
+    """Variables are parameters, statistics (`nnx.BatchStat`), generator state, or constants."""
+
+    def __init__(self, build: Callable[[nnx.Rngs], nnx.Module], settings: BackendConfig) -> None:
+        self._build, self._settings = build, settings
+        module = nnx.eval_shape(lambda: build(nnx.Rngs(0)))
+        self._graph, state = nnx.split(module)
+        leaves, self._tree = jax.tree.flatten(state)
+        variables = jax.tree.flatten_with_path(state, lambda node: isinstance(node, nnx.Variable))[
+            0
+        ]
+        self.abstract: dict[str, jax.ShapeDtypeStruct] = {}
+        self.canonical: dict[str, Canonical] = {}
+        self._kinds: dict[str, type] = {}
+        self._paths: dict[str, tuple[Any, ...]] = {}
+        for (keys, variable), leaf in zip(variables, leaves, strict=True):
+            path = tuple(key.key for key in keys)
+            name = (found := canonical(module, path, leaf.ndim)).name
+            self.abstract[name], self.canonical[name] = leaf, found
+            self._kinds[name], self._paths[name] = type(variable), path
+        self.inventory = Inventory(
+            parameters=self._shapes(nnx.Param),
+            statistics=self._shapes(nnx.BatchStat),
+            methods=frozenset(n for n in dir(type(module)) if callable(getattr(type(module), n))),
+        )
+        stateful = (nnx.Param, nnx.BatchStat, nnx.RngState)
+        self.constants = [n for n, kind in self._kinds.items() if not issubclass(kind, stateful)]
+        if settings.activation_checkpointing and not any(blocks(module)):
+            raise UsageError(
+                "backend.activation_checkpointing recomputes the members of an nnx.List or "
+                "nnx.Sequential, and the model has none."
+            )
+
+    def _shapes(self, kind: type) -> dict[str, tuple[int, ...]]:
+        return {
+            name: self.canonical[name].shape(self.abstract[name].shape)
+            for name, each in self._kinds.items()
+            if issubclass(each, kind)
+        }
+
+    def own_values(self, names: Collection[str], seed: jax.Array) -> Arrays:
+        """What the module's initialisers give. Under jit, the others are never computed."""
+        values = self._named(self._build(nnx.Rngs(jax.random.key(seed))))
+        return {name: values[name] for name in names}
+
+    def call(
+        self,
+        method: str,
+        arrays: Mapping[str, jax.Array],
+        key: jax.Array,
+        frozen: Collection[str] | None,
+        *arguments: Any,
+    ) -> tuple[Any, Arrays]:
+        """A method's result, and the statistics that it moved. No `frozen` means evaluation."""
+        leaves = [
+            self._generator_state(name, jax.random.fold_in(key, n))
+            if name not in arrays
+            else arrays[name]
+            for n, name in enumerate(self.abstract)
+        ]
+        module = nnx.merge(self._graph, self._tree.unflatten(leaves))
+        self._set_mode(module, frozen)
+        result = getattr(module, method)(*arguments)
+        moved = [] if frozen is None else [n for n in self.inventory.statistics if n not in frozen]
+        values = self._named(module) if moved else {}
+        return result, {name: values[name].astype(arrays[name].dtype) for name in moved}
+
+    def _named(self, module: nnx.Module) -> Arrays:
+        return dict(zip(self.abstract, jax.tree.leaves(nnx.state(module)), strict=True))
+
+    def _generator_state(self, name: str, key: jax.Array) -> jax.Array:
+        shape, dtype = self.abstract[name].shape, self.abstract[name].dtype
+        if issubclass(self._kinds[name], nnx.RngCount):
+            return jnp.zeros(shape, dtype)
+        return jax.random.split(key, shape) if shape else key
+
+    def _set_mode(self, module: nnx.Module, frozen: Collection[str] | None) -> None:
+        module.eval() if frozen is None else module.train()
+        for name in self.inventory.statistics:
+            layer = owner(module, self._paths[name])
+            if name in (frozen or ()) and hasattr(layer, "use_running_average"):
+                layer.use_running_average = True
+        if dtype := _DTYPES.get(self._settings.precision):
+            # As under torch's autocast: only products are narrow. An explicit dtype opts out.
+            for _, layer in nnx.iter_modules(module):
+                if isinstance(layer, _PRODUCTS) and layer.dtype is None:
+                    layer.dtype = dtype
+        if self._settings.activation_checkpointing and frozen is not None:
+            for block in blocks(module):
+                object.__setattr__(block, "__class__", _recomputing(type(block)))
+
+
+def blocks(module: nnx.Module, listed: bool = False) -> Iterator[nnx.Module]:
+    """The outermost members of lists and sequences that have parameters."""
+    if listed and callable(module) and not isinstance(module, nnx.Sequential):
+        if jax.tree.leaves(nnx.state(module, nnx.Param)):
+            yield module
+        return
+    for _, each in nnx.iter_children(module):
+        yield from blocks(each, isinstance(module, nnx.List))
+
+
+@functools.cache
+def _recomputing(kind: Any) -> type:
+    def call(self: Any, *arguments: Any, **options: Any) -> Any:
+        return nnx.remat(lambda block: kind.__call__(block, *arguments, **options))(self)
+
+    return type(kind)(kind.__name__, (kind,), {"__call__": call})

@@ -1,0 +1,1 @@
+"""The Lightning backend: Fabric, FSDP2 and torch.distributed.checkpoint."""

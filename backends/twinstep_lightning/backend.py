@@ -1,0 +1,101 @@
+"""Fabric's device, and the connection between the ranks."""
+
+import json
+import os
+import socket
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.fabric import Fabric
+from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.fabric.strategies import ModelParallelStrategy
+
+from twinstep.config.schema import BackendConfig, Config
+from twinstep.data.dataset import Facts
+from twinstep.launch.world import LOOPBACK, World, check_devices
+from twinstep.model.definition import Definition
+from twinstep_lightning.sharding import shard
+from twinstep_lightning.trainer import LightningTrainer
+
+
+class LightningBackend:
+    def __init__(self, fabric: Fabric) -> None:
+        self._fabric = fabric
+        on_gpu = fabric.device.type == "cuda"
+        self.accelerator = "gpu" if on_gpu else "cpu"
+        self.device_name = torch.cuda.get_device_name(fabric.device) if on_gpu else "cpu"
+        self._host_group = dist.new_group(backend="gloo") if fabric.world_size > 1 else None
+
+    def gather(self, value: Any) -> list[Any]:
+        texts = [json.dumps(value)] * self._fabric.world_size
+        if self._host_group:
+            dist.all_gather_object(texts, texts[0], self._host_group)
+        return [json.loads(text) for text in texts]
+
+    def trainer(self, config: Config, definition: Definition, facts: Facts) -> LightningTrainer:
+        return LightningTrainer(config, definition, facts, self._fabric)
+
+
+class _Started(LightningEnvironment):
+    """Tells Fabric that the ranks exist, so that it neither starts any nor looks for SLURM."""
+
+    def __init__(self, world: World) -> None:
+        super().__init__()
+        self._world = world
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return True
+
+    def local_rank(self) -> int:
+        return self._world.local_rank
+
+    def node_rank(self) -> int:
+        return self._world.rank // self._world.local_size
+
+
+def connect(settings: BackendConfig, world: World) -> LightningBackend:
+    gpus = torch.cuda.device_count() if settings.accelerator != "cpu" else 0
+    on_gpu = settings.accelerator == "gpu" or gpus > 0
+    if on_gpu:
+        check_devices(settings, gpus, "GPU")
+        torch.cuda.set_device(world.local_rank)
+        torch.backends.cudnn.allow_tf32 = settings.precision != "fp32"
+    else:
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    strategy: Any = "auto"
+    if world.size > 1:
+        _join(world, "nccl" if on_gpu else "gloo")
+        strategy = ModelParallelStrategy(shard, *settings.mesh)
+    # Autocast and loss scaling are ours: Fabric's would round the knobs, or refuse float16.
+    fabric = Fabric(
+        accelerator="cuda" if on_gpu else "cpu",
+        devices=world.local_size,
+        num_nodes=world.nodes,
+        strategy=strategy,
+        precision="32-true",
+        plugins=[_Started(world)],
+    )
+    fabric.launch()
+    return LightningBackend(fabric)
+
+
+def _join(world: World, transport: str) -> None:
+    if world.nodes == 1:
+        loopback = "lo" if sys.platform == "linux" else "lo0"
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        dist.init_process_group(transport)
+        return
+    listener = None
+    if world.rank == 0 and world.nodes == 1:
+        # Left to itself, the store would listen on every interface.
+        listener = socket.create_server((LOOPBACK, world.port)).detach()
+    store = dist.TCPStore(
+        world.address, world.port, world.size, world.rank == 0, master_listen_fd=listener
+    )
+    dist.init_process_group(transport, store=store, rank=world.rank, world_size=world.size)

@@ -1,0 +1,74 @@
+"""Layers that behave exactly like their namesakes in `twinstep_jax`."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from twinstep_lightning.collectives import all_sum
+
+
+class BatchNorm(nn.Module):
+    """Normalises axis 1 over the global batch. The running variance is the biased one."""
+
+    running_mean: torch.Tensor
+    running_var: torch.Tensor
+
+    def __init__(self, channels: int, eps: float = 1e-5, momentum: float = 0.99) -> None:
+        super().__init__()
+        self.weight, self.bias = (
+            nn.Parameter(torch.ones(channels)),
+            nn.Parameter(torch.zeros(channels)),
+        )
+        self.register_buffer("running_mean", torch.zeros(channels))
+        self.register_buffer("running_var", torch.ones(channels))
+        self.eps, self.momentum = eps, momentum
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = x.float()
+        mean, variance = self.running_mean, self.running_var
+        if self.training:
+            mean, variance, _ = _global_moments(x)
+            self.running_mean.lerp_(mean.detach(), 1 - self.momentum)
+            self.running_var.lerp_(variance.detach(), 1 - self.momentum)
+        return _normalised(self, x, mean, variance)
+
+
+def _per_channel(values: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    return values.view(-1, *[1] * (x.ndim - 2))
+
+
+def _global_moments(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, int]:
+    axes = [0, *range(2, x.ndim)]
+    count = x.numel() // x.shape[1] * (dist.get_world_size() if dist.is_initialized() else 1)
+    mean = all_sum(x.sum(axes)) / count
+    return mean, all_sum((x - _per_channel(mean, x)).square().sum(axes)) / count, count
+
+
+def _normalised(
+    layer: Any, x: torch.Tensor, mean: torch.Tensor, variance: torch.Tensor
+) -> torch.Tensor:
+    scale = torch.rsqrt(variance + layer.eps) * (1 if layer.weight is None else layer.weight)
+    y = (x - _per_channel(mean, x)) * _per_channel(scale, x)
+    return y if layer.bias is None else y + _per_channel(layer.bias, x)
+
+
+def synchronise_batch_norms(module: nn.Module) -> None:
+    """Makes torch's own layers use the global batch. `SyncBatchNorm` would refuse a CPU."""
+    for layer in module.modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+            layer.forward = functools.partial(_synchronised, layer)  # type: ignore[method-assign]
+
+
+def _synchronised(layer: Any, x: torch.Tensor) -> torch.Tensor:
+    if not layer.training and layer.track_running_stats:
+        return type(layer).forward(layer, x)
+    mean, variance, count = _global_moments(x.float())
+    if layer.training and layer.track_running_stats:
+        layer.num_batches_tracked += 1
+        rate = 1 / layer.num_batches_tracked if layer.momentum is None else layer.momentum
+        layer.running_mean.lerp_(mean.detach(), rate)
+        layer.running_var.lerp_(variance.detach() * count / (count - 1), rate)
+    return _normalised(layer, x.float(), mean, variance).to(x.dtype)

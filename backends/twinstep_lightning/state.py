@@ -1,0 +1,115 @@
+"""Parameters, statistics, optimizers, loss scales and the EMA, each rank holding its shards."""
+
+import contextlib
+from collections.abc import Collection, Iterator
+
+import numpy as np
+import torch
+from torch.distributed.tensor import DTensor
+
+from twinstep.config.schema import BackendConfig
+from twinstep.model.tensors import Lazy, Tensors, under
+from twinstep.training.recipe import Recipe
+from twinstep.training.verdict import FIRST_SCALER
+from twinstep_lightning.optimizers import Optimizer
+from twinstep_lightning.sharding import fill, local
+from twinstep_lightning.twin import Twin
+
+
+class State:
+    def __init__(
+        self,
+        twin: Twin,
+        settings: BackendConfig,
+        recipe: Recipe,
+        stored: Tensors,
+        device: torch.device,
+    ) -> None:
+        self._twin, self._recipe = twin, recipe
+        self.parameters = dict(twin.model.named_parameters())
+        weights = under("model", stored)
+        for name, tensor in (self.parameters | self._statistics()).items():
+            if name in weights:
+                fill(tensor, weights[name])
+
+        self.optimizers = {
+            n: Optimizer(each, self.parameters) for n, each in recipe.updates.items()
+        }
+        for optimizer in self.optimizers.values():
+            optimizer.load(under("optimizer", stored))
+
+        self._ema: dict[str, torch.Tensor] = {}
+        for name, parameter in self.parameters.items():
+            if recipe.ema is not None and name not in recipe.fixed:
+                home = "cpu" if settings.ema_on_cpu else device
+                self._ema[name] = local(parameter).detach().to(home, copy=True)
+                if f"ema/{name}" in stored:
+                    fill(self._ema[name], stored[f"ema/{name}"], like=parameter)
+        self._ema_elsewhere = settings.ema_on_cpu and device.type != "cpu"
+
+        self.scalers: dict[str, torch.Tensor] = {}
+        for name in recipe.updates if settings.precision == "fp16" else ():
+            self.scalers[name] = torch.empty(2, device=device)
+            fill(self.scalers[name], stored.get(f"scaler/{name}", Lazy.of(np.array(FIRST_SCALER))))
+
+    def _statistics(self) -> dict[str, torch.Tensor]:
+        """Looked up each time, because a layer may replace its buffer."""
+        return {name: self._twin.model.get_buffer(name) for name in self._twin.inventory.statistics}
+
+    def copy_statistics(self) -> dict[str, torch.Tensor]:
+        return {name: buffer.clone() for name, buffer in self._statistics().items()}
+
+    @torch.no_grad()
+    def revert_statistics(
+        self,
+        copies: dict[str, torch.Tensor],
+        always: Collection[str],
+        finite: torch.Tensor | None = None,
+    ) -> None:
+        """Puts back those named in `always`, and the others too if the update was not finite."""
+        for name, buffer in self._statistics().items() if copies else ():
+            if name in always or finite is None:
+                buffer.copy_(copies[name])
+            else:
+                torch.where(finite, buffer, copies[name], out=buffer)
+
+    @torch.no_grad()
+    def update_average(self) -> None:
+        if self._recipe.ema is None:
+            return
+        weights = [local(self.parameters[name]) for name in self._ema]
+        if self._ema_elsewhere:
+            weights = [weight.cpu() for weight in weights]
+        torch._foreach_lerp_(list(self._ema.values()), weights, 1 - self._recipe.ema)
+
+    @contextlib.contextmanager
+    def average_swapped_in(self) -> Iterator[None]:
+        self._swap_average()
+        try:
+            yield
+        finally:
+            self._swap_average()
+
+    @torch.no_grad()
+    def _swap_average(self) -> None:
+        for name, average in self._ema.items():
+            weight = local(self.parameters[name])
+            spare = weight.clone()
+            weight.copy_(average)
+            average.copy_(spare)
+
+    def named(self) -> dict[str, torch.Tensor]:
+        model = self.parameters | self._statistics()
+        state = {f"model/{n}": t.detach() for n, t in model.items() if n not in self._recipe.fixed}
+        state |= {f"ema/{n}": _sharded_like(self.parameters[n], t) for n, t in self._ema.items()}
+        state |= {f"scaler/{name}": scaler for name, scaler in self.scalers.items()}
+        for optimizer in self.optimizers.values():
+            state |= {f"optimizer/{key}": tensor for key, tensor in optimizer.state().items()}
+        return state
+
+
+def _sharded_like(parameter: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
+    if not isinstance(parameter, DTensor):
+        return shard
+    # Not `from_local`, which would move a shard that is held on the CPU to the mesh's device.
+    return DTensor(shard, parameter._spec, requires_grad=False)  # type: ignore[call-arg]

@@ -1,0 +1,136 @@
+"""One update: backward passes, one collective, and the optimizer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.fabric import Fabric
+
+from twinstep.config.schema import Config
+from twinstep.model.outputs import Totals
+from twinstep.schedule.timeline import Plan, prefixed
+from twinstep.training.monitor import NO_GRADIENT
+from twinstep.training.recipe import Recipe, Stage
+from twinstep.training.verdict import count_votes, judge, pack, unpack
+from twinstep_lightning.sharding import local, reshard
+from twinstep_lightning.state import State
+
+Tensors = dict[str, torch.Tensor]
+
+
+def summed_over_ranks(totals: Totals) -> Totals:
+    if not dist.is_initialized():
+        return totals
+    values = pack(torch, totals)
+    dist.all_reduce(values)
+    return unpack(list(totals), values.unbind())
+
+
+class Step:
+    def __init__(
+        self, config: Config, fabric: Fabric, twin: Any, recipe: Recipe, state: State
+    ) -> None:
+        self._config, self._fabric, self._twin = config, fabric, twin
+        self._recipe, self._state = recipe, state
+        self._learning: tuple[str, Stage] | None = None
+        self._trained: dict[str, torch.nn.Parameter] = {}
+
+    def __call__(self, stage: Stage, batch: Tensors, knobs: Tensors, plan: Plan) -> Totals:
+        count = self._config.backend.microbatches
+        parts = (
+            [batch]
+            if count == 1
+            else [{n: a.chunk(count)[i] for n, a in batch.items()} for i in range(count)]
+        )
+        totals: Totals = {}
+        for update in stage.active:
+            totals |= self._update(
+                update, stage, parts, knobs, plan, {} if totals else count_votes(batch)
+            )
+        self._state.update_average()
+        return totals
+
+    def _update(
+        self,
+        name: str,
+        stage: Stage,
+        parts: list[Tensors],
+        knobs: Tensors,
+        plan: Plan,
+        votes: Totals,
+    ) -> Totals:
+        state, update = self._state, self._recipe.updates[name]
+        trained = self._let_learn(name, stage)
+        scaler = state.scalers.get(name)
+        gain = (1.0 if scaler is None else scaler[0]) / self._config.schedule.batch_size
+        before = state.copy_statistics()
+        totals: Totals = {}
+        for part in parts:
+            measured = self._backward(
+                update.method, part, knobs, stage, gain, last=part is parts[-1]
+            )
+            totals = _added(totals, measured) if totals else measured
+
+        extras = summed_over_ranks(totals | votes | self._squares(trained))
+        totals = {key: extras.pop(key) for key in totals}
+        clip = knobs[prefixed(name, "clip")] if update.rule.clip else None
+        verdict = judge(torch, name, totals, extras.pop("_squares")[0], gain, clip, scaler)
+        state.optimizers[name].step(plan.knobs, verdict, list(trained.values()))
+        with torch.no_grad():
+            for each in self._recipe.limits.keys() & trained.keys():
+                local(trained[each]).clamp_(*self._recipe.limits[each])
+        state.revert_statistics(before, stage.frozen, verdict.finite)
+        if scaler is not None:
+            state.scalers[name] = verdict.scaler
+        return verdict.totals | extras
+
+    def _let_learn(self, update: str, stage: Stage) -> dict[str, torch.nn.Parameter]:
+        if self._learning != (update, stage):
+            self._learning, parameters = (update, stage), self._state.parameters
+            self._trained = {name: parameters[name] for name in self._recipe.trained(update, stage)}
+            for name, parameter in parameters.items():
+                parameter.requires_grad_(name in self._trained)
+        return self._trained
+
+    def _backward(
+        self, method: str, part: Tensors, knobs: Tensors, stage: Stage, gain: Any, last: bool
+    ) -> Totals:
+        settings, sharded = self._config.backend, self._fabric.world_size > 1
+        if sharded:
+            # Shards are reduced every time, or whole gradients would pile up. Replicas can wait.
+            self._twin.set_requires_all_reduce(last)
+        totals, carried = self._twin(method, part, knobs, stage.active)
+        part.update({name: value.detach() for name, value in carried.items()})
+        moved = self._state.copy_statistics() if settings.activation_checkpointing else {}
+        if totals["loss"][0].requires_grad:
+            # FSDP averages over ranks, and the sum is wanted.
+            self._fabric.backward(totals["loss"][0] * (gain * self._fabric.world_size))
+        elif sharded:
+            reshard(self._twin)
+        self._state.revert_statistics(moved, moved)  # recomputing has moved them a second time
+        return {name: (total.detach(), count.detach()) for name, (total, count) in totals.items()}
+
+    def _squares(self, trained: Mapping[str, torch.nn.Parameter]) -> Totals:
+        """This rank's share of the gradients' squared norm."""
+        for parameter in trained.values():
+            if parameter.grad is None:
+                # A zero gradient, not a missing one: AdamW must keep decaying an idle weight.
+                parameter.grad = torch.zeros_like(parameter)
+        gradients = [local(each.grad) for each in trained.values() if each.grad is not None]
+        norms = (
+            torch._foreach_norm(gradients)
+            if gradients
+            else [torch.zeros((), device=self._fabric.device)]
+        )
+        squares = torch.stack(norms).square() / self._config.backend.mesh[0]
+        totals = {"_squares": (total := squares.sum(), total)}
+        if self._config.run.check_gradients:
+            totals |= {
+                NO_GRADIENT + name: (s, s) for name, s in zip(trained, squares, strict=False)
+            }
+        return totals
+
+
+def _added(first: Totals, second: Totals) -> Totals:
+    return {name: (a + second[name][0], b + second[name][1]) for name, (a, b) in first.items()}

@@ -1,0 +1,97 @@
+"""A torch module behind one `forward`, which is the only way in that FSDP notices."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.checkpoint import checkpoint
+
+from twinstep.config.schema import BackendConfig
+from twinstep.errors import UsageError
+from twinstep.model.outputs import Knobs, reduce
+from twinstep.training.recipe import Inventory
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_CONTAINERS = (nn.ModuleList, nn.Sequential)
+
+
+class Twin(nn.Module):
+    def __init__(
+        self, build: Callable[[], nn.Module], settings: BackendConfig, empty: bool
+    ) -> None:
+        """With `empty`, parameters take no memory until they are sharded. Buffers are real."""
+        super().__init__()
+        with _parameters_on_meta() if empty else contextlib.nullcontext():
+            self.model = build()
+        self._dtype = _DTYPES.get(settings.precision)
+        kind, persistent = type(self.model), self.model.state_dict()
+        self.inventory = Inventory(
+            parameters={name: tuple(p.shape) for name, p in self.model.named_parameters()},
+            statistics={
+                n: tuple(b.shape) for n, b in self.model.named_buffers() if n in persistent
+            },
+            methods=frozenset(name for name in dir(kind) if callable(getattr(kind, name))),
+        )
+        self._mode: Collection[str] | str | None = "unset"
+        if settings.activation_checkpointing:
+            self._recompute_blocks()
+
+    def forward(
+        self,
+        method: str,
+        batch: dict[str, torch.Tensor],
+        knobs: dict[str, torch.Tensor],
+        active: tuple[str, ...],
+        summed: bool = True,
+    ) -> Any:
+        weight = batch["weight"]
+        with torch.autocast(weight.device.type, self._dtype, enabled=self._dtype is not None):
+            outputs = getattr(self.model, method)(batch, Knobs(knobs, active))
+        return reduce(outputs, weight) if summed else outputs
+
+    def set_mode(self, frozen: frozenset[str] | None) -> None:
+        """No `frozen` means evaluation. A layer whose statistics are frozen uses them as stored."""
+        if frozen == self._mode:
+            return
+        self._mode = frozen
+        self.train(frozen is not None)
+        for name in self.inventory.statistics:
+            if name in (frozen or ()):
+                self.model.get_submodule(name.rpartition(".")[0]).training = False
+
+    def _recompute_blocks(self) -> None:
+        if not (found := list(blocks(self.model))):
+            raise UsageError(
+                "backend.activation_checkpointing recomputes the members of an nn.ModuleList or "
+                "nn.Sequential, and the model has none."
+            )
+        for block in found:
+            # In place, since a wrapper would change the parameters' names.
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+
+
+def blocks(module: nn.Module, listed: bool = False) -> Iterator[nn.Module]:
+    """The outermost members of lists and sequences that have parameters."""
+    if (
+        listed
+        and not isinstance(module, _CONTAINERS)
+        and type(module).forward is not nn.Module.forward
+    ):
+        if any(True for _ in module.parameters()):
+            yield module
+        return
+    for each in module.children():
+        yield from blocks(each, isinstance(module, _CONTAINERS))
+
+
+@contextlib.contextmanager
+def _parameters_on_meta() -> Iterator[None]:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"))
+
+    with register_module_parameter_registration_hook(to_meta):
+        yield

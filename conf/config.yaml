@@ -1,0 +1,21 @@
+# Defaults and descriptions of all keys are in twinstep/config/schema.py.
+defaults:
+  - backend: jax
+  - model: null
+  - dataset: null
+  - schedule: constant
+  - optimizer: adamw
+  - tracker: null
+  - override hydra/launcher: local
+  - override hydra/sweeper: grid
+  - _self_
+
+hydra:
+  help:
+    header: |
+      Twinstep trains what a Hydra composition describes.
+
+        twinstep +experiment=NAME [key=value …]      train, or continue
+        twinstep -m +experiment=NAME key=a,b         sweep; add hydra/launcher=slurm for a cluster
+        twinstep                                     the other commands
+    footer: Hydra's flags, such as --cfg job and --config-dir, are under --hydra-help.

@@ -1,0 +1,1 @@
+_target_: twinstep.data.digits.Digits

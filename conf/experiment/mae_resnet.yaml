@@ -1,0 +1,16 @@
+# @package _global_
+# MAE-ResNet on scikit-learn's digits: masked pretraining, then a classifier phase.
+#   python -m platform +experiment=mae_resnet
+defaults:
+  - override /model: mae_resnet
+  - override /dataset: digits
+  - override /schedule: pretrain_finetune
+
+schedule:
+  steps: 800
+  batch_size: 32
+  phases:
+    finetune:
+      knobs: {lambda_cls: {to: 0.5, over: 5%}}
+optimizer: {lr: 2e-3, weight_decay: 0.01, clip: 2.0, ema: 0.98}
+log: {every: 10}

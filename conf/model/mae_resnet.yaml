@@ -1,0 +1,3 @@
+_target_: twinstep_zoo.mae_resnet.MaeResNet
+base_channels: 16
+layers: [1, 1, 1, 1]

@@ -1,0 +1,2 @@
+# One phase at the peak rate.
+phases: {}

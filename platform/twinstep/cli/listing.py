@@ -1,0 +1,37 @@
+"""`twinstep list`: the experiments and config groups."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from twinstep import packages, terminal
+from twinstep.config.composer import Composer
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser("twinstep list", description="Experiments and config groups.")
+    parser.add_argument("--config-dir", "-cd", action="append", default=[], help="your own configs")
+    composer = Composer(parser.parse_args(arguments).config_dir)
+    roots = [*map(Path, composer.folders), packages.CONF]
+    experiments = composer.get_group_options("experiment")
+    terminal.table(["+experiment=", ""], [[name, _purpose(roots, name)] for name in experiments])
+    terminal.say("")
+    groups = sorted(set(composer.list_groups("")) - {"experiment", "hydra", "__pycache__"})
+    options = {group: composer.get_group_options(group) for group in groups}
+    for group in ("hydra/launcher", "hydra/sweeper"):
+        options[group] = sorted(
+            path.stem for root in roots for path in root.glob(f"{group}/*.yaml")
+        )
+    terminal.table(["group", "options"], [[g, ", ".join(o)] for g, o in options.items() if o])
+    return 0
+
+
+def _purpose(roots: Sequence[Path], name: str) -> str:
+    """The first comment of an experiment's file."""
+    paths = (root / "experiment" / f"{name}.yaml" for root in roots)
+    path = next(filter(Path.is_file, paths), None)
+    lines = path.read_text("utf-8-sig", errors="replace").splitlines() if path else []
+    comments = (
+        line.lstrip("# ") for line in lines if line.startswith("#") and "@package" not in line
+    )
+    return next(comments, "")

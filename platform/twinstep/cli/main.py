@@ -1,0 +1,58 @@
+"""The entry point of `twinstep`, `python -m twinstep` and `python -m platform`."""
+
+import importlib
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from twinstep import terminal
+from twinstep.errors import RunError, UsageError, suggest
+
+COMMANDS = {
+    "list": ("listing", "show the experiments and config groups"),
+    "export": ("export", "write a run's weights as an export"),
+    "cancel": ("cancel", "stop runs or sweeps, here or on SLURM"),
+}
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Returns the exit status."""
+    try:
+        return _dispatch(arguments)
+    except (UsageError, RunError) as error:
+        terminal.complain(str(error))
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _dispatch(arguments: Sequence[str]) -> int:
+    if not arguments:
+        terminal.say(_how_to_start())
+        return 0
+    first, *rest = arguments
+    if first.isalpha() and first not in COMMANDS:
+        raise UsageError(
+            f"{first} is not a command. {suggest(first, COMMANDS)} To train, write +experiment=NAME."
+        )
+    module, arguments = (COMMANDS[first][0], rest) if first in COMMANDS else ("train", arguments)
+    return int(importlib.import_module(f"twinstep.cli.{module}").main(arguments))
+
+
+def _how_to_start() -> str:
+    program = "python -m platform" if Path(sys.argv[0]).parent.name == "platform" else "twinstep"
+    examples = {
+        "+experiment=NAME": "train, or continue (`list` has the names)",
+        "+experiment=NAME backend=lightning": "the same in torch",
+        "-m +experiment=NAME seed=0,1,2": "a sweep; add hydra/launcher=slurm for a cluster",
+        **{name: purpose for name, (_, purpose) in COMMANDS.items()},
+        "--help": "every setting",
+    }
+    lines = [f"  {program} {example:36} {purpose}" for example, purpose in examples.items()]
+    opening = "Twinstep trains what a Hydra composition describes. To start:"
+    return "\n".join([opening, "", f"  {program} +experiment=mae_resnet", "", *lines])

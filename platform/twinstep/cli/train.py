@@ -1,0 +1,110 @@
+"""Training, sweeps, and Hydra's own flags."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import get_args_parser
+from hydra.core.plugins import Plugins
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from twinstep.config.composer import Composer
+from twinstep.config.overrides import normalised, parse
+from twinstep.errors import UsageError
+from twinstep.launch import world
+
+_PLUGINS = "hydra_plugins.twinstep_plugins."
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = get_args_parser()
+    parser.prog = "twinstep"
+    flags = parser.parse_intermixed_args(arguments)
+    if flags.experimental_rerun:
+        raise UsageError("--experimental-rerun would unpickle a file. Use run.dir=RUN instead.")
+    folders = [folder for folder in (flags.config_dir, flags.config_path) if folder]
+    composer = Composer(folders, flags.config_name or "config")
+    if not flags.shell_completion:
+        flags.overrides = [normalised(line) for line in flags.overrides]
+    if _inform(Hydra("twinstep", composer), composer.config_name, parser, flags):
+        return 0
+
+    composed = composer.load_configuration(composer.config_name, flags.overrides, RunMode.MULTIRUN)
+    overrides = [line for line in flags.overrides if not parse(line).is_hydra_override()]
+    many = flags.multirun or composed.hydra.mode == RunMode.MULTIRUN
+    if not many:
+        for line in overrides:
+            if parse(line).is_sweep_override():
+                raise UsageError(
+                    f"{line} has several values. Add -m to sweep them, write a list as [a,b], "
+                    """or quote text, as in 'key="a,b"'."""
+                )
+    if many or _asks_for_launcher(composed):
+        _sweep(composer, composed, overrides)
+        return 0
+    return _train_one(composer, overrides)
+
+
+def _inform(
+    hydra: Hydra, name: str, parser: argparse.ArgumentParser, flags: argparse.Namespace
+) -> bool:
+    """Serves the flags that only print something, if there is one."""
+    try:
+        if flags.help:
+            hydra.app_help(name, parser, flags)
+        elif flags.hydra_help:
+            hydra.hydra_help(name, parser, flags)
+        elif flags.cfg:
+            hydra.show_cfg(name, flags.overrides, flags.cfg, flags.package, flags.resolve)
+        elif flags.shell_completion:
+            sys.argv[0] = "twinstep"  # the command that the shell will call back
+            hydra.shell_completion(name, flags.overrides)
+        elif flags.info:
+            hydra.show_info(flags.info, name, flags.overrides)
+        elif flags.resolve or flags.package:
+            raise UsageError("--resolve and --package go with --cfg.")
+        else:
+            return False
+    except (OmegaConfBaseException, ValueError) as error:
+        raise UsageError(str(error)) from None
+    return True
+
+
+def _asks_for_launcher(composed: DictConfig) -> bool:
+    """Hydra itself would ignore these settings without `-m`."""
+    plain = {
+        "launcher": {"_target_": f"{_PLUGINS}LocalLauncher"},
+        "sweeper": {"_target_": f"{_PLUGINS}GridSweeper"},
+    }
+    return any(composed.hydra[kind] != settings for kind, settings in plain.items())
+
+
+def _sweep(composer: Composer, composed: DictConfig, overrides: list[str]) -> None:
+    for kind, ours in (("launcher", "local or slurm"), ("sweeper", "grid or optuna")):
+        if not composed.hydra[kind]["_target_"].startswith(_PLUGINS):
+            raise UsageError(f"hydra/{kind} must be {ours}: others cannot drive Twinstep's runs.")
+    context = HydraContext(config_loader=composer, callbacks=None)  # type: ignore[arg-type]
+    sweeper = Plugins.instance().instantiate_sweeper(
+        hydra_context=context, task_function=composer.config, config=composed
+    )
+    sweeper.sweep(overrides)
+
+
+def _train_one(composer: Composer, overrides: list[str]) -> int:
+    from twinstep.launch.direct import join, train_here
+    from twinstep.runs import admission
+    from twinstep.sweeps.driver import run_grid
+    from twinstep.sweeps.local import LocalExecutor, LocalSettings
+    from twinstep.sweeps.trials import plan_trial
+
+    trial, place = plan_trial(composer, overrides), world.detect()
+    if unmet := [need for need in trial.needs if admission.review(need.config, need.run)]:
+        if place:
+            raise UsageError(f"This experiment needs another. First run: {unmet[0].command}")
+        run_grid(unmet, LocalExecutor(LocalSettings()), composer.folders)
+    if place:
+        join(trial.config, trial.command, place)
+    return train_here(trial.config, trial.command)

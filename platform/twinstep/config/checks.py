@@ -1,0 +1,70 @@
+"""What can be known to be wrong with a config before any framework is imported."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+from twinstep.config.schema import Config
+from twinstep.data.batches import steps_per_epoch
+from twinstep.data.dataset import Data
+from twinstep.data.plain import as_dataset
+from twinstep.errors import UsageError, import_extra, suggest
+from twinstep.model.definition import Definition
+from twinstep.model.plain import as_definition
+from twinstep.runs.weights import check_location
+from twinstep.schedule.timeline import Timeline
+
+NEEDS = "needs://"
+
+
+def check(config: Config) -> None:
+    definition, dataset = as_definition(config.model), as_dataset(config.dataset)
+    _check_backend(config, definition)
+    check_batches(config)
+    for variant in config.eval.variants or ():
+        if variant not in definition.variants:
+            hint = suggest(variant, definition.variants)
+            raise UsageError(f"eval.variants: the model has no variant {variant}. {hint}")
+    if config.tracker.tensorboard:
+        import_extra("tensorboard", "tensorboard")
+    if config.init_from and not config.init_from.startswith(NEEDS):
+        check_location(config.init_from, "init_from")
+    dataset.check()
+    make_timeline(config, definition, dataset.open)
+
+
+def make_timeline(
+    config: Config,
+    definition: Definition,
+    data: Callable[[], Data],
+    kept_lengths: Mapping[str, int] | None = None,
+) -> Timeline:
+    @functools.cache
+    def epoch() -> int:
+        return steps_per_epoch(data().train, config.schedule.batch_size)
+
+    return Timeline(config.schedule, config.optimizer, definition.knobs, epoch, kept_lengths)
+
+
+def check_batches(config: Config) -> None:
+    devices, microbatches = config.backend.total_devices, config.backend.microbatches
+    among = f"{devices} devices" + (f" × {microbatches} micro-batches" if microbatches > 1 else "")
+    _check_divides("schedule.batch_size", config.schedule.batch_size, devices * microbatches, among)
+    if config.eval.batch_size:
+        _check_divides("eval.batch_size", config.eval.batch_size, devices, f"{devices} devices")
+
+
+def _check_divides(key: str, size: int, parts: int, among: str) -> None:
+    if size % parts:
+        below = size // parts * parts
+        nearest = f"{below} or {below + parts}" if below else str(parts)
+        raise UsageError(f"{key}={size} does not divide among {among}. Use {nearest}.")
+
+
+def _check_backend(config: Config, definition: Definition) -> None:
+    chosen = config.backend.name
+    if chosen not in (available := definition.backends()):
+        way_out = f"Use backend={available[0]}." if available else "Give it `flax` or `torch`."
+        raise UsageError(f"{config.model.target} is not written for backend={chosen}. {way_out}")
+    for rule in config.optimizer.rules.values():
+        if rule.backend not in (None, chosen):
+            raise UsageError(f"The optimizer {rule.name} needs backend={rule.backend}.")

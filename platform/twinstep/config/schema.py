@@ -1,0 +1,339 @@
+"""Every config key outside models and datasets, with its default and its meaning."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from twinstep.config.types import (
+    OPERATIONAL,
+    Amount,
+    Component,
+    Count,
+    DataPath,
+    Folder,
+    Fraction,
+    Positive,
+    SettingError,
+    Within,
+)
+from twinstep.errors import suggest
+from twinstep.schedule.curves import Curve
+from twinstep.schedule.lengths import REST, Length
+
+Patterns = tuple[str, ...]
+"""Shell-style patterns for canonical names. `encoder` also matches everything under it."""
+
+MAIN = "main"
+"""The name of a step's first update."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendConfig:
+    name: Annotated[Literal["jax", "lightning"], OPERATIONAL] = "jax"
+    """Set by `backend=`."""
+    accelerator: Annotated[Literal["auto", "cpu", "gpu", "tpu"], OPERATIONAL] = "auto"
+    """`auto` takes an accelerator if the framework sees one."""
+    devices: Annotated[Positive, OPERATIONAL] = 1
+    """Devices per node. On a CPU they are virtual (JAX) or processes (Lightning)."""
+    nodes: Annotated[Positive, OPERATIONAL] = 1
+    """Machines."""
+    processes: Annotated[Positive | None, OPERATIONAL] = None
+    """Processes per node. By default JAX has one, and Lightning always has one per device."""
+    sharding: Annotated[Literal["ddp", "fsdp", "hsdp"], OPERATIONAL] = "ddp"
+    """State is copied to all devices, split over all, or split within groups."""
+    shards: Annotated[Positive | None, OPERATIONAL] = None
+    """The size of a group under `hsdp`. By default a node, or half of a single node."""
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """The precision of matrix products. Weights stay float32; `fp16` scales the loss."""
+    microbatches: Annotated[Positive, OPERATIONAL] = 1
+    """Gradient accumulation. The global batch stays the same."""
+    activation_checkpointing: Annotated[bool, OPERATIONAL] = False
+    """Recompute each block in the backward pass, to save memory."""
+    compile: Annotated[bool | None, OPERATIONAL] = None
+    """`torch.compile` or `jax.jit`. By default JAX compiles and Lightning does not."""
+    ema_on_cpu: Annotated[bool, OPERATIONAL] = False
+    """Hold the EMA in host memory."""
+
+    def __post_init__(self) -> None:
+        if self.shards and self.sharding != "hsdp":
+            raise SettingError(f"shards={self.shards} needs backend.sharding=hsdp.")
+        if self.shards and self.total_devices % self.shards:
+            raise SettingError(
+                f"shards={self.shards} does not divide {self.total_devices} devices."
+            )
+        if self.name == "lightning" and self.accelerator == "tpu":
+            raise SettingError("accelerator=tpu needs backend=jax.")
+        if self.name == "lightning" and self.processes not in (None, self.devices):
+            raise SettingError(
+                f"processes={self.processes} differs from backend.devices={self.devices}, "
+                "but Lightning runs one process per device."
+            )
+        if self.devices % self.processes_per_node:
+            raise SettingError(
+                f"processes={self.processes} does not divide backend.devices={self.devices}."
+            )
+
+    @property
+    def total_devices(self) -> int:
+        return self.devices * self.nodes
+
+    @property
+    def processes_per_node(self) -> int:
+        return self.processes or (1 if self.name == "jax" else self.devices)
+
+    @property
+    def mesh(self) -> tuple[int, int]:
+        """The numbers of replicas and of shards."""
+        halves = self.nodes == 1 and self.devices > 2 and self.devices % 2 == 0
+        group = self.shards or (self.devices // 2 if halves else self.devices)
+        shards = {"ddp": 1, "fsdp": self.total_devices, "hsdp": group}[self.sharding]
+        return self.total_devices // shards, shards
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatasetConfig(Component):
+    workers: Annotated[Count, OPERATIONAL] = 0
+    """Loader processes for each rank. With none, a thread prefetches."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PhaseConfig:
+    length: Length = REST
+    """Steps (`100`), epochs (`2epochs`), a share of the run (`10%`), or `rest`."""
+    knobs: dict[str, float | Curve] = field(default_factory=dict)
+    """A value or a curve for each knob that changes here. The others carry on."""
+    freeze: Patterns = ()
+    """Parameters and statistics that stay as they are during this phase."""
+    start: tuple[str, ...] = ()
+    """Updates that are off until this phase."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduleConfig:
+    steps: Length = field(default_factory=lambda: Length(1000, "steps"))
+    """The length of the run, in steps or epochs."""
+    batch_size: Positive = 32
+    """Examples in a step, over all devices and micro-batches."""
+    phases: dict[str, PhaseConfig] = field(default_factory=dict)
+    """Named phases, in order."""
+
+    def __post_init__(self) -> None:
+        if self.steps.unit not in ("steps", "epochs") or not self.steps.amount:
+            raise SettingError(
+                f"steps={self.steps} should be steps or epochs, as in 100 or 2epochs."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuleConfig:
+    """How one update turns gradients into new weights."""
+
+    name: str = "adamw"
+    """`adamw`, `sgd`, or one framework's own, as in `optax.lion` or `torch.optim.RMSprop`."""
+    lr: Amount = 1e-3
+    """The peak rate. The knob `lr` multiplies it."""
+    weight_decay: Amount = 0.0
+    """Decoupled under `adamw`. The knob `weight_decay` multiplies it."""
+    clip: Amount | None = None
+    """The limit of the global gradient norm. The knob `clip` multiplies it."""
+    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    """For `adamw`."""
+    eps: Amount = 1e-8
+    """For `adamw`."""
+    momentum: Fraction = 0.0
+    """For `sgd`."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Further arguments for a framework's own optimizer."""
+    no_decay: Patterns = ()
+    """Parameters without weight decay."""
+    decay_min_axes: Count = 0
+    """Parameters with fewer axes have no weight decay; 2 spares biases and norms."""
+    lr_scales: dict[str, Amount] = field(default_factory=dict)
+    """Multipliers of the rate, by pattern. The last match counts."""
+
+    def __post_init__(self) -> None:
+        if self.name not in ("adamw", "sgd") and not self.backend:
+            hint = suggest(self.name, ["adamw", "sgd", "optax.NAME", "torch.optim.NAME"])
+            raise SettingError(f"name={self.name} is not known. {hint}")
+        if self.clip == 0:
+            raise SettingError("clip=0 would erase every gradient. Use null for no clipping.")
+        used = {"adamw": ("betas", "eps"), "sgd": ("momentum",)}.get(self.name, ("options",))
+        for key in ("betas", "eps", "momentum", "options"):
+            if key not in used and getattr(self, key) != getattr(RuleConfig, key, {}):
+                raise SettingError(f"{key} has no effect on {self.name}, which reads {used}.")
+
+    @property
+    def backend(self) -> str | None:
+        """The only backend that has this optimizer, if it is a framework's own."""
+        if re.fullmatch(r"optax(\.contrib)?\.[a-z]\w*", self.name):
+            return "jax"
+        return "lightning" if re.fullmatch(r"torch\.optim\.[A-Z]\w*", self.name) else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpdateConfig(RuleConfig):
+    parameters: Patterns
+    """The parameters that this update trains. The main update has all the others."""
+    method: str
+    """The model's method that computes this update's loss."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerConfig(RuleConfig):
+    ema: Fraction | None = None
+    """The decay of the weights' moving average; null for none."""
+    updates: dict[str, UpdateConfig] = field(default_factory=dict)
+    """Further updates, made in order after the main one. Each has the keys above but `ema`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if MAIN in self.updates:
+            raise SettingError(f"updates.{MAIN} takes the first update's name. Choose another.")
+
+    @property
+    def rules(self) -> dict[str, RuleConfig]:
+        return {MAIN: self, **self.updates}
+
+
+@dataclass(frozen=True, kw_only=True)
+class InitConfig:
+    weights: Literal["auto", "raw", "ema"] = "auto"
+    """Which of `init_from`'s weights to take. `auto` prefers the EMA."""
+    rename: dict[str, str] = field(default_factory=dict)
+    """Prefixes of names in `init_from`, and what they are in this model."""
+    skip: Patterns = ()
+    """This model's tensors that keep their fresh values."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NeedConfig:
+    experiment: str
+    """The experiment whose export is needed. Settings refer to it as `needs://NAME`."""
+    overrides: tuple[str, ...] = ()
+    """Overrides for that experiment."""
+    run: DataPath | None = None
+    """Its run folder. Found, and trained if need be, unless it is given."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogConfig:
+    every: Positive = 50
+    """Steps between lines of training metrics, which are means over those steps."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig:
+    every: Positive | None = None
+    """Steps between evaluations. There is always one at the end."""
+    samples: Positive | None = None
+    """Evaluate only the first so many of one fixed shuffle."""
+    batch_size: Positive | None = None
+    """Examples in an evaluation batch, over all devices. By default one micro-batch."""
+    variants: tuple[str, ...] | None = None
+    """Which of the model's variants to evaluate. By default all."""
+    evaluators: dict[str, Component] = field(default_factory=dict)
+    """Your own evaluators, each a `_target_`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointConfig:
+    every: Positive | None = None
+    """Steps between checkpoints. There is always one at the end."""
+    every_minutes: Amount | None = 30.0
+    """The longest time between checkpoints."""
+    before_eval_seconds: Amount = 60.0
+    """Save before an evaluation that is expected to take longer than this."""
+    dir: Folder | None = None
+    """Another place for checkpoints, such as scratch. Each run gets a folder in it."""
+    keep_last: Positive | None = 2
+    """How many of the newest to keep; null keeps all."""
+    keep_every: Positive | None = None
+    """Also keep those whose step is a multiple of this."""
+    keep_phase_ends: bool = False
+    """Also keep the one saved at the end of each phase."""
+    keep_best: str | None = None
+    """Also keep the best by this evaluation metric, saving at every evaluation."""
+    best_is: Literal["min", "max"] = "min"
+    """Whether the lowest or the highest value of `keep_best` is best."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrackerConfig:
+    wandb: bool = False
+    """Set by `tracker=wandb`."""
+    tensorboard: bool = False
+    """Set by `tracker=tensorboard`."""
+    project: str | None = None
+    """W&B's project. By default `WANDB_PROJECT`, or else `twinstep`."""
+    entity: str | None = None
+    """W&B's team or user."""
+    name: str | None = None
+    """The run's name in W&B. By default the experiment and the folder."""
+    notes: str | None = None
+    """W&B's notes."""
+    tags: tuple[str, ...] = ()
+    """W&B's tags."""
+    mode: Literal["online", "offline", "disabled"] | None = None
+    """By default `WANDB_MODE`, or else online if there are credentials and a network."""
+
+    def __post_init__(self) -> None:
+        for key in ("project", "entity", "name", "notes", "tags", "mode"):
+            if getattr(self, key) and not self.wandb:
+                raise SettingError(f"{key} is a setting of W&B. Add tracker=wandb.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    experiment: str = "default"
+    """The folder under `run.root`. Set by `+experiment=`."""
+    root: Folder = "runs"
+    """Where run folders go."""
+    dir: Folder | None = None
+    """Names the run folder outright."""
+    stop_at: Positive | None = None
+    """Save and stop after this step. The schedule is unchanged."""
+    accept_changes: bool = False
+    """With `run.dir`: continue although training settings or data differ, and record it."""
+    resume_from: Positive | None = None
+    """Go back to this step's checkpoint, once. Later ones are set aside."""
+    fresh: bool = False
+    """Start again in a new folder."""
+    trust: tuple[str, ...] = ()
+    """Modules that a stored config may import, beside Twinstep's and those in `--config-dir`."""
+    max_nonfinite: Positive = 10
+    """So many non-finite steps in a row fail the run."""
+    check_gradients: bool = False
+    """List the parameters that get no gradient, once in each phase."""
+
+    def __post_init__(self) -> None:
+        if self.fresh and self.resume_from:
+            raise SettingError("fresh=true starts from nothing, so it excludes run.resume_from.")
+        if self.accept_changes and not self.dir:
+            raise SettingError("accept_changes=true needs run.dir=, to name the run that changes.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    seed: Annotated[int, Within(0, 2**32 - 1)] = 0
+    """Decides initial weights, sample order and every random draw."""
+    backend: BackendConfig = field(default_factory=BackendConfig)
+    model: Component
+    dataset: DatasetConfig
+    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    init_from: DataPath | None = None
+    """An export, a run, a safetensors file or `hf://owner/repo[/folder]`. Used at step 0 only."""
+    init: InitConfig = field(default_factory=InitConfig)
+    needs: dict[str, NeedConfig] = field(default_factory=dict)
+    """Experiments that must finish first."""
+    log: Annotated[LogConfig, OPERATIONAL] = field(default_factory=LogConfig)
+    eval: Annotated[EvalConfig, OPERATIONAL] = field(default_factory=EvalConfig)
+    checkpoint: Annotated[CheckpointConfig, OPERATIONAL] = field(default_factory=CheckpointConfig)
+    tracker: Annotated[TrackerConfig, OPERATIONAL] = field(default_factory=TrackerConfig)
+    callbacks: Annotated[dict[str, Component], OPERATIONAL] = field(default_factory=dict)
+    """Your own step callbacks, each a `_target_`."""
+    run: Annotated[RunConfig, OPERATIONAL] = field(default_factory=RunConfig)
+
+    def __post_init__(self) -> None:
+        if self.init != InitConfig() and not self.init_from:
+            raise SettingError("The init.* settings need init_from=…")

@@ -1,0 +1,56 @@
+"""A stored config as the base of a new command. It may be someone else's, so it is only data."""
+
+import dataclasses
+from collections.abc import Collection, Iterator, Mapping
+from importlib.machinery import PathFinder
+from typing import Any
+
+from twinstep import packages
+from twinstep.config.overrides import escaped
+from twinstep.config.types import locate
+from twinstep.errors import UsageError
+from twinstep.runs.folder import RunFolder
+
+_FOR_ONE_COMMAND = ("dir", "stop_at", "accept_changes", "resume_from", "fresh", "trust")
+
+
+def stored_base(run: RunFolder) -> dict[str, Any]:
+    run.summary()
+    config = run.stored_config()
+    config.pop("hydra", None)
+    config["run"] = {k: v for k, v in config.get("run", {}).items() if k not in _FOR_ONE_COMMAND}
+    return dict(inert(config))
+
+
+def inert(value: Any) -> Any:
+    """The same data, in which OmegaConf will call no resolver."""
+    if isinstance(value, Mapping):
+        return {key: inert(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [inert(each) for each in value]
+    return escaped(value) if isinstance(value, str) else value
+
+
+def targets(value: Any) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        if "_target_" in value:
+            yield str(value["_target_"])
+        for each in value.values():
+            yield from targets(each)
+
+
+def check_trusted(target: str, modules: Collection[str], folders: Collection[str]) -> None:
+    """Refuses, without importing it, a target that is neither Twinstep's nor named by the user."""
+    module, top = target.rpartition(".")[0], target.partition(".")[0]
+    if any(module == each or module.startswith(f"{each}.") for each in modules):
+        return
+    if packages.is_own(target):
+        found = locate(target)
+        if dataclasses.is_dataclass(found) and packages.is_own(found.__module__):
+            return
+    elif (spec := PathFinder.find_spec(top, list(folders))) and spec.origin:
+        return
+    raise UsageError(
+        f"The stored config names {target}, and importing it would run code that is not "
+        f"Twinstep's. If you trust it, add run.trust={module}, or its folder as --config-dir."
+    )

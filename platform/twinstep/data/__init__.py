@@ -1,0 +1,1 @@
+"""Datasets, and the batch of every step."""

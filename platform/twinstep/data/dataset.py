@@ -1,0 +1,66 @@
+"""What a dataset is: settings that open into random-access sources of NumPy examples."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from twinstep.data.draws import Draws
+
+Batch = dict[str, Any]
+"""Arrays by name, each with a leading axis of examples."""
+
+Facts = Mapping[str, Any]
+"""What models need to know of the data, as JSON: `channels`, `num_classes`, `class_names`…"""
+
+
+class Source(Protocol):
+    """One split. It is pickled for loader workers."""
+
+    def __len__(self) -> int: ...
+
+    def read(self, indices: np.ndarray, draws: Draws) -> Batch:
+        """The examples at `indices`. Augmentation takes its randomness from `draws`."""
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Source
+    val: Source | None
+    fingerprint: str
+    """Changes when the examples do, and not when they only move."""
+    facts: Facts = field(default_factory=dict)
+
+
+class Dataset(ABC):
+    """Subclasses are frozen dataclasses, whose fields are the `dataset.*` keys."""
+
+    def check(self) -> None:  # noqa: B027
+        """Raises `UsageError` if the data is plainly absent. Quick, as it precedes queueing."""
+
+    @abstractmethod
+    def open(self) -> Data: ...
+
+
+@dataclass(frozen=True)
+class Arrays:
+    """A split that is held in memory."""
+
+    columns: Mapping[str, np.ndarray]
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def read(self, indices: np.ndarray, draws: Draws) -> Batch:
+        return {name: column[indices] for name, column in self.columns.items()}
+
+
+def fingerprint(*arrays: np.ndarray) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(f"{array.dtype}{array.shape}".encode())
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()[:16]

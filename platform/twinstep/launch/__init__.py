@@ -1,0 +1,1 @@
+"""The processes of one attempt at a run."""

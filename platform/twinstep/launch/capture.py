@@ -1,0 +1,44 @@
+"""Sends the frameworks' chatter to a rank's log, and keeps the terminal for Twinstep and users."""
+
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+_TALKATIVE = ("lightning", "lightning.fabric", "lightning.pytorch", "torch", "jax", "absl")
+
+
+@contextlib.contextmanager
+def captured(log: Path | None, visible: bool) -> Iterator[None]:
+    """Native code writes to descriptors 1 and 2, so those go to the log. `print` stays visible."""
+    if log:
+        log.parent.mkdir(exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context((log or Path(os.devnull)).open("a", 1, "utf-8", "replace"))
+        for descriptor, redirect in (
+            (1, contextlib.redirect_stdout),
+            (2, contextlib.redirect_stderr),
+        ):
+            sys.stdout.flush()
+            original = os.dup(descriptor)
+            stream = stack.enter_context(os.fdopen(original, "w", 1, errors="replace"))
+            stack.callback(os.dup2, original, descriptor)
+            os.dup2(file.fileno(), descriptor)
+            stack.enter_context(redirect(stream if visible else file))
+        handler = logging.StreamHandler(file)
+        handler.setFormatter(logging.Formatter("%(asctime)s %(name)s %(message)s"))
+        logging.root.addHandler(handler)
+        stack.callback(logging.root.removeHandler, handler)
+        logging.captureWarnings(True)
+        stack.callback(logging.captureWarnings, False)
+        yield
+
+
+def hush_frameworks() -> None:
+    """Some give their loggers a handler of their own on import, which would reach the terminal."""
+    for name in list(logging.root.manager.loggerDict):
+        if name.startswith(_TALKATIVE):
+            logging.getLogger(name).handlers.clear()
+            logging.getLogger(name).propagate = True

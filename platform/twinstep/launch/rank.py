@@ -1,0 +1,56 @@
+"""The life of one rank."""
+
+import signal
+from pathlib import Path
+
+from twinstep.config.checks import NEEDS
+from twinstep.config.reading import read
+from twinstep.config.schema import Config
+from twinstep.errors import UsageError, suggest
+from twinstep.launch import failures
+from twinstep.launch.capture import captured, hush_frameworks
+from twinstep.launch.failures import Failure
+from twinstep.launch.signals import Signals
+from twinstep.launch.world import World
+from twinstep.runs.folder import RunFolder
+from twinstep.training import runner
+from twinstep.training.backend import Backend, connect
+
+
+def run_rank(
+    run: RunFolder, world: World, signals: Signals, backend: Backend | None = None
+) -> int | Failure:
+    """Returns 0, or 128 + the signal that stopped the run, or what went wrong."""
+    with captured(run.logs / f"rank-{world.rank}.log", visible=world.rank == 0):
+        try:
+            config = config_of(run)
+            backend = backend or connect(config.backend, world)
+            hush_frameworks()
+            complete = runner.train(config, run, world, backend, signals)
+            # Also keeps every rank alive until rank 0 has finished writing.
+            received = {number for each in backend.gather(signals.received) for number in each}
+        except Exception as error:
+            failure = failures.from_exception(error, world.rank, world.size)
+            if world.size > 1:
+                failures.leave_note(run, world.rank, failure)
+            return failure
+    if complete:
+        return 0
+    # A job that is being cancelled must not be requeued, whatever else it was told.
+    return 128 + (signal.SIGTERM if signal.SIGTERM in received else min(received))
+
+
+def config_of(run: RunFolder) -> Config:
+    """The config that the command stored for its ranks, with the exports it needs filled in."""
+    stored = run.stored_config()
+
+    def filled(value: object) -> object:
+        if isinstance(value, dict):
+            return {key: filled(each) for key, each in value.items()}
+        if not (isinstance(value, str) and value.startswith(NEEDS)):
+            return value
+        if (name := value.removeprefix(NEEDS)) not in stored["needs"]:
+            raise UsageError(f"{value} is not among `needs`. {suggest(name, stored['needs'])}")
+        return str(RunFolder(Path(stored["needs"][name]["run"])).export)
+
+    return read(Config, filled(stored))

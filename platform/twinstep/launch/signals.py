@@ -1,0 +1,68 @@
+"""Requests to stop. A handler only takes note: the loop decides when it is safe to leave."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
+
+
+class Signals:
+    def __init__(self, before_leaving: Callable[[], None] = lambda: None) -> None:
+        """`before_leaving` runs when a second Ctrl-C ends the process."""
+        self.received: list[int] = []
+        self._before_leaving = before_leaving
+
+    def __enter__(self) -> Self:
+        # Python's handlers wait while the main thread compiles, so a thread reads the signals.
+        reading, self._writing = os.pipe()
+        os.set_blocking(self._writing, False)
+        self._previous: dict[int, Any] = {
+            n: signal.signal(n, lambda *_: None) for n in STOP_SIGNALS
+        }
+        self._previous_descriptor = signal.set_wakeup_fd(self._writing)
+        threading.Thread(target=self._listen, args=(reading,), daemon=True).start()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        signal.set_wakeup_fd(self._previous_descriptor)
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+        os.close(self._writing)
+
+    def _listen(self, descriptor: int) -> None:
+        while byte := os.read(descriptor, 1):
+            if byte[0] == signal.SIGINT and signal.SIGINT in self.received:
+                with contextlib.suppress(Exception):
+                    self._before_leaving()
+                    if sys.stdout.isatty():
+                        print("\x1b[?25h", flush=True)  # the progress bar hides the cursor
+                os._exit(128 + signal.SIGINT)
+            if byte[0] in STOP_SIGNALS:
+                self.received.append(byte[0])
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def signals_held() -> Iterator[None]:
+    """A process started within inherits the hold, and so loses no signal while it starts."""
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
+def die_with_parent(parent: int) -> None:
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,47 @@
+"""SLURM's commands."""
+
+import functools
+import os
+import shutil
+import subprocess
+from collections.abc import Collection
+
+from twinstep.errors import RunError
+
+
+def _call(*command: str) -> str:
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise RunError(f"{command[0]} failed: {error}") from None
+    if result.returncode:
+        raise RunError(f"{command[0]} failed: {result.stderr.strip()}")
+    return result.stdout
+
+
+def queued_jobs() -> dict[str, str]:
+    """The states of all jobs that are waiting or running. Needs no accounting database."""
+    if not shutil.which("squeue"):
+        return {}
+    lines = _call("squeue", "--noheader", "--array", "--all", "--me", "--format=%i %T")
+    return dict(line.split()[:2] for line in lines.splitlines() if line.strip())
+
+
+def cancel(jobs: Collection[str]) -> None:
+    if jobs:
+        _call("scancel", *jobs)
+
+
+def restart_count() -> int:
+    return int(os.environ.get("SLURM_RESTART_COUNT", 0))
+
+
+def requeue_this_job() -> None:
+    # The last task of an array has the array's own id, which would requeue every task.
+    array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
+    _call("scontrol", "requeue", f"{array}_{task}" if array else os.environ["SLURM_JOB_ID"])
+
+
+@functools.cache
+def has_gpus() -> bool:
+    return "gpu" in _call("sinfo", "--noheader", "--all", "--format=%G")

@@ -1,0 +1,106 @@
+"""A process's place among the ranks of an attempt."""
+
+import os
+import socket
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from twinstep.config.schema import BackendConfig
+from twinstep.errors import UsageError
+
+LOOPBACK = "127.0.0.1"
+_SLURM_SPECIAL_STEPS = 0xFFFFFFF0
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    address: str = LOOPBACK
+    port: int = 0
+    launcher: str = "twinstep"
+    """What started the ranks: `twinstep`, `torchrun` or `srun`."""
+
+    @property
+    def nodes(self) -> int:
+        return self.size // self.local_size
+
+
+def installed_gpus() -> int:
+    return len(list(Path("/dev").glob("nvidia[0-9]*")))
+
+
+def visible_gpus() -> list[str]:
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [each for each in listed.split(",") if each]
+    return [str(number) for number in range(installed_gpus())]
+
+
+def free_port() -> int:
+    with socket.create_server((LOOPBACK, 0)) as server:
+        return int(server.getsockname()[1])
+
+
+def detect(env: Mapping[str, str] = os.environ) -> World | None:
+    """The place that `torchrun` or `srun` has given this process, if either has."""
+    if "RANK" in env and "WORLD_SIZE" in env:
+        rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
+        local = int(env.get("LOCAL_RANK", rank)), int(env.get("LOCAL_WORLD_SIZE", size))
+        address = env.get("MASTER_ADDR", LOOPBACK) if local[1] < size else LOOPBACK
+        return World(rank, size, *local, address, int(env.get("MASTER_PORT", 29500)), "torchrun")
+    step, size = int(env.get("SLURM_STEP_ID", -1)), int(env.get("SLURM_STEP_NUM_TASKS", 1))
+    # A lone task, such as an interactive shell, starts its own ranks.
+    if not 0 <= step < _SLURM_SPECIAL_STEPS or size == 1:
+        return None
+    nodes = int(env["SLURM_STEP_NUM_NODES"])
+    if size % nodes:
+        raise UsageError(f"srun started {size} tasks, which do not divide among {nodes} nodes.")
+    address = _first_host(env["SLURM_STEP_NODELIST"]) if nodes > 1 else LOOPBACK
+    # Below the range that the kernel hands out, and different for each job, step and restart.
+    turn = 16 * int(env["SLURM_JOB_ID"]) + step + 7 * int(env.get("SLURM_RESTART_COUNT", 0))
+    rank, local_rank = int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"])
+    return World(rank, size, local_rank, size // nodes, address, 10000 + turn % 9973, "srun")
+
+
+def _first_host(nodelist: str) -> str:
+    command = ["scontrol", "show", "hostnames", nodelist]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[0]
+
+
+def fitted(settings: BackendConfig, world: World) -> BackendConfig:
+    """The settings for ranks that another launcher started. Unset counts follow the launcher."""
+    if settings.total_devices == 1:
+        settings = replace(settings, devices=world.local_size, nodes=world.nodes)
+    if (
+        settings.name == "jax"
+        and not settings.processes
+        and not settings.devices % world.local_size
+    ):
+        settings = replace(settings, processes=world.local_size)
+    if (settings.nodes, settings.processes_per_node) != (world.nodes, world.local_size):
+        raise UsageError(
+            f"backend.nodes={settings.nodes} with backend.devices={settings.devices} needs "
+            f"{settings.nodes * settings.processes_per_node} tasks, but {world.launcher} started "
+            f"{world.size}, on {world.nodes} node(s)."
+        )
+    return settings
+
+
+def check_one_machine(settings: BackendConfig) -> None:
+    if settings.nodes > 1:
+        raise UsageError(
+            f"backend.nodes={settings.nodes}, but this command runs on 1. Add "
+            "hydra/launcher=slurm, or start it on each node with srun or torchrun."
+        )
+
+
+def check_devices(settings: BackendConfig, found: int, kind: str) -> None:
+    if found < settings.devices:
+        raise UsageError(
+            f"backend.devices={settings.devices} asks for more than the {found} {kind}(s) that "
+            f"{settings.name} sees on {socket.gethostname()}. Use fewer, or backend.accelerator=cpu."
+        )

@@ -1,0 +1,72 @@
+"""The framework-free half of a model."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from twinstep.data.dataset import Batch, Facts
+from twinstep.data.draws import Draws
+
+if TYPE_CHECKING:
+    from twinstep.model.tensors import Tensors
+    from twinstep.training.evaluation import Evaluator
+
+
+class Definition:
+    """Subclasses are frozen dataclasses, whose fields are the `model.*` keys.
+
+    Only `flax` or `torch` is required. Tensor names and shapes are canonical, which is torch's.
+    """
+
+    knobs: ClassVar[Mapping[str, float]] = {}
+    """The model's own knobs, with the values they have until a phase sets them."""
+    variants: ClassVar[tuple[str, ...]] = ()
+    """Further evaluation passes. `prepare` gets the name as its mode."""
+    fixed: ClassVar[tuple[str, ...]] = ()
+    """Pretrained networks that never change, and so are in no optimizer, EMA or checkpoint."""
+    limits: ClassVar[Mapping[str, tuple[float, float]]] = {}
+    """Ranges that parameters are clamped to after every update, by pattern."""
+
+    def flax(self, facts: Facts, rngs: Any) -> Any:
+        """Builds the Flax NNX twin. Import it here, so that other runs never load JAX."""
+        raise NotImplementedError
+
+    def torch(self, facts: Facts) -> Any:
+        """Builds the torch twin."""
+        raise NotImplementedError
+
+    def backends(self) -> list[str]:
+        twins = {"jax": "flax", "lightning": "torch"}
+        return [
+            backend
+            for backend, method in twins.items()
+            if getattr(type(self), method) is not getattr(Definition, method)
+        ]
+
+    def check(self, facts: Facts) -> None:
+        """Raises `UsageError` if the model does not fit the data."""
+
+    def initial(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+        """A parameter's first value. Without this method, the twin's own initialisers run."""
+        raise NotImplementedError
+
+    @property
+    def draws_initial_values(self) -> bool:
+        return type(self).initial is not Definition.initial
+
+    def fixed_weights(self) -> "Tensors":
+        """The values of the `fixed` tensors."""
+        return {}
+
+    def prepare(self, batch: Batch, draws: Draws, mode: str) -> Batch:
+        """Adds masks and other draws, on the host. `mode` is `train`, `eval` or a variant."""
+        return batch
+
+    def summarise(self, metrics: dict[str, float], mode: str) -> dict[str, float]:
+        """The last word on a pass's mean metrics, to derive some or to drop some."""
+        return metrics
+
+    def evaluators(self) -> "list[Evaluator]":
+        """What is measured or drawn beyond the twin's own metrics."""
+        return []

@@ -1,0 +1,27 @@
+"""Choosing tensors by their canonical names."""
+
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
+
+from twinstep.errors import UsageError, suggest
+
+
+def matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
+def select(names: Collection[str], patterns: Iterable[str], key: str) -> frozenset[str]:
+    """The names that match any pattern. A pattern that matches none is a mistake in `key`."""
+    chosen: set[str] = set()
+    for pattern in patterns:
+        if not (found := {name for name in names if matches(name, pattern)}):
+            hint = suggest(pattern.rstrip(".*"), _prefixes(names))
+            raise UsageError(f"{key}: {pattern!r} matches no tensor of the model. {hint}")
+        chosen |= found
+    return frozenset(chosen)
+
+
+def _prefixes(names: Iterable[str]) -> list[str]:
+    split = [name.split(".") for name in names]
+    prefixes = {".".join(parts[:n]) for parts in split for n in range(1, len(parts) + 1)}
+    return sorted(prefixes, key=lambda prefix: (prefix.count("."), prefix))

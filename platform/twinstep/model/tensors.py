@@ -1,0 +1,79 @@
+"""Tensors that are read only when, and only as far as, they are needed.
+
+Initial values, exports and both backends' checkpoints all look like this, so a backend has one
+way to load state, and no process holds more than one whole tensor at a time.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from twinstep.errors import UsageError
+
+Shape = tuple[int, ...]
+Index = tuple[slice, ...]
+
+
+@dataclass(frozen=True)
+class Lazy:
+    shape: Shape
+    load: Callable[[Index], np.ndarray]
+    """Takes a slice with explicit bounds for each axis."""
+
+    def read(self, index: Sequence[slice] = ()) -> np.ndarray:
+        """A fresh, contiguous copy of a block, or of the whole."""
+        whole = (*index, *[slice(None)] * (len(self.shape) - len(index)))
+        bounded = (slice(*each.indices(n)[:2]) for each, n in zip(whole, self.shape, strict=True))
+        return np.array(self.load(tuple(bounded)), order="C")
+
+    def transposed(self, axes: Sequence[int]) -> "Lazy":
+        def load(index: Index) -> np.ndarray:
+            return self.load(tuple(index[axis] for axis in np.argsort(axes))).transpose(axes)
+
+        return Lazy(tuple(self.shape[axis] for axis in axes), load)
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "Lazy":
+        return cls(array.shape, array.__getitem__)
+
+
+Tensors = dict[str, Lazy]
+
+
+def under(prefix: str, tensors: Mapping[str, Lazy]) -> Tensors:
+    """The tensors whose names start with `prefix/`, without it."""
+    start = f"{prefix}/"
+    return {name[len(start) :]: each for name, each in tensors.items() if name.startswith(start)}
+
+
+def filed(prefix: str, tensors: Mapping[str, Lazy]) -> Tensors:
+    return {f"{prefix}/{name}": each for name, each in tensors.items()}
+
+
+def open_safetensors(path: Path) -> tuple[Tensors, dict[str, str]]:
+    """A file's tensors and its metadata."""
+    try:
+        with safe_open(path, framework="numpy") as file:
+            names, metadata = file.keys(), file.metadata() or {}
+            shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+    except (SafetensorError, OSError) as error:
+        raise UsageError(f"{path} is not a readable safetensors file: {error}") from None
+    tensors = {
+        name: Lazy(shape, functools.partial(_read_block, path, name))
+        for name, shape in shapes.items()
+    }
+    return tensors, metadata
+
+
+def _read_block(path: Path, name: str, index: Index) -> np.ndarray:
+    import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+
+    # Opened for each block: pages of a mapping that stays open count as this process's memory.
+    with safe_open(path, framework="numpy") as file:
+        if not index or any(each.start >= each.stop for each in index):
+            return np.asarray(file.get_tensor(name)[index])
+        return np.asarray(file.get_slice(name)[index])

@@ -1,0 +1,83 @@
+"""Which folder a config belongs in, and how it differs from what a folder holds."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from twinstep.config.schema import Config
+from twinstep.config.writing import flatten, location_keys, plain, training_settings
+from twinstep.errors import UsageError
+from twinstep.runs.folder import RunFolder
+
+LENGTH_KEY = "schedule.steps"
+Differences = dict[str, list[Any]]
+"""The old and the new value, by key."""
+
+
+def short_hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def base_folder(config: Config) -> Path:
+    if config.run.dir:
+        return Path(config.run.dir)
+    settings = training_settings(config)
+    for name, need in config.needs.items():
+        # By name alone, so that `run.root` can move.
+        settings[f"needs.{name}.run"] = need.run and Path(need.run).name
+    return Path(config.run.root, config.run.experiment, short_hash([config.backend.name, settings]))
+
+
+def choose_folder(config: Config, suffix: str = "") -> RunFolder:
+    """The newest generation, or under `run.fresh` the next one."""
+    base = Path(f"{base_folder(config)}{suffix}")
+    if config.run.dir and not config.run.fresh:
+        return RunFolder(base)
+    generations = {1: base} if RunFolder(base).exists() else {}
+    for path in base.parent.iterdir() if base.parent.is_dir() else ():
+        stem, _, number = path.name.rpartition("-")
+        if stem == base.name and number.isdecimal() and RunFolder(path).exists():
+            generations[int(number)] = path
+    if not generations:
+        return RunFolder(base)
+    newest = max(generations)
+    return RunFolder(Path(f"{base}-{newest + 1}") if config.run.fresh else generations[newest])
+
+
+def changed_keys(config: Config, summary: dict[str, Any]) -> list[str]:
+    old, new = summary["settings"], training_settings(config)
+    return [key for key in old | new if old.get(key) != new.get(key)]
+
+
+def movable_keys(config: Config) -> set[str]:
+    return location_keys(config) - {"init_from"}
+
+
+def differences(config: Config, run: RunFolder) -> Differences:
+    """Changed training settings. Where data lies is none: its fingerprint is compared instead."""
+    summary, movable = run.summary(), movable_keys(config)
+    keys = [key for key in changed_keys(config, summary) if key not in movable]
+    if not keys:
+        return {}
+    old = flatten(run.stored_config()) | summary["settings"]
+    new = flatten(plain(config)) | training_settings(config)
+    return {key: [old.get(key), new.get(key)] for key in keys}
+
+
+def describe(changes: Differences) -> str:
+    return "".join(f"\n  {key}: {old} → {new}" for key, (old, new) in changes.items())
+
+
+def near_relative(config: Config, run: RunFolder) -> tuple[RunFolder, list[str]] | None:
+    """A run beside `run` that differs from `config` only in its length or its data's place."""
+    tolerated = movable_keys(config) | {LENGTH_KEY}
+    for other in (RunFolder(path.parent) for path in run.path.parent.glob("*/summary.json")):
+        try:
+            summary = other.summary()
+            keys = changed_keys(config, summary)
+        except (UsageError, KeyError):
+            continue
+        if keys and tolerated.issuperset(keys) and summary["checkpoint"]:
+            return other, keys
+    return None

@@ -1,0 +1,63 @@
+"""`metrics.jsonl`: one flat object a line."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from twinstep.runs import files
+
+Row = dict[str, Any]
+
+
+def jsonable(metrics: Mapping[str, float]) -> Row:
+    """JSON has no NaN, so what is not finite becomes null."""
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    """Passes over a line that a kill has torn."""
+    if not path.exists():
+        return
+    with path.open("rb") as lines:
+        for line in lines:
+            try:
+                row = json.loads(line)
+            except ValueError:
+                continue
+            if isinstance(row, dict) and isinstance(row.get("step"), int):
+                yield row
+
+
+class MetricsLog:
+    def __init__(self, path: Path, start: int) -> None:
+        """Drops what came after step `start`, which the run is about to do again."""
+        self._path = path
+        self.latest: Row = {}
+        self.evaluations: dict[int, Row] = {}
+        partial = path.with_name(f".{path.name}.partial")
+        with partial.open("w") as kept:
+            for row in read_rows(path):
+                if row["step"] <= start:
+                    kept.write(json.dumps(row) + "\n")
+                    self._note(row)
+        files.sync(partial)
+        partial.replace(path)
+        self._file = path.open("ab", buffering=0)
+
+    def append(self, row: Row) -> None:
+        self._file.write(json.dumps(row).encode() + b"\n")
+        self._note(row)
+
+    def sync(self) -> None:
+        files.sync(self._path)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _note(self, row: Row) -> None:
+        metrics = {name: value for name, value in row.items() if name != "step"}
+        self.latest |= metrics
+        if "eval/examples" in metrics:
+            self.evaluations[row["step"]] = metrics

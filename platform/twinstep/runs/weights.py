@@ -1,0 +1,101 @@
+"""Weights from someone's run, export or file. Reading them runs none of their code."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from twinstep import terminal
+from twinstep.config.reading import is_url
+from twinstep.errors import UsageError, import_extra, listing
+from twinstep.model.tensors import Tensors, open_safetensors
+from twinstep.runs import exports, files
+from twinstep.runs.checkpoints import MANIFEST, Checkpoint, CheckpointStore
+from twinstep.runs.folder import RunFolder
+
+HUB = "hf://"
+
+
+@dataclass(frozen=True)
+class Weights:
+    origin: str
+    card: dict[str, Any]
+    raw: Tensors
+    ema: Tensors | None
+
+
+def check_location(location: str, key: str) -> None:
+    if is_url(location) and not location.startswith(HUB):
+        raise UsageError(
+            f"{key}={location}: the only URLs understood are {HUB}owner/repo[/folder]."
+        )
+    if not is_url(location) and not any(map(Path.exists, _with_replaced(Path(location)))):
+        raise UsageError(f"{key}={location} does not exist.")
+
+
+def open_weights(location: str, step: int | None = None) -> Weights:
+    path = _download(location) if location.startswith(HUB) else Path(location)
+    if (run := RunFolder(path)).exists() and (step or CheckpointStore(run).all()):
+        return _from_checkpoint(readable_checkpoint(run, step))
+    if step is not None:
+        raise UsageError(f"{location} is not a run folder, so it has no step {step} to choose.")
+    if (path / MANIFEST).is_file():
+        if damage := Checkpoint(path).damage():
+            raise UsageError(f"The checkpoint {location} is damaged: {damage}.")
+        return _from_checkpoint(Checkpoint(path))
+    for folder in (*_with_replaced(path), *_with_replaced(run.export)):
+        if (folder / exports.RAW).is_file():
+            return _from_export(folder)
+    if path.is_file() and path.suffix == ".safetensors":
+        return Weights(terminal.pasteable(path), {}, open_safetensors(path)[0], None)
+    raise UsageError(
+        f"{location} is neither an export, a run with a checkpoint, nor a .safetensors file. "
+        "Pickled weights are never read, because they can run code."
+    )
+
+
+def readable_checkpoint(run: RunFolder, step: int | None = None) -> Checkpoint:
+    """That of `step`, or else the newest that is whole."""
+    found = CheckpointStore(run).all()
+    if step is not None and step not in found:
+        raise UsageError(
+            f"{run} has no checkpoint at step {step}, only: {listing(found) or 'none'}."
+        )
+    for each in [step] if step else found:
+        if not (damage := found[each].damage()):
+            return found[each]
+        terminal.warn(f"The checkpoint at step {each} of {run} is damaged: {damage}.")
+    raise UsageError(f"{run} has no readable checkpoint.")
+
+
+def _with_replaced(folder: Path) -> tuple[Path, Path]:
+    return folder, files.replaced(folder.absolute())
+
+
+def _from_checkpoint(checkpoint: Checkpoint) -> Weights:
+    manifest = checkpoint.manifest()
+    card = {"step": manifest["step"], **manifest["card"]}
+    return Weights(
+        terminal.pasteable(checkpoint.path), card, *exports.split_weights(checkpoint.state())
+    )
+
+
+def _from_export(folder: Path) -> Weights:
+    try:
+        has_card = (folder / exports.CARD).exists()
+        card = files.read_versioned(folder / exports.CARD) if has_card else {}
+    except ValueError as error:
+        raise UsageError(f"{folder / exports.CARD} is damaged: {error}") from None
+    ema = open_safetensors(folder / exports.EMA)[0] if (folder / exports.EMA).exists() else None
+    return Weights(terminal.pasteable(folder), card, open_safetensors(folder / exports.RAW)[0], ema)
+
+
+def _download(location: str) -> Path:
+    parts = location.removeprefix(HUB).strip("/").split("/")
+    if len(parts) < 2 or ".." in parts:
+        raise UsageError(f"{location} should look like {HUB}owner/repo[/folder].")
+    hub, inside = import_extra("huggingface_hub", "hub"), parts[2:]
+    wanted = ["/".join([*inside, name]) for name in (exports.CARD, exports.RAW, exports.EMA)]
+    try:
+        return Path(hub.snapshot_download("/".join(parts[:2]), allow_patterns=wanted), *inside)
+    except Exception as error:  # the hub's errors share no base class across its versions
+        raise UsageError(f"{location} cannot be downloaded: {error}") from None

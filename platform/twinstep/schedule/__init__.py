@@ -1,0 +1,1 @@
+"""Phases and the curves of their knobs."""

@@ -1,0 +1,166 @@
+"""A schedule laid out on steps. Everything in it is a function of the step."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from twinstep.config.schema import MAIN, OptimizerConfig, PhaseConfig, ScheduleConfig
+from twinstep.errors import UsageError, suggest
+from twinstep.schedule.curves import Curve, Segment
+from twinstep.schedule.lengths import REST, Length
+
+MULTIPLIERS = ("lr", "weight_decay", "clip")
+"""The knobs that every update has. Each scales the optimizer's setting of the same name."""
+
+
+def prefixed(update: str, name: str) -> str:
+    """The name of an update's knob or metric: `lr` for the main one, `critic_lr` for another."""
+    return name if update == MAIN else f"{update}_{name}"
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: str
+    start: int
+    end: int
+    freeze: tuple[str, ...]
+    active: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What one step does."""
+
+    step: int
+    phase: Phase
+    knobs: dict[str, float]
+
+
+class Timeline:
+    def __init__(
+        self,
+        schedule: ScheduleConfig,
+        optimizer: OptimizerConfig,
+        model_knobs: Mapping[str, float],
+        steps_per_epoch: Callable[[], int],
+        kept_lengths: Mapping[str, int] | None = None,
+    ) -> None:
+        """`kept_lengths` pins the phases that had finished when the run was extended."""
+        self._optimizer = optimizer
+        self._steps_per_epoch = steps_per_epoch
+        self.steps = max(1, round(self._exact(schedule.steps)))
+        self._written = schedule.phases or {"train": PhaseConfig()}
+        self.phases = self._lay_out(kept_lengths or {})
+        multipliers = {
+            prefixed(name, knob): 1.0 for name in optimizer.rules for knob in MULTIPLIERS
+        }
+        self._segments = self._place_curves(multipliers | dict(model_knobs))
+        self._scales = {
+            prefixed(name, knob): getattr(rule, knob) or 0.0
+            for name, rule in optimizer.rules.items()
+            for knob in MULTIPLIERS
+        }
+        self.scheduled = [knob for knob, segments in self._segments.items() if len(segments) > 1]
+
+    def at(self, step: int) -> Plan:
+        """The plan of the update that follows `step` completed ones. Rates in it are absolute."""
+        phase = next((each for each in self.phases if step < each.end), self.phases[-1])
+        knobs = {
+            knob: _value(segments, step) * self._scales.get(knob, 1.0)
+            for knob, segments in self._segments.items()
+        }
+        return Plan(step, phase, knobs)
+
+    def _exact(self, length: Length) -> float:
+        if length.unit == "epochs":
+            return length.amount * self._steps_per_epoch()
+        if length.unit == "%":
+            return max(1, length.amount * self.steps / 100) if length.amount else 0
+        return length.amount
+
+    def _lengths(self, kept: Mapping[str, int]) -> dict[str, float]:
+        written = {name: phase.length for name, phase in self._written.items()}
+        written |= {name: Length(kept[name], "steps") for name in written if name in kept}
+        if kept and REST not in written.values():
+            written[list(written)[-1]] = REST
+        elastic = [name for name, length in written.items() if length == REST]
+        if len(elastic) > 1:
+            raise UsageError(f"schedule.phases: only one length can be rest, not {elastic}.")
+        lengths = {name: self._exact(length) for name, length in written.items()}
+        taken = round(sum(lengths.values()))
+        if taken > self.steps or (taken < self.steps and not elastic):
+            parts = ", ".join(f"{name} {round(n)}" for name, n in lengths.items() if n)
+            mend = "shorten a phase" if taken > self.steps else "give one phase the length rest"
+            raise UsageError(
+                f"schedule.phases take {taken} steps ({parts}), but schedule.steps is "
+                f"{self.steps}. Use schedule.steps={taken}, or {mend}."
+            )
+        return lengths | {name: max(0, self.steps - sum(lengths.values())) for name in elastic}
+
+    def _lay_out(self, kept: Mapping[str, int]) -> list[Phase]:
+        updates = self._optimizer.rules
+        waiting = {update for phase in self._written.values() for update in phase.start}
+        phases, start, reached = [], 0, 0.0
+        for name, length in self._lengths(kept).items():
+            written = self._written[name]
+            for update in set(written.start) - set(updates):
+                raise UsageError(
+                    f"schedule.phases.{name}.start names {update}, which is not an update. "
+                    + suggest(update, updates)
+                )
+            waiting -= set(written.start)
+            reached += length
+            # Ends are rounded, not lengths, so that shares always add up to the run.
+            end = min(self.steps, int(reached + 0.5 + 1e-9))
+            active = tuple(update for update in updates if update not in waiting)
+            if end > start:
+                if not active:
+                    raise UsageError(f"schedule.phases.{name} comes before any update starts.")
+                phases.append(Phase(name, start, end, written.freeze, active))
+            start = end
+        return phases
+
+    def _place_curves(self, initial: Mapping[str, float]) -> dict[str, list[Segment]]:
+        self._check_knob_names(initial)
+        placed = {knob: [_constant(value, 0)] for knob, value in initial.items()}
+        for phase in self.phases:
+            for knob, curve in self._written[phase.name].knobs.items():
+                if isinstance(curve, Curve):
+                    current = _value(placed[knob], phase.start)
+                    placed[knob].append(self._segment(knob, curve, phase, current))
+                else:
+                    placed[knob].append(_constant(curve, phase.start))
+        return placed
+
+    def _check_knob_names(self, known: Mapping[str, float]) -> None:
+        unset = {
+            prefixed(name, "clip") for name, rule in self._optimizer.rules.items() if not rule.clip
+        }
+        for name, phase in self._written.items():
+            for knob in phase.knobs:
+                key = f"schedule.phases.{name}.knobs.{knob}"
+                if knob not in known:
+                    raise UsageError(f"{key} is not a knob of this run. {suggest(knob, known)}")
+                if knob in unset:
+                    raise UsageError(f"{key} multiplies the optimizer's clip, which is not set.")
+
+    def _segment(self, knob: str, curve: Curve, phase: Phase, current: float) -> Segment:
+        def steps(length: Length) -> int:
+            return self.steps - phase.start if length == REST else round(self._exact(length))
+
+        first = current if curve.from_ is None else curve.from_
+        if curve.shape == "exponential" and first * (curve.to or 0) <= 0:
+            raise UsageError(
+                f"schedule.phases.{phase.name}.knobs.{knob}: an exponential curve cannot go "
+                f"from {first} to {curve.to}. Both ends need the same sign, and neither can be 0."
+            )
+        span = steps(curve.over) if curve.over else phase.end - phase.start
+        stair = max(1, steps(curve.every)) if curve.every else 1
+        return Segment(curve, phase.start, first, span, stair)
+
+
+def _constant(value: float, start: int) -> Segment:
+    return Segment(Curve(shape="constant", to=value), start, value, 0, 1)
+
+
+def _value(segments: list[Segment], step: int) -> float:
+    return next(each for each in reversed(segments) if each.start <= step).at(step)

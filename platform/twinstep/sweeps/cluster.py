@@ -1,0 +1,187 @@
+"""Trials as SLURM jobs.
+
+submitit writes and submits the batch script. Its task then replaces itself with an attempt, so
+that signals and the exit status are Twinstep's own.
+"""
+
+import os
+import re
+import shutil
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from twinstep import terminal
+from twinstep.config.schema import BackendConfig
+from twinstep.config.types import Amount, Count, Positive, SettingError
+from twinstep.errors import RunError, UsageError
+from twinstep.launch import failures, slurm
+from twinstep.launch.order import Order
+from twinstep.runs.folder import RunFolder
+from twinstep.runs.lock import live_owner
+from twinstep.sweeps.trials import Trial
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlurmSettings:
+    detach: bool = False
+    """Return as soon as the jobs are queued."""
+    timeout_min: Positive = 60
+    """A job's time limit. A run that meets it saves and is requeued."""
+    signal_delay_s: Positive = 120
+    """How long before the limit a job starts to save."""
+    max_num_timeout: Count = 20
+    """The most restarts after which a job that meets its time limit is still requeued."""
+    gpus: bool | None = None
+    """Whether to ask for a GPU per device. By default, if the cluster has any."""
+    cpus_per_task: Positive | None = None
+    """By default one for each device of a task and one for each of its loader workers."""
+    mem_gb: Amount | None = None
+    """Memory per node."""
+    name: str | None = None
+    """The job's name. By default the experiment's."""
+    setup: tuple[str, ...] = ()
+    """Shell lines that run before the tasks start, such as `module load cuda`."""
+    array_parallelism: Positive = 256
+    """The most trials of one array that run at once."""
+    srun_args: tuple[str, ...] = ()
+    """Further arguments for `srun`."""
+    additional_parameters: dict[str, Any] = field(default_factory=dict)
+    """Further options for `sbatch`."""
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    exclude: str | None = None
+    nodelist: str | None = None
+    gres: str | None = None
+    comment: str | None = None
+    mem_per_gpu: str | None = None
+    mem_per_cpu: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.signal_delay_s >= 60 * self.timeout_min:
+            raise SettingError(
+                f"signal_delay_s={self.signal_delay_s} leaves no time to train within "
+                f"timeout_min={self.timeout_min}. Lower the first or raise the second."
+            )
+        for key, value in (asdict(self) | self.additional_parameters).items():
+            if isinstance(value, str) and "\n" in key + value:
+                raise SettingError(f"{key} has a line break, which a batch script cannot hold.")
+
+    def for_submitit(self, backend: BackendConfig, workers: int, gpus: bool) -> dict[str, Any]:
+        ours = ("detach", "max_num_timeout", "gpus", "timeout_min", "mem_gb", "name")
+        given = {key: value for key, value in asdict(self).items() if value and key not in ours}
+        devices_per_task = backend.devices // backend.processes_per_node
+        derived = {
+            "time": self.timeout_min,
+            "nodes": backend.nodes,
+            "ntasks_per_node": backend.processes_per_node,
+            "cpus_per_task": self.cpus_per_task or devices_per_task + workers,
+            "gpus_per_node": backend.devices if gpus and not self.gres else None,
+            "mem": self.mem_gb and f"{round(self.mem_gb * 1024)}M",
+            "setup": list(self.setup),
+            "stderr_to_stdout": True,
+            "additional_parameters": {"requeue": True, **self.additional_parameters},
+        }
+        # Since SLURM 22.05, srun does not inherit the job's CPUs per task.
+        own_args = ["--kill-on-bad-exit=1", f"--cpus-per-task={derived['cpus_per_task']}"]
+        return given | derived | {"srun_args": [*own_args, *self.srun_args]}
+
+
+class SlurmExecutor:
+    at_once = 1
+
+    def __init__(self, settings: SlurmSettings) -> None:
+        self._settings, self.detached = settings, settings.detach
+        self._jobs: dict[RunFolder, str] = {}
+        self._began = time.monotonic()
+        self._logs: Path | None = None
+        self._queue: dict[str, str] | None = None
+
+    @property
+    def poll_seconds(self) -> float:
+        return min(30.0, 1 + (time.monotonic() - self._began) / 60)
+
+    def check(self, trials: Sequence[Trial], folder: Path) -> None:
+        if missing := [each for each in ("sbatch", "srun", "squeue") if not shutil.which(each)]:
+            raise UsageError(
+                f"hydra/launcher=slurm needs {missing[0]}, which is not on the PATH. Submit from "
+                "a cluster's login node, or leave the launcher out to run on this machine."
+            )
+        if re.search(r"[%\\\n]", str(folder)):
+            raise UsageError(f"SLURM cannot log in {folder}. Choose a run.root without % or \\.")
+        self._logs = folder / "slurm"
+
+    def submit(self, trials: Sequence[Trial], folder: Path, import_path: list[str]) -> None:
+        waiting = list(trials)
+        while waiting:
+            # Trials that ask for the same things share an array.
+            wanted, unsent = self._parameters(waiting[0]), {trial.run for trial in waiting}
+            ready = [t for t in waiting if unsent.isdisjoint(need.run for need in t.needs)]
+            array = [trial for trial in ready if self._parameters(trial) == wanted][:1000]
+            for trial, job in zip(array, self._sbatch(array, wanted, import_path), strict=True):
+                self._jobs[trial.run] = job
+                trial.run.update(job=job)
+                terminal.say(f"Queued job {job}: {trial.run}")
+            waiting = [trial for trial in waiting if trial not in array]
+
+    def follow(self, trial: Trial) -> bool:
+        if self._queue is None:
+            self._queue = slurm.queued_jobs()
+        if trial.run.exists() and (job := trial.run.summary()["job"]) in self._queue:
+            self._jobs[trial.run] = job
+        elif trial.run not in self._jobs and live_owner(trial.run.path):
+            raise UsageError(f"{trial.run} is running outside SLURM. Wait for it, or cancel it.")
+        return trial.run in self._jobs
+
+    def active(self) -> set[RunFolder]:
+        try:
+            self._queue = slurm.queued_jobs()
+        except RunError as error:
+            terminal.warn(f"{error} Trying again.")
+            return set(self._jobs)
+        for run, job in list(self._jobs.items()):
+            if job not in self._queue:
+                del self._jobs[run]
+                if run.summary()["status"] in ("queued", "running"):
+                    logs = terminal.pasteable(self._logs or run.logs)
+                    failures.mark_failed(run, f"Job {job} ended without a result. See {logs}")
+        return set(self._jobs)
+
+    def stop(self, run: RunFolder) -> None:
+        if run in self._jobs:
+            slurm.cancel([self._jobs[run]])
+
+    def interrupt(self, number: int) -> bool:
+        return False
+
+    def _parameters(self, trial: Trial) -> dict[str, Any]:
+        backend, gpus = trial.config.backend, self._settings.gpus
+        if gpus is None:
+            gpus = backend.accelerator == "gpu" or (
+                backend.accelerator == "auto" and slurm.has_gpus()
+            )
+        parameters = self._settings.for_submitit(backend, trial.config.dataset.workers, gpus)
+        parameters["job_name"] = self._settings.name or trial.config.run.experiment
+        if after := [self._jobs[need.run] for need in trial.needs if need.run in self._jobs]:
+            parameters["dependency"] = ":".join(["afterok", *after])
+            parameters["additional_parameters"]["kill-on-invalid-dep"] = "yes"
+        return parameters
+
+    def _sbatch(
+        self, trials: list[Trial], parameters: dict[str, Any], path: list[str]
+    ) -> list[str]:
+        import submitit
+
+        executor = submitit.SlurmExecutor(self._logs or "")
+        executor.update_parameters(**parameters)
+        restarts = self._settings.max_num_timeout
+        commands = [Order(str(t.run.path), path, max_restarts=restarts).command() for t in trials]
+        try:
+            jobs: list[Any] = executor.map_array(os.execv, [each[0] for each in commands], commands)
+        except submitit.core.utils.FailedJobError as error:
+            raise UsageError(f"SLURM refused the job: {str(error).strip()}") from None
+        return [job.job_id for job in jobs]

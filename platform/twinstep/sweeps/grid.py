@@ -1,0 +1,40 @@
+"""Every combination of the swept values."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.override_parser.types import Override
+
+from twinstep.config.overrides import parse
+from twinstep.errors import UsageError
+
+MOST_TRIALS = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class GridSettings:
+    params: dict[str, str] = field(default_factory=dict)
+    """What to sweep, beside the command line, as in `seed: 0,1,2`."""
+
+
+def all_overrides(arguments: Sequence[str], params: Mapping[str, str]) -> list[Override]:
+    """The command line has the last word on a key."""
+    overrides = [parse(line) for line in (*map("=".join, params.items()), *arguments)]
+    return list({each.key_or_group: each for each in overrides}.values())
+
+
+def expand(arguments: Sequence[str], settings: GridSettings) -> list[list[str]]:
+    overrides = all_overrides(arguments, settings.params)
+    swept = [each for each in overrides if each.is_sweep_override()]
+    for override in swept:
+        if not override.is_discrete_sweep():
+            raise UsageError(
+                f"{override.input_line} is no list of values. Add hydra/sweeper=optuna."
+            )
+    size = math.prod(sum(1 for _ in each.sweep_string_iterator()) for each in swept)
+    if not 0 < size <= MOST_TRIALS:
+        raise UsageError(f"The grid has {size} trials, and must have 1 to {MOST_TRIALS}.")
+    fixed = [each.input_line or "" for each in overrides if not each.is_sweep_override()]
+    return [[*fixed, *lines] for lines in BasicSweeper.split_arguments(swept, None)[0]]

@@ -1,0 +1,109 @@
+"""Trials on this machine, each in fresh processes."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from twinstep import terminal
+from twinstep.config.types import Positive
+from twinstep.launch import failures, slurm, world
+from twinstep.launch.order import Order, thread_share
+from twinstep.launch.supervisor import describe_exit
+from twinstep.runs.folder import RunFolder
+from twinstep.runs.lock import live_owner
+from twinstep.sweeps.trials import Trial, label
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalSettings:
+    jobs: Positive = 1
+    """How many trials run at once. They share the GPUs out among themselves."""
+
+
+class LocalExecutor:
+    detached = False
+    poll_seconds = 0.1
+
+    def __init__(self, settings: LocalSettings) -> None:
+        self.at_once = settings.jobs
+        self._waiting: list[tuple[Trial, list[str]]] = []
+        self._running: dict[RunFolder, subprocess.Popen[bytes]] = {}
+        self._elsewhere: set[RunFolder] = set()
+        self._gpus_of: dict[RunFolder, list[str]] = {}
+
+    def check(self, trials: Sequence[Trial], folder: Path) -> None:
+        for trial in trials:
+            world.check_one_machine(trial.config.backend)
+
+    def submit(self, trials: Sequence[Trial], folder: Path, import_path: list[str]) -> None:
+        self._waiting += [(trial, import_path) for trial in trials]
+
+    def follow(self, trial: Trial) -> bool:
+        if trial.run not in self._ours() and _runs_elsewhere(trial.run):
+            self._elsewhere.add(trial.run)
+        return trial.run in self._ours() | self._elsewhere
+
+    def active(self) -> set[RunFolder]:
+        for run, process in list(self._running.items()):
+            if (code := process.poll()) is not None:
+                del self._running[run], self._gpus_of[run]
+                if code and run.summary()["status"] in ("queued", "running"):
+                    failures.mark_failed(run, f"The trial {describe_exit(code)}")
+        for trial, import_path in list(self._waiting):
+            busy = self._ours() | self._elsewhere
+            if len(self._running) < self.at_once and busy.isdisjoint(n.run for n in trial.needs):
+                self._start(trial, import_path)
+        if not self._running:
+            self._elsewhere = set(filter(_runs_elsewhere, self._elsewhere))
+        return self._ours() | self._elsewhere
+
+    def stop(self, run: RunFolder, number: int = signal.SIGTERM) -> None:
+        if run in self._running:
+            self._running[run].send_signal(number)
+        elif run in self._ours():
+            self._waiting = [each for each in self._waiting if each[0].run != run]
+            run.update(status="stopped")
+
+    def interrupt(self, number: int) -> bool:
+        self._elsewhere.clear()
+        for run in self._ours():
+            self.stop(run, number)
+        return True
+
+    def _ours(self) -> set[RunFolder]:
+        return {*self._running, *(trial.run for trial, _ in self._waiting)}
+
+    def _start(self, trial: Trial, import_path: list[str]) -> None:
+        if (gpus := self._free_gpus(trial)) is None:
+            return
+        self._waiting.remove((trial, import_path))
+        if unmet := [
+            need.run for need in trial.needs if need.run.summary()["status"] != "finished"
+        ]:
+            failures.mark_failed(trial.run, f"It needs {unmet[0]}, which did not finish.")
+            return
+        if trial.run.summary()["status"] != "queued":
+            return  # cancelled, or trained by another command, while it waited
+        terminal.say(f"Starting {label(trial.varied) or trial.config.run.experiment}", style="bold")
+        quiet = {"stdout": subprocess.DEVNULL} if self.at_once > 1 else {}
+        order = Order(str(trial.run.path), import_path, parent=os.getpid())
+        env = thread_share(self.at_once * trial.config.backend.processes_per_node)
+        env |= {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
+        self._running[trial.run], self._gpus_of[trial.run] = order.start(env, **quiet), gpus
+
+    def _free_gpus(self, trial: Trial) -> list[str] | None:
+        """None means that the trial must wait for some."""
+        backend = trial.config.backend
+        if self.at_once == 1 or backend.accelerator == "cpu" or not world.visible_gpus():
+            return []
+        taken = {gpu for gpus in self._gpus_of.values() for gpu in gpus}
+        free = [gpu for gpu in world.visible_gpus() if gpu not in taken]
+        return free[: backend.devices] if len(free) >= backend.devices or not taken else None
+
+
+def _runs_elsewhere(run: RunFolder) -> bool:
+    job = run.exists() and run.summary()["job"]
+    return bool((job and job in slurm.queued_jobs()) or live_owner(run.path))

@@ -1,0 +1,197 @@
+"""Optuna proposes trials and says which to prune. The study is a file in the sweep's folder."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
+
+from twinstep import terminal
+from twinstep.config.composer import Composer
+from twinstep.config.types import Count, Positive
+from twinstep.errors import RunError, UsageError, import_extra, suggest
+from twinstep.runs.folder import RunFolder
+from twinstep.runs.metrics_log import read_rows
+from twinstep.sweeps.driver import Sweep, show_table, sweep_folder
+from twinstep.sweeps.executor import Executor
+from twinstep.sweeps.grid import GridSettings, all_overrides
+from twinstep.sweeps.trials import Trial, label, plan_trial
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchSettings(GridSettings):
+    metric: str = "eval/loss"
+    """What to optimise."""
+    direction: Literal["minimize", "maximize"] = "minimize"
+    """Which way is better."""
+    n_trials: Positive = 20
+    """The size of the study, counting earlier commands' trials."""
+    n_jobs: Positive | None = None
+    """Trials at once. By default `hydra.launcher.jobs`, or one on SLURM."""
+    seed: Count = 0
+    """The sampler's."""
+    prune: bool = True
+    """Stop a trial whose best value so far is worse than the median at its step."""
+    startup_trials: Count = 5
+    """Trials that finish before the sampler learns from them and before any is pruned."""
+
+
+class Search:
+    def __init__(
+        self, settings: SearchSettings, composer: Composer, executor: Executor, lines: Sequence[str]
+    ) -> None:
+        self._optuna = import_extra("optuna", "optuna")
+        self._optuna.logging.set_verbosity(self._optuna.logging.ERROR)
+        self._settings, self._composer, self._executor = settings, composer, executor
+        overrides = all_overrides(lines, settings.params)
+        self._fixed = [each.input_line or "" for each in overrides if not each.is_sweep_override()]
+        self._space = {
+            each.get_key_element(): self._distribution(each)
+            for each in overrides
+            if each.is_sweep_override()
+        }
+        self._going: dict[int, Trial] = {}
+        self._pruned: set[int] = set()
+        if not self._space:
+            raise UsageError(
+                "There is nothing to search. Give a range: 'optimizer.lr=interval(0,1)'"
+            )
+        if executor.detached:
+            raise UsageError("A search decides as it goes, so hydra.launcher.detach must be false.")
+
+    def run(self) -> None:
+        # Every choice and both ends of every range are checked before anything is queued.
+        lowest = {key: _extremes(each)[0] for key, each in self._space.items()}
+        probes = [lowest | {k: v} for k, each in self._space.items() for v in _extremes(each)]
+        first, *_ = [self._plan(params) for params in probes]
+        goal = self._settings.metric, self._settings.direction
+        folder = sweep_folder(first, first.run.path.name, repr(self._space), goal)
+        self._sweep = Sweep(folder, self._executor, self._composer.folders)
+        self._executor.check([first], folder)
+        with self._sweep.opened():
+            self._open_study()
+            self._sweep.wait(until=self._advance)
+        self._report()
+
+    def _distribution(self, override: Override) -> Any:
+        kinds, sweep = self._optuna.distributions, override.value()
+        try:
+            if isinstance(sweep, IntervalSweep):
+                whole = isinstance(sweep.start, int) and isinstance(sweep.end, int)
+                kind = kinds.IntDistribution if whole else kinds.FloatDistribution
+                return kind(sweep.start, sweep.end, log="log" in sweep.tags)
+            if isinstance(sweep, RangeSweep) and isinstance(steps := sweep.range(), range):
+                return kinds.IntDistribution(min(steps), max(steps), step=abs(steps.step))
+            return kinds.CategoricalDistribution(list(override.sweep_string_iterator()))
+        except ValueError as error:
+            raise UsageError(f"{override.input_line} cannot be searched: {error}") from None
+
+    def _plan(self, params: dict[str, Any]) -> Trial:
+        varied = {key: str(params[key]) for key in self._space}
+        overrides = [*self._fixed, *map("=".join, varied.items())]
+        trial = plan_trial(self._composer, overrides)
+        if trial.config.run.dir or trial.config.run.fresh:
+            raise UsageError(
+                "A search names its own folders. Use run.root, not run.dir or run.fresh."
+            )
+        return replace(trial, varied=varied)
+
+    def _open_study(self) -> None:
+        optuna, settings = self._optuna, self._settings
+        path = self._sweep.folder / "study.log"
+        path.with_suffix(".log.lock").unlink(
+            missing_ok=True
+        )  # a killed launcher's; we hold the sweep
+        storage = optuna.storages.JournalStorage(
+            optuna.storages.journal.JournalFileBackend(str(path))
+        )
+        median = optuna.pruners.MedianPruner(n_startup_trials=settings.startup_trials)
+        self._study = optuna.create_study(
+            study_name="twinstep",
+            storage=storage,
+            direction=settings.direction,
+            pruner=median if settings.prune else optuna.pruners.NopPruner(),
+            load_if_exists=True,
+        )
+        for record in self._study.get_trials(states=[optuna.trial.TrialState.RUNNING]):
+            if record.params.keys() == self._space.keys():
+                self._start(record.number, record.params)
+            else:
+                self._study.tell(record.number, state=optuna.trial.TrialState.FAIL)
+
+    def _advance(self, active: set[RunFolder]) -> bool:
+        for number, trial in list(self._going.items()):
+            if trial.run in active:
+                self._consider_pruning(number, trial)
+            else:
+                self._conclude(number, self._going.pop(number))
+        room = self._settings.n_jobs or self._executor.at_once
+        while (
+            len(self._going) < room and (asked := len(self._study.trials)) < self._settings.n_trials
+        ):
+            # Seeded by the trial's number, so that a resumed study does not propose its past again.
+            self._study.sampler = self._optuna.samplers.TPESampler(
+                seed=(self._settings.seed * 100_003 + asked) % 2**32,
+                n_startup_trials=self._settings.startup_trials,
+                constant_liar=True,
+            )
+            proposal = self._study.ask(self._space)
+            self._start(proposal.number, proposal.params)
+        return not self._going
+
+    def _start(self, number: int, params: dict[str, Any]) -> None:
+        self._going[number] = self._plan(params)
+        self._sweep.submit([self._going[number]])
+
+    def _relay(self, number: int, trial: Trial) -> Any:
+        """Gives Optuna the values that the trial has logged since the last look."""
+        record = self._study.get_trials(deepcopy=False)[number]
+        handle = self._optuna.trial.Trial(self._study, record._trial_id)
+        for row in read_rows(trial.run.metrics_file):
+            if self._settings.metric in row and row["step"] not in record.intermediate_values:
+                value = row[self._settings.metric]
+                handle.report(math.nan if value is None else value, row["step"])
+        return handle
+
+    def _consider_pruning(self, number: int, trial: Trial) -> None:
+        if number not in self._pruned and self._relay(number, trial).should_prune():
+            self._pruned.add(number)
+            self._executor.stop(trial.run)
+
+    def _conclude(self, number: int, trial: Trial) -> None:
+        states, metric, summary = (
+            self._optuna.trial.TrialState,
+            self._settings.metric,
+            trial.run.summary(),
+        )
+        self._relay(number, trial)
+        complete = summary["status"] == "finished" or summary["step"] == trial.config.run.stop_at
+        if complete and metric not in summary["metrics"]:
+            hint = suggest(metric, summary["metrics"])
+            raise UsageError(f"hydra.sweeper.metric={metric} is not logged. {hint}")
+        if complete and (value := summary["metrics"][metric]) is not None:
+            self._study.tell(number, value)
+        else:
+            self._study.tell(number, state=states.PRUNED if number in self._pruned else states.FAIL)
+
+    def _report(self) -> None:
+        states = self._optuna.trial.TrialState
+        records = [each for each in self._study.trials if each.params.keys() == self._space.keys()]
+        trials = [self._plan(record.params) for record in records]
+        shown = [(t, r) for t, r in zip(trials, records, strict=True) if t.run.exists()]
+        notes = ["pruned" if record.state == states.PRUNED else "" for _, record in shown]
+        show_table([trial for trial, _ in shown], self._settings.metric, notes)
+        if not any(record.state == states.COMPLETE for record in records):
+            raise RunError(
+                f"None of the {len(records)} trials gave a value of {self._settings.metric}."
+            )
+        best = self._plan(self._study.best_params)
+        terminal.say(
+            f"Best {self._settings.metric}: {self._study.best_value:.5g}, with {label(best.varied)}, "
+            f"in {best.run}\nThe study is in {terminal.pasteable(self._sweep.folder)}"
+        )
+
+
+def _extremes(distribution: Any) -> list[Any]:
+    return list(getattr(distribution, "choices", None) or (distribution.low, distribution.high))

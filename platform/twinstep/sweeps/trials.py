@@ -1,0 +1,82 @@
+"""From lists of overrides to checked trials, each with its folder."""
+
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from twinstep.config.checks import NEEDS, check
+from twinstep.config.composer import Composer
+from twinstep.config.overrides import literal, normalised
+from twinstep.config.schema import Config
+from twinstep.config.writing import flatten, plain
+from twinstep.errors import UsageError, suggest
+from twinstep.runs import identity
+from twinstep.runs.folder import RunFolder
+
+_DEEPEST_NEED = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    config: Config
+    run: RunFolder
+    command: str
+    varied: dict[str, str] = field(default_factory=dict)
+    needs: tuple["Trial", ...] = ()
+
+
+def plan_trial(composer: Composer, overrides: Sequence[str], depth: int = 0) -> Trial:
+    config = composer.config(overrides)
+    check(config)
+    for key, value in flatten(plain(config)).items():
+        name = value.removeprefix(NEEDS) if str(value).startswith(NEEDS) else None
+        if name and name not in config.needs:
+            raise UsageError(f"{key}={value} is not among `needs`. {suggest(name, config.needs)}")
+    needed, needs = [], dict(config.needs)
+    for name, need in config.needs.items():
+        if need.run:
+            continue
+        if depth == _DEEPEST_NEED:
+            raise UsageError(f"needs.{name}: experiments need each other in a circle.")
+        inherited = [f"backend={config.backend.name}", literal("run.root", config.run.root)]
+        lines = [f"+experiment={need.experiment}", *inherited, *map(normalised, need.overrides)]
+        needed.append(plan_trial(composer, lines, depth + 1))
+        needs[name] = replace(need, run=str(needed[-1].run.path))
+    config = replace(config, needs=needs)
+    command = shlex.join(["twinstep", *composer.flags, *overrides])
+    return Trial(config, identity.choose_folder(config), command, needs=tuple(needed))
+
+
+def plan_grid(composer: Composer, grid: Sequence[Sequence[str]]) -> list[Trial]:
+    grid = list(dict.fromkeys(map(tuple, grid)))
+    common = set.intersection(*map(set, grid))
+    trials = []
+    for overrides in grid:
+        varied = dict(line.partition("=")[::2] for line in overrides if line not in common)
+        try:
+            trials.append(replace(plan_trial(composer, overrides), varied=varied))
+        except UsageError as error:
+            where = f"In the trial {label(varied)}: " if varied else ""
+            raise UsageError(f"{where}{error}") from None
+    uses: Counter[Path] = Counter(identity.base_folder(trial.config) for trial in trials)
+    return [_apart(t) if uses[identity.base_folder(t.config)] > 1 else t for t in trials]
+
+
+def _apart(trial: Trial) -> Trial:
+    suffix = f"_{identity.short_hash(trial.varied)}"
+    return replace(trial, run=identity.choose_folder(trial.config, suffix))
+
+
+def label(varied: dict[str, str]) -> str:
+    return " ".join(f"{key}={value}" for key, value in varied.items())
+
+
+def with_needs(trials: Sequence[Trial]) -> list[Trial]:
+    """Each folder once, after all that it needs."""
+    ordered: dict[RunFolder, Trial] = {}
+    for trial in trials:
+        for each in (*with_needs(trial.needs), trial):
+            ordered.setdefault(each.run, each)
+    return list(ordered.values())

@@ -1,0 +1,1 @@
+"""Copies of a run's results for outside dashboards."""

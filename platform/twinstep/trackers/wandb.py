@@ -1,0 +1,105 @@
+"""Weights & Biases: one run there for each run folder, on Twinstep's own step axis."""
+
+import netrc
+import os
+import socket
+import urllib.request
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+
+import wandb
+
+from twinstep import terminal
+from twinstep.config.schema import Config
+from twinstep.runs import provenance
+from twinstep.runs.folder import RunFolder
+
+
+class WandbTracker:
+    def __init__(self, config: Config, run: RunFolder) -> None:
+        self._config, self._folder = config, run
+        self._source = provenance.source_files()
+
+    def open(self) -> None:
+        mode = self._config.tracker.mode or os.environ.get("WANDB_MODE", "online")
+        obstacle = _obstacle() if mode == "online" else None
+        try:
+            self._run = self._init("offline" if obstacle else mode)
+        except wandb.errors.Error as error:
+            if obstacle or mode != "online":
+                raise
+            obstacle = f"it refused the run ({error})"
+            wandb.teardown()
+            self._run = self._init("offline")
+        self._run.define_metric("*", step_metric="step")
+        code = wandb.Artifact(f"source-{self._run.id}", type="code")
+        for name, path in self._source.items():
+            code.add_file(str(path), name)
+        self._run.log_artifact(code)
+        if obstacle or mode == "offline":
+            folder = terminal.pasteable(self._folder.path / "wandb")
+            because = f", because {obstacle}" if obstacle else ""
+            terminal.say(f"W&B records offline{because}. To upload: wandb sync {folder}/offline-*")
+        elif mode == "online":
+            terminal.say(f"W&B: {self._run.url}")
+
+    def _init(self, mode: Any) -> Any:
+        settings, summary, env = self._config.tracker, self._folder.summary(), os.environ
+        own_name = f"{self._config.run.experiment}/{self._folder.path.name}"
+        return wandb.init(
+            id=summary["id"],
+            resume="allow" if mode == "online" else None,
+            mode=mode,
+            dir=self._folder.path,
+            project=settings.project or env.get("WANDB_PROJECT", "twinstep"),
+            entity=settings.entity,
+            name=settings.name or env.get("WANDB_NAME", own_name),
+            notes=settings.notes,
+            tags=settings.tags or None,
+            group=env.get("WANDB_RUN_GROUP", summary["sweep"]),
+            config=self._folder.stored_config(),
+            allow_val_change=True,
+            settings=wandb.Settings(silent=True, console="off", init_timeout=30, save_code=False),
+        )
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._run.log({"step": step, **metrics})
+
+    def picture(self, step: int, name: str, path: Path) -> None:
+        self._run.log({"step": step, name: wandb.Image(str(path))})
+
+    def close(self, status: str, metrics: Mapping[str, float | None]) -> None:
+        self._run.summary.update({**metrics, "status": status})
+        if status == "interrupted":
+            self._run.mark_preempting()
+        self._run.finish(exit_code=0 if status in ("finished", "stopped") else 1)
+        wandb.teardown()
+
+
+def _obstacle() -> str | None:
+    """Why recording online would prompt or hang, if it would."""
+    url = urlsplit(wandb.setup().settings.base_url)
+    if not _has_credentials(url.netloc):
+        return "there are no credentials (run `wandb login`)"
+    proxy = urllib.request.getproxies().get(url.scheme)
+    if proxy and not urllib.request.proxy_bypass(url.netloc):
+        url = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+    try:
+        port = url.port or (443 if url.scheme == "https" else 80)
+        socket.create_connection((url.hostname, port), timeout=5).close()
+    except OSError:
+        return f"{url.hostname} cannot be reached"
+    return None
+
+
+def _has_credentials(host: str) -> bool:
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    try:
+        return netrc.netrc(os.environ.get("NETRC")).authenticators(host) is not None
+    except (OSError, netrc.NetrcParseError):
+        return False

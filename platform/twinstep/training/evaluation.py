@@ -1,0 +1,119 @@
+"""One evaluation: the raw and the averaged weights, each plainly and in every variant."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from twinstep.config.schema import Config
+from twinstep.data.batches import EvalBatches, Share
+from twinstep.data.dataset import Batch, Data
+from twinstep.data.prefetch import prefetched
+from twinstep.launch.world import World
+from twinstep.model.definition import Definition
+from twinstep.schedule.timeline import Plan
+from twinstep.training.backend import Trainer
+from twinstep.training.monitor import add_to, means
+
+Results = dict[str, Any]
+"""Numbers, and pictures as uint8 arrays of shape (height, width, 1 or 3)."""
+
+
+class Interrupted(Exception):
+    pass
+
+
+class Evaluator(Protocol):
+    """Called on every rank, for the raw and then the averaged weights."""
+
+    def __call__(self, evaluation: "Evaluation") -> Mapping[str, Any]: ...
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """What an evaluator is given."""
+
+    config: Config
+    definition: Definition
+    data: Data
+    trainer: Trainer
+    world: World
+    plan: Plan
+    should_stop: Callable[[], bool]
+
+    def outputs(
+        self, method: str, samples: int | None = None, mode: str = "eval"
+    ) -> Iterator[Batch]:
+        """What a method of the twin returns for each held-out batch, whole and without padding."""
+        batches = self.batches(mode, samples)
+        for number, batch in enumerate(self._read(batches)):
+            real = batches.samples - number * batches.share.batch_size
+            outputs = self.trainer.predict(method, batch, self.plan)
+            yield {name: array[:real] for name, array in outputs.items()}
+
+    def metrics(self, mode: str) -> dict[str, float]:
+        pending = [
+            self.trainer.evaluate(each, self.plan) for each in self._read(self.batches(mode))
+        ]
+        sums: dict[str, list[float]] = {}
+        for result in pending:
+            add_to(sums, result())
+        return self.definition.summarise(means(sums), mode) | {"examples": sums["_examples"][0]}
+
+    def batches(self, mode: str, samples: int | None = None) -> EvalBatches:
+        config, source = self.config, self.data.val
+        assert source is not None
+        size = config.eval.batch_size or config.schedule.batch_size // config.backend.microbatches
+        return EvalBatches(
+            source,
+            functools.partial(self.definition.prepare, mode=mode),
+            Share(size, self.world.rank, self.world.size),
+            config.seed,
+            min(filter(None, (len(source), config.eval.samples, samples))),
+        )
+
+    def _read(self, batches: EvalBatches) -> Iterator[Batch]:
+        # Starting workers takes seconds, which only a long pass repays.
+        workers = (
+            self.config.dataset.workers if len(batches) > 8 * self.config.dataset.workers else 0
+        )
+        with prefetched(batches, workers=workers) as stream:
+            for batch in stream:
+                if self.should_stop():
+                    raise Interrupted
+                yield batch
+
+
+class Evaluations:
+    def __init__(self, evaluation: Evaluation) -> None:
+        self._template = evaluation
+        settings, definition = evaluation.config.eval, evaluation.definition
+        self._variants = definition.variants if settings.variants is None else settings.variants
+        self._weights = (
+            ["eval"] if evaluation.config.optimizer.ema is None else ["eval", "eval_ema"]
+        )
+        self._evaluators = definition.evaluators()
+        self._evaluators += [each.build() for each in settings.evaluators.values()]
+
+    @property
+    def batch_count(self) -> int:
+        return len(self._template.batches("eval")) * len(self._weights) * (1 + len(self._variants))
+
+    def run(self, plan: Plan) -> Results:
+        evaluation, results = replace(self._template, plan=plan), {}
+        for prefix in self._weights:
+            averaged = prefix == "eval_ema"
+            with evaluation.trainer.using_ema() if averaged else contextlib.nullcontext():
+                results |= _prefixed(prefix, evaluation.metrics("eval"))
+                for variant in self._variants:
+                    results |= _prefixed(f"{prefix}_{variant}", evaluation.metrics(variant))
+                for evaluator in self._evaluators:
+                    results |= _prefixed(prefix, evaluator(evaluation))
+        return results
+
+
+def _prefixed(prefix: str, results: Mapping[str, Any]) -> Results:
+    return {f"{prefix}/{name}": v if np.ndim(v) else float(v) for name, v in results.items()}

@@ -1,0 +1,115 @@
+"""The one loop. Every rank of either backend runs it, and takes the same turns."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from twinstep.config.schema import Config
+from twinstep.data.dataset import Batch
+from twinstep.errors import RunError
+from twinstep.launch.signals import Signals
+from twinstep.schedule.timeline import Plan, Timeline
+from twinstep.training.backend import Backend, Trainer
+from twinstep.training.evaluation import Evaluations, Interrupted
+from twinstep.training.monitor import Diverged, Monitor
+from twinstep.training.reporter import Reporter
+from twinstep.training.saver import Saver
+
+
+@dataclass
+class Loop:
+    config: Config
+    timeline: Timeline
+    backend: Backend
+    trainer: Trainer
+    evaluations: Evaluations | None
+    monitor: Monitor
+    saver: Saver
+    reporter: Reporter
+    signals: Signals
+    step: int
+    """Updates completed."""
+    _interrupted: bool = False
+    _eval_seconds: float | None = None
+
+    def fit(self, batches: Iterator[Batch]) -> bool:
+        """Trains until the end, `run.stop_at` or a signal. Returns whether no signal cut it short."""
+        last = min(self.timeline.steps, self.config.run.stop_at or self.timeline.steps)
+        try:
+            if self._evaluation_due() and not self._agreed(self.reporter.has_evaluated(self.step)):
+                self._evaluate()
+            while self.step < last and not (self.monitor.stop or self._interrupted):
+                plan = self.timeline.at(self.step)
+                self._train(plan, batches)
+                if self._checkpoint_due(plan):
+                    self._save()
+                if self._evaluation_due():
+                    self._evaluate()
+            self._save()
+        except Diverged as error:
+            self.saver.wait()
+            raise RunError(f"{error} {self.saver.last_good()}") from None
+        except Exception:
+            # A save under way can still succeed, unless it needs a rank that has died.
+            with contextlib.suppress(RunError):
+                self.saver.wait(timeout=10)
+            raise
+        self.saver.wait()
+        self.saver.prune()
+        return self.step >= last and not self._interrupted
+
+    def _train(self, plan: Plan, batches: Iterator[Batch]) -> None:
+        started = time.perf_counter()
+        batch = next(batches)
+        waited = time.perf_counter() - started
+        batch = self.monitor.vote(
+            batch, stop=bool(self.signals.received), save=self.saver.overdue()
+        )
+        self.monitor.record(plan, self.trainer.step(batch, plan), waited)
+        self.step += 1
+
+    def _checkpoint_due(self, plan: Plan) -> bool:
+        every = self.config.checkpoint.every
+        return self.monitor.save or self.step == plan.phase.end or self._multiple_of(every)
+
+    def _evaluation_due(self) -> bool:
+        due = self.step == self.timeline.steps or self._multiple_of(self.config.eval.every)
+        return due and self.evaluations is not None
+
+    def _multiple_of(self, interval: int | None) -> bool:
+        return interval is not None and self.step > 0 and self.step % interval == 0
+
+    def _save(self) -> None:
+        with self._pause():
+            self.saver.save(self.step, self.monitor.snapshot())
+            self.monitor.save = False
+
+    def _evaluate(self) -> None:
+        assert self.evaluations is not None
+        self.monitor.catch_up()
+        settings = self.config.checkpoint
+        expected = (
+            self._eval_seconds or self.evaluations.batch_count * self.monitor.seconds_per_step
+        )
+        if settings.keep_best or self._agreed(expected >= settings.before_eval_seconds):
+            self._save()
+        with self._pause():
+            started = time.perf_counter()
+            try:
+                results = self.evaluations.run(self.timeline.at(self.step - 1))
+            except Interrupted:
+                self._interrupted = True  # nothing is logged, so the next attempt evaluates first
+                return
+            self._eval_seconds = time.perf_counter() - started
+            self.reporter.evaluated(self.step, results)
+
+    @contextlib.contextmanager
+    def _pause(self) -> Iterator[None]:
+        self.monitor.catch_up()
+        started = time.perf_counter()
+        yield
+        self.monitor.discount(time.perf_counter() - started)
+
+    def _agreed(self, wish: bool) -> bool:
+        return any(self.backend.gather(wish))

@@ -1,0 +1,76 @@
+"""What is said before and after training."""
+
+import math
+from collections import Counter
+
+from twinstep import terminal
+from twinstep.config.schema import Config
+from twinstep.launch.world import installed_gpus
+from twinstep.runs.folder import RunFolder
+from twinstep.schedule.timeline import Timeline, prefixed
+from twinstep.training.backend import Backend
+from twinstep.training.recipe import Inventory, Recipe
+
+
+def show_setup(config: Config, backend: Backend, inventory: Inventory, recipe: Recipe) -> None:
+    settings = config.backend
+    layout = f", {settings.sharding}" if settings.total_devices > 1 else ""
+    terminal.say(
+        f"{config.run.experiment} on {settings.name}: {settings.total_devices} × "
+        f"{backend.device_name}{layout}, {settings.precision}",
+        style="bold",
+    )
+    parts: Counter[str] = Counter()
+    for name, shape in inventory.parameters.items():
+        parts[name.partition(".")[0] + (" (fixed)" if name in recipe.fixed else "")] += math.prod(
+            shape
+        )
+    largest = ", ".join(f"{part} {count:,}" for part, count in parts.most_common(6))
+    terminal.say(f"{parts.total():,} parameters: {largest}{', …' if len(parts) > 6 else ''}")
+    gpus = installed_gpus()
+    if gpus and backend.accelerator == "cpu":
+        terminal.warn(
+            "This machine has an NVIDIA GPU, but the run uses the CPU. Check backend.accelerator, "
+            "CUDA_VISIBLE_DEVICES, and that the framework's CUDA build is installed (make setup)."
+        )
+    elif gpus > settings.devices:
+        terminal.say(f"Using {settings.devices} of {gpus} GPUs. backend.devices takes more.")
+
+
+def show_schedule(timeline: Timeline) -> None:
+    def course(knob: str, start: int, end: int) -> str:
+        first, last = (f"{timeline.at(step).knobs[knob]:.3g}" for step in (start, end - 1))
+        return first if first == last else f"{first} → {last}"
+
+    knobs = list(dict.fromkeys([prefixed(timeline.phases[0].active[0], "lr"), *timeline.scheduled]))
+    rows = [
+        [
+            phase.name,
+            f"{phase.start + 1}–{phase.end}",
+            *(course(knob, phase.start, phase.end) for knob in knobs),
+            f"frozen: {', '.join(phase.freeze)}" if phase.freeze else "",
+        ]
+        for phase in timeline.phases
+    ]
+    terminal.table(["phase", "steps", *knobs, ""], rows)
+
+
+def show_result(run: RunFolder) -> None:
+    summary = run.summary()
+    show_metrics(summary["metrics"])
+    if summary["status"] == "finished":
+        terminal.say(f"Finished at step {summary['step']}: {run}", style="bold green")
+    else:
+        terminal.say(f"Stopped at step {summary['step']}. To continue: twinstep run.dir={run}")
+
+
+def show_metrics(metrics: dict[str, float]) -> None:
+    grid: dict[str, dict[str, float]] = {}
+    for key, value in metrics.items():
+        prefix, _, name = key.partition("/")
+        if prefix != "time" and key != "train/examples":
+            grid.setdefault(name, {})[prefix] = value
+    columns = list(dict.fromkeys(key.partition("/")[0] for key in metrics if key[:5] != "time/"))
+    if grid:
+        rows = ([name, *map(values.get, columns)] for name, values in grid.items())
+        terminal.table(["", *columns], rows)

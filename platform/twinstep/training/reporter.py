@@ -1,0 +1,115 @@
+"""Where results go: the run's files, the terminal, trackers and callbacks. Only rank 0 writes."""
+
+import math
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from twinstep import terminal
+from twinstep.config.schema import Config
+from twinstep.errors import UsageError, suggest
+from twinstep.model.outputs import Totals
+from twinstep.runs.folder import RunFolder
+from twinstep.runs.metrics_log import MetricsLog, jsonable
+from twinstep.schedule.timeline import Plan, prefixed
+from twinstep.trackers.dispatch import Trackers
+from twinstep.training.progress import ProgressDisplay
+
+_SECONDS_BETWEEN_SUMMARIES = 5.0
+
+
+class Reporter:
+    """The other ranks' reporter, which keeps everything to itself."""
+
+    writes = False
+
+    def advance(self, plan: Plan, totals: Totals) -> None:
+        """A step's results have arrived."""
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        """A line of metrics is complete."""
+
+    def evaluated(self, step: int, results: Mapping[str, Any]) -> None:
+        """An evaluation is complete."""
+
+    def has_evaluated(self, step: int) -> bool:
+        return False
+
+    def scores(self, metric: str | None) -> dict[int, float]:
+        """An evaluation metric, by step."""
+        return {}
+
+    def sync(self) -> None:
+        """Makes what was logged durable."""
+
+    def close(self, status: str, step: int, unlogged: Mapping[str, float]) -> None:
+        """`status` is `finished`, `stopped`, `interrupted` or `failed`."""
+
+
+class Writer(Reporter):
+    writes = True
+
+    def __init__(self, config: Config, run: RunFolder, start: int, steps: int) -> None:
+        self._config, self._run, self._steps = config, run, steps
+        self._callbacks = [each.build() for each in config.callbacks.values()]
+        self._log = MetricsLog(run.metrics_file, start)
+        self._summarised_at = -math.inf
+        run.update(step=start, metrics=self._log.latest)
+        self._trackers = Trackers(config, run, start)
+        self._progress = ProgressDisplay(start, steps, config.schedule.batch_size)
+
+    def advance(self, plan: Plan, totals: Totals) -> None:
+        total, count = totals[prefixed(plan.phase.active[0], "loss")]
+        self._progress.show(plan.step + 1, plan.phase.name, total / count if count else 0.0)
+        if self._callbacks:
+            metrics = {n: t / c for n, (t, c) in totals.items() if c and not n.startswith("_")}
+            for callback in self._callbacks:
+                callback(plan.step + 1, metrics)
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._log.append({"step": step, **jsonable(metrics)})
+        self._trackers.send("log", step, dict(metrics))
+        if time.monotonic() - self._summarised_at > _SECONDS_BETWEEN_SUMMARIES:
+            self._run.update(step=step, metrics=self._log.latest)
+            self._summarised_at = time.monotonic()
+
+    def evaluated(self, step: int, results: Mapping[str, Any]) -> None:
+        numbers = {name: value for name, value in results.items() if not np.ndim(value)}
+        for name in sorted(results.keys() - numbers.keys()):
+            self._save_picture(step, name, results[name])
+        self.log(step, numbers)
+        if (best := self._config.checkpoint.keep_best) and best not in numbers:
+            raise UsageError(f"checkpoint.keep_best={best} is no metric. {suggest(best, numbers)}")
+        if step < self._steps:
+            shown = [n for n in numbers if n.startswith("eval/") and n != "eval/examples"][:5]
+            terminal.say(f"step {step}  " + "  ".join(f"{n} {numbers[n]:.4g}" for n in shown))
+
+    def has_evaluated(self, step: int) -> bool:
+        return step in self._log.evaluations
+
+    def scores(self, metric: str | None) -> dict[int, float]:
+        rows = list(self._log.evaluations.items())
+        return {step: row[metric] for step, row in rows if metric and row.get(metric) is not None}
+
+    def sync(self) -> None:
+        self._log.sync()
+
+    def close(self, status: str, step: int, unlogged: Mapping[str, float]) -> None:
+        self._progress.close()
+        self._log.close()
+        metrics = self._log.latest | jsonable(unlogged)
+        try:
+            if status != "failed":
+                stored = "stopped" if status == "interrupted" else status
+                self._run.update(status=stored, step=step, metrics=metrics)
+        finally:
+            self._trackers.close(status, metrics)
+
+    def _save_picture(self, step: int, name: str, pixels: np.ndarray) -> None:
+        path = self._run.path / "media" / str(step) / f"{name.replace('/', '_')}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).save(path)
+        self._trackers.send("picture", step, name, path)

@@ -1,0 +1,110 @@
+"""Saves checkpoints in the background, and prunes old ones once a new one is whole."""
+
+import errno
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from twinstep.config.schema import CheckpointConfig
+from twinstep.errors import RunError
+from twinstep.runs.checkpoints import STATE, CheckpointStore
+from twinstep.terminal import pasteable
+from twinstep.training.backend import Saving, Trainer
+from twinstep.training.reporter import Reporter
+
+
+class Saver:
+    def __init__(
+        self,
+        settings: CheckpointConfig,
+        store: CheckpointStore,
+        trainer: Trainer,
+        reporter: Reporter,
+        contents: Callable[[int], dict[str, Any]],
+        phase_ends: Collection[int],
+        start: int,
+    ) -> None:
+        self._settings, self._store, self._trainer = settings, store, trainer
+        self._reporter, self._contents, self._phase_ends = reporter, contents, phase_ends
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+        self._saved_at = time.monotonic()
+        self._started = self._whole = start
+
+    def overdue(self) -> bool:
+        if self._error:
+            self.wait()
+        minutes = self._settings.every_minutes
+        return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
+
+    def save(self, step: int, tally: dict[str, Any]) -> None:
+        if step == self._started:
+            return
+        self.wait()
+        self._started, self._saved_at = step, time.monotonic()
+        try:
+            saving = self._trainer.save(self._store.staging(step) / STATE)
+        except OSError as error:
+            raise self._failure(error) from error
+        contents = self._contents(step) | {"layout": saving.layout, "tally": tally}
+        self._thread = threading.Thread(target=self._finish, args=(saving, step, contents))
+        self._thread.daemon = True
+        self._thread.start()
+
+    def wait(self, timeout: float | None = None) -> None:
+        if self._thread:
+            self._thread.join(timeout)
+        if error := self._error:
+            self._error = None
+            raise self._failure(error) from error
+
+    def last_good(self) -> str:
+        if not self._whole:
+            return "There is no checkpoint yet."
+        return f"The last good checkpoint is {pasteable(self._store.all()[self._whole].path)}"
+
+    def prune(self) -> None:
+        if self._reporter.writes:
+            steps = list(self._store.own())
+            scores = self._reporter.scores(self._settings.keep_best)
+            for step in set(steps) - kept(steps, self._settings, self._phase_ends, scores):
+                self._store.delete(step)
+            self._store.clear_staging()
+
+    def _finish(self, saving: Saving, step: int, contents: dict[str, Any]) -> None:
+        try:
+            saving.wait()
+            if self._reporter.writes:
+                self._reporter.sync()
+                self._store.publish(step, contents)
+            self._whole = step
+            self.prune()
+        except BaseException as error:  # torch's CheckpointException is no Exception
+            self._error = error
+
+    def _failure(self, error: BaseException) -> RunError:
+        if self._reporter.writes:
+            self._store.clear_staging()
+        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or any(
+            words in str(error) for words in ("No space left", "Disk quota exceeded")
+        )
+        cause = "the disk is full (free some space, or set checkpoint.dir)" if full else repr(error)
+        return RunError(
+            f"The checkpoint at step {self._started} could not be saved in "
+            f"{pasteable(self._store.published)}: {cause}. {self.last_good()}"
+        )
+
+
+def kept(
+    steps: Collection[int],
+    settings: CheckpointConfig,
+    phase_ends: Collection[int],
+    scores: Mapping[int, float],
+) -> set[int]:
+    keep = set(sorted(steps)[-(settings.keep_last or len(steps)) :])
+    keep |= {step for step in steps if settings.keep_every and step % settings.keep_every == 0}
+    keep |= {step for step in steps if settings.keep_phase_ends and step in phase_ends}
+    if scored := sorted(step for step in steps if step in scores):
+        keep.add((min if settings.best_is == "min" else max)(scored, key=scores.__getitem__))
+    return keep

@@ -1,0 +1,146 @@
+"""The state that an attempt starts from: a checkpoint, or initial values and `init_from`."""
+
+import logging
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from twinstep import terminal
+from twinstep.config.schema import Config, InitConfig
+from twinstep.errors import UsageError, listing
+from twinstep.launch.world import World
+from twinstep.model.definition import Definition
+from twinstep.model.initial import initial_values
+from twinstep.model.names import select
+from twinstep.model.tensors import Shape, Tensors, filed, under
+from twinstep.runs.checkpoints import Checkpoint, CheckpointStore
+from twinstep.runs.folder import RunFolder
+from twinstep.runs.weights import open_weights
+from twinstep.training.recipe import Inventory, Recipe
+
+_log = logging.getLogger("twinstep")
+
+
+@dataclass(frozen=True)
+class Start:
+    step: int
+    state: Tensors
+    tally: dict[str, Any] = field(default_factory=dict)
+    """The host's part of the state: sums not yet logged, and counts of skipped updates."""
+
+
+def find_checkpoint(
+    run: RunFolder, world: World, gather: Callable[[Any], list[Any]]
+) -> Checkpoint | None:
+    """The newest whole checkpoint. The ranks share the work of checking it."""
+    summary, store = run.summary(), CheckpointStore(run)
+    found = store.all()
+    if rewind := summary["rewind_to"]:
+        found = {step: each for step, each in found.items() if step == rewind}
+    for step, checkpoint in found.items():
+        damage = next(filter(None, gather(checkpoint.damage(world.rank, world.size))), None)
+        if not damage:
+            return checkpoint
+        terminal.warn(f"The checkpoint at step {step} is damaged, and is passed over: {damage}.")
+    if found or summary["checkpoint"]:
+        raise UsageError(
+            f"{run} had reached step {summary['checkpoint']}, but no readable checkpoint is in "
+            f"{terminal.pasteable(store.published)}. Restore one, or add run.fresh=true to start "
+            "again in a new folder."
+        )
+    return None
+
+
+def clear_the_way(run: RunFolder, step: int) -> None:
+    """Sets aside whatever lies beyond the step that the run continues from."""
+    summary, store = run.summary(), CheckpointStore(run)
+    store.clear_staging()
+    if max(summary["checkpoint"], *store.all(), 0) > step:
+        aside = store.set_aside(after=step)
+        if run.metrics_file.exists():
+            shutil.copy(run.metrics_file, aside)
+        terminal.say(f"What came after step {step} is set aside in {terminal.pasteable(aside)}")
+    run.update(rewind_to=None, checkpoint=step)
+
+
+def resumed(checkpoint: Checkpoint, config: Config, expected: dict[str, Shape]) -> Start:
+    manifest, state = checkpoint.manifest(), checkpoint.state()
+    saved = {name: each.shape for name, each in under("model", state).items()}
+    if unfit := sorted({name for name, _ in saved.items() ^ expected.items()}):
+        raise UsageError(
+            f"The checkpoint at step {manifest['step']} does not fit the model: {listing(unfit)}. "
+            "To take the weights that do fit, start a new run with init_from=."
+        )
+    for update, rule in config.optimizer.rules.items():
+        if (before := manifest["optimizers"].get(update, rule.name)) != rule.name:
+            raise UsageError(
+                f"The checkpoint holds the state of {before}, which {rule.name} cannot continue. "
+                "Start a new run with init_from=."
+            )
+    return Start(manifest["step"], state, manifest["tally"])
+
+
+def fresh(config: Config, definition: Definition, inventory: Inventory, recipe: Recipe) -> Start:
+    shapes = {name: s for name, s in inventory.parameters.items() if name not in recipe.fixed}
+    weights = initial_values(definition, shapes, config.seed)
+    if config.init_from:
+        weights |= _borrowed(config.init_from, config.init, stored_shapes(inventory, recipe))
+    return Start(0, filed("model", weights))
+
+
+def stored_shapes(inventory: Inventory, recipe: Recipe) -> dict[str, Shape]:
+    shapes = inventory.parameters | inventory.statistics
+    return {name: shape for name, shape in shapes.items() if name not in recipe.fixed}
+
+
+def fixed_state(definition: Definition, inventory: Inventory, recipe: Recipe) -> Tensors:
+    weights, shapes = definition.fixed_weights(), inventory.parameters | inventory.statistics
+    unfit = [n for n in sorted(recipe.fixed) if n not in weights or weights[n].shape != shapes[n]]
+    if unfit:
+        raise UsageError(
+            f"The pretrained weights lack, or have other shapes for: {listing(unfit)}."
+        )
+    return filed("model", {name: weights[name] for name in recipe.fixed})
+
+
+def _borrowed(location: str, init: InitConfig, shapes: dict[str, Shape]) -> Tensors:
+    source = open_weights(location)
+    if init.weights == "ema" and not source.ema:
+        raise UsageError(f"init.weights=ema, but {source.origin} has no EMA. Use init.weights=raw.")
+    averaged = source.ema if init.weights != "raw" else None
+    offered = _renamed(averaged or source.raw, init.rename)
+    skipped = select(shapes, init.skip, "init.skip")
+    wanted = [name for name in shapes if name not in skipped]
+    gaps = [f"missing: {name}" for name in wanted if name not in offered] + [
+        f"mis-shaped: {name} is {offered[name].shape} there and {shapes[name]} here"
+        for name in wanted
+        if name in offered and offered[name].shape != shapes[name]
+    ]
+    unused = [name for name in offered if name not in shapes]
+    if gaps:
+        raise UsageError(
+            "\n  ".join([f"init_from={source.origin} does not fit the model:", *gaps])
+            + (f"\nIt has these instead: {listing(unused)}." if unused else "")
+            + "\nName tensors that start fresh in init.skip=[…], or map names with init.rename."
+        )
+    terminal.say(
+        f"Took the {'EMA' if averaged else 'raw'} weights of {source.origin}: {len(wanted)} tensors "
+        f"loaded, {len(skipped)} skipped, {len(unused)} unused. The log names each."
+    )
+    for verdict, names in {"loaded": wanted, "skipped": sorted(skipped), "unused": unused}.items():
+        for name in names:
+            _log.info("init_from %s: %s", verdict, name)
+    return {name: offered[name] for name in wanted}
+
+
+def _renamed(tensors: Tensors, prefixes: dict[str, str]) -> Tensors:
+    names = {name: name for name in tensors}
+    for old, new in prefixes.items():
+        for name in select(tensors, [old.rstrip(".")], "init.rename"):
+            if not name.startswith(old):
+                raise UsageError(f"init.rename takes prefixes, and {old!r} is a pattern.")
+            names[name] = (new + name.removeprefix(old)).lstrip(".")
+    if len(set(names.values())) < len(names):
+        raise UsageError("init.rename gives two tensors the same name.")
+    return {names[name]: each for name, each in tensors.items()}
