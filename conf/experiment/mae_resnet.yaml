@@ -7,10 +7,10 @@ defaults:
   - override /schedule: pretrain_finetune
 
 schedule:
-  steps: 800
+  steps: 1200
   batch_size: 32
   phases:
     finetune:
-      knobs: {lambda_cls: {to: 0.5, over: 5%}}
-optimizer: {lr: 2e-3, weight_decay: 0.01, clip: 2.0, ema: 0.98}
+      knobs: {lambda_cls: {to: 0.15, over: 5%}}
+optimizer: {lr: 4e-3, weight_decay: 0.01, clip: 2.0, ema: 0.98}
 log: {every: 10}

@@ -29,7 +29,16 @@ def check(config: Config) -> None:
     if config.init_from and not config.init_from.startswith(NEEDS):
         check_location(config.init_from, "init_from")
     dataset.check()
-    make_timeline(config, definition, dataset.open)
+    intervals(config, make_timeline(config, definition, dataset.open))
+
+
+def intervals(config: Config, timeline: Timeline) -> dict[str, int | None]:
+    lengths = {
+        "eval.every": config.eval.every,
+        "eval.quick_every": config.eval.quick_every,
+        "checkpoint.every": config.checkpoint.every,
+    }
+    return {key: timeline.interval(length, key) for key, length in lengths.items()}
 
 
 def make_timeline(

@@ -223,10 +223,14 @@ class LogConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig:
-    every: Positive | None = None
-    """Steps between evaluations. There is always one at the end."""
+    every: Length | None = None
+    """The length between evaluations. There is always one at the end."""
     samples: Positive | None = None
     """Evaluate only the first so many of one fixed shuffle."""
+    quick_every: Length | None = None
+    """The length between quick looks at a sample of held-out and of training data."""
+    quick_samples: Positive = 256
+    """The size of those samples, whose prefixes are `eval_quick` and `eval_quick_train`."""
     batch_size: Positive | None = None
     """Examples in an evaluation batch, over all devices. By default one micro-batch."""
     variants: tuple[str, ...] | None = None
@@ -237,8 +241,8 @@ class EvalConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointConfig:
-    every: Positive | None = None
-    """Steps between checkpoints. There is always one at the end."""
+    every: Length | None = None
+    """The length between checkpoints. There is always one at the end."""
     every_minutes: Amount | None = 30.0
     """The longest time between checkpoints."""
     before_eval_seconds: Amount = 60.0

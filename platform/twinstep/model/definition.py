@@ -1,12 +1,15 @@
 """The framework-free half of a model."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 
 from twinstep.data.dataset import Batch, Facts
 from twinstep.data.draws import Draws
+from twinstep.errors import UsageError
 
 if TYPE_CHECKING:
     from twinstep.model.tensors import Tensors
@@ -70,3 +73,30 @@ class Definition:
     def evaluators(self) -> "list[Evaluator]":
         """What is measured or drawn beyond the twin's own metrics."""
         return []
+
+    def predict(self, predictor: "Predictor", inputs: Sequence[str], output: Path) -> None:
+        """Serves `twinstep predict`. Every rank calls it; only `predictor.writes` may write."""
+        raise UsageError(f"{type(self).__name__} has no prediction. Give it a method `predict`.")
+
+    @classmethod
+    def convert(cls, file: Path) -> "Converted":
+        """Serves `twinstep convert`: reads an original release's weights, running none of its code."""
+        raise UsageError(f"{cls.__name__} has no released format to convert.")
+
+
+@dataclass(frozen=True)
+class Converted:
+    definition: Definition
+    facts: Facts
+    weights: "Tensors"
+
+
+class Predictor(Protocol):
+    """Trained weights on devices."""
+
+    facts: Facts
+    """Those of the data that the model was trained on."""
+    writes: bool
+
+    def call(self, method: str, batch: Batch) -> Batch:
+        """A method of the twin, in evaluation mode, on any number of examples."""

@@ -59,5 +59,5 @@ class MetricsLog:
     def _note(self, row: Row) -> None:
         metrics = {name: value for name, value in row.items() if name != "step"}
         self.latest |= metrics
-        if "eval/examples" in metrics:
+        if any(name.startswith("eval") for name in metrics):
             self.evaluations[row["step"]] = metrics

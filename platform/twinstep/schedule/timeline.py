@@ -70,6 +70,12 @@ class Timeline:
         }
         return Plan(step, phase, knobs)
 
+    def interval(self, length: Length | None, key: str) -> int | None:
+        """A length between recurring events, in steps."""
+        if length is not None and not length.amount:
+            raise UsageError(f"{key}={length} should be more than nothing. Use null for never.")
+        return None if length is None else max(1, round(self._exact(length)))
+
     def _exact(self, length: Length) -> float:
         if length.unit == "epochs":
             return length.amount * self._steps_per_epoch()

@@ -102,6 +102,18 @@ class Evaluations:
     def batch_count(self) -> int:
         return len(self._template.batches("eval")) * len(self._weights) * (1 + len(self._variants))
 
+    def run_quick(self, plan: Plan) -> Results:
+        """The raw weights on fixed samples of both splits. Pictures wait for a full evaluation."""
+        config, data, results = self._template.config, self._template.data, {}
+        config = replace(config, eval=replace(config.eval, samples=config.eval.quick_samples))
+        for prefix, source in {"eval_quick": data.val, "eval_quick_train": data.train}.items():
+            sampled = replace(data, val=source)
+            evaluation = replace(self._template, config=config, data=sampled, plan=plan)
+            results |= _prefixed(prefix, evaluation.metrics("eval"))
+            for evaluator in self._evaluators:
+                results |= _prefixed(prefix, evaluator(evaluation))
+        return {name: value for name, value in results.items() if not np.ndim(value)}
+
     def run(self, plan: Plan) -> Results:
         evaluation, results = replace(self._template, plan=plan), {}
         for prefix in self._weights:

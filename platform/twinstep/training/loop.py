@@ -21,6 +21,7 @@ from twinstep.training.saver import Saver
 class Loop:
     config: Config
     timeline: Timeline
+    intervals: dict[str, int | None]
     backend: Backend
     trainer: Trainer
     evaluations: Evaluations | None
@@ -37,15 +38,14 @@ class Loop:
         """Trains until the end, `run.stop_at` or a signal. Returns whether no signal cut it short."""
         last = min(self.timeline.steps, self.config.run.stop_at or self.timeline.steps)
         try:
-            if self._evaluation_due() and not self._agreed(self.reporter.has_evaluated(self.step)):
-                self._evaluate()
+            if not self._agreed(self.reporter.has_evaluated(self.step)):
+                self._evaluate_if_due()
             while self.step < last and not (self.monitor.stop or self._interrupted):
                 plan = self.timeline.at(self.step)
                 self._train(plan, batches)
                 if self._checkpoint_due(plan):
                     self._save()
-                if self._evaluation_due():
-                    self._evaluate()
+                self._evaluate_if_due()
             self._save()
         except Diverged as error:
             self.saver.wait()
@@ -70,14 +70,10 @@ class Loop:
         self.step += 1
 
     def _checkpoint_due(self, plan: Plan) -> bool:
-        every = self.config.checkpoint.every
-        return self.monitor.save or self.step == plan.phase.end or self._multiple_of(every)
+        return self.monitor.save or self.step == plan.phase.end or self._due("checkpoint.every")
 
-    def _evaluation_due(self) -> bool:
-        due = self.step == self.timeline.steps or self._multiple_of(self.config.eval.every)
-        return due and self.evaluations is not None
-
-    def _multiple_of(self, interval: int | None) -> bool:
+    def _due(self, key: str) -> bool:
+        interval = self.intervals[key]
         return interval is not None and self.step > 0 and self.step % interval == 0
 
     def _save(self) -> None:
@@ -85,24 +81,29 @@ class Loop:
             self.saver.save(self.step, self.monitor.snapshot())
             self.monitor.save = False
 
-    def _evaluate(self) -> None:
-        assert self.evaluations is not None
-        self.monitor.catch_up()
-        settings = self.config.checkpoint
-        expected = (
-            self._eval_seconds or self.evaluations.batch_count * self.monitor.seconds_per_step
-        )
-        if settings.keep_best or self._agreed(expected >= settings.before_eval_seconds):
+    def _evaluate_if_due(self) -> None:
+        full = self.step == self.timeline.steps or self._due("eval.every")
+        quick = self._due("eval.quick_every")
+        if not self.evaluations or not (full or quick):
+            return
+        if full and (self.config.checkpoint.keep_best or self._takes_long(self.evaluations)):
             self._save()
         with self._pause():
-            started = time.perf_counter()
+            plan, started = self.timeline.at(self.step - 1), time.perf_counter()
             try:
-                results = self.evaluations.run(self.timeline.at(self.step - 1))
+                results = self.evaluations.run(plan) if full else {}
+                results |= self.evaluations.run_quick(plan) if quick else {}
             except Interrupted:
                 self._interrupted = True  # nothing is logged, so the next attempt evaluates first
                 return
-            self._eval_seconds = time.perf_counter() - started
+            if full:
+                self._eval_seconds = time.perf_counter() - started
             self.reporter.evaluated(self.step, results)
+
+    def _takes_long(self, evaluations: Evaluations) -> bool:
+        self.monitor.catch_up()
+        expected = self._eval_seconds or evaluations.batch_count * self.monitor.seconds_per_step
+        return self._agreed(expected >= self.config.checkpoint.before_eval_seconds)
 
     @contextlib.contextmanager
     def _pause(self) -> Iterator[None]:

@@ -81,6 +81,8 @@ class Writer(Reporter):
         for name in sorted(results.keys() - numbers.keys()):
             self._save_picture(step, name, results[name])
         self.log(step, numbers)
+        if "eval/examples" not in numbers:
+            return  # only a quick look
         if (best := self._config.checkpoint.keep_best) and best not in numbers:
             raise UsageError(f"checkpoint.keep_best={best} is no metric. {suggest(best, numbers)}")
         if step < self._steps:

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from twinstep import terminal
-from twinstep.config.checks import make_timeline
+from twinstep.config.checks import intervals, make_timeline
 from twinstep.config.schema import Config
 from twinstep.config.writing import plain
 from twinstep.data.batches import Share, TrainBatches, steps_per_epoch
@@ -77,6 +77,7 @@ def train(config: Config, run: RunFolder, world: World, backend: Backend, signal
     loop = Loop(
         config,
         timeline,
+        intervals(config, timeline),
         backend,
         trainer,
         evaluations,

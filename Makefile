@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+# JAX needs a plugin for NVIDIA GPUs. torch's ordinary Linux wheel brings its own support.
+CUDA = $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo "jax[cuda13]")
+
+.PHONY: run setup lint test test-system learn bench
+
+run: $(READY)
+	$(BIN)/python -m platform +experiment=mae_resnet $(ARGS)
+
+setup: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]" $(if $(CUDA),"$(CUDA)")
+	touch $@
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: $(READY)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+test-system: $(READY)
+	$(BIN)/pytest -n 2 --dist loadfile -m system $(ARGS)
+
+learn: $(READY)
+	$(BIN)/pytest -m learn -s $(ARGS)
+
+bench: $(READY)
+	$(BIN)/python tests/benchmarks/run.py $(ARGS)
