@@ -11,7 +11,7 @@ from twinstep.model.outputs import Knobs, Totals, reduce
 from twinstep.schedule.timeline import prefixed
 from twinstep.training.monitor import NO_GRADIENT
 from twinstep.training.recipe import Recipe, Stage, Update
-from twinstep.training.verdict import count_votes, judge
+from twinstep.training.verdict import count_flags, judge
 from twinstep_jax.layout import Layout
 from twinstep_jax.optimizers import transformation
 from twinstep_jax.twin import Arrays, Twin
@@ -32,7 +32,7 @@ class Step:
     def __call__(
         self, stage: Stage, state: State, fixed: Arrays, batch: Arrays, knobs: Knobs, key: jax.Array
     ) -> tuple[State, Totals]:
-        totals = count_votes(batch)
+        totals = count_flags(batch)
         for number, name in enumerate(stage.active):
             update, own_key = self._recipe.updates[name], jax.random.fold_in(key, number)
             state, measured, carried = self._update(

@@ -19,7 +19,7 @@ from twinstep.model.tensors import Tensors
 from twinstep.schedule.timeline import Plan
 from twinstep.training.backend import Pending, Saving
 from twinstep.training.recipe import Recipe, Stage
-from twinstep.training.verdict import pack, unpack
+from twinstep.training.verdict import count_flags, pack, unpack
 from twinstep_jax import state as states
 from twinstep_jax.layout import Layout
 from twinstep_jax.step import State, Step
@@ -132,10 +132,7 @@ class JaxTrainer:
             outputs, _ = self._twin.call(method or "__call__", arrays, key, None, batch, knobs)
             if method:
                 return jax.tree.map(_widened, outputs)
-            examples = batch["weight"].sum()
-            return Packed.of(
-                reduce(outputs, batch["weight"])[0] | {"_examples": (examples, examples)}
-            )
+            return Packed.of(reduce(outputs, batch["weight"])[0] | count_flags(batch))
 
         if (method, active) not in self._programs:
             self._programs[method, active] = jax.jit(

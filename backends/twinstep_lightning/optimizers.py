@@ -50,7 +50,7 @@ class Optimizer:
 
     def load(self, stored: Tensors) -> None:
         """`stored` has names of the form SLOT/NAME."""
-        for name, parameter in self._parameters.items():
+        for parameter in self._parameters.values():
             self._native.state[parameter].update(self._first_state(parameter))
         for key, tensor in stored.items():
             slot, _, name = key.partition("/")

@@ -12,7 +12,7 @@ from twinstep.model.outputs import Totals
 from twinstep.schedule.timeline import Plan, prefixed
 from twinstep.training.monitor import NO_GRADIENT
 from twinstep.training.recipe import Recipe, Stage
-from twinstep.training.verdict import count_votes, judge, pack, unpack
+from twinstep.training.verdict import count_flags, judge, pack, unpack
 from twinstep_lightning.sharding import local, reshard
 from twinstep_lightning.state import State
 
@@ -46,7 +46,7 @@ class Step:
         totals: Totals = {}
         for update in stage.active:
             totals |= self._update(
-                update, stage, parts, knobs, plan, {} if totals else count_votes(batch)
+                update, stage, parts, knobs, plan, {} if totals else count_flags(batch)
             )
         self._state.update_average()
         return totals
@@ -58,7 +58,7 @@ class Step:
         parts: list[Tensors],
         knobs: Tensors,
         plan: Plan,
-        votes: Totals,
+        flags: Totals,
     ) -> Totals:
         state, update = self._state, self._recipe.updates[name]
         trained = self._let_learn(name, stage)
@@ -72,7 +72,7 @@ class Step:
             )
             totals = _added(totals, measured) if totals else measured
 
-        extras = summed_over_ranks(totals | votes | self._squares(trained))
+        extras = summed_over_ranks(totals | flags | self._squares(trained))
         totals = {key: extras.pop(key) for key in totals}
         clip = knobs[prefixed(name, "clip")] if update.rule.clip else None
         verdict = judge(torch, name, totals, extras.pop("_squares")[0], gain, clip, scaler)

@@ -18,7 +18,7 @@ from twinstep.model.tensors import Tensors
 from twinstep.schedule.timeline import Plan
 from twinstep.training.backend import Pending, Saving
 from twinstep.training.recipe import Recipe
-from twinstep.training.verdict import pack, unpack
+from twinstep.training.verdict import count_flags, pack, unpack
 from twinstep_lightning.collectives import all_gather
 from twinstep_lightning.sharding import allocate, local, reshard
 from twinstep_lightning.state import State
@@ -61,15 +61,15 @@ class LightningTrainer:
 
     @torch.no_grad()
     def evaluate(self, batch: Batch, plan: Plan) -> Pending:
-        totals, _ = self._apply("__call__", batch, plan, summed=True)
-        examples = torch.tensor(batch["weight"].sum(), device=self._device)
-        return self._pending(summed_over_ranks(totals | {"_examples": (examples, examples)}))
+        tensors, knobs = self._inputs(batch, plan)
+        totals, _ = self._apply("__call__", tensors, knobs, plan.phase.active, True)
+        return self._pending(summed_over_ranks(totals | count_flags(tensors)))
 
     @torch.no_grad()
     def predict(self, method: str, batch: Batch, plan: Plan) -> Batch:
         if method not in self.inventory.methods:
             raise UsageError(f"The model has no method {method}.")
-        outputs = self._apply(method, batch, plan, summed=False)
+        outputs = self._apply(method, *self._inputs(batch, plan), plan.phase.active, False)
         widened = {n: t.float() if t.is_floating_point() else t for n, t in outputs.items()}
         return {name: all_gather(tensor).cpu().numpy() for name, tensor in widened.items()}
 
@@ -82,9 +82,9 @@ class LightningTrainer:
     def state_bytes(self) -> int:
         return sum(local(tensor).nbytes for tensor in self._state.named().values())
 
-    def _apply(self, method: str, batch: Batch, plan: Plan, summed: bool) -> Any:
+    def _apply(self, *arguments: Any) -> Any:
         self._twin.set_mode(None)
-        outputs = self._twin(method, *self._inputs(batch, plan), plan.phase.active, summed)
+        outputs = self._twin(*arguments)
         reshard(self._twin)
         return outputs
 

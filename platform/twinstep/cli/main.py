@@ -11,7 +11,11 @@ from twinstep.errors import RunError, UsageError, suggest
 
 COMMANDS = {
     "list": ("listing", "show the experiments and config groups"),
+    "prepare": ("prepare", "build indexes and caches ahead of a job"),
+    "eval": ("evaluate", "evaluate runs or exports"),
+    "predict": ("predict", "apply a run or an export to your own inputs"),
     "export": ("export", "write a run's weights as an export"),
+    "convert": ("convert", "turn an original release's weights into an export"),
     "cancel": ("cancel", "stop runs or sweeps, here or on SLURM"),
 }
 
@@ -38,7 +42,7 @@ def _dispatch(arguments: Sequence[str]) -> int:
     first, *rest = arguments
     if first.isalpha() and first not in COMMANDS:
         raise UsageError(
-            f"{first} is not a command. {suggest(first, COMMANDS)} To train, write +experiment=NAME."
+            f"{first} is not a command. {suggest(first, COMMANDS)} To train: +experiment=NAME"
         )
     module, arguments = (COMMANDS[first][0], rest) if first in COMMANDS else ("train", arguments)
     return int(importlib.import_module(f"twinstep.cli.{module}").main(arguments))

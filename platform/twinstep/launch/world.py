@@ -102,5 +102,6 @@ def check_devices(settings: BackendConfig, found: int, kind: str) -> None:
     if found < settings.devices:
         raise UsageError(
             f"backend.devices={settings.devices} asks for more than the {found} {kind}(s) that "
-            f"{settings.name} sees on {socket.gethostname()}. Use fewer, or backend.accelerator=cpu."
+            f"{settings.name} sees on {socket.gethostname()}. Use fewer, or "
+            "backend.accelerator=cpu."
         )

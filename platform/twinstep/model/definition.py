@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 
-from twinstep.data.dataset import Batch, Facts
+from twinstep.data.dataset import Batch, Data, Facts
 from twinstep.data.draws import Draws
 from twinstep.errors import UsageError
 
@@ -62,6 +62,10 @@ class Definition:
         """The values of the `fixed` tensors."""
         return {}
 
+    def prepare_data(self, data: Data, backend: str = "lightning") -> Data:
+        """Replaces the examples by something cached, such as a frozen network's features."""
+        return data
+
     def prepare(self, batch: Batch, draws: Draws, mode: str) -> Batch:
         """Adds masks and other draws, on the host. `mode` is `train`, `eval` or a variant."""
         return batch
@@ -80,7 +84,7 @@ class Definition:
 
     @classmethod
     def convert(cls, file: Path) -> "Converted":
-        """Serves `twinstep convert`: reads an original release's weights, running none of its code."""
+        """Serves `twinstep convert`: reads a release's weights, running none of its code."""
         raise UsageError(f"{cls.__name__} has no released format to convert.")
 
 

@@ -51,7 +51,7 @@ def changed_keys(config: Config, summary: dict[str, Any]) -> list[str]:
 
 
 def movable_keys(config: Config) -> set[str]:
-    return location_keys(config) - {"init_from"}
+    return {key for key in location_keys(config) if key.startswith(("dataset.", "needs."))}
 
 
 def differences(config: Config, run: RunFolder) -> Differences:

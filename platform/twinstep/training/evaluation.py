@@ -61,7 +61,8 @@ class Evaluation:
         sums: dict[str, list[float]] = {}
         for result in pending:
             add_to(sums, result())
-        return self.definition.summarise(means(sums), mode) | {"examples": sums["_examples"][0]}
+        counts = {name: sums[f"_{name}"][0] for name in ("examples", "damaged") if f"_{name}" in sums}
+        return self.definition.summarise(means(sums), mode) | counts
 
     def batches(self, mode: str, samples: int | None = None) -> EvalBatches:
         config, source = self.config, self.data.val

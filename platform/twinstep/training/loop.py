@@ -35,7 +35,7 @@ class Loop:
     _eval_seconds: float | None = None
 
     def fit(self, batches: Iterator[Batch]) -> bool:
-        """Trains until the end, `run.stop_at` or a signal. Returns whether no signal cut it short."""
+        """Trains until the end, `run.stop_at` or a signal. Returns False after a signal."""
         last = min(self.timeline.steps, self.config.run.stop_at or self.timeline.steps)
         try:
             if not self._agreed(self.reporter.has_evaluated(self.step)):

@@ -35,6 +35,7 @@ class Tally:
     window: dict[str, list[float]] = field(default_factory=dict)
     skipped: int = 0
     streak: int = 0
+    damaged: int | None = None
 
 
 def means(totals: Totals | dict[str, list[float]]) -> dict[str, float]:
@@ -109,6 +110,8 @@ class Monitor:
             self.save |= totals["_save"][0] > 0
         add_to(self._tally.window, {n: pair for n, pair in totals.items() if _loggable(n, pair)})
         self._timed_steps += 1
+        if "_damaged" in totals:
+            self._tally.damaged = (self._tally.damaged or 0) + int(totals["_damaged"][0])
         if self._config.run.check_gradients:
             self._list_idle_parameters(plan, totals)
         failing = self._count_skips(plan, totals)
@@ -137,6 +140,8 @@ class Monitor:
         row = self.unlogged() | {f"train/{knob}": plan.knobs[knob] for knob in knobs}
         row["train/examples"] = (plan.step + 1) * batch_size
         row["train/skipped"] = self._tally.skipped
+        if self._tally.damaged is not None:
+            row["train/damaged"] = self._tally.damaged
         row["time/step"] = self.seconds_per_step
         row["time/data"] = self._data_seconds / self._timed_steps
         self._tally.window = {}

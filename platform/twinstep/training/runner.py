@@ -35,6 +35,7 @@ def train(config: Config, run: RunFolder, world: World, backend: Backend, signal
     summary = run.summary()
     definition, data = as_definition(config.model), as_dataset(config.dataset).open()
     definition.check(data.facts)
+    data = definition.prepare_data(data, config.backend.name)
     steps_per_epoch(data.train, config.schedule.batch_size)
     timeline = make_timeline(config, definition, lambda: data, summary["kept_lengths"])
     trainer = backend.trainer(config, definition, data.facts)

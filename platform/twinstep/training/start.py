@@ -125,8 +125,8 @@ def _borrowed(location: str, init: InitConfig, shapes: dict[str, Shape]) -> Tens
             + "\nName tensors that start fresh in init.skip=[…], or map names with init.rename."
         )
     terminal.say(
-        f"Took the {'EMA' if averaged else 'raw'} weights of {source.origin}: {len(wanted)} tensors "
-        f"loaded, {len(skipped)} skipped, {len(unused)} unused. The log names each."
+        f"Took the {'EMA' if averaged else 'raw'} weights of {source.origin}: {len(wanted)} "
+        f"tensors loaded, {len(skipped)} skipped, {len(unused)} unused. The log names each."
     )
     for verdict, names in {"loaded": wanted, "skipped": sorted(skipped), "unused": unused}.items():
         for name in names:

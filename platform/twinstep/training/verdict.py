@@ -58,8 +58,11 @@ def _rescale(xp: Any, scaler: Any, finite: Any) -> Any:
     return xp.stack([xp.clip(scale, _LOWEST_SCALE, _HIGHEST_SCALE), clean % _DOUBLE_AFTER])
 
 
-def count_votes(batch: Batch) -> Totals:
-    return {name: (batch[name].sum(), batch[name].sum()) for name in VOTES if name in batch}
+def count_flags(batch: Batch) -> Totals:
+    """Global counts of the votes, of the examples, and of those that a dataset had to skip."""
+    columns = {"_examples": "weight", "_damaged": "damaged", **{name: name for name in VOTES}}
+    sums = {name: (1.0 * batch[each]).sum() for name, each in columns.items() if each in batch}
+    return {name: (total, total) for name, total in sums.items()}
 
 
 def pack(xp: Any, totals: Totals) -> Any:

@@ -1,0 +1,75 @@
+"""Compares a twin with its original's numbers, through a backend's real trainer."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file
+
+from twinstep.config.checks import make_timeline
+from twinstep.config.reading import read
+from twinstep.config.schema import Config
+from twinstep.launch.world import World
+from twinstep.model.plain import as_definition
+from twinstep.model.tensors import Lazy, filed
+from twinstep.training.backend import connect, read_state
+from twinstep.training.monitor import means
+from twinstep.training.recipe import make_recipe
+from twinstep.training.start import fixed_state
+
+
+class Reference:
+    def __init__(self, system):
+        default = Path(__file__).parents[1] / "reference"
+        self.folder = Path(os.environ.get("TWINSTEP_REFERENCE_DIR", default)) / system
+        self.json = json.loads((self.folder / "case.json").read_text())
+
+    def tensors(self, name):
+        return load_file(self.folder / f"{name}.safetensors")
+
+
+def assert_close(found, expected, tolerance=1e-4, name=""):
+    """|error| ≤ tolerance · (1 + |reference|)."""
+    assert np.shape(found) == np.shape(expected), name
+    np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance, err_msg=name)
+
+
+class Bench:
+    """A trainer in this process, on given canonical weights. `config` is plain data."""
+
+    def __init__(self, backend, facts, weights, **config):
+        config = {"dataset": {"_target_": "twinstep.data.digits.Digits"}, **config}
+        self.config = read(Config, config | {"backend": {"name": backend, "accelerator": "cpu"}})
+        definition = as_definition(self.config.model)
+        self.timeline = make_timeline(self.config, definition, lambda: None)
+        self.trainer = connect(self.config.backend, World()).trainer(self.config, definition, facts)
+        inventory = self.trainer.inventory
+        recipe = make_recipe(self.config, definition, self.timeline, inventory)
+        state = filed("model", {name: Lazy.of(each) for name, each in weights.items()})
+        self.trainer.load(recipe, state | fixed_state(definition, inventory, recipe))
+
+    def plan(self, step=0, **knobs):
+        plan = self.timeline.at(step)
+        return dataclasses.replace(plan, knobs=plan.knobs | knobs)
+
+    def step(self, batch, step=0, **knobs):
+        return means(self.trainer.step(weighted(batch), self.plan(step, **knobs))())
+
+    def evaluate(self, batch, **knobs):
+        return means(self.trainer.evaluate(weighted(batch), self.plan(**knobs))())
+
+    def predict(self, method, batch, **knobs):
+        return self.trainer.predict(method, weighted(batch), self.plan(**knobs))
+
+    def state(self, folder):
+        """Canonical arrays, named `model/…`, `ema/…` and `optimizer/SLOT/…`."""
+        saving = self.trainer.save(folder)
+        saving.wait()
+        tensors = read_state(self.config.backend.name, folder, saving.layout)
+        return {name: each.read() for name, each in tensors.items()}
+
+
+def weighted(batch):
+    return {"weight": np.ones(len(next(iter(batch.values()))), np.float32), **batch}
