@@ -1,0 +1,87 @@
+"""From the bytes of any ordinary picture to upright, opaque 8-bit pixels."""
+
+import contextlib
+import io
+import os
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from twinstep.errors import UsageError
+
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif"),
+    *(".tif", ".tiff", ".pbm", ".pgm", ".ppm", ".pnm", ".jp2"),
+)
+MAX_PIXELS = 80_000_000
+PILLOW_MAX_PIXELS = 178_000_000
+MAX_FILE_BYTES = 2**30
+# Pillow goes by content, and would hand a PostScript file named .jpg to Ghostscript.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
+
+
+class Damaged(Exception):
+    """What is wrong with one example, as the rest of a sentence that begins with its name."""
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
+def read_bytes(path: Path, start: int = 0, length: int | None = None) -> bytes:
+    try:
+        with path.open("rb") as file:
+            length = os.fstat(file.fileno()).st_size if length is None else length
+            if length > MAX_FILE_BYTES:
+                raise Damaged(f"has {length:,} bytes, above the limit of {MAX_FILE_BYTES:,}")
+            file.seek(start)
+            return file.read(length)
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        raise Damaged("is missing") from None
+    except OSError as error:
+        # Never skipped: a disk that fails now and then would make two attempts differ.
+        raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def decode(content: bytes, channels: int, max_pixels: int = MAX_PIXELS) -> Image.Image:
+    Image.init()
+    formats = [name for name in _FORMATS if name in Image.OPEN]
+    try:
+        image = Image.open(io.BytesIO(content), formats=formats)
+        if image.width * image.height > max_pixels:
+            raise Damaged(
+                f"has {image.width}×{image.height} pixels, above dataset.max_pixels={max_pixels}"
+            )
+        image.load()
+        with contextlib.suppress(Exception):  # garbled EXIF data leaves the pixels good
+            ImageOps.exif_transpose(image, in_place=True)
+        return with_channels(image, channels)
+    except (Damaged, MemoryError):
+        raise
+    except Image.DecompressionBombError:
+        raise Damaged(f"has far more pixels than dataset.max_pixels={max_pixels}") from None
+    except UnidentifiedImageError:
+        raise Damaged("is not a picture in a known format" if content else "is empty") from None
+    except Exception as error:  # Pillow's decoders raise many kinds
+        raise Damaged(f"is damaged ({error})") from None
+
+
+def with_channels(image: Image.Image, channels: int) -> Image.Image:
+    """Grey or RGB. What is transparent lies on white."""
+    if image.mode.startswith("I"):  # `convert` would clip 16 bits, not scale them
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    elif image.mode == "F":
+        image = Image.fromarray(from_unit_range(np.asarray(image)))
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    mode = "L" if channels == 1 else "RGB"
+    return image if image.mode == mode else image.convert(mode)
+
+
+def from_unit_range(pixels: np.ndarray) -> np.ndarray:
+    low, high = pixels.min(), pixels.max()
+    if not 0 <= low <= high <= 1:
+        raise Damaged(f"holds floats from {low:g} to {high:g}, which must lie between 0 and 1")
+    return np.round(pixels * np.float32(255)).astype(np.uint8)

@@ -1,0 +1,44 @@
+"""A user's pictures, made to look as a run's held-out data did."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from twinstep.data.dataset import Facts
+from twinstep.data.images.decoding import SUFFIXES, Damaged, decode, is_image, read_bytes
+from twinstep.data.images.transforms import Preprocessing
+from twinstep.data.tree import walk
+from twinstep.errors import UsageError
+
+
+def find_images(inputs: Sequence[str]) -> list[Path]:
+    """Files as they are given, and in the place of each folder the pictures under it, sorted."""
+    found = []
+    for path in (Path(each).expanduser() for each in inputs):
+        if not path.exists():
+            raise UsageError(f"{path} does not exist.")
+        found += _under(path) if path.is_dir() else [path]
+    return found
+
+
+def _under(folder: Path) -> list[Path]:
+    names = [prefix + name for prefix, listing in walk(folder) for name in listing.files]
+    if not (found := sorted(folder / name for name in names if is_image(name))):
+        raise UsageError(f"{folder} holds no pictures ({', '.join(SUFFIXES)}).")
+    return found
+
+
+def read_for_prediction(paths: Sequence[Path], facts: Facts) -> np.ndarray:
+    """uint8 of shape (n, height, width, channels)."""
+    target = Preprocessing.from_facts(facts)
+    if target.channels not in (1, 3):
+        raise UsageError(f"The model takes {target.channels} channels, but pictures have 1 or 3.")
+    images = np.empty((len(paths), *target.shape), np.uint8)
+    for row, path in enumerate(paths):
+        try:
+            image = decode(read_bytes(path), target.channels, target.max_pixels)
+        except Damaged as error:
+            raise UsageError(f"{path} {error}.") from None
+        images[row] = target.pixels(target.centre_crop(image))
+    return images

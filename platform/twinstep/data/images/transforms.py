@@ -1,0 +1,109 @@
+"""Resizing, cropping and flipping."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+from PIL import Image
+
+from twinstep.data.draws import Draws
+from twinstep.data.images.decoding import MAX_PIXELS
+
+Resize = Literal["box_bicubic", "bicubic", "lanczos"]
+Range = tuple[float, float]
+Box = tuple[int, int, int, int]
+
+_ATTEMPTS = 10
+_LONGEST = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preprocessing:
+    """The evaluation transform. As the fact `preprocessing`, it is all that prediction needs."""
+
+    height: int
+    width: int
+    channels: int
+    resize: Resize = "box_bicubic"
+    max_pixels: int = MAX_PIXELS
+
+    @classmethod
+    def from_facts(cls, facts: Mapping[str, Any]) -> Self:
+        if "preprocessing" in facts:
+            return cls(**facts["preprocessing"])
+        height, width = facts["image_size"]
+        return cls(height=height, width=width, channels=facts["channels"])
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.height, self.width, self.channels
+
+    def centre_crop(self, image: Image.Image) -> Image.Image:
+        """Resizes until the target is just covered, and takes the middle."""
+        # A sliver, enlarged whole, would take gigabytes.
+        most = _LONGEST * math.ceil(max(self.width / self.height, self.height / self.width))
+        longest = most * min(image.size)
+        if max(image.size) > longest:
+            image = image.crop(_middle(image.size, *(min(side, longest) for side in image.size)))
+        halves = self.resize == "box_bicubic"
+        while halves and image.width >= 2 * self.width and image.height >= 2 * self.height:
+            image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
+        whole = round if halves else math.floor
+        width = max(self.width, whole(image.width * self.height / image.height))
+        height = max(self.height, whole(image.height * self.width / image.width))
+        image = image.resize((width, height), self._filter)
+        return image.crop(_middle(image.size, self.width, self.height))
+
+    def resized_crop(self, image: Image.Image, box: Box) -> Image.Image:
+        return image.crop(box).resize((self.width, self.height), self._filter)
+
+    def pixels(self, image: Image.Image) -> np.ndarray:
+        return np.asarray(image).reshape(self.shape)
+
+    @property
+    def _filter(self) -> Image.Resampling:
+        return Image.Resampling.LANCZOS if self.resize == "lanczos" else Image.Resampling.BICUBIC
+
+
+@dataclass(frozen=True, kw_only=True)
+class Augmentation:
+    """The training transform: a random resized crop, or else the centre, and then a flip."""
+
+    area: Range | None
+    aspect: Range
+    flip: bool
+
+    def draw(self, draws: Draws) -> np.ndarray:
+        """For each example, the flip, the crop's place, and several tries at its shape."""
+        return draws.uniform("augmentation", 3 + 2 * _ATTEMPTS).astype(np.float64)
+
+    def apply(self, image: Image.Image, target: Preprocessing, drawn: np.ndarray) -> Image.Image:
+        if self.area:
+            box = self.box(image.size, target.width / target.height, drawn)
+            image = target.resized_crop(image, box)
+        else:
+            image = target.centre_crop(image)
+        mirrored = self.flip and drawn[0] < 0.5
+        return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if mirrored else image
+
+    def box(self, size: tuple[int, int], target_aspect: float, drawn: np.ndarray) -> Box:
+        """The first try that fits, or else the largest central box of an allowed aspect."""
+        assert self.area
+        (least, most), (narrowest, widest) = self.area, (a * target_aspect for a in self.aspect)
+        _, across, down, *tries = drawn.tolist()
+        for for_area, for_aspect in zip(tries[::2], tries[1::2], strict=True):
+            area = size[0] * size[1] * (least + (most - least) * for_area)
+            aspect = narrowest * (widest / narrowest) ** for_aspect
+            width, height = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+            if 0 < width <= size[0] and 0 < height <= size[1]:
+                left, top = int(across * (size[0] - width + 1)), int(down * (size[1] - height + 1))
+                return left, top, left + width, top + height
+        width = min(size[0], max(1, round(size[1] * widest)))
+        return _middle(size, width, min(size[1], max(1, round(size[0] / narrowest))))
+
+
+def _middle(size: tuple[int, int], width: int, height: int) -> Box:
+    left, top = (size[0] - width) // 2, (size[1] - height) // 2
+    return left, top, left + width, top + height

@@ -1,0 +1,67 @@
+"""The files under a folder, in one order on every machine."""
+
+import os
+import unicodedata
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from twinstep.errors import UsageError
+
+_LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found")
+
+
+class Listing(NamedTuple):
+    folders: list[str]
+    files: list[str]
+    sizes: list[int]
+
+
+def composed(name: str) -> str:
+    """macOS stores accents apart from their letters."""
+    return unicodedata.normalize("NFC", name)
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in _LITTER
+
+
+def entries(folder: Path) -> Iterator[os.DirEntry[str]]:
+    """Those that are not hidden, in no order."""
+    try:
+        with os.scandir(folder) as found:
+            yield from (entry for entry in found if not is_hidden(entry.name))
+    except OSError as error:
+        raise UsageError(f"{folder} cannot be read: {error.strerror}.") from None
+
+
+def list_folder(folder: Path, tick: Callable[[], None] = lambda: None) -> Listing:
+    """Links are followed. A broken one is a file of size 0, so that it is not lost in silence."""
+    folders, sizes = [], {}
+    for entry in entries(folder):
+        try:
+            if entry.is_dir():
+                folders.append(entry.name)
+            elif entry.is_file() or entry.is_symlink():
+                tick()
+                sizes[entry.name] = entry.stat().st_size
+        except OSError:
+            sizes[entry.name] = 0
+    files = sorted(sizes, key=composed)
+    return Listing(sorted(folders, key=composed), files, [sizes[name] for name in files])
+
+
+def walk(
+    root: Path, lister: Callable[[Path], Listing] = list_folder
+) -> Iterator[tuple[str, Listing]]:
+    """Each folder's prefix, such as "" or "a/b/", with its listing. Links upwards are cut."""
+    real = root.resolve()
+    pending = [("", (*real.parents, real))]
+    while pending:
+        prefix, above = pending.pop()
+        listing = lister(root / prefix)
+        yield prefix, listing
+        for name in reversed(listing.folders):
+            path = above[-1] / name
+            if (real := path.resolve() if path.is_symlink() else path) not in above:
+                pending.append((f"{prefix}{name}/", (*above, real)))
