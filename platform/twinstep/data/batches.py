@@ -55,7 +55,8 @@ class TrainBatches:
     def __getitem__(self, step: int) -> Batch:
         size, rows = self.share.batch_size, self.share.rows
         epoch, number = divmod(step, steps_per_epoch(self.source, size))
-        indices = shuffled(number * size + rows, len(self.source), self.seed, "order", epoch)
+        order = getattr(self.source, "order", shuffled)
+        indices = order(number * size + rows, len(self.source), self.seed, "order", epoch)
         draws = Draws(self.seed, "train", step, step * size + rows)
         return _weighted(self.prepare(self.source.read(indices, draws), draws), rows >= 0)
 
@@ -94,4 +95,6 @@ def _weighted(batch: Batch, real: np.ndarray) -> Batch:
         if column.dtype == np.float64:
             columns[name] = column.astype(np.float32)
     columns["weight"] = (real * columns.get("weight", 1)).astype(np.float32)
+    if "damaged" in columns:
+        columns["damaged"] = columns["damaged"] & real  # padding repeats examples
     return columns

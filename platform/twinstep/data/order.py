@@ -11,6 +11,8 @@ from twinstep.data.draws import key, random_bits
 
 # Grain's shuffle walks a cycle of at least 2¹⁶ numbers, which is slow for fewer examples.
 _SORTED_BELOW = 2**16
+_RUN = 128
+_WINDOW = 128 * _RUN
 
 
 def shuffled(positions: np.ndarray, size: int, *seed: object) -> np.ndarray:
@@ -19,6 +21,19 @@ def shuffled(positions: np.ndarray, size: int, *seed: object) -> np.ndarray:
         return _permutation(size, key(*seed))[positions]
     shuffle, short_seed = import_grain().experimental.index_shuffle, key(*seed) % 2**32
     return np.array([shuffle(int(each), size - 1, short_seed, 4) for each in positions], np.int64)
+
+
+def shuffled_locally(positions: np.ndarray, size: int, *seed: object) -> np.ndarray:
+    """Like `shuffled`, but each window of positions draws on a few runs of neighbours."""
+    windows, places = np.divmod(positions, _WINDOW)
+    for window in np.unique(windows).tolist():
+        inside, length = windows == window, min(_WINDOW, size - window * _WINDOW)
+        places[inside] = shuffled(places[inside], length, *seed, "window", window)
+    runs, places = np.divmod(windows * _WINDOW + places, _RUN)
+    whole = runs < size // _RUN
+    runs[whole] = shuffled(runs[whole], size // _RUN, *seed, "runs")
+    # The turn gives each epoch other runs, and another partial run at its end.
+    return (runs * _RUN + places + key(*seed, "turn") % size) % size
 
 
 @functools.lru_cache(maxsize=8)

@@ -1,59 +1,46 @@
 """Reads batches ahead of the step that needs them, with Grain."""
 
 import contextlib
-import functools
-import os
-import signal
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from twinstep.data.batches import EvalBatches, TrainBatches
 from twinstep.data.dataset import Batch
 from twinstep.data.order import import_grain
-from twinstep.errors import UsageError
-from twinstep.launch.signals import STOP_SIGNALS, die_with_parent
+from twinstep.data.workers import Batches, in_workers
+from twinstep.errors import RunError, UsageError
 
 _AHEAD = 4
 
 
 @contextlib.contextmanager
-def prefetched(
-    batches: TrainBatches | EvalBatches, start: int = 0, workers: int = 0
-) -> Iterator[Iterator[Batch]]:
-    grain = import_grain()
-    threads = grain.ReadOptions(num_threads=1, prefetch_buffer_size=1 if workers else _AHEAD)
-    stream = grain.MapDataset.source(_Guarded(batches))[start:].to_iter_dataset(threads)
-    if workers:
-        options = grain.MultiprocessingOptions(num_workers=workers, per_worker_buffer_size=2)
-        stream = stream.mp_prefetch(options, functools.partial(_start_worker, os.getpid()))
-    with contextlib.closing(iter(stream)) as iterator:
-        yield map(_unguarded, iterator)
+def prefetched(batches: Batches, start: int = 0, workers: int = 0) -> Iterator[Iterator[Batch]]:
+    with contextlib.ExitStack() as stack:
+        if workers:
+            batches = stack.enter_context(in_workers(batches, workers))
+        grain = import_grain()
+        ahead = max(_AHEAD, 2 * workers)
+        threads = grain.ReadOptions(num_threads=workers or 1, prefetch_buffer_size=ahead)
+        stream = grain.MapDataset.source(_Guarded(batches))[start:].to_iter_dataset(threads)
+        yield map(_unguarded, stack.enter_context(contextlib.closing(iter(stream))))
 
 
 @dataclass(frozen=True)
 class _Guarded:
-    """Carries a message about bad input past Grain, which would bury it in a traceback."""
+    """Carries a failure with a known cause past Grain, which would bury it in a traceback."""
 
-    batches: TrainBatches | EvalBatches
+    batches: Batches
 
     def __len__(self) -> int:
         return len(self.batches)
 
-    def __getitem__(self, number: int) -> Batch | str:
+    def __getitem__(self, number: int) -> Batch | Exception:
         try:
             return self.batches[number]
-        except UsageError as error:
-            return str(error)
+        except (UsageError, RunError) as error:
+            return error
 
 
-def _unguarded(batch: Batch | str) -> Batch:
-    if isinstance(batch, str):
-        raise UsageError(batch)
+def _unguarded(batch: Batch | Exception) -> Batch:
+    if isinstance(batch, Exception):
+        raise batch
     return batch
-
-
-def _start_worker(rank_pid: int, index: int, count: int) -> None:
-    # SLURM and the terminal signal every process, but the rank needs its workers until it saves.
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    die_with_parent(rank_pid)

@@ -75,7 +75,8 @@ class Augmentation:
     aspect: Range
     flip: bool
 
-    def draw(self, draws: Draws) -> np.ndarray:
+    @staticmethod
+    def draw(draws: Draws) -> np.ndarray:
         """For each example, the flip, the crop's place, and several tries at its shape."""
         return draws.uniform("augmentation", 3 + 2 * _ATTEMPTS).astype(np.float64)
 

@@ -1,0 +1,211 @@
+"""Pictures of one size in arrays: NumPy's files, and the IDX files of MNIST and its kin."""
+
+import gzip
+import math
+import struct
+import zipfile
+import zlib
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from twinstep.config.types import DataPath
+from twinstep.data.columns import Mapped
+from twinstep.data.dataset import Data, fingerprint
+from twinstep.data.images.pixels import Pixels
+from twinstep.data.images.settings import ImageDataset, Size, check_present, sides
+from twinstep.data.images.source import Split
+from twinstep.data.images.splits import class_names, label_numbers, role_of, words
+from twinstep.data.images.transforms import Preprocessing
+from twinstep.data.tree import list_folder
+from twinstep.errors import UsageError, listing, suggest
+
+MAX_LOADED_BYTES = 4 * 2**30
+Loaders = Mapping[str, Callable[[], np.ndarray | Mapped]]
+
+_WORDS = {
+    "images": {"x", "image", "images", "img", "imgs", "data"},
+    "labels": {"y", "label", "labels", "target", "targets"},
+}
+_IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArrayImages(ImageDataset):
+    root: DataPath
+    """The folder or the file that holds the arrays."""
+    images: str | None = None
+    """The name of the training images, unless it is like `x_train`, `train-images` or `images`."""
+    labels: str | None = None
+    """The name of their labels, likewise."""
+    val_images: str | None = None
+    """The name of the held-out images, unless it has `val`, or else `test` or `t10k`, in it."""
+    val_labels: str | None = None
+    """The name of their labels, likewise."""
+    classes: tuple[str, ...] = ()
+    """The class names, in the order of their labels."""
+    image_size: Size | None = None
+    """The side of the model's input, or [height, width]. By default as stored."""
+    channels: Literal[1, 3] | None = None
+    """Grey or RGB. By default as stored."""
+    augment: bool = False
+    """Whether training crops and flips at random."""
+
+    @abstractmethod
+    def loaders(self) -> Loaders:
+        """For the name of each array, what reads it."""
+
+    def check(self) -> None:
+        check_present("root", self.root)
+        self._names(self.loaders())
+
+    def open(self) -> Data:
+        check_present("root", self.root)
+        loaders = self.loaders()
+        stores, columns = [], []
+        for images, labels in self._names(loaders):
+            stores.append(Pixels(f"{images} in {self.root}", loaders[images]()))
+            if labels:
+                where = f"{labels} in {self.root}"
+                columns.append((where, _label_column(loaders[labels](), len(stores[-1]), where)))
+        classes = class_names([each for _, each in columns], self.classes) if columns else ()
+        numbers = [label_numbers(each, classes, where) for where, each in columns]
+        splits = [
+            Split(store, store.digest() + fingerprint(*numbers), numbers[at] if numbers else None)
+            for at, store in enumerate(stores)
+        ]
+        height, width, depth = stores[0].shape
+        height, width = sides(self.image_size or (height, width))
+        channels = self.channels or min(depth, 3)
+        target = Preprocessing(height=height, width=width, channels=channels, resize=self.resize)
+        return self.assemble(splits[0], splits[1] if splits[1:] else None, classes, target)
+
+    def _names(self, known: Collection[str]) -> list[tuple[str, str | None]]:
+        """Those of the images and the labels, for training and perhaps for evaluation."""
+        images = self._choose("images", known, "train", None)
+        if not images and len(known) == 1:
+            (images,) = known
+        if not images:
+            raise UsageError(
+                f"{self.root} has no array that is named like training images. Name it with "
+                f"dataset.images=… {suggest('', known)}"
+            )
+        labels = self._choose("labels", known, role_of(images))
+        val = self._choose("val_images", set(known) - {images}, "val", "test")
+        val_labels = self._choose("val_labels", known, *([role_of(val) or "val"] if val else []))
+        if val_labels and not val:
+            raise UsageError("dataset.val_labels needs dataset.val_images=…")
+        if not labels and (val_labels or self.classes):
+            raise UsageError(f"{images} in {self.root} has no labels. Add dataset.labels=…")
+        if val and labels and not val_labels:
+            raise UsageError(f"{val} in {self.root} has no labels. Add dataset.val_labels=…")
+        return [(images, labels), *([(val, val_labels)] if val else [])]
+
+    def _choose(self, key: str, known: Collection[str], *roles: str | None) -> str | None:
+        if name := getattr(self, key):
+            if name not in known:
+                hint = suggest(name, sorted(known))
+                raise UsageError(f"dataset.{key}={name} is not in {self.root}. {hint}")
+            return str(name)
+        for role in roles:
+            found = sorted(n for n in known if key.endswith(_kind(n)) and role_of(n) == role)
+            if len(found) > 1:
+                raise UsageError(f"Choose dataset.{key}=… in {self.root} from: {listing(found)}.")
+            if found:
+                return found[0]
+        return None
+
+    def _files(self) -> list[Path]:
+        root = Path(self.root)
+        return [root / name for name in list_folder(root).files] if root.is_dir() else [root]
+
+
+@dataclass(frozen=True, kw_only=True)
+class NumpyImages(ArrayImages):
+    """A .npz file, a folder of .npy files, or one of them. A .npy file is mapped, not loaded."""
+
+    def loaders(self) -> Loaders:
+        root = Path(self.root)
+        if root.is_file() and root.suffix.lower() != ".npy":
+            return {name: partial(_read_npz, root, name) for name in _npz_names(root)}
+        found = (path for path in self._files() if path.suffix.lower() == ".npy")
+        if not (loaders := {path.stem: partial(Mapped, path) for path in found}):
+            raise UsageError(f"{root} holds no .npy files. For a .npz file, name the file itself.")
+        return loaders
+
+
+@dataclass(frozen=True, kw_only=True)
+class Idx(ArrayImages):
+    """A folder of IDX files, gzipped or not."""
+
+    def loaders(self) -> Loaders:
+        return {path.name.removesuffix(".gz"): partial(_read_idx, path) for path in self._files()}
+
+
+def _kind(name: str) -> str:
+    return next((kind for kind in ("labels", "images") if _WORDS[kind] & set(words(name))), "?")
+
+
+def _label_column(stored: np.ndarray | Mapped, count: int, where: str) -> np.ndarray:
+    labels = stored.array if isinstance(stored, Mapped) else stored
+    if labels.shape not in ((count,), (count, 1)) or labels.dtype.kind not in "biufUS":
+        raise UsageError(
+            f"{where} is {labels.dtype} of shape {labels.shape}, but should have one number or "
+            f"name for each of {count} images."
+        )
+    return labels.ravel()
+
+
+def _check_fits(what: object, size: int) -> None:
+    if size > MAX_LOADED_BYTES:
+        raise UsageError(
+            f"{what} has {size:,} bytes, above the {MAX_LOADED_BYTES:,} that are loaded whole. "
+            "Save it as .npy, for dataset=arrays."
+        )
+
+
+def _npz_names(path: Path) -> list[str]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return [n.removesuffix(".npy") for n in archive.namelist() if n.endswith(".npy")]
+    except (OSError, zipfile.BadZipFile) as error:
+        raise UsageError(
+            f"{path} is not a .npz file ({error}). Pickles are never loaded."
+        ) from None
+
+
+def _read_npz(path: Path, name: str) -> np.ndarray:
+    try:
+        with zipfile.ZipFile(path) as archive, archive.open(f"{name}.npy") as file:
+            _check_fits(f"{name} in {path}", archive.getinfo(f"{name}.npy").file_size)
+            return np.lib.format.read_array(file, allow_pickle=False)
+    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        raise UsageError(
+            f"{name} in {path} is not a whole array of numbers or text ({error}). "
+            "Pickles are never loaded."
+        ) from None
+
+
+def _read_idx(path: Path) -> np.ndarray:
+    try:
+        with path.open("rb") as raw:
+            # Browsers unpack a download and leave its name, so the name says nothing.
+            file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+            zeros, code, axes = struct.unpack(">HBB", file.read(4))
+            if zeros or code not in _IDX_TYPES:
+                raise ValueError("its header is something else")
+            shape, kind = (
+                struct.unpack(f">{axes}I", file.read(4 * axes)),
+                np.dtype(_IDX_TYPES[code]),
+            )
+            _check_fits(path, size := math.prod(shape) * kind.itemsize)
+            if len(content := file.read(size + 1)) != size:
+                raise ValueError(f"its header promises {size:,} bytes of data")
+            return np.frombuffer(content, kind).reshape(shape)
+    except (OSError, ValueError, EOFError, struct.error, zlib.error) as error:
+        raise UsageError(f"{path} is not a whole IDX file ({error}).") from None

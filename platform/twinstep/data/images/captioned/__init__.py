@@ -1,0 +1,1 @@
+"""Pictures with captions: in sibling files, in tables, or in tar shards."""

@@ -1,0 +1,160 @@
+"""Finds out which form a captioned dataset has, and opens it."""
+
+import glob
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from twinstep.config.reading import is_url
+from twinstep.config.types import DataPath, Fraction
+from twinstep.data import tables
+from twinstep.data.dataset import Data
+from twinstep.data.draws import Draws
+from twinstep.data.images.captioned.listed import CAPTION_NAMES, IMAGE_NAMES, Listed, index_tables
+from twinstep.data.images.captioned.shards import Shards, index_shards
+from twinstep.data.images.captioned.siblings import Siblings, index_siblings
+from twinstep.data.images.files import listed
+from twinstep.data.images.settings import CAPTION_BYTES, CaptionBytes, EncodedImages, check_present
+from twinstep.data.images.source import ImageSource, Split, Store
+from twinstep.data.images.splits import role_of, split_folders
+from twinstep.data.index import Builder, Built, indexed
+from twinstep.errors import UsageError, listing
+
+MAX_SHARDS = 1_000_000
+_SUFFIXES = {"shards": (".tar", ".tar.gz", ".tgz"), "table": tables.SUFFIXES}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Captioned(EncodedImages):
+    root: DataPath
+    """A folder, a table, a tar shard, or a pattern for several, as in `train-{000..127}.tar`."""
+    val_root: DataPath | None = None
+    """The same for held-out examples, unless they are in `root` under a name with `val` in it."""
+    format: Literal["auto", "shards", "table", "txt"] = "auto"
+    """What to look for in a folder. `auto` takes the first of the three that is there."""
+    image_column: str | None = None
+    """A table's column of paths, unless it has a usual name such as `image` or `file_name`."""
+    caption_column: str | None = None
+    """Its column of captions, unless it has a usual name such as `caption` or `text`."""
+    images: DataPath | None = None
+    """Where a table's paths start. By default its own folder, and then `images` in that."""
+    first_line: bool = False
+    """Take only the first line of a .txt caption."""
+    caption_bytes: CaptionBytes = CAPTION_BYTES
+    """The width of the batch's column `caption`. A longer caption counts as damaged."""
+    crop_area: tuple[Fraction, Fraction] | None = (0.9, 1.0)
+    """The range of a random crop's share of the picture; null for the centre crop."""
+    flip: bool = False
+    """Mirror half of the training pictures, although their captions may speak of left and right."""
+
+    def check(self) -> None:
+        _expanded("root", self.root)
+        if self.val_root:
+            _expanded("val_root", self.val_root)
+        if self.images:
+            check_present("images", self.images)
+
+    def open(self) -> Data:
+        train, val = self._places("root", self.root)
+        if self.val_root:
+            others, held_out = self._places("val_root", self.val_root)
+            val = held_out or others
+        places = [train, val] if val else [train]
+        self._check_settings_apply({self._form(paths) for paths in places})
+        opened = [self._open(paths) for paths in places]
+        data = self.from_files(opened[0][0], opened[1][0] if val else None, (), self.caption_bytes)
+        # What the index shows to be wrong should stop a run now, not hours into it.
+        assert isinstance(data.train, ImageSource)
+        for split, rows in opened:
+            replace(data.train, split=split).read(rows, Draws(0, "eval", 0, rows))
+        return data
+
+    def _places(self, key: str, root: str) -> tuple[list[Path], list[Path]]:
+        """For training and for evaluation: shards, tables, or one folder of siblings."""
+        paths = _expanded(key, root)
+        if not paths[0].is_dir():
+            return paths, []
+        if found := self._files_in(paths[0]):
+            train = [path for path in found if role_of(path.stem) in ("train", None)]
+            val = [path for path in found if role_of(path.stem) == "val"]
+            return (train, val) if train else (found, [])
+        folders = [each for each in split_folders(paths[0]) if each]
+        places = [self._files_in(folder) or [folder] for folder in folders]
+        return places[0], places[1] if places[1:] else []
+
+    def _files_in(self, folder: Path) -> list[Path]:
+        def build(builder: Builder) -> Built:
+            names = listed(builder, folder).files
+            forms = _SUFFIXES.items()
+            return {}, {
+                form: [n for n in names if n.lower().endswith(ends)] for form, ends in forms
+            }
+
+        if self.format == "txt":
+            return []
+        # Even listing takes long where the pictures lie in the same folder.
+        found = indexed(self.cache, folder, build, "forms").notes
+        names = found["shards"] or found["table"] if self.format == "auto" else found[self.format]
+        return [folder / name for name in names]
+
+    def _form(self, paths: Sequence[Path]) -> str:
+        is_shard = paths[0].name.lower().endswith(_SUFFIXES["shards"])
+        form = "txt" if paths[0].is_dir() else "shards" if is_shard else "table"
+        if self.format not in ("auto", form):
+            raise UsageError(f"dataset.format={self.format}, but {paths[0]} has no such files.")
+        return form
+
+    def _check_settings_apply(self, forms: set[str]) -> None:
+        idle = [] if "table" in forms else ["image_column", "caption_column", "images"]
+        if name := self.changed(*idle, *([] if forms - {"table"} else ["first_line"])):
+            raise UsageError(f"dataset.{name} has no effect on captions in {listing(forms)}.")
+
+    def _open(self, paths: Sequence[Path]) -> tuple[Split, np.ndarray]:
+        """With the rows that are most likely to be refused."""
+        first, form = paths[0], self._form(paths)
+        store: Store
+        if form == "txt":
+            index = indexed(self.cache, first, partial(index_siblings, first), form)
+            store = Siblings(first, index.texts("names"), index.texts("captions"), self.first_line)
+        elif form == "shards":
+            index = indexed(self.cache, first.parent, partial(index_shards, paths), *paths)
+            ends, spans = index.notes["ends"], index.columns["spans"]
+            store = Shards(paths, ends, index.texts("names"), spans, self.first_line)
+        else:
+            columns = [
+                tables.column("dataset.image_column", self.image_column, IMAGE_NAMES),
+                tables.column("dataset.caption_column", self.caption_column, CAPTION_NAMES),
+            ]
+            build = partial(index_tables, paths, columns, self.images)
+            index = indexed(self.cache, first, build, *paths, columns, self.images)
+            store = Listed(first.parent, index.texts("names"), index.texts("captions"))
+        return Split(store, index.digest), np.array(index.notes["suspects"])
+
+
+def _expanded(key: str, pattern: str) -> list[Path]:
+    if is_url(pattern):
+        raise UsageError(f"dataset.{key}={pattern} is a URL. Download the data, or mount it.")
+    if not re.search(r"[{*?]", pattern) or Path(pattern).exists():
+        check_present(key, pattern)
+        return [Path(pattern)]
+    ranges = re.findall(r"\{-?(\d+)\.\.-?(\d+)", pattern)
+    if math.prod(abs(int(last) - int(first)) + 1 for first, last in ranges) > MAX_SHARDS:
+        raise UsageError(f"dataset.{key}={pattern} names more than {MAX_SHARDS:,} files.")
+    try:
+        names = list(braceexpand(pattern, escape=False))
+    except UnbalancedBracesError:
+        raise UsageError(f"dataset.{key}={pattern} has a brace without its partner.") from None
+    paths = []
+    for name in names:
+        found = [name] if Path(name).exists() else sorted(glob.glob(name))  # noqa: PTH207
+        if not (files := [Path(each) for each in found if Path(each).is_file()]):
+            raise UsageError(f"dataset.{key}={pattern} names {name}, but there is no such file.")
+        paths += files
+    return list(dict.fromkeys(paths))

@@ -1,0 +1,89 @@
+"""Tables with a picture's path and its caption in each row."""
+
+import functools
+import posixpath
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from twinstep.data.columns import Texts, TextsWriter
+from twinstep.data.images.captioned.text import suspects
+from twinstep.data.images.files import SAMPLED, Files, listed, sample
+from twinstep.data.index import Builder, Built, evenly
+from twinstep.data.tables import Column, read_table
+from twinstep.data.tree import composed
+from twinstep.errors import UsageError
+
+IMAGE_NAMES = ("image", "file_name", "path", "image_path", "file_path", "file", "image_name", "img")
+CAPTION_NAMES = ("caption", "long_caption", "text", "captions", "prompt", "description", "title")
+
+
+@dataclass(frozen=True)
+class Listed(Files):
+    captions: Texts
+
+    def caption(self, row: int) -> str:
+        return self.captions[row]
+
+
+def index_tables(
+    tables: Sequence[Path], columns: Sequence[Column], images: str | None, builder: Builder
+) -> Built:
+    """Names are relative to the first table's folder, or else absolute."""
+    root, finder = tables[0].parent, _Finder(builder)
+    names, captions, lengths = TextsWriter(), TextsWriter(), []
+    builder.meter.total = len(tables)
+    for table in tables:
+        builder.watch(table)
+        folders = [images] if images else [f"{table.parent}{x}" for x in ("", "/images", "/Images")]
+        tried, found = [], 0
+        for name, caption in _pairs(table, columns):
+            path, size = finder.find(folders, name)
+            builder.digest(composed(posixpath.basename(path)), size, caption)
+            names.append(path.removeprefix(f"{root}/"))
+            captions.append(caption)
+            lengths.append(len(caption.encode()) if size else 0)
+            tried, found = tried or [path], found + (size is not None)
+        if not tried:
+            raise UsageError(f"{table} has no rows.")
+        if not found:
+            raise UsageError(
+                f"None of the pictures in {table} exist, such as {tried[0]}. Name the folder that "
+                "its paths start from with dataset.images=…"
+            )
+        builder.meter.done += 1
+    sample(builder, (root / names[row] for row in evenly(len(names), SAMPLED)))
+    return names.columns("names") | captions.columns("captions"), suspects(lengths)
+
+
+def _pairs(table: Path, columns: Sequence[Column]) -> Iterator[tuple[str, str]]:
+    for line, (name, value) in read_table(table, columns):
+        if not (name and isinstance(name, str)) or "\0" in name:
+            raise UsageError(f"{table}, line {line}, has no picture's path, but {name!r}.")
+        for caption in value if value and isinstance(value, list) else [value or ""]:
+            if not isinstance(caption, str | int | float):
+                raise UsageError(f"{table}, line {line}, has a caption that is no text: {caption}")
+            yield name.strip().replace("\\", "/"), str(caption).encode(errors="replace").decode()
+
+
+class _Finder:
+    """Looks files up in their folders' listings, which an interrupted build keeps."""
+
+    def __init__(self, builder: Builder) -> None:
+        self._files = functools.cache(functools.partial(_files_in, builder))
+
+    def find(self, folders: Sequence[str], name: str) -> tuple[str, int | None]:
+        """The file's path and size, or where it should be."""
+        for folder in folders:
+            parent, base = posixpath.split(posixpath.join(folder, name))
+            if found := self._files(parent).get(composed(base)):
+                return posixpath.join(parent, found[0]), found[1]
+        return posixpath.join(folders[0], name), None
+
+
+def _files_in(builder: Builder, parent: str) -> dict[str, tuple[str, int]]:
+    if not (folder := Path(parent)).is_dir():
+        builder.watch(folder)
+        return {}
+    _, names, sizes = listed(builder, folder)
+    return {composed(name): (name, size) for name, size in zip(names, sizes, strict=True)}

@@ -1,0 +1,47 @@
+"""`cat.jpg` with its caption in `cat.txt` or `cat.jpg.txt`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from twinstep.data.columns import Texts, TextsWriter
+from twinstep.data.images.captioned.text import caption_in, suspects
+from twinstep.data.images.decoding import Damaged, read_bytes
+from twinstep.data.images.files import SAMPLED, Files, sample, scan
+from twinstep.data.index import Builder, Built, evenly
+from twinstep.data.tree import composed
+from twinstep.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Siblings(Files):
+    caption_files: Texts
+    first_line: bool
+
+    def caption(self, row: int) -> str:
+        if not (name := self.caption_files[row]):
+            raise Damaged("has no caption in a .txt file beside it")
+        try:
+            content = read_bytes(self.root / name)
+        except Damaged as error:
+            raise Damaged(f"has a caption file that {error}") from None
+        return caption_in(content, self.first_line)
+
+
+def index_siblings(root: Path, builder: Builder) -> Built:
+    names, caption_files, lengths = TextsWriter(), TextsWriter(), []
+    for prefix, pictures, sizes in scan(builder, root):
+        texts = {composed(name[:-4]): name for name in sizes if name.lower().endswith(".txt")}
+        for name in pictures:
+            text = texts.get(composed(name)) or texts.get(composed(name.rpartition(".")[0]))
+            names.append(prefix + name)
+            caption_files.append(prefix + text if text else "")
+            lengths.append(sizes[text] if text else 0)
+    if not any(lengths):
+        raise UsageError(
+            f"{root} has pictures but no captions: no .txt files beside them, and no .csv, .tsv, "
+            ".jsonl or .tar file. For a table of another name, make dataset.root that file."
+        )
+    builder.digest(lengths)
+    rows = evenly(len(names), SAMPLED)
+    sample(builder, (root / name for r in rows for name in (names[r], caption_files[r]) if name))
+    return names.columns("names") | caption_files.columns("captions"), suspects(lengths)

@@ -1,0 +1,74 @@
+"""Pictures that are files of their own."""
+
+import contextlib
+import functools
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image
+
+from twinstep import terminal
+from twinstep.data.columns import Texts
+from twinstep.data.images.decoding import SUFFIXES, decode, is_image, read_bytes
+from twinstep.data.images.source import Store
+from twinstep.data.images.transforms import Preprocessing
+from twinstep.data.index import Builder
+from twinstep.data.tree import Listing, composed, list_folder, walk
+from twinstep.errors import UsageError, listing
+
+SAMPLED = 1000
+"""Looking at every file is what makes indexing slow, so only so many are read and watched."""
+_SAMPLED_BYTES = 2**16
+_UNREAD = (".heic", ".heif", ".jxl", ".svg", ".psd", ".dng", ".cr2", ".nef", ".arw", ".dcm")
+
+
+@dataclass(frozen=True)
+class Files(Store):
+    root: Path
+    names: Texts
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def name(self, row: int) -> str:
+        return str(self.root / self.names[row])
+
+    def image(self, row: int, target: Preprocessing) -> Image.Image:
+        return decode(read_bytes(self.root / self.names[row]), target.channels, target.max_pixels)
+
+
+def listed(builder: Builder, folder: Path) -> Listing:
+    return Listing(*builder.part(folder, lambda _: list_folder(folder, builder.meter.tick)))
+
+
+def scan(builder: Builder, root: Path) -> Iterator[tuple[str, list[str], dict[str, int]]]:
+    """For each folder its prefix, its pictures, and the sizes of all its files."""
+    meter, pictures, unread = builder.meter, 0, Counter[str]()
+
+    for prefix, found in walk(root, functools.partial(listed, builder)):
+        meter.total = meter.total or len(found.folders)
+        meter.done += prefix.count("/") == 1
+        sizes = dict(zip(found.files, found.sizes, strict=True))
+        names = [name for name in found.files if is_image(name)]
+        others = (name.lower() for name in sizes.keys() - names)
+        unread.update(Path(name).suffix for name in others if name.endswith(_UNREAD))
+        if names:
+            builder.digest([(composed(prefix + name), sizes[name]) for name in names])
+        pictures += len(names)
+        yield prefix, names, sizes
+    if unread:
+        counts = listing(f"{count} {suffix}" for suffix, count in sorted(unread.items()))
+        terminal.warn(f"{root} has pictures that cannot be read and are left out: {counts}.")
+    if not pictures:
+        raise UsageError(f"{root} holds no pictures ({', '.join(SUFFIXES)}).")
+
+
+def sample(builder: Builder, paths: Iterable[Path]) -> None:
+    """Notices files that are overwritten, which leaves their folder's stamp as it was."""
+    for path in paths:
+        builder.watch(path)
+        with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
+            builder.digest(zlib.crc32(file.read(_SAMPLED_BYTES)))

@@ -1,0 +1,100 @@
+"""`ROOT/{train,val}/<class>/*`, `ROOT/<class>/*`, or just `ROOT/*`."""
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from twinstep import terminal
+from twinstep.config.types import DataPath
+from twinstep.data.columns import TextsWriter
+from twinstep.data.dataset import Data
+from twinstep.data.images.files import SAMPLED, Files, sample, scan
+from twinstep.data.images.settings import EncodedImages, check_present
+from twinstep.data.images.source import Split
+from twinstep.data.images.splits import numbered, split_folders
+from twinstep.data.index import Builder, Built, Index, evenly, indexed
+from twinstep.data.tree import composed
+from twinstep.errors import UsageError, listing
+
+_NO_CLASS = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageFolder(EncodedImages):
+    root: DataPath
+    """The folder."""
+    val_root: DataPath | None = None
+    """A folder of held-out classes, if it is not `val`, `valid` or `validation` in `root`."""
+    classes: tuple[str, ...] = ()
+    """The class names, in the order of their labels. By default the training folders, sorted."""
+
+    def check(self) -> None:
+        for name, value in (("root", self.root), ("val_root", self.val_root)):
+            if value:
+                check_present(name, value)
+                if not Path(value).is_dir():
+                    raise UsageError(f"dataset.{name}={value} should be a folder. Unpack it first.")
+
+    def open(self) -> Data:
+        self.check()
+        train, val = split_folders(Path(self.root))
+        val = Path(self.val_root) if self.val_root else val
+        index = self._index(train)
+        classes = self.classes or _classes(train, index)
+        held_out = val and _split(val, self._index(val), classes)
+        return self.from_files(_split(train, index, classes), held_out, classes)
+
+    def _index(self, folder: Path) -> Index:
+        return indexed(self.cache, folder, functools.partial(_build, folder), "classes")
+
+
+def _build(root: Path, builder: Builder) -> Built:
+    names, counts, loose = TextsWriter(), Counter[str](), []
+    for prefix, pictures, _ in scan(builder, root):
+        if not prefix:
+            loose = pictures
+            continue
+        counts[prefix.partition("/")[0]] += len(pictures)
+        for name in pictures:
+            names.append(prefix + name)
+    if not names:
+        counts = Counter({_NO_CLASS: len(loose)})
+        for name in loose:
+            names.append(name)
+    elif len(loose) > len(names):
+        raise UsageError(
+            f"{root} has {len(loose)} pictures of its own and {len(names)} in the class folders "
+            f"{listing(counts)}. Put all of them in class folders, or none."
+        )
+    elif loose:
+        terminal.warn(f"{root} has pictures in no class folder, left out: {listing(loose)}.")
+    sample(builder, (root / names[row] for row in evenly(len(names), SAMPLED)))
+    return names.columns("names"), {"counts": counts}
+
+
+def _classes(folder: Path, index: Index) -> list[str]:
+    counts = index.notes["counts"]
+    if empty := [folder / name for name, count in counts.items() if not count]:
+        raise UsageError(
+            f"There are no pictures in {listing(empty)}. Remove an empty class folder, or list "
+            "the classes with dataset.classes=[…]."
+        )
+    # Bytes that are not UTF-8 could not be stored with the run.
+    if odd := [name for name in counts if name != name.encode(errors="replace").decode()]:
+        raise UsageError(f"{folder} has a class folder whose name is not UTF-8: {odd[0]!a}.")
+    return sorted({composed(name) for name in counts} - {_NO_CLASS})
+
+
+def _split(folder: Path, index: Index, classes: Sequence[str]) -> Split:
+    counts = {name: count for name, count in index.notes["counts"].items() if count}
+    store = Files(folder, index.texts("names"))
+    if _NO_CLASS not in counts:
+        labels = numbered(counts, classes, folder).repeat(list(counts.values()))
+        return Split(store, index.digest, labels)
+    if classes:
+        raise UsageError(
+            f"{folder} has no class folders. Sort its pictures into {listing(classes, 3)}."
+        )
+    return Split(store, index.digest)

@@ -1,0 +1,140 @@
+"""The keys that datasets of pictures share, and the `Data` that they all open into."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from twinstep.config.types import OPERATIONAL, Count, Folder, Fraction, SettingError, Within
+from twinstep.data.dataset import Data, Dataset
+from twinstep.data.draws import key
+from twinstep.data.images.decoding import MAX_PIXELS, PILLOW_MAX_PIXELS
+from twinstep.data.images.source import ImageSource, Split
+from twinstep.data.images.splits import UNLABELLED, hold_out
+from twinstep.data.images.transforms import Augmentation, Preprocessing, Resize
+from twinstep.data.tree import entries
+from twinstep.errors import UsageError
+
+Side = Annotated[int, Within(1, 8192)]
+Size = Side | tuple[Side, Side]
+Aspect = Annotated[float, Within(0.01, 100)]
+CaptionBytes = Annotated[int, Within(1, 2**16)]
+CAPTION_BYTES = 2048
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageDataset(Dataset):
+    resize: Resize = "box_bicubic"
+    """The filter. `box_bicubic` halves large pictures before a centre crop, and is else bicubic."""
+    augment: bool = True
+    """Whether training crops and flips at random. Otherwise it sees centre crops too."""
+    crop_area: tuple[Fraction, Fraction] | None = (0.2, 1.0)
+    """The range of a random crop's share of the picture; null for the centre crop."""
+    crop_aspect: tuple[Aspect, Aspect] = (3 / 4, 4 / 3)
+    """The range of its width over its height, relative to that of `image_size`."""
+    flip: bool = True
+    """Mirror half of the training pictures."""
+    val_fraction: Annotated[float, Within(0, 0.9)] = 0.1
+    """The share of each class that is held out, if the data comes without such a split."""
+    split_seed: Count = 0
+    """Decides which examples those are. Runs of every `seed` share them."""
+
+    def __post_init__(self) -> None:
+        for name in ("crop_area", "crop_aspect"):
+            if (bounds := getattr(self, name)) and not 0 < bounds[0] <= bounds[1]:
+                raise SettingError(f"{name}={list(bounds)} should be above 0, lower bound first.")
+        if not self.augment and (name := self.changed("crop_area", "crop_aspect", "flip")):
+            raise SettingError(f"{name} has no effect without dataset.augment=true.")
+        if not self.crop_area and self.changed("crop_aspect"):
+            raise SettingError("crop_aspect has no effect with dataset.crop_area=null.")
+        if len(set(classes := getattr(self, "classes", ()))) < len(classes):
+            raise SettingError(f"classes={list(classes)} names a class twice.")
+
+    def changed(self, *names: str) -> str | None:
+        """The first of these settings that differs from its default."""
+        return next((n for n in names if getattr(self, n) != getattr(type(self), n)), None)
+
+    def assemble(
+        self,
+        train: Split,
+        val: Split | None,
+        classes: Sequence[str],
+        target: Preprocessing,
+        **options: Any,
+    ) -> Data:
+        if not val:
+            train, val = hold_out(train, self.val_fraction, self.split_seed)
+        elif name := self.changed("val_fraction", "split_seed"):
+            raise UsageError(f"dataset.{name} has no effect, as the data has a held-out split.")
+        augmentation = None
+        if self.augment and (self.crop_area or self.flip):
+            augmentation = Augmentation(
+                area=self.crop_area, aspect=self.crop_aspect, flip=self.flip
+            )
+        classes = list(classes or UNLABELLED)
+        content = train.digest, val and val.digest, self.val_fraction, self.split_seed
+        return Data(
+            train=ImageSource(split=train, target=target, augmentation=augmentation, **options),
+            val=val and ImageSource(split=val, target=target, **options),
+            fingerprint=f"{key(*content, ascii(classes), *target.shape, target.resize):016x}",
+            facts={
+                "image_size": [target.height, target.width],
+                "channels": target.channels,
+                "num_classes": len(classes),
+                "class_names": classes,
+                "preprocessing": asdict(target),
+                "augmented": augmentation is not None,
+            },
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncodedImages(ImageDataset):
+    """Pictures in formats such as JPEG, each with its own size and mode."""
+
+    image_size: Size = 256
+    """The side of the model's input, or [height, width]."""
+    channels: Literal[1, 3] = 3
+    """Grey or RGB, whatever the files are."""
+    max_pixels: Annotated[int, Within(1, PILLOW_MAX_PIXELS)] = MAX_PIXELS
+    """A larger picture counts as damaged, and is never decoded."""
+    # Until a run meets damage this changes nothing, so a run that was stopped can go on with it.
+    skip_damaged: Annotated[bool, OPERATIONAL] = False
+    """Give a damaged example no weight and count it, instead of stopping."""
+    cache: Annotated[Folder | None, OPERATIONAL] = None
+    """Where indexes go. By default `$XDG_CACHE_HOME/twinstep`."""
+
+    def from_files(
+        self,
+        train: Split,
+        val: Split | None,
+        classes: Sequence[str] = (),
+        caption_bytes: int | None = None,
+    ) -> Data:
+        height, width = sides(self.image_size)
+        target = Preprocessing(
+            height=height,
+            width=width,
+            channels=self.channels,
+            resize=self.resize,
+            max_pixels=self.max_pixels,
+        )
+        return self.assemble(
+            train, val, classes, target, skip_damaged=self.skip_damaged, caption_bytes=caption_bytes
+        )
+
+
+def sides(size: int | tuple[int, int]) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else size
+
+
+def check_present(name: str, value: str) -> None:
+    path = Path(value)
+    try:
+        path.stat()
+    except OSError as error:
+        missing = isinstance(error, FileNotFoundError)
+        reason = "does not exist" if missing else f"cannot be read: {error.strerror}"
+        raise UsageError(f"dataset.{name}={value} {reason}.") from None
+    if path.is_dir() and not any(entries(path)):
+        raise UsageError(f"dataset.{name}={value} is an empty folder.")

@@ -1,0 +1,105 @@
+"""Which examples are held out, and which class has which number."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from twinstep.data.draws import key, random_bits
+from twinstep.data.images.decoding import is_image
+from twinstep.data.images.source import Split
+from twinstep.data.tree import composed, entries
+from twinstep.errors import UsageError, listing, suggest
+
+UNLABELLED = ("unlabelled",)
+MAX_CLASSES = 1_000_000
+_ROLES = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation"),
+    "test": ("test", "testing", "t10k"),
+}
+
+
+def words(name: str) -> list[str]:
+    return re.findall(r"t10k|[a-z]+", name.lower())
+
+
+def role_of(name: str) -> str | None:
+    """The split that a name such as `val-0003.tar` or `x_train` speaks of."""
+    return next((role for role, names in _ROLES.items() if set(names) & set(words(name))), None)
+
+
+def split_folders(root: Path) -> tuple[Path, Path | None]:
+    """Where the training and the held-out examples are."""
+    train, val = _folder_for("train", root), _folder_for("val", root)
+    if not train:
+        if val:
+            raise UsageError(f"{root} has the folder {val.name}, but no folder train beside it.")
+        return root, None
+    if not val and any(is_image(entry.name) for entry in entries(train)):
+        beside = (entry.name for entry in entries(root) if entry.is_dir())
+        if not all(map(role_of, beside)):
+            return root, None  # a class of trains, beside buses and boats
+    return train, val
+
+
+def _folder_for(role: str, root: Path) -> Path | None:
+    # Listing the root would take long where it holds a million pictures.
+    spellings = (case(name) for name in _ROLES[role] for case in (str, str.title, str.upper))
+    found = {path.stat().st_ino: path for name in spellings if (path := root / name).is_dir()}
+    if len(found) > 1:
+        names = listing(path.name for path in found.values())
+        raise UsageError(f"{root} has several folders for one split: {names}. Keep one.")
+    return next(iter(found.values()), None)
+
+
+def hold_out(whole: Split, fraction: float, seed: int) -> tuple[Split, Split | None]:
+    """Takes that share of each class, but never the last example of one."""
+    size = len(whole.store)
+    labels = np.zeros(size, np.int32) if whole.labels is None else whole.labels
+    counts = np.bincount(labels)
+    wanted = np.ceil(np.round(counts * fraction, 6)).astype(int)
+    if not (taken := np.minimum(wanted, np.maximum(counts - 1, 0))).any():
+        return whole, None
+    lots = random_bits(np.array([key("held out", seed)], np.uint64), np.arange(size))
+    lots = labels.astype(np.uint64) << np.uint64(44) | lots >> np.uint64(20)
+    first_kept = np.sort(lots)[np.minimum(np.cumsum(counts) - counts + taken, size - 1)]
+    held = lots < first_kept[labels]
+    train, val = (replace(whole, rows=np.flatnonzero(x).astype(np.int32)) for x in (~held, held))
+    return train, val
+
+
+def numbered(names: Iterable[str], classes: Sequence[str], where: object) -> np.ndarray:
+    numbers = {composed(name): number for number, name in enumerate(classes)}
+    try:
+        return np.array([numbers[composed(name)] for name in names], np.int32)
+    except KeyError as error:
+        raise UsageError(
+            f"{where} has the unknown class {error}. {suggest(error.args[0], classes)} "
+            "Classes are those of the training data, unless dataset.classes=[…] lists them."
+        ) from None
+
+
+def class_names(labels: Sequence[np.ndarray], given: Sequence[str]) -> Sequence[str]:
+    """For the label columns of all splits, of which the first trains."""
+    if given:
+        return given
+    if labels[0].dtype.kind in "US":
+        return sorted({composed(name) for name in np.unique(labels[0]).astype(str).tolist()})
+    highest = max(np.nan_to_num(each).max(initial=0) for each in labels)
+    return [str(number) for number in range(int(min(highest + 1, MAX_CLASSES)))]
+
+
+def label_numbers(labels: np.ndarray, classes: Sequence[str], where: object) -> np.ndarray:
+    if labels.dtype.kind in "US":
+        names, inverse = np.unique(labels, return_inverse=True)
+        return numbered(names.astype(str).tolist(), classes, where)[inverse]
+    if not (known := np.isin(labels, np.arange(len(classes)))).all():
+        row = int(known.argmin())
+        raise UsageError(
+            f"{where} has the unknown class {labels[row]} in row {row}. "
+            f"Labels must be names, or whole numbers from 0 to {len(classes) - 1}."
+        )
+    return labels.astype(np.int32)

@@ -1,0 +1,163 @@
+"""Columns of text from CSV, TSV and JSON Lines, as programs and spreadsheets save them."""
+
+import codecs
+import csv
+import itertools
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from twinstep import terminal
+from twinstep.errors import UsageError, listing
+
+SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
+_WESTERN = "cp1252"
+_DELIMITERS = ",\t;|"
+_ROWS_ABOVE_HEADER = 30
+
+Row = tuple[int, list[Any]]
+"""The number of its first line, and its values."""
+
+
+@dataclass(frozen=True)
+class Column:
+    key: str
+    """The setting that names it."""
+    names: Sequence[str]
+    """What it may be called, best first. Case, spaces and punctuation make no difference."""
+
+    def find(self, header: Sequence[str]) -> int | None:
+        plain = [_plain(name) for name in header]
+        return next((plain.index(n) for n in map(_plain, self.names) if n in plain), None)
+
+    def absent(self, where: object, header: Sequence[str]) -> UsageError:
+        return UsageError(
+            f"{where} has no column {' or '.join(self.names[:3])}, only: "
+            f"{listing(name[:40] for name in header if name) or 'none'}. Name it with {self.key}=…"
+        )
+
+
+def column(key: str, given: str | None, usual: Sequence[str]) -> Column:
+    return Column(key, [given] if given else usual)
+
+
+def encoding_of(file: IO[bytes]) -> str:
+    """UTF-16 by its mark, else UTF-8 if it is valid, else what Windows writes in the West."""
+    if (start := file.read(2)) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        return "utf-16"
+    chunks = itertools.chain([start], iter(lambda: file.read(2**20), b""))
+    try:
+        for _ in codecs.iterdecode(chunks, "utf-8"):
+            pass
+    except UnicodeDecodeError:
+        return _WESTERN
+    return "utf-8-sig"
+
+
+def read_table(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
+    """Empty rows are left out."""
+    try:
+        with path.open("rb") as raw:
+            if raw.peek(4).startswith((b"PK\x03\x04", b"PAR1", b"\x1f\x8b", b"\xd0\xcf\x11\xe0")):
+                raise UsageError(f"{path} is not text. Save it as CSV, TSV or JSON Lines.")
+            if (encoding := encoding_of(raw)) == _WESTERN:
+                terminal.warn(f"{path} is not UTF-8, so it is read as Windows-1252.")
+        with path.open(encoding=encoding) as file:
+            is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
+            yield from (_json_rows if is_json else _delimited_rows)(path, file, columns)
+    except UnicodeError:
+        raise UsageError(f"{path} is in no known encoding. Save it as UTF-8.") from None
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).casefold()
+
+
+def _json_rows(path: Path, file: IO[str], columns: Sequence[Column]) -> Iterator[Row]:
+    places: dict[tuple[str, ...], list[int | None]] = {}
+    for line, text in enumerate(file, 1):
+        if not (text := text.lstrip("\ufeff").strip()):
+            continue
+        try:
+            record = json.loads(text)
+        except (ValueError, RecursionError):
+            record = None
+        if not isinstance(record, Mapping):
+            raise UsageError(f"{path}, line {line}, is not one whole JSON object: {text[:60]}")
+        if (header := tuple(record)) not in places:
+            found = [column.find(header) for column in columns]
+            if None in found and not places:
+                raise columns[found.index(None)].absent(f"{path}, line {line},", header)
+            places[header] = found
+        yield line, [None if at is None else record[header[at]] for at in places[header]]
+
+
+def _delimited_rows(path: Path, file: IO[str], columns: Sequence[Column]) -> Iterator[Row]:
+    delimiter, header_line, header = _header(path, file, columns)
+    places = [column.find(header) or 0 for column in columns]
+    width = max(at for at, name in enumerate(header, 1) if name)
+    # Many programs write tabs without quoting anything, so a quote there may be just a quote.
+    quoted = delimiter != "\t" or _is_quoted(path, file, header_line)
+    for line, cells in _cells(path, file, delimiter, header_line, quoted):
+        if not any(cells) or cells[:width] == header[:width]:
+            continue
+        if any(cells[len(header) :]):
+            raise UsageError(
+                f"{path}, line {line}, has {len(cells)} cells under a header of {len(header)}. "
+                f'Put a text that holds {delimiter!r} in "quotes".'
+            )
+        yield line, [cells[at] if at < len(cells) else "" for at in places]
+
+
+def _header(path: Path, file: IO[str], columns: Sequence[Column]) -> tuple[str, int, list[str]]:
+    """The delimiter and the first line that has all columns."""
+    tries = [
+        (delimiter, line, [cell.strip() for cell in next(csv.reader([text], delimiter=delimiter))])
+        for line, text in enumerate((file.readline(2**16) for _ in range(_ROWS_ABOVE_HEADER)), 1)
+        for delimiter in _DELIMITERS
+    ]
+
+    def likeness(header: list[str]) -> tuple[int, int]:
+        found = sum(column.find(header) is not None for column in columns)
+        return found, 0 if found == len(columns) else min(2, sum(map(bool, header)))
+
+    delimiter, line, header = max(tries, key=lambda each: likeness(each[2]))
+    for column in columns:
+        if column.find(header) is None:
+            raise column.absent(path, header)
+    return delimiter, line, header
+
+
+def _cells(path: Path, file: IO[str], delimiter: str, skip: int, quoted: bool) -> Iterator[Row]:
+    file.seek(0)
+    reader = csv.reader(
+        itertools.islice(file, skip, None),
+        delimiter=delimiter,
+        quotechar='"' if quoted else None,
+        skipinitialspace=True,
+        strict=True,
+    )
+    line = skip + 1
+    try:
+        for cells in reader:
+            yield line, [cell.strip() for cell in cells]
+            line = skip + reader.line_num + 1
+    except csv.Error as error:
+        raise UsageError(
+            f'{path}, line {line}, cannot be read ({error}). Close each "quote", and double one '
+            "inside a quoted text."
+        ) from None
+
+
+def _is_quoted(path: Path, file: IO[str], skip: int) -> bool:
+    """Whether reading quotes as quotes works, and joins no rows into one cell."""
+    try:
+        cells = (cell for _, row in _cells(path, file, "\t", skip, quoted=True) for cell in row)
+        return not any("\t" in cell.partition("\n")[2] for cell in cells)
+    except UsageError:
+        return False

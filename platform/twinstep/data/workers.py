@@ -1,0 +1,151 @@
+"""Processes that compute batches on request.
+
+Grain's own workers each import JAX, and leave their shared memory behind when a job is killed.
+These talk over sockets, so nothing of them outlives the rank.
+"""
+
+import contextlib
+import os
+import pickle
+import queue
+import socket
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import cloudpickle
+import numpy as np
+
+from twinstep.data.dataset import Batch
+from twinstep.errors import RunError, UsageError
+from twinstep.launch.signals import die_with_parent, signals_held
+
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[3:]; "
+    "from twinstep.data.workers import serve; serve(*map(int, sys.argv[1:3]))"
+)
+
+
+class Batches(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, number: int, /) -> Batch: ...
+
+
+@contextlib.contextmanager
+def in_workers(batches: Batches, count: int) -> Iterator[Batches]:
+    """The same batches, of which `count` threads can have one computed at a time."""
+    try:
+        pickled = cloudpickle.dumps(batches)
+    except Exception as error:
+        raise UsageError(
+            f"dataset.workers={count} needs a dataset and a model definition that can be pickled "
+            f"({error}). Open files when they are first read, or use dataset.workers=0."
+        ) from None
+    with contextlib.ExitStack() as stack:
+        idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+        for _ in range(count):
+            idle.put(stack.enter_context(contextlib.closing(_Worker(pickled))))
+        yield _Remote(len(batches), idle)
+
+
+class _Worker:
+    def __init__(self, pickled: bytes) -> None:
+        self._unsent, self._busy = pickled, threading.Lock()
+        self._socket, theirs = socket.socketpair()
+        arguments = [str(theirs.fileno()), str(os.getpid()), *sys.path]
+        # SLURM and the terminal signal every process, but the rank needs these until it saves.
+        with theirs, signals_held():
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOT, *arguments],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+            )
+
+    def compute(self, number: int) -> Batch:
+        try:
+            with self._busy:
+                if self._unsent:
+                    _send(self._socket, self._unsent)
+                    self._unsent = b""
+                _send(self._socket, number)
+                answer: Batch | Exception = _receive(self._socket)
+        except (EOFError, OSError):
+            raise RunError(
+                f"A loader worker ended with status {self._process.wait()}. See the rank's log. "
+                "If the system was out of memory, lower dataset.workers."
+            ) from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        with self._busy:
+            self._socket.close()
+
+
+@dataclass(frozen=True)
+class _Remote:
+    length: int
+    idle: queue.SimpleQueue[_Worker]
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, number: int) -> Batch:
+        worker = self.idle.get()
+        try:
+            return worker.compute(number)
+        finally:
+            self.idle.put(worker)
+
+
+def serve(descriptor: int, rank_pid: int) -> None:
+    die_with_parent(rank_pid)
+    with socket.socket(fileno=descriptor) as rank, contextlib.suppress(EOFError, ConnectionError):
+        batches = pickle.loads(_receive(rank))
+        while True:
+            _send(rank, _answer(batches, _receive(rank)))
+
+
+def _answer(batches: Batches, number: int) -> Batch | Exception:
+    try:
+        return batches[number]
+    except (UsageError, RunError) as error:
+        return error
+    except Exception as error:  # not every exception survives pickling, and no traceback does
+        failure = RuntimeError(f"{type(error).__name__} in a loader worker: {error}")
+        failure.add_note(traceback.format_exc())
+        return failure
+
+
+def _send(to: socket.socket, value: object) -> None:
+    """Arrays go beside the pickle, so that neither side copies them."""
+    arrays: list[pickle.PickleBuffer] = []
+    pickled = pickle.dumps(value, protocol=5, buffer_callback=arrays.append)
+    pieces = [memoryview(pickled), *(array.raw() for array in arrays)]
+    to.sendall(np.array([len(pieces), *map(len, pieces)], np.int64).data)
+    for piece in pieces:
+        to.sendall(piece)
+
+
+def _receive(sender: socket.socket) -> Any:
+    (count,) = _read(sender, 8).view(np.int64)
+    pickled, *arrays = (_read(sender, size) for size in _read(sender, 8 * count).view(np.int64))
+    return pickle.loads(pickled.data, buffers=arrays)
+
+
+def _read(sender: socket.socket, size: int) -> np.ndarray:
+    content, filled = np.empty(size, np.uint8), 0
+    while filled < size:
+        # In one call, since each return would wait for the GIL, which the training step holds.
+        if not (got := sender.recv_into(content[filled:].data, 0, socket.MSG_WAITALL)):
+            raise EOFError
+        filled += got
+    return content
