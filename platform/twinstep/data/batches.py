@@ -55,7 +55,7 @@ class TrainBatches:
     def __getitem__(self, step: int) -> Batch:
         size, rows = self.share.batch_size, self.share.rows
         epoch, number = divmod(step, steps_per_epoch(self.source, size))
-        order = getattr(self.source, "order", shuffled)
+        order = getattr(self.source, "epoch_order", shuffled)
         indices = order(number * size + rows, len(self.source), self.seed, "order", epoch)
         draws = Draws(self.seed, "train", step, step * size + rows)
         return _weighted(self.prepare(self.source.read(indices, draws), draws), rows >= 0)

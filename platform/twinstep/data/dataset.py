@@ -20,8 +20,8 @@ Facts = Mapping[str, Any]
 class Source(Protocol):
     """One split. It is pickled for loader workers.
 
-    One that is slow to read at random may have an attribute `order`, which training then calls in
-    the place of `twinstep.data.order.shuffled`.
+    One that is slow to read at random may have a method `epoch_order`, which training then calls
+    in the place of `twinstep.data.order.shuffled`.
     """
 
     def __len__(self) -> int: ...

@@ -97,7 +97,7 @@ def indexed(
         return index
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with _locked(folder):
+        with locked(folder):
             if index := _current(folder):
                 return index
             journal = folder / "journal"
@@ -166,9 +166,13 @@ def _publish(
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
+    """Waits until no other process builds in `folder`."""
     with (folder / "lock").open("a") as file:
         # On a file system without locks, ranks merely do the same work twice.
         with contextlib.suppress(OSError):
             fcntl.flock(file, fcntl.LOCK_EX)
         yield
+
+
+_locked = locked

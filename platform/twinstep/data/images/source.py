@@ -65,7 +65,7 @@ class ImageSource:
     def __len__(self) -> int:
         return len(self.split.store if self.split.rows is None else self.split.rows)
 
-    def order(self, positions: np.ndarray, size: int, *seed: object) -> np.ndarray:
+    def epoch_order(self, positions: np.ndarray, size: int, *seed: object) -> np.ndarray:
         shuffle = shuffled_locally if self.split.store.reads_best_in_order else shuffled
         return shuffle(positions, size, *seed)
 

@@ -1,0 +1,63 @@
+"""How the time and memory of indexing grow with the number of files.
+
+python tests/benchmarks/indexing.py [--files 100000 1000000] [--scratch FOLDER]
+
+Each start is a process of its own. Python's start-up and imports are not counted.
+"""
+
+import argparse
+import multiprocessing
+import os
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from PIL import Image
+
+from twinstep import terminal
+from twinstep.data.images.folder import ImageFolder
+
+FILES_IN_A_CLASS = 1000
+
+
+def fill(root, files):
+    """With hard links, which take no space."""
+    for number in range(files // FILES_IN_A_CLASS):
+        folder = root / f"n{number:08}"
+        folder.mkdir(parents=True)
+        Image.new("RGB", (8, 8)).save(first := folder / f"{folder.name}_0.JPEG")
+        for each in range(1, FILES_IN_A_CLASS):
+            os.link(first, folder / f"{folder.name}_{each}.JPEG")
+
+
+def peak_megabytes():
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status["VmHWM"].split()[0]) / 1000
+
+
+def start(scratch):
+    dataset = ImageFolder(root=str(scratch / "pictures"), cache=str(scratch / "cache"))
+    memory, began = peak_megabytes(), time.perf_counter()
+    dataset.open()
+    return time.perf_counter() - began, peak_megabytes() - memory
+
+
+def measure(files, where):
+    spawning = multiprocessing.get_context("spawn")
+    with (
+        tempfile.TemporaryDirectory(dir=where) as scratch,
+        ProcessPoolExecutor(1, spawning, max_tasks_per_child=1) as pool,
+    ):
+        fill(Path(scratch, "pictures"), files)
+        (first, memory), (second, _) = pool.map(start, [Path(scratch)] * 2)
+    return files, f"{first:.2f}", f"{memory:.0f}", f"{second:.3f}", f"{second / first:.3f}"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--files", type=int, nargs="+", default=[100_000, 1_000_000])
+    parser.add_argument("--scratch", help="a folder on the file system to measure")
+    flags = parser.parse_args()
+    header = "files", "first start, s", "added memory, MB", "second start, s", "second / first"
+    terminal.table(header, [measure(files, flags.scratch) for files in flags.files])
