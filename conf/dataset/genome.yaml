@@ -1,0 +1,3 @@
+_target_: twinstep_zoo.splice.Genome
+fasta: ???
+annotation: ???

@@ -1,0 +1,2 @@
+_target_: twinstep_zoo.splice.Hdf5Windows
+file: ???

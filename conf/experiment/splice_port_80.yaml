@@ -1,0 +1,15 @@
+# @package _global_
+# The JAX port's CNN, with 80 bases of context: 92,355 parameters.
+#   python -m platform +experiment=splice_port_80 dataset.fasta=HG19 dataset.annotation=TABLE
+# Not run at this size.
+defaults:
+  - override /model: splice_cnn
+  - override /dataset: genome_human
+  - override /schedule: staircase
+
+seed: 42
+model: {variant: port}
+schedule: {batch_size: 96}
+optimizer: {lr: 1e-3, weight_decay: 0.1, clip: 1.0, no_decay: ["*.bias"]}
+eval: {every: 1epoch}
+checkpoint: {every: 2epochs, keep_last: null}

@@ -1,0 +1,18 @@
+# @package _global_
+# The JAX port's transformer, with one block: 498,627 parameters.
+#   python -m platform +experiment=splice_transformer dataset.fasta=HG19 dataset.annotation=TABLE
+# Not run at this size.
+defaults:
+  - override /model: splice_transformer
+  - override /dataset: genome_human
+  - override /schedule: staircase
+
+seed: 42
+schedule: {batch_size: 96}
+optimizer:
+  lr: 1e-3
+  weight_decay: 0.1
+  clip: 1.0
+  no_decay: ["*.bias", pos_embedding, ln, "blocks.*.ln1", "blocks.*.ln2"]
+eval: {every: 1epoch}
+checkpoint: {every: 2epochs, keep_last: null}

@@ -1,0 +1,2 @@
+_target_: twinstep_zoo.splice.SpliceTransformer
+context: 2000

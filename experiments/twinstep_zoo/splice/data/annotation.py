@@ -1,0 +1,51 @@
+"""Reads genes from an annotation, whose format is told by its content."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from twinstep import UsageError
+from twinstep_zoo.splice.data import gff, table
+from twinstep_zoo.splice.data.genes import Gene
+from twinstep_zoo.splice.data.rows import Row
+from twinstep_zoo.splice.data.text import open_text
+
+
+def read_genes(path: Path) -> tuple[list[Gene], list[str]]:
+    """The genes, and a sentence on each kind of row that was left out."""
+    rows = _rows(path)
+    if (first := next(rows, None)) and not any(cell.isdecimal() for cell in first.cells):
+        first = next(rows, None)  # the one before named the columns
+    if first is None:
+        raise UsageError(f"{path} holds no annotation.")
+    rows = itertools.chain([first], rows)
+    if first.has_strand(gff.STRAND):
+        return gff.genes(rows)
+    if first.has_strand(table.TRAINING_STRAND):
+        return [table.training_gene(row) for row in rows], []
+    if first.has_strand(table.PACKAGE_STRAND):
+        return [table.package_gene(row) for row in rows], []
+    raise first.error(
+        "this is not GTF, GFF3 or a SpliceAI table, whose tab-separated columns have the strand "
+        f"in seventh, fourth or third place. It starts with {' '.join(first.cells)[:60]!r}."
+    )
+
+
+def _rows(path: Path) -> Iterator[Row]:
+    with open_text(path) as file:
+        for number, line in enumerate(file, 1):
+            line = line.strip()
+            if line.startswith((">", "##FASTA")):
+                return
+            if line and not re.match(r'"?#|(track|browser) ', line):
+                yield Row(path, number, [cell.strip() for cell in _cells(line)])
+
+
+def _cells(line: str) -> list[str]:
+    if "\t" not in line:
+        return line.split(maxsplit=8)
+    if line.startswith('"') or '\t"' in line:
+        return next(csv.reader([line], delimiter="\t"))  # as a spreadsheet quotes
+    return line.split("\t")

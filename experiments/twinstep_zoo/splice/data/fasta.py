@@ -1,0 +1,108 @@
+"""FASTA, unpacked to one byte a base on disk so that any stretch can be read.
+
+The usual libraries hold a whole chromosome in memory, or need an index beside the file and cannot
+read plain gzip.
+"""
+
+import hashlib
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from twinstep import UsageError
+from twinstep_zoo.splice.data.text import open_text
+
+LETTERS = "NACGT"
+"""By code."""
+_COMPLEMENTS = np.array([0, 4, 3, 2, 1], np.uint8)
+_KNOWN = dict.fromkeys("NRYSWKMBDHVX", 0) | {"A": 1, "C": 2, "G": 3, "T": 4, "U": 4}
+_INVALID = 255
+_CODES = bytes(_KNOWN.get(chr(byte).upper(), _INVALID) for byte in range(256))
+_BLOCK = 1 << 16
+
+
+@dataclass(frozen=True)
+class Bases:
+    """A stretch of an unpacked file, on either strand."""
+
+    file: Path
+    offset: int
+    length: int
+    reverse: bool = False
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Codes from the stretch's own 5′ end. Whatever lies outside it is N."""
+        if self.reverse:
+            start, stop = self.length - stop, self.length - start
+        codes = np.zeros(stop - start, np.uint8)
+        first, last = max(start, 0), min(stop, self.length)
+        if first < last:
+            found = np.fromfile(self.file, np.uint8, last - first, offset=self.offset + first)
+            codes[first - start : last - start] = found
+        return _COMPLEMENTS[codes[::-1]] if self.reverse else codes
+
+
+@dataclass(frozen=True)
+class Record:
+    offset: int
+    length: int
+    digest: str
+
+
+def unpack(fasta: Path, target: Path) -> dict[str, Record]:
+    """Writes the codes of all sequences to `target`, and says where each lies."""
+    records = {}
+    with target.open("wb") as file:
+        for name, blocks in itertools.groupby(_blocks(fasta), key=lambda each: each[0]):
+            offset, digest = file.tell(), hashlib.sha256()
+            for _, text in blocks:
+                letters = "".join(text.split())
+                codes = letters.encode("ascii", "replace").translate(_CODES)
+                if (bad := codes.find(_INVALID)) >= 0:
+                    raise UsageError(
+                        f"{fasta}: base {file.tell() - offset + bad + 1:,} of {name} is "
+                        f"{letters[bad]!r}, which is no nucleotide. Use unaligned DNA or RNA."
+                    )
+                file.write(codes)
+                digest.update(codes)
+            records[name] = Record(offset, file.tell() - offset, digest.hexdigest())
+    if not any(record.length for record in records.values()):
+        raise UsageError(f"{fasta} holds no sequence.")
+    return records
+
+
+def _blocks(fasta: Path) -> Iterator[tuple[str, str]]:
+    """Pieces of bounded size with their sequence's name, even if a chromosome is one line."""
+    name, seen, lines, size = "", set(), [], 0
+    with open_text(fasta) as file:
+        line = file.readline(_BLOCK)
+        if line.startswith("##gff-version"):
+            line = next((each for each in file if each.startswith(">")), "")
+        while line:
+            line = line.lstrip()
+            if line.startswith((">", ";", "#")) and not line.endswith("\n"):
+                line += file.readline()
+            if line.startswith(">"):
+                if name:
+                    yield name, "".join(lines)
+                name, lines, size = re.split(r"\s", line[1:].strip())[0], [], 0
+                if not name or name in seen:
+                    fault = f"two sequences named {name}" if name else "a sequence without a name"
+                    raise UsageError(f"{fasta} has {fault}. Give each its own name after '>'.")
+                seen.add(name)
+            elif line and not line.startswith((";", "#")):
+                if not name:
+                    raise UsageError(
+                        f"{fasta} is not FASTA: it starts with {line[:30]!r}, not with '>NAME'."
+                    )
+                lines.append(line)
+                if (size := size + len(line)) >= _BLOCK:
+                    yield name, "".join(lines)
+                    lines, size = [], 0
+            line = file.readline(_BLOCK)
+    if name:
+        yield name, "".join(lines)

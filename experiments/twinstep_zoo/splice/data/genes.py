@@ -1,0 +1,56 @@
+"""A gene, and the windows that are cut from it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from twinstep_zoo.splice.data.fasta import Bases, Record
+
+SITES = {"acceptor": 1, "donor": 2}
+"""The classes beside 0, which is neither."""
+
+
+@dataclass(frozen=True, slots=True)
+class Gene:
+    """Coordinates are 1-based, inclusive and on the forward strand."""
+
+    name: str
+    sequence: str
+    strand: str
+    start: int
+    end: int
+    introns: tuple[tuple[int, int], ...]
+    """The last exonic base before each intron, and the first one after it."""
+    paralog: bool = False
+
+    @property
+    def length(self) -> int:
+        return self.end - self.start + 1
+
+    def bases(self, file: Path, record: Record) -> Bases:
+        return Bases(file, record.offset + self.start - 1, self.length, self.strand == "-")
+
+    def sites(self) -> dict[str, np.ndarray]:
+        """Distinct positions from the gene's 5′ end."""
+        left, right = np.array(self.introns, np.int64).reshape(-1, 2).T
+        if self.strand == "+":
+            found = {"donor": left - self.start, "acceptor": right - self.start}
+        else:
+            found = {"donor": self.end - right, "acceptor": self.end - left}
+        return {kind: np.unique(at[(at >= 0) & (at < self.length)]) for kind, at in found.items()}
+
+    def labels(self, start: int, stop: int) -> np.ndarray:
+        """One-hot rows. Those past the end, and all of a gene without introns, are zero."""
+        rows = np.zeros((stop - start, 3), np.int8)
+        rows[: self.length - start, 0] = bool(self.introns)
+        # Acceptors come last, so that an exon of one base is labelled as in the paper's code.
+        for kind, at in self.sites().items():
+            rows[at[(at >= start) & (at < stop)] - start] = np.eye(3)[SITES[kind]]
+        return rows
+
+
+def window(bases: Bases, number: int, length: int, context: int) -> np.ndarray:
+    """One-hot rows for `length` positions, with half of `context` on each side."""
+    codes = bases.read(number * length - context // 2, (number + 1) * length + context // 2)
+    return np.eye(5, dtype=np.int8)[:, 1:][codes]

@@ -1,0 +1,85 @@
+"""A genome and its annotation, checked against each other and stored for random access."""
+
+import functools
+import hashlib
+import secrets
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+from twinstep import UsageError
+from twinstep.data.index import Builder, Built, cache_folder, indexed
+from twinstep.runs.files import sync
+from twinstep_zoo.splice.data.annotation import read_genes
+from twinstep_zoo.splice.data.fasta import Record, unpack
+from twinstep_zoo.splice.data.fit import canonical_share, placed
+from twinstep_zoo.splice.data.genes import Gene
+
+_VERSION = 1
+"""Raise this when the same files would be prepared differently."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    file: Path
+    records: dict[str, Record]
+    genes: list[Gene]
+    """In the genome's order."""
+    canonical: float
+    left_out: list[str]
+
+    def digest(self, genes: list[Gene]) -> str:
+        """Of what windows are made from, and not of names."""
+        digest = hashlib.sha256()
+        for gene in genes:
+            bases = self.records[gene.sequence].digest
+            digest.update(repr((bases, gene.strand, gene.start, gene.end, gene.introns)).encode())
+        return digest.hexdigest()
+
+
+def prepared(fasta: Path, annotation: Path, min_canonical: float, cache: str | None) -> Prepared:
+    store = cache_folder(cache) / "genomes"
+    build = functools.partial(_build, fasta, annotation, min_canonical, store)
+    notes = indexed(cache, annotation, build, fasta, min_canonical, store, _VERSION).notes
+    records = {name: Record(*fields) for name, fields in notes["records"].items()}
+    genes = [
+        Gene(name, sequence, strand, start, end, tuple(map(tuple, introns)), paralog)
+        for name, sequence, strand, start, end, introns, paralog in notes["genes"]
+    ]
+    return Prepared(store / notes["file"], records, genes, notes["canonical"], notes["left_out"])
+
+
+def _build(fasta: Path, annotation: Path, least: float, store: Path, builder: Builder) -> Built:
+    builder.watch(fasta)
+    builder.watch(annotation)
+    genes, unread = read_genes(annotation)
+    store.mkdir(exist_ok=True)
+    partial = store / f".{secrets.token_hex(4)}"
+    try:
+        records = unpack(fasta, partial)
+        try:
+            genes, unplaced = placed(genes, records)
+            share = canonical_share(genes, partial, records, least)
+        except UsageError as error:
+            reasons = " ".join([str(error), *unread])
+            raise UsageError(f"{annotation} cannot be used with {fasta}. {reasons}") from None
+        builder.watch(file := _keep(partial, records))
+    finally:
+        partial.unlink(missing_ok=True)
+    genes.sort(key=lambda g: (records[g.sequence].offset, g.start, g.end, g.strand, g.introns))
+    return {}, {
+        "file": file.name,
+        "records": {name: astuple(record) for name, record in records.items()},
+        "genes": [astuple(gene) for gene in genes],
+        "canonical": share,
+        "left_out": unread + unplaced,
+    }
+
+
+def _keep(partial: Path, records: dict[str, Record]) -> Path:
+    """Named by content, so that all annotations of one genome share its gigabytes."""
+    content = "".join(record.digest for record in records.values())
+    file = partial.with_name(hashlib.sha256(content.encode()).hexdigest()[:16])
+    if not file.exists() or file.stat().st_size != partial.stat().st_size:
+        sync(partial)
+        partial.replace(file)
+    return file

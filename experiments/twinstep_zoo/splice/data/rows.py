@@ -1,0 +1,55 @@
+"""A line of an annotation, which knows where it stands for the sake of error messages."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from twinstep import UsageError
+
+
+class Row(NamedTuple):
+    path: Path
+    number: int
+    cells: list[str]
+
+    def error(self, message: str) -> UsageError:
+        return UsageError(f"{self.path}, line {self.number}: {message}")
+
+    def cell(self, column: int) -> str:
+        """Editors drop empty cells from the end of a line."""
+        return self.cells[column] if column < len(self.cells) else ""
+
+    def has_strand(self, column: int) -> bool:
+        return self.cell(column) in ("+", "-", ".", "?")
+
+    def strand(self, column: int) -> str:
+        if self.cell(column) not in ("+", "-"):
+            raise self.error(f"column {column + 1} should be + or -, not {self.cell(column)!r}.")
+        return self.cell(column)
+
+    def span(self, column: int, first_base: int = 1) -> tuple[int, int]:
+        """Two columns as a 1-based, inclusive start and end."""
+        start, end = (self._whole(self.cell(each), each) for each in (column, column + 1))
+        if not 1 <= start + 1 - first_base <= end:
+            raise self.error(
+                f"{start} to {end} is no span. Bases count from {first_base}, and the lower "
+                "coordinate comes first on either strand."
+            )
+        return start + 1 - first_base, end
+
+    def pairs(self, column: int) -> list[tuple[int, int]]:
+        """Two columns of comma-separated numbers, side by side."""
+        first, second = (
+            [self._whole(text, each) for text in self.cell(each).replace(",", " ").split()]
+            for each in (column, column + 1)
+        )
+        if len(first) != len(second):
+            raise self.error(
+                f"columns {column + 1} and {column + 2} should list equally many positions, "
+                f"not {len(first)} and {len(second)}."
+            )
+        return list(zip(first, second, strict=True))
+
+    def _whole(self, text: str, column: int) -> int:
+        if not text.isdecimal() or len(text) > 15:
+            raise self.error(f"column {column + 1} should hold a position, not {text!r}.")
+        return int(text)

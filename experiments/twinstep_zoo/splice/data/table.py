@@ -1,0 +1,24 @@
+"""SpliceAI's two tables, which have one transcript in each row."""
+
+import itertools
+
+from twinstep_zoo.splice.data.genes import Gene
+from twinstep_zoo.splice.data.rows import Row
+
+TRAINING_STRAND, PACKAGE_STRAND = 3, 2
+
+
+def training_gene(row: Row) -> Gene:
+    """Name, paralog flag, chromosome, strand, start, end, left boundaries, right boundaries."""
+    if row.cell(1) not in ("0", "1"):
+        raise row.error(f"column 2, the paralog flag, should be 0 or 1, not {row.cell(1)!r}.")
+    strand, introns = row.strand(TRAINING_STRAND), tuple(sorted(row.pairs(6)))
+    return Gene(row.cell(0), row.cell(2), strand, *row.span(4), introns, row.cell(1) == "1")
+
+
+def package_gene(row: Row) -> Gene:
+    """Name, chromosome, strand, start, end, exon starts, exon ends. Starts count from 0."""
+    exons = itertools.pairwise(sorted(row.pairs(5)))
+    introns = tuple((before[1], after[0] + 1) for before, after in exons)
+    strand, span = row.strand(PACKAGE_STRAND), row.span(3, first_base=0)
+    return Gene(row.cell(0), row.cell(1), strand, *span, introns)

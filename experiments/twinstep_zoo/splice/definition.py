@@ -1,0 +1,192 @@
+"""Settings and initial values, which both twins share."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+
+from twinstep import Batch, Definition, Draws, UsageError
+from twinstep.config.types import OPERATIONAL, Count, Fraction, Positive, SettingError
+from twinstep.data.dataset import Facts
+from twinstep.model.definition import Converted, Predictor
+from twinstep.model.initial import lecun_normal
+from twinstep.model.tensors import Lazy
+from twinstep.training.evaluation import Evaluator
+from twinstep_zoo.splice import released
+from twinstep_zoo.splice.metrics import ranking
+from twinstep_zoo.splice.pictures import along_a_gene
+from twinstep_zoo.splice.prediction import Scan
+
+Units = list[tuple[int, int]]
+"""The kernel size and the dilation of each residual unit."""
+
+GROUP = 4
+"""Units between skip connections."""
+LN_EPS = 1e-6
+BN_EPS = {"paper": 1e-3, "port": 1e-5}
+_GROUPS = [(11, 1), (11, 4), (21, 10), (41, 25)]
+
+
+def reach(units: Units) -> int:
+    return sum(2 * dilation * (size - 1) for size, dilation in units)
+
+
+PUBLISHED: dict[int, Units] = {
+    reach(units): units
+    for units in ([each for each in _GROUPS[:n] for _ in range(GROUP)] for n in (1, 2, 3, 4))
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpliceModel(Definition):
+    context: Count
+    """The bases that are seen around a window, half of them on each side."""
+    kernel_sizes: tuple[Positive, ...] = ()
+    """One odd size for each residual unit."""
+    dilations: tuple[Positive, ...] = ()
+    """One dilation for each residual unit."""
+    threshold: Annotated[Fraction, OPERATIONAL] = 0.1
+    """`predict` writes the sites that are at least this probable."""
+    strand: Annotated[Literal["both", "forward", "reverse"], OPERATIONAL] = "both"
+    """The strands that `predict` reads."""
+    site: Annotated[Literal["both", "acceptor", "donor"], OPERATIONAL] = "both"
+    """The sites that `predict` writes."""
+
+    def __post_init__(self) -> None:
+        if self.context % 2:
+            raise SettingError(f"context={self.context} should be even: each side gets half.")
+        if len(self.kernel_sizes) != len(self.dilations):
+            raise SettingError(
+                f"kernel_sizes has {len(self.kernel_sizes)} entries and model.dilations has "
+                f"{len(self.dilations)}. Each unit needs one of both."
+            )
+        if not all(size % 2 for size in self.kernel_sizes):
+            raise SettingError(f"kernel_sizes={list(self.kernel_sizes)} should all be odd.")
+
+    @property
+    def units(self) -> Units:
+        return list(zip(self.kernel_sizes, self.dilations, strict=True))
+
+    def check(self, facts: Facts) -> None:
+        if not {"window", "max_context"} <= facts.keys():
+            raise UsageError("A splice model needs dataset=genome, genome_fly or genome_hdf5.")
+        if self.context > facts["max_context"]:
+            raise UsageError(
+                f"model.context={self.context} exceeds the {facts['max_context']} bases of context "
+                "that the data's windows have. Lower it, or raise dataset.max_context."
+            )
+
+    def prepare(self, batch: Batch, draws: Draws, mode: str) -> Batch:
+        """Drops the context that this model does not use."""
+        given, wanted = batch["sequence"].shape[1], batch["labels"].shape[1] + self.context
+        first = (given - wanted) // 2
+        return batch | {"sequence": batch["sequence"][:, first : first + wanted].copy()}
+
+    def evaluators(self) -> list[Evaluator]:
+        return [ranking, along_a_gene]
+
+    def predict(self, predictor: Predictor, inputs: Sequence[str], output: Path) -> None:
+        Scan(predictor, self.context, self.threshold, self.strand, self.site).run(inputs, output)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpliceCnn(SpliceModel):
+    """Without `kernel_sizes`, the context chooses the published units."""
+
+    variant: Literal["paper", "port"] = "paper"
+    """The port ends each unit with a ReLU, and starts its skip path from the input."""
+    width: Positive = 32
+    """Channels of every convolution."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.kernel_sizes and self.context not in PUBLISHED:
+            raise SettingError(
+                f"context={self.context} is none of {list(PUBLISHED)}. For another, also give "
+                "model.kernel_sizes and model.dilations."
+            )
+        if self.context != reach(self.units):
+            raise SettingError(
+                f"context={self.context} differs from what the units reach. "
+                f"Use model.context={reach(self.units)}."
+            )
+
+    @property
+    def units(self) -> Units:
+        return super().units or PUBLISHED[self.context]
+
+    def flax(self, facts: Facts, rngs: Any) -> Any:
+        from twinstep_zoo.splice.flax_twin import Cnn
+
+        return Cnn(self, rngs)
+
+    def torch(self, facts: Facts) -> Any:
+        from twinstep_zoo.splice.torch_twin import Cnn
+
+        return Cnn(self)
+
+    def initial(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+        if len(shape) == 1 or self.variant == "port":
+            return _usual(name, shape, rng)
+        limit = math.sqrt(6 / ((shape[0] + shape[1]) * shape[2]))  # Glorot's
+        return rng.uniform(-limit, limit, shape)
+
+    @classmethod
+    def convert(cls, file: Path) -> Converted:
+        weights, width, units = released.read(file, GROUP)
+        sizes, dilations = zip(*units, strict=True) if units not in PUBLISHED.values() else ((), ())
+        model = cls(context=reach(units), width=width, kernel_sizes=sizes, dilations=dilations)
+        facts = {"window": released.WINDOW, "max_context": model.context}
+        return Converted(model, facts, {name: Lazy.of(each) for name, each in weights.items()})
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpliceTransformer(SpliceModel):
+    """With `kernel_sizes` it is the hybrid: the port's residual units come first."""
+
+    width: Positive = 64
+    """Channels of every position."""
+    heads: Positive = 2
+    """Attention heads."""
+    blocks: Positive = 1
+    """Post-norm blocks."""
+    perceiver: bool = False
+    """Only the window's own positions ask in the first block, and later blocks see only them."""
+    dropout: Fraction = 0.1
+    """On the embeddings, the attention weights and each MLP's output."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.width % self.heads:
+            raise SettingError(f"heads={self.heads} does not divide model.width={self.width}.")
+
+    def flax(self, facts: Facts, rngs: Any) -> Any:
+        from twinstep_zoo.splice.flax_twin import Transformer
+
+        return Transformer(self, facts["window"], rngs)
+
+    def torch(self, facts: Facts) -> Any:
+        from twinstep_zoo.splice.torch_twin import Transformer
+
+        return Transformer(self, facts["window"])
+
+    def initial(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+        deviations = {
+            "pos_embedding": 1 / math.sqrt(self.width),
+            "token_emb.weight": 0.02,
+            "mlp_in.weight": 0.02,
+            "mlp_out.weight": 0.02 / math.sqrt(2 * self.blocks),
+            "head.weight": 0.02,
+        }
+        if deviation := deviations.get(".".join(name.split(".")[-2:])):
+            return rng.normal(0, deviation, shape)
+        return _usual(name, shape, rng)
+
+
+def _usual(name: str, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    if len(shape) > 1:
+        return lecun_normal(rng, shape)
+    return np.zeros(shape) if name.endswith(".bias") else np.ones(shape)

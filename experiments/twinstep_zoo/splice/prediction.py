@@ -1,0 +1,121 @@
+"""FASTA in, and scored sites out as BED or bedGraph."""
+
+import heapq
+import itertools
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+import numpy as np
+
+from twinstep import UsageError, terminal
+from twinstep.model.definition import Predictor
+from twinstep_zoo.splice.data.fasta import Bases, unpack
+from twinstep_zoo.splice.data.genes import SITES, window
+
+_STRANDS = {"both": "+-", "forward": "+", "reverse": "-"}
+_BASES_PER_CALL = 1 << 16
+
+
+class Site(NamedTuple):
+    position: int
+    """From 0, on the forward strand."""
+    strand: str
+    kind: str
+    probability: float
+    sequence: str
+
+
+@dataclass(frozen=True)
+class Scan:
+    predictor: Predictor
+    context: int
+    threshold: float
+    strand: str
+    site: str
+
+    @property
+    def kinds(self) -> list[str]:
+        return [kind for kind in SITES if self.site in (kind, "both")]
+
+    def run(self, inputs: Sequence[str], output: Path) -> None:
+        writers = {".bed": self._bed, ".bedgraph": self._bedgraph, ".bg": self._bedgraph}
+        if not (write := writers.get(output.suffix.lower())) or output.is_dir():
+            raise UsageError(f"-o {output} should name a file that ends in .bed or .bedGraph.")
+        with tempfile.TemporaryDirectory(prefix="twinstep-") as scratch:
+            sites = self._sites(_unpacked(inputs, Path(scratch)))
+            if not self.predictor.writes:
+                for _ in sites:  # every rank takes part in every call
+                    pass
+                return
+            output.parent.mkdir(parents=True, exist_ok=True)
+            partial = output.with_name(f".{output.name}.{secrets.token_hex(4)}")
+            try:
+                with partial.open("w", encoding="utf-8") as file:
+                    count = write(sites, file)
+                partial.replace(output)
+            finally:
+                partial.unlink(missing_ok=True)
+        terminal.say(
+            f"{count:,} sites with a probability of at least model.threshold={self.threshold:g}: "
+            f"{terminal.pasteable(output)}"
+        )
+
+    def _sites(self, sequences: dict[str, Bases]) -> Iterator[Site]:
+        for name, bases in sequences.items():
+            strands = (replace(bases, reverse=each == "-") for each in _STRANDS[self.strand])
+            yield from heapq.merge(*(self._along(name, each) for each in strands))
+
+    def _along(self, name: str, bases: Bases) -> Iterator[Site]:
+        """One strand's sites. Windows are cut from its 5′ end, but visited in forward order."""
+        length, step = self.predictor.facts["window"], -1 if bases.reverse else 1
+        numbers, rows = range(-(-bases.length // length)), max(1, _BASES_PER_CALL // length)
+        for first in numbers[::rows][::step]:
+            windows = [window(bases, n, length, self.context) for n in numbers[first:][:rows]]
+            found = self.predictor.call("classify", {"sequence": np.stack(windows)})
+            scores = found["probabilities"].reshape(-1, 3)[: bases.length - first * length]
+            scores = scores[::step, [SITES[kind] for kind in self.kinds]]
+            start = bases.length - first * length - len(scores) if bases.reverse else first * length
+            for row, column in np.argwhere(scores >= self.threshold).tolist():
+                strand, kind = "-" if bases.reverse else "+", self.kinds[column]
+                yield Site(start + row, strand, kind, float(scores[row, column]), name)
+
+    def _bed(self, sites: Iterable[Site], file: TextIO) -> int:
+        count = 0
+        for count, site in enumerate(sites, 1):  # noqa: B007
+            score = round(1000 * site.probability)
+            file.write(f"{_place(site)}\t{site.kind}\t{score}\t{site.strand}\n")
+        return count
+
+    def _bedgraph(self, sites: Iterable[Site], file: TextIO) -> int:
+        """The format has one value for a base, so each kind and strand is a track."""
+        count, keys = 0, itertools.product(self.kinds, _STRANDS[self.strand])
+        tracks = {key: tempfile.TemporaryFile("w+", encoding="utf-8") for key in keys}  # noqa: SIM115
+        for count, site in enumerate(sites, 1):  # noqa: B007
+            tracks[site.kind, site.strand].write(f"{_place(site)}\t{site.probability:.6g}\n")
+        for (kind, strand), track in tracks.items():
+            file.write(f'track type=bedGraph name="{kind} {strand}" viewLimits=0:1 autoScale=off\n')
+            with track:
+                track.seek(0)
+                shutil.copyfileobj(track, file)
+        return count
+
+
+def _place(site: Site) -> str:
+    return f"{site.sequence}\t{site.position}\t{site.position + 1}"
+
+
+def _unpacked(inputs: Sequence[str], scratch: Path) -> dict[str, Bases]:
+    """All inputs are read before any is scored, so that a bad one is refused at once."""
+    sequences: dict[str, Bases] = {}
+    for number, path in enumerate(inputs):
+        file = scratch / str(number)
+        for name, record in unpack(Path(path), file).items():
+            if name in sequences:
+                raise UsageError(f"{path}: an earlier input also has a sequence named {name}.")
+            sequences[name] = Bases(file, record.offset, record.length)
+    return sequences

@@ -1,0 +1,150 @@
+"""The splice models in torch. Tensors are (batch, position, channel), except in convolutions."""
+
+import torch
+from einops import einsum, rearrange
+from torch import nn
+from torch.nn import functional as F
+
+from twinstep import Batch, Knobs
+from twinstep_lightning.layers import BatchNorm
+from twinstep_zoo.splice.definition import (
+    BN_EPS,
+    GROUP,
+    LN_EPS,
+    SpliceCnn,
+    SpliceTransformer,
+    Units,
+)
+
+Tensors = dict[str, torch.Tensor]
+
+
+def conv(c_in: int, c_out: int, size: int = 1, dilation: int = 1) -> nn.Conv1d:
+    return nn.Conv1d(c_in, c_out, size, padding=dilation * (size // 2), dilation=dilation)
+
+
+def norm(width: int) -> nn.LayerNorm:
+    return nn.LayerNorm(width, eps=LN_EPS)
+
+
+def crop(x: torch.Tensor, context: int) -> torch.Tensor:
+    return x[:, context // 2 : x.shape[1] - context // 2]
+
+
+class Unit(nn.Module):
+    def __init__(self, width: int, size: int, dilation: int, variant: str) -> None:
+        super().__init__()
+        self.rectifies = variant == "port"
+        self.norm1 = BatchNorm(width, BN_EPS[variant])
+        self.conv1 = conv(width, width, size, dilation)
+        self.norm2 = BatchNorm(width, BN_EPS[variant])
+        self.conv2 = conv(width, width, size, dilation)
+
+    def forward(self, h: torch.Tensor) -> torch.Tensor:
+        branch = self.conv2(F.relu(self.norm2(self.conv1(F.relu(self.norm1(h))))))
+        return h + (F.relu(branch) if self.rectifies else branch)
+
+
+class Trunk(nn.Module):
+    def __init__(self, width: int, units: Units, variant: str) -> None:
+        super().__init__()
+        self.skips_from_input = variant == "port"
+        self.init_conv = conv(4, width)
+        self.init_skip = conv(4 if self.skips_from_input else width, width)
+        self.units = nn.ModuleList([Unit(width, *unit, variant) for unit in units])
+        self.skips = nn.ModuleList([conv(width, width) for _ in units[::GROUP]])
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = x.mT.contiguous()
+        h = self.init_conv(x)
+        total = self.init_skip(x if self.skips_from_input else h)
+        for number, unit in enumerate(self.units):
+            h = unit(h)
+            if (number + 1) % GROUP == 0 or number + 1 == len(self.units):
+                total = total + self.skips[number // GROUP](h)
+        return total.mT
+
+
+class Attention(nn.Module):
+    def __init__(self, settings: SpliceTransformer) -> None:
+        super().__init__()
+        self.heads = settings.heads
+        self.query, self.key, self.value, self.out = (
+            nn.Linear(settings.width, settings.width) for _ in range(4)
+        )
+        self.dropout = nn.Dropout(settings.dropout)
+
+    def forward(self, asking: torch.Tensor, z: torch.Tensor) -> torch.Tensor:
+        q, k, v = (
+            rearrange(each, "b n (h d) -> b h n d", h=self.heads)
+            for each in (self.query(asking), self.key(z), self.value(z))
+        )
+        if self.training and self.dropout.p:
+            # Examples and heads share one draw, which the fused function cannot do.
+            scores = einsum(q * q.shape[-1] ** -0.5, k, "b h i d, b h j d -> b h i j")
+            mixed = (scores.softmax(-1) * self.dropout(scores.new_ones(scores.shape[2:]))) @ v
+        else:
+            mixed = F.scaled_dot_product_attention(q, k, v)
+        return self.out(rearrange(mixed, "b h n d -> b n (h d)"))
+
+
+class Block(nn.Module):
+    def __init__(self, settings: SpliceTransformer, cropped: int) -> None:
+        super().__init__()
+        width, self.cropped = settings.width, cropped
+        self.attention, self.ln1 = Attention(settings), norm(width)
+        self.mlp_in = nn.Linear(width, 4 * width)
+        self.mlp_out = nn.Linear(4 * width, width)
+        self.dropout, self.ln2 = nn.Dropout(settings.dropout), norm(width)
+
+    def forward(self, z: torch.Tensor) -> torch.Tensor:
+        asking = crop(z, self.cropped)
+        z = self.ln1(asking + self.attention(asking, z))
+        return self.ln2(z + self.dropout(self.mlp_out(F.gelu(self.mlp_in(z), approximate="tanh"))))
+
+
+class Classifier(nn.Module):
+    """A batch has one-hot `sequence` (window + context, 4) and `labels` (window, 3)."""
+
+    def logits(self, x: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError
+
+    def forward(self, batch: Batch, knobs: Knobs) -> Tensors:
+        logits = self.logits(batch["sequence"].float())
+        return {"loss": -(batch["labels"] * logits.log_softmax(-1)).sum(-1).mean(-1)}
+
+    def classify(self, batch: Batch, knobs: Knobs) -> Tensors:
+        logits = self.logits(batch["sequence"].float())
+        given = {name: batch[name] for name in ("labels", "order") if name in batch}
+        return {"logits": logits, "probabilities": logits.softmax(-1)} | given
+
+
+class Cnn(Classifier):
+    def __init__(self, settings: SpliceCnn) -> None:
+        super().__init__()
+        self.context = settings.context
+        self.trunk = Trunk(settings.width, settings.units, settings.variant)
+        self.head = conv(settings.width, 3)
+
+    def logits(self, x: torch.Tensor) -> torch.Tensor:
+        return self.head(crop(self.trunk(x), self.context).mT.contiguous()).mT.float()
+
+
+class Transformer(Classifier):
+    def __init__(self, settings: SpliceTransformer, window: int) -> None:
+        super().__init__()
+        width, context, self.window = settings.width, settings.context, window
+        self.trunk = Trunk(width, settings.units, "port") if settings.units else None
+        self.token_emb = nn.Linear(width if settings.units else 4, width)
+        self.pos_embedding = nn.Parameter(torch.zeros(1, window + context, width))
+        self.dropout = nn.Dropout(settings.dropout)
+        crops = [context if settings.perceiver else 0] + [0] * (settings.blocks - 1)
+        self.blocks = nn.ModuleList([Block(settings, cropped) for cropped in crops])
+        self.ln, self.head = norm(width), nn.Linear(width, 3)
+
+    def logits(self, x: torch.Tensor) -> torch.Tensor:
+        x = x if self.trunk is None else self.trunk(x)
+        z = self.dropout(self.token_emb(x) + self.pos_embedding)
+        for block in self.blocks:
+            z = block(z)
+        return self.head(self.ln(crop(z, z.shape[1] - self.window))).float()
