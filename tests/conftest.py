@@ -4,7 +4,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from commands import BACKENDS, Command, train
+from commands import BACKENDS, CHECKOUT, Command, train
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -17,6 +17,9 @@ os.environ |= {
     "WANDB_ERROR_REPORTING": "false",
     "NETRC": os.devnull,
 }
+# Tests share one cache for compiled programs and indexes, and leave the user's alone.
+os.environ["XDG_CACHE_HOME"] = str(CHECKOUT / "build/test-cache")
+os.environ["WANDB_DATA_DIR"] = os.environ["WANDB_CACHE_DIR"] = str(CHECKOUT / "build/test-wandb")
 
 
 @pytest.fixture(params=BACKENDS)

@@ -24,7 +24,7 @@ def load(
     loader = _Loader(twin, layout, stored)
     arrays = loader.model(config.seed)
     fixed = {name: arrays.pop(name) for name in (*sorted(recipe.fixed), *twin.constants)}
-    optimizer = {}
+    optimizer: dict[str, Any] = {}
     for update in recipe.updates.values():
         optimizers.check(update.rule)
         optimizer |= loader.optimizer(
@@ -78,11 +78,11 @@ class _Loader:
                 values = [self._place(slot, name, each, leaf.dtype) for slot, each, leaf in found]
             elif rule.backend:
                 values = jax.tree.leaves(
-                    jax.jit(init, out_shardings=tree.unflatten(shardings))(weight)
+                    jax.jit(init, out_shardings=jax.tree.unflatten(tree, shardings))(weight)
                 )
             else:  # known to start at zero, which saves compiling a program for every shape
                 values = [_zeros(*each) for each in zip(leaves, shardings, strict=True)]
-            states[name] = tree.unflatten(values)
+            states[name] = jax.tree.unflatten(tree, values)
         return states
 
     def average(self, name: str, weight: jax.Array, on_cpu: bool) -> jax.Array:

@@ -73,18 +73,24 @@ class Twin:
         *arguments: Any,
     ) -> tuple[Any, Arrays]:
         """A method's result, and the statistics that it moved. No `frozen` means evaluation."""
-        leaves = [
-            self._generator_state(name, jax.random.fold_in(key, n))
-            if name not in arrays
-            else arrays[name]
-            for n, name in enumerate(self.abstract)
-        ]
-        module = nnx.merge(self._graph, self._tree.unflatten(leaves))
-        self._set_mode(module, frozen)
+        module = self.module(arrays, key, frozen)
         result = getattr(module, method)(*arguments)
         moved = [] if frozen is None else [n for n in self.inventory.statistics if n not in frozen]
         values = self._named(module) if moved else {}
         return result, {name: values[name].astype(arrays[name].dtype) for name in moved}
+
+    def module(
+        self, arrays: Mapping[str, jax.Array], key: jax.Array, frozen: Collection[str] | None
+    ) -> nnx.Module:
+        leaves = [
+            arrays[name]
+            if name in arrays
+            else self._generator_state(name, jax.random.fold_in(key, n))
+            for n, name in enumerate(self.abstract)
+        ]
+        module: nnx.Module = nnx.merge(self._graph, jax.tree.unflatten(self._tree, leaves))
+        self._set_mode(module, frozen)
+        return module
 
     def _named(self, module: nnx.Module) -> Arrays:
         return dict(zip(self.abstract, jax.tree.leaves(nnx.state(module)), strict=True))

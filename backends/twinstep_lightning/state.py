@@ -112,4 +112,4 @@ def _sharded_like(parameter: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
     if not isinstance(parameter, DTensor):
         return shard
     # Not `from_local`, which would move a shard that is held on the CPU to the mesh's device.
-    return DTensor(shard, parameter._spec, requires_grad=False)  # type: ignore[call-arg]
+    return DTensor(shard, parameter._spec, requires_grad=False)

@@ -90,7 +90,7 @@ def blocks(module: nn.Module, listed: bool = False) -> Iterator[nn.Module]:
 
 @contextlib.contextmanager
 def _parameters_on_meta() -> Iterator[None]:
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"))
 
     with register_module_parameter_registration_hook(to_meta):

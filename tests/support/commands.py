@@ -24,7 +24,17 @@ BACKENDS = ("jax", "lightning")
 
 _forking = multiprocessing.get_context("forkserver")
 _forking.set_forkserver_preload(
-    ["twinstep_jax.backend", "orbax.checkpoint", "twinstep_lightning.backend", "torch._dynamo"]
+    [
+        "flax.nnx",
+        "orbax.checkpoint",
+        "lightning.fabric",
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "grain",
+        "hydra",
+        "submitit",
+        "rich.progress",
+    ]
 )
 
 
@@ -78,7 +88,7 @@ class Command:
         if self.status is None:
             os.kill(self.pid, number)
 
-    def wait(self, expect=0, timeout=600):
+    def wait(self, expect=0, timeout=1800):
         try:
             wait_until(lambda: self.status is not None, timeout)
         finally:

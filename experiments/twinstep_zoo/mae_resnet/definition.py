@@ -1,19 +1,28 @@
 """Settings, masks and initial values, which both twins share."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from twinstep import Batch, Definition, Draws, UsageError
-from twinstep.config.types import Fraction, Positive, SettingError
+from twinstep import Batch, Data, Definition, Draws, UsageError
+from twinstep.config.reading import read, slots
+from twinstep.config.types import DataPath, Fraction, Positive, SettingError
 from twinstep.data.dataset import Facts
+from twinstep.model.definition import Converted, Predictor
 from twinstep.model.initial import lecun_normal
+from twinstep.model.tensors import Lazy, Tensors, require_fit
 from twinstep.training.evaluation import Evaluator
 from twinstep_zoo.mae_resnet.pictures import reconstructions
+from twinstep_zoo.mae_resnet.prediction import predict
+from twinstep_zoo.mae_resnet.released import read_release
+from twinstep_zoo.vae.source import STABLE_DIFFUSION_VAE, VaeShape, read_shape, read_weights
 
 EPS = 1e-6
+_RELEASED_SIDE = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +41,12 @@ class MaeResNet(Definition):
     """Each example draws its chance of hiding a cell from this range."""
     eval_mask_ratio: tuple[Fraction, Fraction] | None = None
     """The range in evaluation, if it differs."""
+    input: Literal["pixel", "online_latent", "cached_latent"] = "pixel"
+    """Pixels, or a frozen VAE's samples, made inside the step or once beforehand."""
+    vae: DataPath = STABLE_DIFFUSION_VAE
+    """A diffusers `AutoencoderKL`: `hf://owner/repo[/folder]` or a folder."""
+    latent_scale: float = 0.18215
+    """What the VAE's samples are multiplied by."""
 
     knobs: ClassVar[Mapping[str, float]] = {"lambda_cls": 0.0}
     variants: ClassVar[tuple[str, ...]] = ("nomask",)
@@ -40,6 +55,21 @@ class MaeResNet(Definition):
         for key in ("mask_ratio", "eval_mask_ratio"):
             if (bounds := getattr(self, key)) and bounds[0] > bounds[1]:
                 raise SettingError(f"{key}={list(bounds)} should have its lower bound first.")
+        for key in ("vae", "latent_scale"):
+            if self.input == "pixel" and getattr(self, key) != getattr(MaeResNet, key):
+                raise SettingError(f"{key} has no effect on pixels. Add model.input=online_latent.")
+
+    @functools.cached_property
+    def vae_shape(self) -> VaeShape | None:
+        return None if self.input == "pixel" else read_shape(self.vae)
+
+    @property
+    def fixed(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("vae",) if self.vae_shape else ()
+
+    def fixed_weights(self) -> Tensors:
+        weights = read_weights(self.vae) if self.vae_shape else {}
+        return {f"vae.{name}": each for name, each in weights.items()}
 
     def flax(self, facts: Facts, rngs: Any) -> Any:
         from twinstep_zoo.mae_resnet.flax_twin import MaskedAutoencoder
@@ -54,25 +84,43 @@ class MaeResNet(Definition):
     def check(self, facts: Facts) -> None:
         if not {"image_size", "channels", "num_classes"} <= facts.keys():
             raise UsageError("MAE-ResNet needs a dataset of labelled images.")
-        cell = self.input_patch_size * self.patch_size
-        if any(side % cell for side in facts["image_size"]):
+        if self.vae_shape and facts["channels"] != self.vae_shape.in_channels:
             raise UsageError(
-                f"The images are {facts['image_size']}, but both sides must be multiples of "
-                f"model.input_patch_size × model.patch_size = {cell}."
+                f"The VAE reads {self.vae_shape.in_channels} channels, and the images have "
+                f"{facts['channels']}."
             )
+        if any(side % (cell := self._pixels_per_cell()) for side in facts["image_size"]):
+            raise UsageError(
+                f"The images are {facts['image_size']}, but both sides must be multiples of a mask "
+                f"cell's {cell} pixels. Change dataset.image_size or model.patch_size."
+            )
+
+    def _pixels_per_cell(self) -> int:
+        stride = self.vae_shape.stride if self.vae_shape else 1
+        return stride * self.input_patch_size * self.patch_size
 
     def initial(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
         if len(shape) > 1:
             return lecun_normal(rng, shape)
         return np.zeros(shape) if name.endswith(".bias") else np.ones(shape)
 
+    def prepare_data(self, data: Data, backend: str = "lightning") -> Data:
+        if self.input != "cached_latent":
+            return data
+        from twinstep_zoo.mae_resnet.latent_cache import cached_latents
+
+        return cached_latents(self, data, backend)
+
     def prepare(self, batch: Batch, draws: Draws, mode: str) -> Batch:
-        """Adds `hidden`, a flag for each mask cell."""
+        """Adds `hidden`, a flag for each mask cell, and `noise` for the VAE's sample."""
         ranges = {"train": self.mask_ratio, "eval": self.eval_mask_ratio or self.mask_ratio}
         low, high = ranges.get(mode, (0.0, 0.0))
         ratio = low + (high - low) * draws.uniform("mask ratio", 1, 1)
-        cell = self.input_patch_size * self.patch_size
-        rows, columns = (side // cell for side in batch["image"].shape[1:3])
+        grid = batch["latent" if "latent" in batch else "image"].shape[1:3]
+        if self.vae_shape and "latent" not in batch:
+            grid = [side // self.vae_shape.stride for side in grid]
+            batch = batch | {"noise": draws.normal("noise", *grid, self.vae_shape.latent_channels)}
+        rows, columns = (side // (self.input_patch_size * self.patch_size) for side in grid)
         return batch | {"hidden": draws.uniform("mask", rows, columns) < ratio}
 
     def summarise(self, metrics: dict[str, float], mode: str) -> dict[str, float]:
@@ -81,6 +129,34 @@ class MaeResNet(Definition):
 
     def evaluators(self) -> list[Evaluator]:
         return [reconstructions]
+
+    def predict(self, predictor: Predictor, inputs: Sequence[str], output: Path) -> None:
+        predict(predictor, inputs, output)
+
+    @classmethod
+    def convert(cls, file: Path) -> Converted:
+        settings, weights = read_release(file)
+        channels, latent = settings.get("in_channels", 3), settings.get("in_channels") == 4
+        known = {key: value for key, value in settings.items() if key in slots(cls)}
+        definition = read(
+            cls, known | {"input": "online_latent" if latent else "pixel"}, "model_config"
+        )
+        facts: Facts = {
+            "image_size": [_RELEASED_SIDE] * 2,
+            "channels": 3 if latent else channels,
+            "num_classes": len(weights.get("fc.bias", ())),
+        }
+        tensors = {name: Lazy.of(each) for name, each in weights.items()}
+        require_fit(
+            tensors, definition._shapes(channels, facts["num_classes"]), f"The weights in {file}"
+        )
+        return Converted(definition, facts, tensors)
+
+    def _shapes(self, channels: int, num_classes: int) -> dict[str, tuple[int, ...]]:
+        from twinstep_jax.modules import parameter_shapes
+
+        facts = {"channels": channels, "num_classes": num_classes}
+        return parameter_shapes(functools.partial(replace(self, input="pixel").flax, facts))
 
 
 def groups(channels: int) -> int:

@@ -8,6 +8,7 @@ from flax import nnx
 
 from twinstep import Batch, Knobs
 from twinstep_zoo.mae_resnet.definition import EPS, MaeResNet, groups
+from twinstep_zoo.vae.flax_twin import VaeEncoder
 
 Maps = dict[str, jax.Array]
 
@@ -107,19 +108,25 @@ class Decoder(nnx.Module):
 
 
 class MaskedAutoencoder(nnx.Module):
-    """A batch has `image` (bytes, or floats in [−1, 1]), `hidden` and `label`."""
+    """A batch has `image` (bytes, or floats in [−1, 1]), `hidden` and `label`.
+
+    With a VAE it also has `noise`, or else a ready `latent` in place of both that and the image.
+    """
 
     def __init__(
         self, settings: MaeResNet, channels: int, num_classes: int, rngs: nnx.Rngs
     ) -> None:
         self.fold_size, self.cell_size = settings.input_patch_size, settings.patch_size
+        self.latent_scale = settings.latent_scale
+        self.vae = VaeEncoder(settings.vae_shape, rngs) if settings.vae_shape else None
+        channels = settings.vae_shape.latent_channels if settings.vae_shape else channels
         folded = channels * self.fold_size**2
         self.encoder = Encoder(settings, folded, rngs)
         self.decoder = Decoder(settings.base_channels, folded, rngs)
         self.fc = nnx.Linear(8 * settings.base_channels, num_classes, rngs=rngs)
 
     def __call__(self, batch: Batch, knobs: Knobs) -> Maps:
-        x, mask = self.fold(batch["image"]), self.mask(batch["hidden"])
+        x, mask = self.fold(self.input(batch)), self.mask(batch["hidden"])
         guess, logits = self.autoencode(x * (1 - mask))
         recon_loss = (mask * (guess - x) ** 2).sum((1, 2, 3)) / (mask.sum((1, 2, 3)) + 1e-8)
         cls_loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"])
@@ -137,16 +144,23 @@ class MaskedAutoencoder(nnx.Module):
         return self.decoder(maps).astype(jnp.float32), logits.astype(jnp.float32)
 
     def reconstruct(self, batch: Batch, knobs: Knobs) -> Maps:
-        x, mask = self.fold(batch["image"]), self.mask(batch["hidden"])
+        x, mask = self.fold(self.input(batch)), self.mask(batch["hidden"])
         guess, logits = self.autoencode(x * (1 - mask))
         maps = {"image": x, "mask": jnp.broadcast_to(mask, x.shape), "guess": guess}
         return {name: self.unfold(each) for name, each in maps.items()} | {"logits": logits}
 
+    def classify(self, batch: Batch, knobs: Knobs) -> Maps:
+        pooled = self.encoder(self.fold(self.input(batch)))["layer4"].mean((1, 2))
+        return {"logits": self.fc(pooled), "features": pooled}
+
+    def extract(self, batch: Batch, knobs: Knobs) -> Maps:
+        return self.features(self.input(batch))
+
     def features(
-        self, image: jax.Array, every_block: int = 2, squares: tuple[int, ...] = (2, 4)
+        self, x: jax.Array, every_block: int = 2, squares: tuple[int, ...] = (2, 4)
     ) -> Maps:
-        """(batch, tokens, channels) arrays. Call `eval()` first if the model has dropout."""
-        x = self.fold(image)
+        """(batch, tokens, channels) arrays for what `input` returns. Call `eval()` first."""
+        x = self.fold(x)
         found = {"norm_x": jnp.sqrt(jnp.square(x).mean((1, 2))[:, None] + EPS)}
         for name, each in self.encoder(x, every_block).items():
             found[name] = rearrange(each, "b h w c -> b (h w) c")
@@ -160,8 +174,13 @@ class MaskedAutoencoder(nnx.Module):
                 found[f"{name}_std{suffix}"] = jnp.sqrt(pool.var(2) + EPS)
         return found
 
-    def fold(self, image: jax.Array) -> jax.Array:
-        x = image / 127.5 - 1 if image.dtype == jnp.uint8 else image
+    def input(self, batch: Batch) -> jax.Array:
+        if "latent" in batch:
+            return batch["latent"]
+        x = batch["image"] / 127.5 - 1 if batch["image"].dtype == jnp.uint8 else batch["image"]
+        return x if self.vae is None else self.latent_scale * self.vae(x, batch.get("noise", 0.0))
+
+    def fold(self, x: jax.Array) -> jax.Array:
         return rearrange(x, "b (h i) (w j) c -> b h w (i j c)", i=self.fold_size, j=self.fold_size)
 
     def unfold(self, x: jax.Array) -> jax.Array:

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 
 from twinstep import Batch, Knobs
 from twinstep_zoo.mae_resnet.definition import EPS, MaeResNet, groups
+from twinstep_zoo.vae.torch_twin import VaeEncoder
 
 Maps = dict[str, torch.Tensor]
 
@@ -110,18 +111,24 @@ class Decoder(nn.Module):
 
 
 class MaskedAutoencoder(nn.Module):
-    """A batch has `image` (bytes, or floats in [−1, 1]), `hidden` and `label`."""
+    """A batch has `image` (bytes, or floats in [−1, 1]), `hidden` and `label`.
+
+    With a VAE it also has `noise`, or else a ready `latent` in place of both that and the image.
+    """
 
     def __init__(self, settings: MaeResNet, channels: int, num_classes: int) -> None:
         super().__init__()
         self.fold_size, self.cell_size = settings.input_patch_size, settings.patch_size
+        self.latent_scale = settings.latent_scale
+        self.vae = VaeEncoder(settings.vae_shape) if settings.vae_shape else None
+        channels = settings.vae_shape.latent_channels if settings.vae_shape else channels
         folded = channels * self.fold_size**2
         self.encoder = Encoder(settings, folded)
         self.decoder = Decoder(settings.base_channels, folded)
         self.fc = nn.Linear(8 * settings.base_channels, num_classes)
 
     def forward(self, batch: Batch, knobs: Knobs) -> Maps:
-        x, mask = self.fold(batch["image"]), self.mask(batch["hidden"])
+        x, mask = self.fold(self.input(batch)), self.mask(batch["hidden"])
         guess, logits = self.autoencode(x * (1 - mask))
         recon_loss = (mask * (guess - x) ** 2).sum((1, 2, 3)) / (mask.sum((1, 2, 3)) + 1e-8)
         cls_loss = F.cross_entropy(logits, batch["label"], reduction="none")
@@ -139,16 +146,23 @@ class MaskedAutoencoder(nn.Module):
         return self.decoder(maps).float(), logits.float()
 
     def reconstruct(self, batch: Batch, knobs: Knobs) -> Maps:
-        x, mask = self.fold(batch["image"]), self.mask(batch["hidden"])
+        x, mask = self.fold(self.input(batch)), self.mask(batch["hidden"])
         guess, logits = self.autoencode(x * (1 - mask))
         maps = {"image": x, "mask": mask.expand_as(x), "guess": guess}
         return {name: self.unfold(each) for name, each in maps.items()} | {"logits": logits}
 
+    def classify(self, batch: Batch, knobs: Knobs) -> Maps:
+        pooled = self.encoder(self.fold(self.input(batch)))["layer4"].mean((2, 3))
+        return {"logits": self.fc(pooled), "features": pooled}
+
+    def extract(self, batch: Batch, knobs: Knobs) -> Maps:
+        return self.features(self.input(batch))
+
     def features(
-        self, image: torch.Tensor, every_block: int = 2, squares: tuple[int, ...] = (2, 4)
+        self, x: torch.Tensor, every_block: int = 2, squares: tuple[int, ...] = (2, 4)
     ) -> Maps:
-        """(batch, tokens, channels) arrays. Call `eval()` first if the model has dropout."""
-        x = self.fold(image)
+        """(batch, tokens, channels) arrays for what `input` returns. Call `eval()` first."""
+        x = self.fold(x)
         found = {"norm_x": torch.sqrt(x.square().mean((2, 3))[:, None] + EPS)}
         for name, each in self.encoder(x, every_block).items():
             found[name] = rearrange(each, "b c h w -> b (h w) c")
@@ -162,8 +176,13 @@ class MaskedAutoencoder(nn.Module):
                 found[f"{name}_std{suffix}"] = torch.sqrt(pool.var(2, correction=0) + EPS)
         return found
 
-    def fold(self, image: torch.Tensor) -> torch.Tensor:
-        x = image / 127.5 - 1 if image.dtype == torch.uint8 else image
+    def input(self, batch: Batch) -> torch.Tensor:
+        if "latent" in batch:
+            return batch["latent"]
+        x = batch["image"] / 127.5 - 1 if batch["image"].dtype == torch.uint8 else batch["image"]
+        return x if self.vae is None else self.latent_scale * self.vae(x, batch.get("noise", 0.0))
+
+    def fold(self, x: torch.Tensor) -> torch.Tensor:
         x = rearrange(x, "b (h i) (w j) c -> b (i j c) h w", i=self.fold_size, j=self.fold_size)
         # Permuted views crash the CPU backward pass of torch 2.13.
         return x.clone(memory_format=torch.contiguous_format)

@@ -58,7 +58,12 @@ def check_batches(config: Config) -> None:
     devices, microbatches = config.backend.total_devices, config.backend.microbatches
     among = f"{devices} devices" + (f" × {microbatches} micro-batches" if microbatches > 1 else "")
     _check_divides("schedule.batch_size", config.schedule.batch_size, devices * microbatches, among)
+    check_eval_batches(config)
+
+
+def check_eval_batches(config: Config) -> None:
     if config.eval.batch_size:
+        devices = config.backend.total_devices
         _check_divides("eval.batch_size", config.eval.batch_size, devices, f"{devices} devices")
 
 

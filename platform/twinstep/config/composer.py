@@ -7,11 +7,12 @@ from typing import Any
 
 import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
-from hydra.plugins.config_source import ConfigSource
+from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
@@ -44,7 +45,8 @@ class Composer(ConfigLoaderImpl):
                 sys.path.append(folder)
         super().__init__(search_path)
         for source in self.get_sources():
-            source._get_header_dict = _header_after_any_bom  # type: ignore[method-assign]
+            if source.provider == "user":
+                source.__class__ = _SavedByPeople
 
     @property
     def flags(self) -> list[str]:
@@ -52,9 +54,15 @@ class Composer(ConfigLoaderImpl):
         named = [] if self.config_name == "config" else [f"--config-name={self.config_name}"]
         return [*(f"--config-dir={folder}" for folder in self.folders), *named]
 
-    def config(self, overrides: Sequence[str]) -> Config:
-        composed = self.load_configuration(self.config_name, list(overrides), RunMode.RUN)
+    def config(self, overrides: Sequence[str], base: dict[str, Any] | None = None) -> Config:
+        """`base` is stored data that takes the place of an experiment."""
+        lines = list(overrides)
+        composed = self.load_configuration(self.config_name, lines, RunMode.RUN, base=base)
         return read(Config, {key: resolved(composed, key) for key in _own_keys(composed)})
+
+    def target(self, group: str, option: str) -> str:
+        composed = self.load_configuration(self.config_name, [f"{group}={option}"], RunMode.RUN)
+        return str(composed[group]["_target_"])
 
     def load_configuration(
         self,
@@ -63,6 +71,7 @@ class Composer(ConfigLoaderImpl):
         run_mode: RunMode,
         from_shell: bool = True,
         validate_sweep_overrides: bool = True,
+        base: dict[str, Any] | None = None,
     ) -> DictConfig:
         parsed = [parse(line) for line in overrides]
         choices = [each for each in parsed if self._is_choice(each)]
@@ -75,7 +84,7 @@ class Composer(ConfigLoaderImpl):
             lines = [each.input_line or "" for each in choices]
             composed = super().load_configuration(config_name, lines, run_mode, from_shell, False)
             with open_dict(composed):
-                self._complete(composed, choices, values)
+                self._complete(composed, choices, values, base)
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
             cause = error if str(error) else error.__cause__
             raise UsageError(str(cause).partition("\nConfig search path")[0].strip()) from None
@@ -97,16 +106,25 @@ class Composer(ConfigLoaderImpl):
                 raise UsageError(f"{key}={name} does not exist. {suggest(str(name), options)}")
 
     def _complete(
-        self, composed: DictConfig, choices: list[Override], values: list[Override]
+        self,
+        composed: DictConfig,
+        choices: list[Override],
+        values: list[Override],
+        base: dict[str, Any] | None,
     ) -> None:
         if "experiment" in composed:
             raise UsageError("An experiment's file must begin with the line: # @package _global_")
         if experiment := composed.hydra.runtime.choices.get("experiment"):
             OmegaConf.update(composed, "run.experiment", str(experiment), force_add=True)
         folder = next((_value(each) for each in values if each.key_or_group == "run.dir"), None)
-        untrusted: set[str] = set()
-        if folder and not ("model" in composed and "dataset" in composed):
-            untrusted = _continue_stored(composed, str(folder), choices)
+        if (
+            folder
+            and not is_url(str(folder))
+            and not ("model" in composed and "dataset" in composed)
+        ):
+            path = Path(OmegaConf.create({"dir": str(folder)}).dir).expanduser().absolute()
+            base = stored.continuable(RunFolder(path))
+        untrusted = _start_from(base, composed, choices) if base else set()
         for override in values:
             _apply(composed, override)
 
@@ -119,8 +137,14 @@ class Composer(ConfigLoaderImpl):
             composed[key] = raw[key]
 
 
-def _header_after_any_bom(text: str) -> dict[str, str | None]:
-    return ConfigSource._get_header_dict(text.removeprefix("\ufeff"))
+class _SavedByPeople(FileConfigSource):
+    """Hydra misses the `# @package` line of a file that starts with a byte-order mark."""
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        result = super().load_config(config_path)
+        text = Path(self.path, self._normalize_file_name(config_path)).read_text("utf-8-sig")
+        result.header = self._get_header_dict(text)
+        return result
 
 
 def _own_keys(config: Any) -> list[str]:
@@ -139,12 +163,9 @@ def resolved(config: DictConfig, key: str) -> Any:
         raise UsageError(f"{error.full_key or key}: {str(error).splitlines()[0]}") from None
 
 
-def _continue_stored(composed: DictConfig, folder: str, choices: list[Override]) -> set[str]:
+def _start_from(base: dict[str, Any], composed: DictConfig, choices: list[Override]) -> set[str]:
     """Replaces all but the groups that the command chooses. Returns the stored `_target_`s."""
-    if is_url(folder):
-        return set()
-    path = OmegaConf.create({"dir": folder}).dir
-    base = stored.stored_base(RunFolder(Path(path).expanduser().absolute()))
+    base = {key: stored.inert(value) for key, value in base.items() if key != "hydra"}
     chosen = {each.key_or_group for each in choices}
     if "backend" in chosen:
         # Only the framework changes: precision is a training setting, and devices are still there.

@@ -28,7 +28,7 @@ class Slot(NamedTuple):
 
 def slots(schema: Any) -> dict[str, Slot]:
     """The arguments of a dataclass, class or function, by config key (`from_` is `from`)."""
-    described = schema if dataclasses.is_dataclass(schema) else _constructor(schema)
+    described: Any = schema if dataclasses.is_dataclass(schema) else _constructor(schema)
     try:
         hints = typing.get_type_hints(described, include_extras=True)
     except NameError:

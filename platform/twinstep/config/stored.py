@@ -14,12 +14,11 @@ from twinstep.runs.folder import RunFolder
 _FOR_ONE_COMMAND = ("dir", "stop_at", "accept_changes", "resume_from", "fresh", "trust")
 
 
-def stored_base(run: RunFolder) -> dict[str, Any]:
+def continuable(run: RunFolder) -> dict[str, Any]:
     run.summary()
     config = run.stored_config()
-    config.pop("hydra", None)
     config["run"] = {k: v for k, v in config.get("run", {}).items() if k not in _FOR_ONE_COMMAND}
-    return dict(inert(config))
+    return config
 
 
 def inert(value: Any) -> Any:
@@ -32,10 +31,10 @@ def inert(value: Any) -> Any:
 
 
 def targets(value: Any) -> Iterator[str]:
-    if isinstance(value, Mapping):
-        if "_target_" in value:
-            yield str(value["_target_"])
-        for each in value.values():
+    if isinstance(value, Mapping) and "_target_" in value:
+        yield str(value["_target_"])
+    if isinstance(value, Mapping | list):
+        for each in value.values() if isinstance(value, Mapping) else value:
             yield from targets(each)
 
 

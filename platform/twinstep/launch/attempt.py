@@ -27,7 +27,7 @@ def attempt(run: RunFolder, processes: int, signals: Signals, lock: Lock) -> int
     """Returns the exit status."""
     failures.clear_notes(run)
     if processes > 1:
-        outcome = supervise(run, processes, signals, lock.descriptor)
+        outcome = supervise(run, processes, signals, [lock.descriptor])
     else:
         from twinstep.launch.rank import run_rank
 
@@ -78,7 +78,7 @@ def obey(fields: dict[str, Any]) -> NoReturn:
 def _as_rank(run: RunFolder, order: Order, signals: Signals) -> int:
     from twinstep.launch.rank import run_rank
 
-    outcome = run_rank(run, World(**order.world or {}), signals)
+    outcome = run_rank(run, World(**order.world or {}), signals, work=order.work)
     return outcome.status if isinstance(outcome, Failure) else outcome
 
 

@@ -29,6 +29,8 @@ class Order:
     """The process that this one must not outlive."""
     world: dict[str, Any] | None = None
     """Given to a rank. A process without it takes the run's lock, and starts ranks if need be."""
+    work: str = "train"
+    """What a rank does: `train`, or `serve` a request to evaluate or predict."""
     max_restarts: int | None = None
     """Given to a SLURM job, which may then requeue itself."""
 

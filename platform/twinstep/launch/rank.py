@@ -1,12 +1,12 @@
 """The life of one rank."""
 
 import signal
+from collections.abc import Callable
 from pathlib import Path
 
 from twinstep.config.checks import NEEDS
 from twinstep.config.reading import read
 from twinstep.config.schema import Config
-from twinstep.errors import UsageError, suggest
 from twinstep.launch import failures
 from twinstep.launch.capture import captured, hush_frameworks
 from twinstep.launch.failures import Failure
@@ -18,7 +18,11 @@ from twinstep.training.backend import Backend, connect
 
 
 def run_rank(
-    run: RunFolder, world: World, signals: Signals, backend: Backend | None = None
+    run: RunFolder,
+    world: World,
+    signals: Signals,
+    backend: Backend | None = None,
+    work: str = "train",
 ) -> int | Failure:
     """Returns 0, or 128 + the signal that stopped the run, or what went wrong."""
     with captured(run.logs / f"rank-{world.rank}.log", visible=world.rank == 0):
@@ -26,7 +30,7 @@ def run_rank(
             config = config_of(run)
             backend = backend or connect(config.backend, world)
             hush_frameworks()
-            complete = runner.train(config, run, world, backend, signals)
+            complete = _task(work)(config, run, world, backend, signals)
             # Also keeps every rank alive until rank 0 has finished writing.
             received = {number for each in backend.gather(signals.received) for number in each}
         except Exception as error:
@@ -40,6 +44,12 @@ def run_rank(
     return 128 + (signal.SIGTERM if signal.SIGTERM in received else min(received))
 
 
+def _task(work: str) -> Callable[[Config, RunFolder, World, Backend, Signals], bool]:
+    from twinstep.inference.serving import serve
+
+    return {"train": runner.train, "serve": serve}[work]
+
+
 def config_of(run: RunFolder) -> Config:
     """The config that the command stored for its ranks, with the exports it needs filled in."""
     stored = run.stored_config()
@@ -49,8 +59,6 @@ def config_of(run: RunFolder) -> Config:
             return {key: filled(each) for key, each in value.items()}
         if not (isinstance(value, str) and value.startswith(NEEDS)):
             return value
-        if (name := value.removeprefix(NEEDS)) not in stored["needs"]:
-            raise UsageError(f"{value} is not among `needs`. {suggest(name, stored['needs'])}")
-        return str(RunFolder(Path(stored["needs"][name]["run"])).export)
+        return str(RunFolder(Path(stored["needs"][value.removeprefix(NEEDS)]["run"])).export)
 
     return read(Config, filled(stored))

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import time
+from collections.abc import Sequence
 from dataclasses import asdict
 
 from twinstep.launch import failures
@@ -16,13 +17,15 @@ from twinstep.runs.folder import RunFolder
 _GRACE_SECONDS = 2.0
 
 
-def supervise(run: RunFolder, ranks: int, signals: Signals, lock_descriptor: int) -> int | Failure:
+def supervise(
+    run: RunFolder, ranks: int, signals: Signals, locks: Sequence[int] = (), work: str = "train"
+) -> int | Failure:
     port = free_port()
     worlds = [World(rank, ranks, rank, ranks, port=port) for rank in range(ranks)]
     # The ranks share the lock, so that the folder is free only when the last of them is gone.
     processes = [
-        Order(str(run.path), parent=os.getpid(), world=asdict(world)).start(
-            thread_share(ranks), inherit=[lock_descriptor]
+        Order(str(run.path), parent=os.getpid(), world=asdict(world), work=work).start(
+            thread_share(ranks), inherit=locks
         )
         for world in worlds
     ]

@@ -98,9 +98,12 @@ class Converted:
 class Predictor(Protocol):
     """Trained weights on devices."""
 
-    facts: Facts
-    """Those of the data that the model was trained on."""
-    writes: bool
+    @property
+    def facts(self) -> Facts:
+        """Those of the data that the model was trained on."""
+
+    @property
+    def writes(self) -> bool: ...
 
     def call(self, method: str, batch: Batch) -> Batch:
         """A method of the twin, in evaluation mode, on any number of examples."""

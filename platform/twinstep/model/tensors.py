@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from twinstep.errors import UsageError
+from twinstep.errors import UsageError, listing
 
 Shape = tuple[int, ...]
 Index = tuple[slice, ...]
@@ -52,6 +52,13 @@ def under(prefix: str, tensors: Mapping[str, Lazy]) -> Tensors:
 
 def filed(prefix: str, tensors: Mapping[str, Lazy]) -> Tensors:
     return {f"{prefix}/{name}": each for name, each in tensors.items()}
+
+
+def require_fit(tensors: Mapping[str, Lazy], shapes: Mapping[str, Shape], subject: str) -> None:
+    """Refuses names that only one side has, and shapes that differ."""
+    found = {name: each.shape for name, each in tensors.items()}
+    if unfit := sorted({name for name, _ in found.items() ^ shapes.items()}):
+        raise UsageError(f"{subject} do not fit the model: {listing(unfit)}.")
 
 
 def open_safetensors(path: Path) -> tuple[Tensors, dict[str, str]]:

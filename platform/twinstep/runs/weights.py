@@ -1,5 +1,6 @@
 """Weights from someone's run, export or file. Reading them runs none of their code."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,21 @@ HUB = "hf://"
 
 @dataclass(frozen=True)
 class Weights:
-    origin: str
+    path: Path
     card: dict[str, Any]
     raw: Tensors
     ema: Tensors | None
+
+    @property
+    def origin(self) -> str:
+        return terminal.pasteable(self.path)
+
+    def choose(self, kind: str, key: str) -> tuple[Tensors, str]:
+        """The weights that `auto`, `raw` or `ema` means, and a phrase for them."""
+        if kind == "ema" and not self.ema:
+            raise UsageError(f"{key}=ema, but {self.origin} has no EMA. Use {key}=raw.")
+        averaged = self.ema if kind != "raw" else None
+        return averaged or self.raw, f"the {'EMA' if averaged else 'raw'} weights of {self.origin}"
 
 
 def check_location(location: str, key: str) -> None:
@@ -32,21 +44,23 @@ def check_location(location: str, key: str) -> None:
         raise UsageError(f"{key}={location} does not exist.")
 
 
-def open_weights(location: str, step: int | None = None) -> Weights:
-    path = _download(location) if location.startswith(HUB) else Path(location)
+def open_weights(location: str, step: int | None = None, checked: bool = False) -> Weights:
+    """`checked` spares the checksums of a checkpoint that was opened a moment ago."""
+    wanted = exports.CARD, exports.RAW, exports.EMA
+    path = download(location, wanted) if location.startswith(HUB) else Path(location)
     if (run := RunFolder(path)).exists() and (step or CheckpointStore(run).all()):
         return _from_checkpoint(readable_checkpoint(run, step))
     if step is not None:
         raise UsageError(f"{location} is not a run folder, so it has no step {step} to choose.")
     if (path / MANIFEST).is_file():
-        if damage := Checkpoint(path).damage():
+        if not checked and (damage := Checkpoint(path).damage()):
             raise UsageError(f"The checkpoint {location} is damaged: {damage}.")
         return _from_checkpoint(Checkpoint(path))
     for folder in (*_with_replaced(path), *_with_replaced(run.export)):
         if (folder / exports.RAW).is_file():
             return _from_export(folder)
     if path.is_file() and path.suffix == ".safetensors":
-        return Weights(terminal.pasteable(path), {}, open_safetensors(path)[0], None)
+        return Weights(path.absolute(), {}, open_safetensors(path)[0], None)
     raise UsageError(
         f"{location} is neither an export, a run with a checkpoint, nor a .safetensors file. "
         "Pickled weights are never read, because they can run code."
@@ -74,9 +88,7 @@ def _with_replaced(folder: Path) -> tuple[Path, Path]:
 def _from_checkpoint(checkpoint: Checkpoint) -> Weights:
     manifest = checkpoint.manifest()
     card = {"step": manifest["step"], **manifest["card"]}
-    return Weights(
-        terminal.pasteable(checkpoint.path), card, *exports.split_weights(checkpoint.state())
-    )
+    return Weights(checkpoint.path.absolute(), card, *exports.split_weights(checkpoint.state()))
 
 
 def _from_export(folder: Path) -> Weights:
@@ -86,15 +98,16 @@ def _from_export(folder: Path) -> Weights:
     except ValueError as error:
         raise UsageError(f"{folder / exports.CARD} is damaged: {error}") from None
     ema = open_safetensors(folder / exports.EMA)[0] if (folder / exports.EMA).exists() else None
-    return Weights(terminal.pasteable(folder), card, open_safetensors(folder / exports.RAW)[0], ema)
+    return Weights(folder.absolute(), card, open_safetensors(folder / exports.RAW)[0], ema)
 
 
-def _download(location: str) -> Path:
+def download(location: str, names: Sequence[str]) -> Path:
+    """The folder that holds those of the named files that a hub location has."""
     parts = location.removeprefix(HUB).strip("/").split("/")
     if len(parts) < 2 or ".." in parts:
         raise UsageError(f"{location} should look like {HUB}owner/repo[/folder].")
     hub, inside = import_extra("huggingface_hub", "hub"), parts[2:]
-    wanted = ["/".join([*inside, name]) for name in (exports.CARD, exports.RAW, exports.EMA)]
+    wanted = ["/".join([*inside, name]) for name in names]
     try:
         return Path(hub.snapshot_download("/".join(parts[:2]), allow_patterns=wanted), *inside)
     except Exception as error:  # the hub's errors share no base class across its versions

@@ -124,7 +124,9 @@ def show_table(
     for number, (trial, summary) in enumerate(zip(trials, summaries, strict=True)):
         changed = summary["changed_source"] or provenance.changed_source(trial.run, summary)
         marked |= bool(changed)
-        status = ((notes and notes[number]) or summary["status"]) + ("*" if changed else "")
+        status = (notes[number] if any(notes) and notes[number] else summary["status"]) + (
+            "*" if changed else ""
+        )
         values = map(summary["metrics"].get, metrics)
         rows.append([*map(trial.varied.get, keys), status, summary["step"], *values, trial.run])
     terminal.table([*keys, "status", "step", *metrics, "folder"], rows)

@@ -13,7 +13,9 @@ class Executor(Protocol):
     """How many trials a search keeps going, unless it is told."""
     detached: bool
     """Whether to return as soon as the trials are submitted."""
-    poll_seconds: float
+
+    @property
+    def poll_seconds(self) -> float: ...
 
     def check(self, trials: Sequence[Trial], folder: Path) -> None:
         """Raises `UsageError` if a trial cannot run here."""

@@ -88,11 +88,11 @@ class LocalExecutor:
         if trial.run.summary()["status"] != "queued":
             return  # cancelled, or trained by another command, while it waited
         terminal.say(f"Starting {label(trial.varied) or trial.config.run.experiment}", style="bold")
-        quiet = {"stdout": subprocess.DEVNULL} if self.at_once > 1 else {}
+        stdout = subprocess.DEVNULL if self.at_once > 1 else None
         order = Order(str(trial.run.path), import_path, parent=os.getpid())
         env = thread_share(self.at_once * trial.config.backend.processes_per_node)
         env |= {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
-        self._running[trial.run], self._gpus_of[trial.run] = order.start(env, **quiet), gpus
+        self._running[trial.run], self._gpus_of[trial.run] = order.start(env, stdout=stdout), gpus
 
     def _free_gpus(self, trial: Trial) -> list[str] | None:
         """None means that the trial must wait for some."""

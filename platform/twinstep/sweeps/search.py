@@ -188,8 +188,9 @@ class Search:
             )
         best = self._plan(self._study.best_params)
         terminal.say(
-            f"Best {self._settings.metric}: {self._study.best_value:.5g}, with {label(best.varied)}, "
-            f"in {best.run}\nThe study is in {terminal.pasteable(self._sweep.folder)}"
+            f"Best {self._settings.metric}: {self._study.best_value:.5g}, with "
+            f"{label(best.varied)}, in {best.run}\n"
+            f"The study is in {terminal.pasteable(self._sweep.folder)}"
         )
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from twinstep.config.checks import NEEDS, check
 from twinstep.config.composer import Composer
 from twinstep.config.overrides import literal, normalised
-from twinstep.config.schema import Config
+from twinstep.config.schema import Config, NeedConfig
 from twinstep.config.writing import flatten, plain
 from twinstep.errors import UsageError, suggest
 from twinstep.runs import identity
@@ -30,12 +30,8 @@ class Trial:
 def plan_trial(composer: Composer, overrides: Sequence[str], depth: int = 0) -> Trial:
     config = composer.config(overrides)
     check(config)
-    for key, value in flatten(plain(config)).items():
-        name = value.removeprefix(NEEDS) if str(value).startswith(NEEDS) else None
-        if name and name not in config.needs:
-            raise UsageError(f"{key}={value} is not among `needs`. {suggest(name, config.needs)}")
-    needed, needs = [], dict(config.needs)
-    for name, need in config.needs.items():
+    needed, needs = [], _referenced_needs(config)
+    for name, need in needs.items():
         if need.run:
             continue
         if depth == _DEEPEST_NEED:
@@ -47,6 +43,19 @@ def plan_trial(composer: Composer, overrides: Sequence[str], depth: int = 0) -> 
     config = replace(config, needs=needs)
     command = shlex.join(["twinstep", *composer.flags, *overrides])
     return Trial(config, identity.choose_folder(config), command, needs=tuple(needed))
+
+
+def _referenced_needs(config: Config) -> dict[str, NeedConfig]:
+    """A need lapses when an override replaces the setting that referred to it."""
+    names = set()
+    for key, value in flatten(plain(config)).items():
+        if isinstance(value, str) and value.startswith(NEEDS):
+            names.add(name := value.removeprefix(NEEDS))
+            if name not in config.needs:
+                raise UsageError(
+                    f"{key}={value} is not among `needs`. {suggest(name, config.needs)}"
+                )
+    return {name: need for name, need in config.needs.items() if name in names}
 
 
 def plan_grid(composer: Composer, grid: Sequence[Sequence[str]]) -> list[Trial]:

@@ -61,7 +61,9 @@ class Evaluation:
         sums: dict[str, list[float]] = {}
         for result in pending:
             add_to(sums, result())
-        counts = {name: sums[f"_{name}"][0] for name in ("examples", "damaged") if f"_{name}" in sums}
+        counts = {
+            name: sums[f"_{name}"][0] for name in ("examples", "damaged") if f"_{name}" in sums
+        }
         return self.definition.summarise(means(sums), mode) | counts
 
     def batches(self, mode: str, samples: int | None = None) -> EvalBatches:
@@ -105,27 +107,31 @@ class Evaluations:
 
     def run_quick(self, plan: Plan) -> Results:
         """The raw weights on fixed samples of both splits. Pictures wait for a full evaluation."""
-        config, data, results = self._template.config, self._template.data, {}
+        config, data = self._template.config, self._template.data
+        results: Results = {}
         config = replace(config, eval=replace(config.eval, samples=config.eval.quick_samples))
         for prefix, source in {"eval_quick": data.val, "eval_quick_train": data.train}.items():
             sampled = replace(data, val=source)
             evaluation = replace(self._template, config=config, data=sampled, plan=plan)
             results |= _prefixed(prefix, evaluation.metrics("eval"))
-            for evaluator in self._evaluators:
-                results |= _prefixed(prefix, evaluator(evaluation))
+            results |= self.run_evaluators(prefix, evaluation)
         return {name: value for name, value in results.items() if not np.ndim(value)}
 
     def run(self, plan: Plan) -> Results:
-        evaluation, results = replace(self._template, plan=plan), {}
+        evaluation = replace(self._template, plan=plan)
+        results: Results = {}
         for prefix in self._weights:
             averaged = prefix == "eval_ema"
             with evaluation.trainer.using_ema() if averaged else contextlib.nullcontext():
                 results |= _prefixed(prefix, evaluation.metrics("eval"))
                 for variant in self._variants:
                     results |= _prefixed(f"{prefix}_{variant}", evaluation.metrics(variant))
-                for evaluator in self._evaluators:
-                    results |= _prefixed(prefix, evaluator(evaluation))
+                results |= self.run_evaluators(prefix, evaluation)
         return results
+
+    def run_evaluators(self, prefix: str, evaluation: Evaluation) -> Results:
+        found = (evaluator(evaluation).items() for evaluator in self._evaluators)
+        return _prefixed(prefix, {name: value for items in found for name, value in items})
 
 
 def _prefixed(prefix: str, results: Mapping[str, Any]) -> Results:

@@ -5,14 +5,12 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-from PIL import Image
-
 from twinstep import terminal
 from twinstep.config.schema import Config
 from twinstep.errors import UsageError, suggest
 from twinstep.model.outputs import Totals
 from twinstep.runs.folder import RunFolder
+from twinstep.runs.media import save_picture, split_results
 from twinstep.runs.metrics_log import MetricsLog, jsonable
 from twinstep.schedule.timeline import Plan, prefixed
 from twinstep.trackers.dispatch import Trackers
@@ -77,9 +75,10 @@ class Writer(Reporter):
             self._summarised_at = time.monotonic()
 
     def evaluated(self, step: int, results: Mapping[str, Any]) -> None:
-        numbers = {name: value for name, value in results.items() if not np.ndim(value)}
-        for name in sorted(results.keys() - numbers.keys()):
-            self._save_picture(step, name, results[name])
+        numbers, pictures = split_results(results)
+        for name, pixels in pictures.items():
+            path = save_picture(self._run.path / "media" / str(step), name, pixels)
+            self._trackers.send("picture", step, name, path)
         self.log(step, numbers)
         if "eval/examples" not in numbers:
             return  # only a quick look
@@ -109,9 +108,3 @@ class Writer(Reporter):
                 self._run.update(status=stored, step=step, metrics=metrics)
         finally:
             self._trackers.close(status, metrics)
-
-    def _save_picture(self, step: int, name: str, pixels: np.ndarray) -> None:
-        path = self._run.path / "media" / str(step) / f"{name.replace('/', '_')}.png"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).save(path)
-        self._trackers.send("picture", step, name, path)

@@ -171,13 +171,18 @@ def _begin(
 def _checkpoint_contents(
     config: Config, data: Data, timeline: Timeline, step: int
 ) -> dict[str, Any]:
+    plan = timeline.at(step - 1)
     return {
         "backend": config.backend.name,
         "optimizers": {name: rule.name for name, rule in config.optimizer.rules.items()},
         "card": {
             "model": plain(config.model),
             "facts": dict(data.facts),
-            "knobs": timeline.at(step - 1).knobs,
+            "knobs": plan.knobs,
+            "active": list(plan.phase.active),
             "ema_decay": config.optimizer.ema,
+            "precision": config.backend.precision,
+            "seed": config.seed,
+            "dataset": {k: v for k, v in plain(config.dataset).items() if k != "workers"},
         },
     }

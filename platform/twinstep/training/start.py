@@ -13,7 +13,7 @@ from twinstep.launch.world import World
 from twinstep.model.definition import Definition
 from twinstep.model.initial import initial_values
 from twinstep.model.names import select
-from twinstep.model.tensors import Shape, Tensors, filed, under
+from twinstep.model.tensors import Shape, Tensors, filed, require_fit, under
 from twinstep.runs.checkpoints import Checkpoint, CheckpointStore
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.weights import open_weights
@@ -66,12 +66,7 @@ def clear_the_way(run: RunFolder, step: int) -> None:
 
 def resumed(checkpoint: Checkpoint, config: Config, expected: dict[str, Shape]) -> Start:
     manifest, state = checkpoint.manifest(), checkpoint.state()
-    saved = {name: each.shape for name, each in under("model", state).items()}
-    if unfit := sorted({name for name, _ in saved.items() ^ expected.items()}):
-        raise UsageError(
-            f"The checkpoint at step {manifest['step']} does not fit the model: {listing(unfit)}. "
-            "To take the weights that do fit, start a new run with init_from=."
-        )
+    require_fit(under("model", state), expected, f"The weights saved at step {manifest['step']}")
     for update, rule in config.optimizer.rules.items():
         if (before := manifest["optimizers"].get(update, rule.name)) != rule.name:
             raise UsageError(
@@ -96,20 +91,14 @@ def stored_shapes(inventory: Inventory, recipe: Recipe) -> dict[str, Shape]:
 
 def fixed_state(definition: Definition, inventory: Inventory, recipe: Recipe) -> Tensors:
     weights, shapes = definition.fixed_weights(), inventory.parameters | inventory.statistics
-    unfit = [n for n in sorted(recipe.fixed) if n not in weights or weights[n].shape != shapes[n]]
-    if unfit:
-        raise UsageError(
-            f"The pretrained weights lack, or have other shapes for: {listing(unfit)}."
-        )
-    return filed("model", {name: weights[name] for name in recipe.fixed})
+    require_fit(weights, {name: shapes[name] for name in recipe.fixed}, "The pretrained weights")
+    return filed("model", weights)
 
 
 def _borrowed(location: str, init: InitConfig, shapes: dict[str, Shape]) -> Tensors:
     source = open_weights(location)
-    if init.weights == "ema" and not source.ema:
-        raise UsageError(f"init.weights=ema, but {source.origin} has no EMA. Use init.weights=raw.")
-    averaged = source.ema if init.weights != "raw" else None
-    offered = _renamed(averaged or source.raw, init.rename)
+    tensors, described = source.choose(init.weights, "init.weights")
+    offered = _renamed(tensors, init.rename)
     skipped = select(shapes, init.skip, "init.skip")
     wanted = [name for name in shapes if name not in skipped]
     gaps = [f"missing: {name}" for name in wanted if name not in offered] + [
@@ -125,8 +114,8 @@ def _borrowed(location: str, init: InitConfig, shapes: dict[str, Shape]) -> Tens
             + "\nName tensors that start fresh in init.skip=[…], or map names with init.rename."
         )
     terminal.say(
-        f"Took the {'EMA' if averaged else 'raw'} weights of {source.origin}: {len(wanted)} "
-        f"tensors loaded, {len(skipped)} skipped, {len(unused)} unused. The log names each."
+        f"Took {described}: {len(wanted)} tensors loaded, {len(skipped)} skipped, "
+        f"{len(unused)} unused. The log names each."
     )
     for verdict, names in {"loaded": wanted, "skipped": sorted(skipped), "unused": unused}.items():
         for name in names:

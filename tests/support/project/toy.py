@@ -108,3 +108,25 @@ class SignalAt:
         if step == self.step:
             os.kill(os.getpid(), getattr(signal, self.name))
             time.sleep(0.05)
+
+
+@dataclass(frozen=True)
+class Dot:
+    """An evaluator with a number and a picture."""
+
+    def __call__(self, evaluation):
+        batches = list(evaluation.outputs("guess"))
+        guesses = np.concatenate([each["guess"] for each in batches])
+        distinct = len({int(index) for each in batches for index in each["index"]})
+        picture = np.zeros((4, 4, 3), np.uint8)
+        return {"distinct": distinct, "mean_guess": guesses.mean(), "dot": picture}
+
+
+@dataclass(frozen=True)
+class SlowWhile:
+    """A callback that holds training back for as long as a file exists."""
+
+    file: str
+
+    def __call__(self, step, metrics):
+        time.sleep(0.8 * Path(self.file).exists())

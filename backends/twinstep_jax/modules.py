@@ -1,0 +1,33 @@
+"""Ordinary Flax NNX modules with canonical weights, outside any trainer."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from twinstep.config.schema import BackendConfig
+from twinstep.model.tensors import Shape, Tensors, require_fit
+from twinstep_jax.twin import Twin
+
+Build = Callable[[nnx.Rngs], nnx.Module]
+
+
+def parameter_shapes(build: Build) -> dict[str, Shape]:
+    """Allocates nothing."""
+    return Twin(build, BackendConfig()).inventory.parameters
+
+
+def filled(build: Build, weights: Tensors) -> nnx.Module:
+    """The module in evaluation mode."""
+    twin = Twin(build, BackendConfig())
+    require_fit(weights, twin.inventory.parameters | twin.inventory.statistics, "The weights")
+    arrays = {
+        name: jnp.asarray(twin.canonical[name].to_native(each).read(), twin.abstract[name].dtype)
+        for name, each in weights.items()
+    }
+    if twin.constants:
+        arrays |= jax.jit(functools.partial(twin.own_values, twin.constants))(np.uint32(0))
+    return twin.module(arrays, jax.random.key(0), None)

@@ -1,0 +1,11 @@
+# @package _global_
+# MAE-ResNet as published, on ImageNet latents at width 640, with a classifier phase: 2.69B.
+#   python -m platform +experiment=mae_resnet_latent_640 dataset.root=IMAGENET backend.devices=8
+# Not run at this size.
+defaults: [mae_resnet_latent_256, _self_]
+
+model: {base_channels: 640}
+schedule:
+  steps: 200000
+  phases: {finetune: {length: 3000}}
+checkpoint: {keep_every: 50000}

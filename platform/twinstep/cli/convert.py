@@ -1,0 +1,42 @@
+"""`twinstep convert MODEL FILE -o DIR`."""
+
+import argparse
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from twinstep import terminal
+from twinstep.config.composer import Composer
+from twinstep.config.types import Component, locate
+from twinstep.config.writing import plain
+from twinstep.errors import UsageError
+from twinstep.runs.exports import write_export
+from twinstep.runs.weights import check_location
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser("twinstep convert", description="A release as an export.")
+    parser.add_argument("model", metavar="MODEL", help="a name in the config group `model`")
+    parser.add_argument("file", metavar="FILE", type=Path)
+    parser.add_argument("-o", "--output", metavar="DIR", type=Path, required=True)
+    parser.add_argument("--config-dir", "-cd", action="append", default=[], help="your own project")
+    flags = parser.parse_args(arguments)
+    check_location(str(flags.file), "FILE")
+    kind = locate(Composer(flags.config_dir).target("model", flags.model))
+    if not hasattr(kind, "convert"):
+        raise UsageError(f"{flags.model} has no released format to convert.")
+    converted = kind.convert(flags.file)
+    definition: Any = converted.definition
+    model = Component(
+        target=f"{type(definition).__module__}.{type(definition).__name__}",
+        settings={
+            each.name: getattr(definition, each.name) for each in dataclasses.fields(definition)
+        },
+    )
+    card = {"model": plain(model), "facts": dict(converted.facts)}
+    write_export(flags.output.absolute(), card, converted.weights, None)
+    terminal.say(
+        f"Converted {len(converted.weights)} tensors to {terminal.pasteable(flags.output)}"
+    )
+    return 0

@@ -1,0 +1,37 @@
+"""`twinstep predict RUN INPUT… -o PATH [OVERRIDE…]`."""
+
+import argparse
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+
+from twinstep.config.composer import Composer
+from twinstep.config.schema import Config
+from twinstep.errors import UsageError
+from twinstep.inference.request import Request, member
+from twinstep.inference.serving import submit
+
+# An input can be any text, so only what starts with one of the config's keys is an override.
+_OVERRIDE = re.compile(rf"[+~]*({'|'.join(each.name for each in fields(Config))})[\w.]*=")
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser("twinstep predict", description="Applies a run or an export.")
+    parser.add_argument("run", metavar="RUN")
+    parser.add_argument("words", metavar="INPUT_OR_OVERRIDE", nargs="+")
+    parser.add_argument("-o", "--output", metavar="PATH", type=Path, required=True)
+    parser.add_argument("--step", metavar="N", type=int, help="by default the newest checkpoint")
+    parser.add_argument("--weights", choices=["auto", "raw", "ema"], default="auto")
+    parser.add_argument("--config-dir", "-cd", action="append", default=[], help="your own project")
+    flags = parser.parse_intermixed_args(arguments)
+    overrides = [
+        each for each in flags.words if _OVERRIDE.match(each) and not os.path.lexists(each)
+    ]
+    if not (inputs := [word for word in flags.words if word not in overrides]):
+        raise UsageError("Name at least one input.")
+    if flags.output.resolve() in {Path(each).resolve() for each in inputs if os.path.lexists(each)}:
+        raise UsageError(f"-o {flags.output} would overwrite an input.")
+    config, chosen = member(Composer(flags.config_dir), flags.run, flags.step, overrides, False)
+    return submit(config, Request([chosen], str(flags.output.absolute()), inputs, flags.weights))

@@ -1,0 +1,1 @@
+"""Trained weights put to use: evaluation and prediction."""

@@ -1,0 +1,89 @@
+"""What `eval` and `predict` ask for: weights, and a config made from their card and overrides."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from twinstep.config.composer import Composer
+from twinstep.config.overrides import normalised, parse
+from twinstep.config.schema import Config
+from twinstep.config.writing import plain
+from twinstep.data.dataset import Data, Dataset
+from twinstep.data.plain import as_dataset
+from twinstep.errors import UsageError, listing
+from twinstep.model.plain import as_definition
+from twinstep.runs.folder import RunFolder
+from twinstep.runs.weights import check_location, open_weights
+
+_FOR_PREDICTION = ("backend", "model", "seed", "eval.batch_size", "run.trust")
+_FOR_EVALUATION = (*_FOR_PREDICTION, "dataset", "eval.samples", "eval.variants", "eval.evaluators")
+
+
+@dataclass(frozen=True)
+class NoData(Dataset):
+    """Stands in where weights come without a dataset, or none is needed."""
+
+    def check(self) -> None:
+        raise UsageError("These weights name no dataset. Add dataset=… and its settings.")
+
+    def open(self) -> Data:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Request:
+    """Plain data, since ranks read it from a file."""
+
+    members: list[dict[str, Any]]
+    """For each set of weights: its `name`, its checked `location` and its `config`."""
+    output: str | None = None
+    inputs: list[str] = field(default_factory=list)
+    """What to predict from. With none, the members are evaluated."""
+    weights: str = "auto"
+
+
+def member(
+    composer: Composer, location: str, step: int | None, overrides: Sequence[str], evaluating: bool
+) -> tuple[Config, dict[str, Any]]:
+    overrides = [normalised(line) for line in overrides]
+    allowed = _FOR_EVALUATION if evaluating else _FOR_PREDICTION
+    for override in map(parse, overrides):
+        if not override.key_or_group.startswith(allowed):
+            raise UsageError(
+                f"{override.input_line} has no effect here. These do: {listing(allowed, 12)}."
+            )
+    check_location(location, "RUN")
+    weights = open_weights(location, step)
+    if "model" not in weights.card:
+        raise UsageError(f"{location} has no model.json, so its model is not known.")
+    base = _base(weights.card, RunFolder(Path(location)), evaluating)
+    config = composer.config(overrides, base)
+
+    available = as_definition(config.model).backends()
+    if config.backend.name not in available:
+        if any(line.startswith("backend=") for line in overrides):
+            raise UsageError(f"{config.model.target} is written only for backend={available[0]}.")
+        config = replace(config, backend=replace(config.backend, name=available[0]))  # type: ignore[arg-type]
+    if evaluating:
+        as_dataset(config.dataset).check()
+    return config, {"name": weights.origin, "location": str(weights.path), "config": plain(config)}
+
+
+def _base(card: dict[str, Any], run: RunFolder, evaluating: bool) -> dict[str, Any]:
+    no_data = {"_target_": f"{__name__}.NoData"}
+    base = {
+        "seed": card.get("seed", 0),
+        "backend": {"precision": card.get("precision", "fp32")},
+        "model": card["model"],
+        "dataset": card.get("dataset", no_data) if evaluating else no_data,
+    }
+    if run.exists():  # so that the run's own figures come out again
+        stored = run.stored_config()
+        base["backend"]["name"] = stored["backend"]["name"]
+        if evaluating:
+            base["dataset"] = stored["dataset"]
+            base["eval"] = {
+                key: stored["eval"][key] for key in ("samples", "variants", "evaluators")
+            }
+    return base

@@ -1,0 +1,58 @@
+"""Kill it anywhere and repeat the command: the result is the same.
+
+TWINSTEP_KILL_TRIALS sets the number of trials for each backend.
+"""
+
+import os
+import random
+import signal
+import time
+
+import numpy as np
+import pytest
+
+from commands import Command, Run, assert_same, toy, train
+
+pytestmark = pytest.mark.system
+STEPS = 30
+
+
+def arguments(backend):
+    random_parts = "model.dropout=0.2", "model.across_batch=true", "model.delay=0.01"
+    intervals = "checkpoint.every=3", "log.every=2", "eval.every=12"
+    schedule = f"schedule.steps={STEPS}"
+    return toy(f"backend={backend}", *random_parts, *intervals, schedule, experiment="toy_gan")
+
+
+@pytest.mark.parametrize("trial", range(int(os.environ.get("TWINSTEP_KILL_TRIALS", 3))))
+def test_sigkill_at_random_moments_changes_nothing(backend, trial, trained, tmp_path):
+    rng, run = random.Random(trial), Run(tmp_path / "run")
+    for target in sorted(rng.sample(range(-2, STEPS + 1), rng.randint(1, 2))):
+        command = Command(*arguments(backend), "run.dir=run", cwd=tmp_path)
+        command.wait_for(lambda: run.step >= target and run.path.exists())  # noqa: B023
+        time.sleep(rng.uniform(0, 0.08 if target > 0 else 1.0))
+        command.signal(signal.SIGKILL)
+        if command.wait(expect=None).status:
+            saving = any(run.path.glob("checkpoints.partial/*"))
+            print(f"killed {backend} at step {run.step}{' while saving' * saving}")
+    assert_same(train(run.path, *arguments(backend)), trained(*arguments(backend)))
+
+
+def test_stops_around_phase_boundaries_change_nothing(backend, trained, tmp_path):
+    reference = trained(*arguments(backend))
+    (_, thaw), (_, late_start), _ = reference.summary["phases"].values()
+    for step in (boundary + offset for boundary in (thaw, late_start) for offset in (-1, 0, 1)):
+        run = train(tmp_path / "run", *arguments(backend), f"run.stop_at={step}")
+        assert (run.summary["status"], run.summary["step"]) == ("stopped", step)
+    assert_same(train(tmp_path / "run", *arguments(backend)), reference)
+
+
+@pytest.mark.parametrize(("first", "second"), [("jax", "lightning"), ("lightning", "jax")])
+def test_mae_resnet_continues_on_the_other_backend(first, second, tmp_path):
+    start = "+experiment=mae_resnet", "log.every=1", "schedule.steps=200", f"backend={first}"
+    unbroken = train(tmp_path / "a", *start, "run.stop_at=110", "checkpoint.every=100")
+    expected = unbroken.curve()[100:]
+    moved = train(tmp_path / "a", f"backend={second}", "run.resume_from=100", "run.stop_at=110")
+    assert [each["backend"]["name"] for each in moved.summary["attempts"]] == [first, second]
+    print(np.abs(moved.curve()[100:] / expected - 1))
+    np.testing.assert_allclose(moved.curve()[100:], expected, rtol=5e-3)

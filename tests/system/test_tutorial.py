@@ -1,0 +1,30 @@
+import re
+import shlex
+import shutil
+
+import pytest
+
+from commands import CHECKOUT, Command, Run
+
+TUTORIAL = CHECKOUT / "docs/tutorial"
+
+
+@pytest.mark.system
+def test_every_command_of_the_tutorial_works(tmp_path):
+    project = shutil.copytree(TUTORIAL, tmp_path / "project")
+    commands = re.findall(r"^twinstep (.*)$", TUTORIAL.with_suffix(".md").read_text(), re.M)
+    output = "".join(Command(*shlex.split(each), cwd=project).wait().output for each in commands)
+    runs = [Run(path.parent).summary for path in project.rglob("summary.json")]
+    assert len(runs) == 7
+    assert min(run["metrics"]["eval_ema/accuracy"] for run in runs) > 0.9
+    assert sum("eval/worst_loss" in run["metrics"] for run in runs) == 1
+    assert "from step 100" in output
+    assert output.count("The loss is below 0.5") == 1
+
+
+@pytest.mark.parametrize(("name", "other"), [("torch", "jax"), ("flax", "lightning")])
+def test_a_model_is_short_and_names_its_backend(name, other, twinstep):
+    files = TUTORIAL / f"{name}_mlp.py", TUTORIAL / f"experiment/{name}_spirals.yaml"
+    assert sum(len(file.read_text().splitlines()) for file in files) < 60
+    arguments = f"--config-dir={TUTORIAL}", f"+experiment={name}_spirals", f"backend={other}"
+    assert f"is not written for backend={other}. Use backend=" in twinstep(*arguments, expect=2)
