@@ -13,6 +13,7 @@ from rich.table import Table
 _log = logging.getLogger("twinstep")
 _log.addHandler(logging.NullHandler())
 _log.setLevel(logging.INFO)
+_log.propagate = False  # a library's handler on the root logger would say everything twice
 
 
 def console(stderr: bool = False) -> Console:

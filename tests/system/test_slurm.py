@@ -18,11 +18,14 @@ pytestmark = pytest.mark.system
 
 @pytest.fixture(autouse=True)
 def _cluster():
-    """Never a cluster that other people use."""
+    """Never a cluster that other people use. A test that fails leaves no job behind."""
     configured = os.path.dirname(os.environ.get("SLURM_CONF", ""))  # noqa: PTH120
     if not os.path.exists(f"{configured}/.local-cluster"):  # noqa: PTH110
         assert not os.environ.get("CI"), "CI must start the cluster"
         pytest.skip('start the cluster: eval "$(tests/system/local-cluster up DIR --accounting)"')
+    yield
+    if jobs := slurm("squeue", "--noheader", "--name=toy,toy_gan", "--format=%F").split():
+        slurm("scancel", *jobs)
 
 
 def slurm(*command):

@@ -10,7 +10,6 @@ from twinstep.data.plain import as_dataset
 from twinstep.errors import UsageError, import_extra, suggest
 from twinstep.model.definition import Definition
 from twinstep.model.plain import as_definition
-from twinstep.runs.weights import check_location
 from twinstep.schedule.timeline import Timeline
 
 NEEDS = "needs://"
@@ -26,8 +25,6 @@ def check(config: Config) -> None:
             raise UsageError(f"eval.variants: the model has no variant {variant}. {hint}")
     if config.tracker.tensorboard:
         import_extra("tensorboard", "tensorboard")
-    if config.init_from and not config.init_from.startswith(NEEDS):
-        check_location(config.init_from, "init_from")
     dataset.check()
     intervals(config, make_timeline(config, definition, dataset.open))
 

@@ -42,7 +42,7 @@ class Composer(ConfigLoaderImpl):
                 raise UsageError(f"--config-dir {folder} is not a folder.")
             search_path.prepend("user", f"file://{folder}", SearchPathQuery(provider="main"))
             if folder not in sys.path:
-                sys.path.append(folder)
+                sys.path.insert(0, folder)
         super().__init__(search_path)
         for source in self.get_sources():
             if source.provider == "user":

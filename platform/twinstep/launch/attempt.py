@@ -85,18 +85,21 @@ def _as_rank(run: RunFolder, order: Order, signals: Signals) -> int:
 def _as_job(run: RunFolder, order: Order, signals: Signals) -> int:
     from twinstep.launch.rank import config_of, run_rank
 
-    place = None if order.max_restarts is None else world.detect()
+    on_slurm = order.max_restarts is not None
+    place = world.detect() if on_slurm else None
+    leads = not place or place.rank == 0
     with contextlib.ExitStack() as stack:
-        if not place or place.rank == 0:
-            lock = stack.enter_context(Lock(run.path, patience=30 if order.max_restarts else 5))
+        if leads:
+            lock = stack.enter_context(Lock(run.path, patience=30))
             failures.clear_notes(run)
+            run.update(job=slurm.this_job() if on_slurm else None)
         if place:
             status = conclude_among_peers(run, run_rank(run, place, signals))
         else:
             status = attempt(run, config_of(run).backend.processes_per_node, signals, lock)
     if order.max_restarts is None or status < 128:
         return status
-    if status == 128 + signal.SIGUSR2 and (not place or place.rank == 0):
+    if leads and status == 128 + signal.SIGUSR2 and signal.SIGTERM not in signals.received:
         return _requeue(run, order.max_restarts)
     return 0  # SLURM knows that it cancelled or preempted the job
 

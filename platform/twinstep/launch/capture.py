@@ -29,8 +29,9 @@ def captured(log: Path | None, visible: bool) -> Iterator[None]:
             stack.enter_context(redirect(stream if visible else file))
         handler = logging.StreamHandler(file)
         handler.setFormatter(logging.Formatter("%(asctime)s %(name)s %(message)s"))
-        logging.root.addHandler(handler)
-        stack.callback(logging.root.removeHandler, handler)
+        for logger in (logging.root, logging.getLogger("twinstep")):
+            logger.addHandler(handler)
+            stack.callback(logger.removeHandler, handler)
         logging.captureWarnings(True)
         stack.callback(logging.captureWarnings, False)
         yield

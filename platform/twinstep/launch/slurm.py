@@ -36,10 +36,14 @@ def restart_count() -> int:
     return int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
 
-def requeue_this_job() -> None:
-    # The last task of an array has the array's own id, which would requeue every task.
+def this_job() -> str:
+    # The last task of an array has the array's own id, which would stand for every task.
     array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
-    _call("scontrol", "requeue", f"{array}_{task}" if array else os.environ["SLURM_JOB_ID"])
+    return f"{array}_{task}" if array else os.environ["SLURM_JOB_ID"]
+
+
+def requeue_this_job() -> None:
+    _call("scontrol", "requeue", this_job())
 
 
 @functools.cache

@@ -14,7 +14,8 @@ from twinstep.launch.signals import Signals
 from twinstep.launch.world import World, free_port
 from twinstep.runs.folder import RunFolder
 
-_GRACE_SECONDS = 2.0
+_GRACE_SECONDS = 15.0
+"""For the other ranks to notice a failure, and to close their trackers."""
 
 
 def supervise(

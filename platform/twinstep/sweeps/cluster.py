@@ -4,6 +4,7 @@ submitit writes and submits the batch script. Its task then replaces itself with
 that signals and the exit status are Twinstep's own.
 """
 
+import contextlib
 import os
 import re
 import shutil
@@ -20,7 +21,7 @@ from twinstep.errors import RunError, UsageError
 from twinstep.launch import failures, slurm
 from twinstep.launch.order import Order
 from twinstep.runs.folder import RunFolder
-from twinstep.runs.lock import live_owner
+from twinstep.runs.lock import Busy, Lock, live_owner
 from twinstep.sweeps.trials import Trial
 
 
@@ -124,7 +125,9 @@ class SlurmExecutor:
             array = [trial for trial in ready if self._parameters(trial) == wanted][:1000]
             for trial, job in zip(array, self._sbatch(array, wanted, import_path), strict=True):
                 self._jobs[trial.run] = job
-                trial.run.update(job=job)
+                # A job that has already taken the lock records its own id.
+                with contextlib.suppress(Busy), Lock(trial.run.path, patience=0):
+                    trial.run.update(job=job)
                 terminal.say(f"Queued job {job}: {trial.run}")
             waiting = [trial for trial in waiting if trial not in array]
 

@@ -48,22 +48,21 @@ class Sweep:
         files.write_json(self.folder / SWEEP_FILE, record)
         if due and not self._import_path:
             self._import_path = snapshot(self.folder / "code", self._user_folders)
-        with contextlib.ExitStack() as locks:
-            admitted = [self._admit(trial, locks) for trial in due]
-            try:
-                # A job that starts at once waits for its lock, and so finds its id recorded.
-                self.executor.submit(due, self.folder, self._import_path or [])
-            except UsageError:
-                for each in admitted:
-                    if not each.run.summary()["job"]:
-                        each.undo()
-                raise
+        made = [admission.make_folder(trial.run.path) for trial in due]
+        admitted = [self._admit(trial) for trial in due]
+        try:
+            self.executor.submit(due, self.folder, self._import_path or [])
+        except UsageError:
+            for each, folders in reversed(list(zip(admitted, made, strict=True))):
+                if not each.run.summary()["job"]:
+                    each.undo()
+                    admission.remove_if_empty(folders)
+            raise
 
-    def _admit(self, trial: Trial, locks: contextlib.ExitStack) -> admission.Admission:
-        locks.callback(admission.remove_if_empty, admission.make_folder(trial.run.path))
-        locks.enter_context(Lock(trial.run.path))
+    def _admit(self, trial: Trial) -> admission.Admission:
         group = self.folder.name if trial.varied else None
-        return admission.admit(trial.config, trial.run, trial.command, group)
+        with Lock(trial.run.path):
+            return admission.admit(trial.config, trial.run, trial.command, group)
 
     def wait(self, until: Callable[[set[RunFolder]], bool] = lambda active: not active) -> None:
         """Calls `until` with the active trials, now and then. A signal ends the command."""

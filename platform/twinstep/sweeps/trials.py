@@ -14,6 +14,7 @@ from twinstep.config.writing import flatten, plain
 from twinstep.errors import UsageError, suggest
 from twinstep.runs import identity
 from twinstep.runs.folder import RunFolder
+from twinstep.runs.weights import check_location
 
 _DEEPEST_NEED = 8
 
@@ -42,7 +43,11 @@ def plan_trial(composer: Composer, overrides: Sequence[str], depth: int = 0) -> 
         needs[name] = replace(need, run=str(needed[-1].run.path))
     config = replace(config, needs=needs)
     command = shlex.join(["twinstep", *composer.flags, *overrides])
-    return Trial(config, identity.choose_folder(config), command, needs=tuple(needed))
+    run = identity.choose_folder(config)
+    begun = run.exists() and run.summary()["checkpoint"]
+    if config.init_from and not begun and not config.init_from.startswith(NEEDS):
+        check_location(config.init_from, "init_from")
+    return Trial(config, run, command, needs=tuple(needed))
 
 
 def _referenced_needs(config: Config) -> dict[str, NeedConfig]:

@@ -65,9 +65,10 @@ class Monitor:
     ) -> None:
         self._config, self._timeline, self._reporter = config, timeline, reporter
         self._summarise, self._tally, self._alone = summarise, Tally(**tally), alone
-        self._pending: deque[tuple[Plan, Pending]] = deque()
+        self._pending: deque[tuple[Plan, Pending, tuple[float, float]]] = deque()
         self._checked_phase: str | None = None
-        self._clock, self._timed_steps, self._data_seconds = time.perf_counter(), 0, 0.0
+        self._clock = time.perf_counter()
+        self._timings: list[tuple[float, float]] = []
         self.seconds_per_step = 0.0
         self.stop = False
         """Whether the ranks have agreed to stop."""
@@ -83,8 +84,8 @@ class Monitor:
         return batch | {name: np.full_like(batch["weight"], wish) for name, wish in wishes}
 
     def record(self, plan: Plan, pending: Pending, data_seconds: float) -> None:
-        self._pending.append((plan, pending))
-        self._data_seconds += data_seconds
+        previous, self._clock = self._clock, time.perf_counter()
+        self._pending.append((plan, pending, (self._clock - previous, data_seconds)))
         if len(self._pending) > LAG:
             self._settle(*self._pending.popleft())
 
@@ -103,13 +104,13 @@ class Monitor:
         metrics = self._summarise(means(self._tally.window), "train")
         return {f"train/{name}": value for name, value in metrics.items()}
 
-    def _settle(self, plan: Plan, pending: Pending) -> None:
+    def _settle(self, plan: Plan, pending: Pending, timing: tuple[float, float]) -> None:
         totals, done = pending(), plan.step + 1
         if not self._alone:
             self.stop |= totals["_stop"][0] > 0
             self.save |= totals["_save"][0] > 0
         add_to(self._tally.window, {n: pair for n, pair in totals.items() if _loggable(n, pair)})
-        self._timed_steps += 1
+        self._timings.append(timing)
         if "_damaged" in totals:
             self._tally.damaged = (self._tally.damaged or 0) + int(totals["_damaged"][0])
         if self._config.run.check_gradients:
@@ -135,17 +136,15 @@ class Monitor:
 
     def _close_window(self, plan: Plan) -> dict[str, float]:
         knobs = [prefixed(update, "lr") for update in plan.phase.active] + self._timeline.scheduled
-        elapsed, batch_size = time.perf_counter() - self._clock, self._config.schedule.batch_size
-        self.seconds_per_step = elapsed / self._timed_steps
+        self.seconds_per_step, data_seconds = np.mean(self._timings, axis=0).tolist()
         row = self.unlogged() | {f"train/{knob}": plan.knobs[knob] for knob in knobs}
-        row["train/examples"] = (plan.step + 1) * batch_size
+        row["train/examples"] = (plan.step + 1) * self._config.schedule.batch_size
         row["train/skipped"] = self._tally.skipped
         if self._tally.damaged is not None:
             row["train/damaged"] = self._tally.damaged
         row["time/step"] = self.seconds_per_step
-        row["time/data"] = self._data_seconds / self._timed_steps
-        self._tally.window = {}
-        self._clock, self._timed_steps, self._data_seconds = self._clock + elapsed, 0, 0.0
+        row["time/data"] = data_seconds
+        self._tally.window, self._timings = {}, []
         return row
 
     def _list_idle_parameters(self, plan: Plan, totals: Totals) -> None:
