@@ -101,6 +101,7 @@ ANNOTATIONS = {
     "alignments beside genes": GFF3 + gff("cDNA_match", "ID=m{0}", shift=(2, 2)),
     "shared exons": gff(attributes="Parent={0}.1,{0}.2"),
     "1 for chr1": gff().replace("chr", ""),
+    "numbers from R and pandas": gff().replace("\t100\t", "\t1e+02\t").replace("1\t4", "1.0\t4"),
     "spaces": gff().replace("\t", " "),
     "table": table(),
     "quoted table": "name\tparalog\n" + re.sub(r"(\d[\d,]*,)", r'"\1"', table()),

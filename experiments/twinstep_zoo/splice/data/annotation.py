@@ -16,7 +16,7 @@ from twinstep_zoo.splice.data.text import open_text
 def read_genes(path: Path) -> tuple[list[Gene], list[str]]:
     """The genes, and a sentence on each kind of row that was left out."""
     rows = _rows(path)
-    if (first := next(rows, None)) and not any(cell.isdecimal() for cell in first.cells):
+    if (first := next(rows, None)) and not any(cell[:1].isdigit() for cell in first.cells):
         first = next(rows, None)  # the one before named the columns
     if first is None:
         raise UsageError(f"{path} holds no annotation.")

@@ -36,8 +36,9 @@ def placed(genes: Sequence[Gene], records: Mapping[str, Record]) -> tuple[list[G
     names = {gene.sequence: resolve(gene.sequence, known) for gene in genes}
     found = [replace(gene, sequence=name) for gene in genes if (name := names[gene.sequence])]
     if absent := [name for name, match in names.items() if not match]:
-        bare = [name for name in records if name not in {*names.values()}]
-        annotated = sum(records[name].length for name in {*names.values()} if name)
+        matched = {gene.sequence for gene in found}
+        bare = [name for name in records if name not in matched]
+        annotated = sum(records[name].length for name in matched)
         # Either file may be a part of the other, but they cannot both be mostly unmatched.
         if 2 * len(found) < len(genes) and annotated < sum(records[n].length for n in bare):
             raise UsageError(

@@ -44,8 +44,9 @@ class AnnotatedGenome(ThreeWay):
     def __post_init__(self) -> None:
         if self.max_context % 2:
             raise SettingError(f"max_context={self.max_context} should be even.")
-        if self.validation and self.validation_fraction != ThreeWay.validation_fraction:
-            raise SettingError("validation_fraction has no effect beside dataset.validation.")
+        for key in ("validation_fraction", "split_seed"):
+            if self.validation and getattr(self, key) != getattr(ThreeWay, key):
+                raise SettingError(f"{key} has no effect beside dataset.validation.")
         if self.evaluate == "test" and not self.test:
             raise SettingError("evaluate=test needs dataset.test=[NAME,…], the sequences to test.")
 

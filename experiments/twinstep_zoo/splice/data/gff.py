@@ -92,9 +92,9 @@ def _transcript_names(row: Row, attributes: dict[str, str], rank: int) -> list[s
 
 def _transcripts(parts: Iterable[tuple]) -> Iterator[Gene]:
     for (sequence, strand, _), group in itertools.groupby(parts, lambda part: part[:3]):
-        *_, best, start, end, name = next(group)
+        (*_, best, start, end, name), *others = group
         introns = []
-        for *_, rank, low, high, _ in group:
+        for *_, rank, low, high, _ in others:
             if rank == best:
                 if low > end + 1:
                     introns.append((end, low))

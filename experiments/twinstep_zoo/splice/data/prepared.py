@@ -52,10 +52,12 @@ def _build(fasta: Path, annotation: Path, least: float, store: Path, builder: Bu
     builder.watch(fasta)
     builder.watch(annotation)
     genes, unread = read_genes(annotation)
+    builder.meter.tick()
     store.mkdir(exist_ok=True)
     partial = store / f".{secrets.token_hex(4)}"
     try:
         records = unpack(fasta, partial)
+        builder.meter.tick()
         try:
             genes, unplaced = placed(genes, records)
             share = canonical_share(genes, partial, records, least)

@@ -1,9 +1,13 @@
 """A line of an annotation, which knows where it stands for the sake of error messages."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 from twinstep import UsageError
+
+# pandas writes 100000.0 and R writes 1e+05. A spreadsheet's 1.23E+08 has lost digits.
+_WHOLE = re.compile(r"[0-9]{1,12}(\.0*)?|[0-9](\.[0-9]+)?e\+0[0-9]")
 
 
 class Row(NamedTuple):
@@ -20,6 +24,11 @@ class Row(NamedTuple):
 
     def has_strand(self, column: int) -> bool:
         return self.cell(column) in ("+", "-", ".", "?")
+
+    def sequence(self, column: int) -> str:
+        if not self.cell(column):
+            raise self.error(f"column {column + 1} should name a sequence, but is empty.")
+        return self.cell(column)
 
     def strand(self, column: int) -> str:
         if self.cell(column) not in ("+", "-"):
@@ -50,6 +59,6 @@ class Row(NamedTuple):
         return list(zip(first, second, strict=True))
 
     def _whole(self, text: str, column: int) -> int:
-        if not text.isdecimal() or len(text) > 15:
+        if not _WHOLE.fullmatch(text) or not float(text).is_integer():
             raise self.error(f"column {column + 1} should hold a position, not {text!r}.")
-        return int(text)
+        return int(float(text))

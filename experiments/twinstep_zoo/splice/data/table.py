@@ -13,7 +13,7 @@ def training_gene(row: Row) -> Gene:
     if row.cell(1) not in ("0", "1"):
         raise row.error(f"column 2, the paralog flag, should be 0 or 1, not {row.cell(1)!r}.")
     strand, introns = row.strand(TRAINING_STRAND), tuple(sorted(row.pairs(6)))
-    return Gene(row.cell(0), row.cell(2), strand, *row.span(4), introns, row.cell(1) == "1")
+    return Gene(row.cell(0), row.sequence(2), strand, *row.span(4), introns, row.cell(1) == "1")
 
 
 def package_gene(row: Row) -> Gene:
@@ -21,4 +21,4 @@ def package_gene(row: Row) -> Gene:
     exons = itertools.pairwise(sorted(row.pairs(5)))
     introns = tuple((before[1], after[0] + 1) for before, after in exons)
     strand, span = row.strand(PACKAGE_STRAND), row.span(3, first_base=0)
-    return Gene(row.cell(0), row.cell(1), strand, *span, introns)
+    return Gene(row.cell(0), row.sequence(1), strand, *span, introns)
