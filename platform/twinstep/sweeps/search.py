@@ -127,9 +127,7 @@ class Search:
             else:
                 self._conclude(number, self._going.pop(number))
         room = self._settings.n_jobs or self._executor.at_once
-        while (
-            len(self._going) < room and (asked := len(self._study.trials)) < self._settings.n_trials
-        ):
+        while len(self._going) < room and (asked := self._asked()) < self._settings.n_trials:
             # Seeded by the trial's number, so that a resumed study does not propose its past again.
             self._study.sampler = self._optuna.samplers.TPESampler(
                 seed=(self._settings.seed * 100_003 + asked) % 2**32,
@@ -139,6 +137,11 @@ class Search:
             proposal = self._study.ask(self._space)
             self._start(proposal.number, proposal.params)
         return not self._going
+
+    def _asked(self) -> int:
+        """Trials that a user has enqueued in the study are still to come."""
+        waiting = self._optuna.trial.TrialState.WAITING
+        return sum(each.state != waiting for each in self._study.get_trials(deepcopy=False))
 
     def _start(self, number: int, params: dict[str, Any]) -> None:
         self._going[number] = self._plan(params)

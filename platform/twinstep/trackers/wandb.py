@@ -2,7 +2,9 @@
 
 import netrc
 import os
+import shutil
 import socket
+import tempfile
 import urllib.request
 from collections.abc import Mapping
 from pathlib import Path
@@ -36,16 +38,20 @@ class WandbTracker:
             wandb.teardown()
             self._run = self._init("offline")
         self._run.define_metric("*", step_metric="step")
-        code = wandb.Artifact(f"source-{self._run.id}", type="code")
-        for name, path in self._source.items():
-            code.add_file(str(path), name)
-        self._run.log_artifact(code)
+        self._log_code()
         if obstacle or mode == "offline":
             folder = terminal.pasteable(self._folder.path / "wandb")
             because = f", because {obstacle}" if obstacle else ""
             terminal.say(f"W&B records offline{because}. To upload: wandb sync {folder}/offline-*")
         elif mode == "online":
             terminal.say(f"W&B: {self._run.url}")
+
+    def _log_code(self) -> None:
+        with tempfile.TemporaryDirectory() as root:
+            for name, path in self._source.items():
+                Path(root, name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, Path(root, name))
+            self._run.log_code(root, f"source-{self._run.id}")
 
     def _init(self, mode: Any) -> Any:
         settings, summary, env = self._config.tracker, self._folder.summary(), os.environ
