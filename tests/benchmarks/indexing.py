@@ -13,6 +13,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from twinstep import terminal
@@ -38,9 +39,9 @@ def peak_megabytes():
 
 def start(scratch):
     dataset = ImageFolder(root=str(scratch / "pictures"), cache=str(scratch / "cache"))
-    memory, began = peak_megabytes(), time.perf_counter()
+    before = np.array([time.perf_counter(), time.process_time(), peak_megabytes()])
     dataset.open()
-    return time.perf_counter() - began, peak_megabytes() - memory
+    return np.array([time.perf_counter(), time.process_time(), peak_megabytes()]) - before
 
 
 def measure(files, where):
@@ -50,8 +51,8 @@ def measure(files, where):
         ProcessPoolExecutor(1, spawning, max_tasks_per_child=1) as pool,
     ):
         fill(Path(scratch, "pictures"), files)
-        (first, memory), (second, _) = pool.map(start, [Path(scratch)] * 2)
-    return files, f"{first:.2f}", f"{memory:.0f}", f"{second:.3f}", f"{second / first:.3f}"
+        starts = pool.map(start, [Path(scratch)] * 2)
+        return [(files, number, *cost.round(3)) for number, cost in enumerate(starts, 1)]
 
 
 if __name__ == "__main__":
@@ -59,5 +60,5 @@ if __name__ == "__main__":
     parser.add_argument("--files", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--scratch", help="a folder on the file system to measure")
     flags = parser.parse_args()
-    header = "files", "first start, s", "added memory, MB", "second start, s", "second / first"
-    terminal.table(header, [measure(files, flags.scratch) for files in flags.files])
+    rows = [row for files in flags.files for row in measure(files, flags.scratch)]
+    terminal.table(["files", "start", "seconds", "CPU seconds", "added memory, MB"], rows)

@@ -2,16 +2,28 @@
 
 import io
 import tarfile
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+from project.toy import FEATURES, TARGETS, Toy
 from twinstep import Draws
 from twinstep.config.composer import Composer
 from twinstep.config.overrides import normalised
 from twinstep.data.captions import decode_captions
 from twinstep.data.plain import as_dataset
+
+
+@dataclass(frozen=True, kw_only=True)
+class PictureToy(Toy):
+    """The toy model on a few pixels, which compiles in a fraction of a ResNet's time."""
+
+    def prepare(self, batch, draws, mode):
+        pixels = batch.pop("image").reshape(len(draws.positions), -1) / 127.5 - 1
+        columns = {"x": pixels[:, :FEATURES], "y": pixels[:, -TARGETS:], "index": draws.positions}
+        return super().prepare(batch | columns, draws, mode)
 
 
 def noise(seed, height=20, width=24):

@@ -4,30 +4,29 @@ import contextlib
 import json
 import os
 import signal
-from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
-from commands import Command, Run, assert_same, train, wait_until
+from commands import Command, Run, assert_same, toy, train, wait_until
 from pictures import noise_folder, write
 
 pytestmark = pytest.mark.system
+FOLDER_CLASS = "twinstep.data.images.folder.ImageFolder"
 
 
 @pytest.fixture
-def arguments(tmp_path, monkeypatch):
+def folder(tmp_path, monkeypatch):
+    """The overrides that choose it."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    return [
-        "+experiment=mae_resnet",
-        "dataset=image_folder",
-        f"dataset.root={noise_folder(tmp_path / 'pictures')}",
-        "dataset.image_size=16",
-        "model.base_channels=4",
-        "schedule.batch_size=8",
-        "eval.variants=[]",
-        "log.every=1",
-    ]
+    root = noise_folder(tmp_path / "pictures")
+    return [f"dataset.root={root}", "dataset.image_size=32", "schedule.batch_size=8"]
+
+
+def toy_on_pictures(*overrides):
+    targets = "model._target_=pictures.PictureToy", f"dataset._target_={FOLDER_CLASS}"
+    return toy(*targets, *overrides)
 
 
 def is_gone(process):
@@ -41,8 +40,9 @@ def shared_memory(processes):
     return {path for path in maps if path.startswith("/dev/shm/")}
 
 
-def test_kills_change_nothing_and_leave_nothing(backend, arguments, tmp_path):
-    arguments += [f"backend={backend}", "schedule.steps=60", "checkpoint.every=7"]
+def test_kills_change_nothing_and_leave_nothing(backend, folder, tmp_path):
+    pace = "schedule.steps=60", "checkpoint.every=7", "model.delay=0.03"
+    arguments = toy_on_pictures(*folder, *pace, f"backend={backend}")
     reference, run = train(tmp_path / "reference", *arguments), Run(tmp_path / "run")
     stops = [(10, os.kill, signal.SIGKILL, 2), (25, os.killpg, signal.SIGTERM, 1)]
     for step, send, number, workers in stops:
@@ -55,14 +55,20 @@ def test_kills_change_nothing_and_leave_nothing(backend, arguments, tmp_path):
         command.wait(expect=-number if number == signal.SIGKILL else 128 + number)
         wait_until(lambda: all(map(is_gone, children)), timeout=10)  # noqa: B023
     assert_same(train(run.path, *arguments, "dataset.workers=2"), reference)
+
+
+def test_mae_resnet_trains_on_a_folder_and_exports_its_classes(folder, tmp_path):
+    choices = "+experiment=mae_resnet", "dataset=image_folder", "backend=lightning"
+    run = train(tmp_path / "run", *choices, *folder, "schedule.steps=10")
     card = json.loads((run.path / "export/model.json").read_text())
     assert card["facts"]["class_names"] == ["cat", "dog"]
+    assert run.summary["metrics"]["eval/examples"] == 10
 
 
-def test_damage_stops_all_ranks_until_it_is_skipped(arguments, tmp_path):
-    bad = Path(write(tmp_path / "pictures", {"train/dog/3.png": b"junk"}), "train/dog/3.png")
-    write(tmp_path / "pictures", {"val/cat/0.png": b""})
-    arguments += ["backend=lightning", "schedule.steps=12", "optimizer=sgd", "optimizer.lr=1e-4"]
+def test_damage_stops_all_ranks_until_it_is_skipped(folder, tmp_path):
+    root = write(tmp_path / "pictures", {"train/dog/3.png": b"junk", "val/cat/0.png": b""})
+    bad = root / "train/dog/3.png"
+    arguments = toy_on_pictures(*folder, "backend=lightning", "schedule.steps=12")
     ranks = "backend.devices=2", "dataset.workers=1"
     stopped = train(tmp_path / "run", *arguments, *ranks, expect=2)
     assert str(bad) in stopped.output and "Traceback" not in stopped.output
@@ -71,4 +77,5 @@ def test_damage_stops_all_ranks_until_it_is_skipped(arguments, tmp_path):
     metrics = skipping.summary["metrics"]
     assert [metrics[key] for key in ("train/damaged", "eval/damaged", "eval/examples")] == [3, 1, 9]
     alone = train(tmp_path / "alone", *arguments, "dataset.skip_damaged=true")
-    assert_same(skipping, alone, tolerance=1e-3)
+    assert alone.summary["metrics"]["train/damaged"] == 3
+    np.testing.assert_allclose(skipping.curve(), alone.curve(), rtol=1e-4)

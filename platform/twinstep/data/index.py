@@ -43,7 +43,7 @@ class Index:
     columns: Mapping[str, Mapped]
     notes: Mapping[str, Any]
     digest: str
-    """Of all that was given to `Builder.digest`."""
+    """Of all that `Builder.digest` was given."""
 
     def texts(self, name: str) -> Texts:
         return Texts(self.columns[name], self.columns[f"{name}_bounds"])
@@ -89,7 +89,11 @@ class Builder:
 
 
 def indexed(
-    cache: str | None, place: Path, build: Callable[[Builder], Built], *settings: object
+    cache: str | None,
+    place: Path,
+    build: Callable[[Builder], Built],
+    *settings: object,
+    task: str = "Indexing",
 ) -> Index:
     """The index of `place`, built first if need be. `settings` are all else that shapes it."""
     folder = cache_folder(cache) / "indexes" / f"{key(_LAYOUT, place, *settings):016x}"
@@ -101,7 +105,7 @@ def indexed(
             if index := _current(folder):
                 return index
             journal = folder / "journal"
-            with journal.open("a+b") as file, Meter(f"Indexing {place}", "files") as meter:
+            with journal.open("a+b") as file, Meter(f"{task} {place}", "files") as meter:
                 builder = Builder(file, meter)
                 try:
                     index = _publish(folder, builder, *build(builder))

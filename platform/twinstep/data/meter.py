@@ -25,7 +25,7 @@ class Meter:
         self._started = self._shown = time.monotonic()
 
     def __enter__(self) -> Self:
-        terminal.say(f"{self._task}…")
+        terminal.say(self._task)
         if self._drawn:
             self._bar.start()
         return self

@@ -109,6 +109,7 @@ def test_sibling_files_from_windows(root):
         pytest.param("t.csv", CSV.replace(',"', ', "'), id="spaces"),
         pytest.param("t.csv", CSV.replace("\né", "\nimage,caption\né"), id="joined files"),
         pytest.param("t.csv", CSV.replace("é b", ".\\e\u0301 b"), id="other systems' paths"),
+        pytest.param("t.csv", CSV.replace(" red", "\xa0red\0"), id="invisible characters"),
         pytest.param("t.csv", CSV.encode("cp1252"), id="Windows-1252"),
         pytest.param("t.tsv", CSV.replace(",c", "\tc").replace(',"', '\t"').encode("utf-16")),
         pytest.param("t.jsonl", "\ufeff" + JSON_LINES, id="JSON Lines"),

@@ -64,6 +64,13 @@ def test_by_name_with_captions_and_damage(datasets, root, cache):
     assert pairs(HuggingFace(**settings, skip_damaged=True).open().train) == [(1, "one"), (0, "")]
 
 
+def test_by_name_from_an_archive(datasets, root, cache, tmp_path):
+    loose = write(tmp_path / "loose", {"1.png": plain(1), "2.png": plain(2)})
+    shutil.make_archive(root / "train", "zip", loose)
+    data = HuggingFace(name=str(root), cache=str(cache), image_size=4, val_fraction=0).open()
+    assert sorted(shades(data.train)) == [1, 2]
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

@@ -75,11 +75,14 @@ def test_pictures_without_class_folders_are_one_class(root):
     assert (data.facts["num_classes"], labels(data.train), len(data.val)) == (1, [0] * 9, 1)
 
 
-def test_pictures_that_are_left_out_are_mentioned(root, capsys):
+def test_pictures_that_are_left_out_are_mentioned(root, capsys, tmp_path):
     write(root, {"a/1.png": plain(1), "a/2.HEIC": b"", "preview.png": plain(2)})
+    (root / "b").symlink_to(tmp_path / "unmounted")
     assert shades(opened(root).train) == [1]
     warnings = capsys.readouterr().err
-    assert "1 .heic" in warnings and "preview.png" in warnings
+    assert all(each in warnings for each in ("1 .heic", "preview.png", "b is a link to nothing"))
+    write(tmp_path / "unmounted", {"1.png": plain(3)})
+    assert shades(opened(root).train) == [1, 3]
 
 
 @pytest.mark.parametrize(

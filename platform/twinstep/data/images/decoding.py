@@ -39,6 +39,8 @@ def read_bytes(path: Path, start: int = 0, length: int | None = None) -> bytes:
             return file.read(length)
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         raise Damaged("is missing") from None
+    except UnicodeEncodeError:
+        raise UsageError(f"{str(path)!a} needs a UTF-8 locale. Set PYTHONUTF8=1.") from None
     except OSError as error:
         # Never skipped: a disk that fails now and then would make two attempts differ.
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None

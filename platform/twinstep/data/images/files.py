@@ -53,8 +53,12 @@ def scan(builder: Builder, root: Path) -> Iterator[tuple[str, list[str], dict[st
         meter.done += prefix.count("/") == 1
         sizes = dict(zip(found.files, found.sizes, strict=True))
         names = [name for name in found.files if is_image(name)]
-        others = (name.lower() for name in sizes.keys() - names)
-        unread.update(Path(name).suffix for name in others if name.endswith(_UNREAD))
+        for name in sizes.keys() - names:
+            if name.lower().endswith(_UNREAD):
+                unread[Path(name).suffix.lower()] += 1
+            elif not sizes[name] and not (link := root / prefix / name).exists():
+                builder.watch(link)  # perhaps a whole class, on a disk that is not mounted
+                terminal.warn(f"{link} is a link to nothing, and is left out.")
         if names:
             builder.digest([(composed(prefix + name), sizes[name]) for name in names])
         pictures += len(names)

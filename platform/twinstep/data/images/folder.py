@@ -43,7 +43,7 @@ class ImageFolder(EncodedImages):
         val = Path(self.val_root) if self.val_root else val
         index = self._index(train)
         classes = self.classes or _classes(train, index)
-        held_out = val and _split(val, self._index(val), classes)
+        held_out = _split(val, self._index(val), classes) if val else None
         return self.from_files(_split(train, index, classes), held_out, classes)
 
     def _index(self, folder: Path) -> Index:

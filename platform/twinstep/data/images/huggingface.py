@@ -13,7 +13,7 @@ from PIL import Image
 from twinstep.config.types import OPERATIONAL, DataPath, Folder, SettingError
 from twinstep.data.dataset import Data, fingerprint
 from twinstep.data.images.captioned.listed import CAPTION_NAMES
-from twinstep.data.images.decoding import Damaged, decode, read_bytes
+from twinstep.data.images.decoding import MAX_FILE_BYTES, Damaged, decode, read_bytes
 from twinstep.data.images.settings import CAPTION_BYTES, CaptionBytes, EncodedImages, check_present
 from twinstep.data.images.source import Split, Store
 from twinstep.data.images.splits import class_names, label_numbers, role_of
@@ -174,8 +174,11 @@ def _read_path(path: str) -> bytes:
     # A member of an archive that the library has fetched, as in zip://a.jpg::/cache/b.zip.
     from datasets.utils.file_utils import xopen
 
-    with xopen(path, "rb") as file:
-        return bytes(file.read())
+    try:
+        with xopen(path, "rb") as file:
+            return bytes(file.read(MAX_FILE_BYTES))
+    except Exception as error:  # each file system has its own kinds
+        raise UsageError(f"{path} cannot be read: {error}") from None
 
 
 def _select(where: str, table: Any, *names: str) -> Any:

@@ -43,8 +43,8 @@ class ImageDataset(Dataset):
         for name in ("crop_area", "crop_aspect"):
             if (bounds := getattr(self, name)) and not 0 < bounds[0] <= bounds[1]:
                 raise SettingError(f"{name}={list(bounds)} should be above 0, lower bound first.")
-        if not self.augment and (name := self.changed("crop_area", "crop_aspect", "flip")):
-            raise SettingError(f"{name} has no effect without dataset.augment=true.")
+        if not self.augment and (idle := self.changed("crop_area", "crop_aspect", "flip")):
+            raise SettingError(f"{idle} has no effect without dataset.augment=true.")
         if not self.crop_area and self.changed("crop_aspect"):
             raise SettingError("crop_aspect has no effect with dataset.crop_area=null.")
         if len(set(classes := getattr(self, "classes", ()))) < len(classes):
@@ -75,7 +75,7 @@ class ImageDataset(Dataset):
         content = train.digest, val and val.digest, self.val_fraction, self.split_seed
         return Data(
             train=ImageSource(split=train, target=target, augmentation=augmentation, **options),
-            val=val and ImageSource(split=val, target=target, **options),
+            val=ImageSource(split=val, target=target, **options) if val else None,
             fingerprint=f"{key(*content, ascii(classes), *target.shape, target.resize):016x}",
             facts={
                 "image_size": [target.height, target.width],

@@ -17,6 +17,7 @@ from twinstep.errors import UsageError
 SKIP_ADVICE = (
     "Repair or remove it, or add dataset.skip_damaged=true to skip and count such examples."
 )
+_PLAINER = str.maketrans({"\r": "\n", "\N{NO-BREAK SPACE}": " ", "\0": None})
 
 
 class Store(ABC):
@@ -98,7 +99,7 @@ class ImageSource:
                 images[at] = target.pixels(augmentation.apply(image, target, drawn[at]))
             else:
                 images[at] = target.pixels(target.centre_crop(image))
-        batch = {"image": images}
+        batch: Batch = {"image": images}
         if self.caption_bytes:
             batch["caption"] = encode_captions(captions, self.caption_bytes)
         if self.skip_damaged:
@@ -112,7 +113,7 @@ class ImageSource:
 
 
 def checked_caption(text: str, most_bytes: int) -> str:
-    caption = text.replace("\r\n", "\n").replace("\r", "\n").replace("\0", "").strip()
+    caption = text.replace("\r\n", "\n").translate(_PLAINER).strip()
     if not caption:
         raise Damaged("has no caption")
     if (length := len(caption.encode())) > most_bytes:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from twinstep.config.reading import is_url
 from twinstep.config.types import DataPath, Fraction
@@ -20,14 +20,15 @@ from twinstep.data.draws import Draws
 from twinstep.data.images.captioned.listed import CAPTION_NAMES, IMAGE_NAMES, Listed, index_tables
 from twinstep.data.images.captioned.shards import Shards, index_shards
 from twinstep.data.images.captioned.siblings import Siblings, index_siblings
-from twinstep.data.images.files import listed
 from twinstep.data.images.settings import CAPTION_BYTES, CaptionBytes, EncodedImages, check_present
 from twinstep.data.images.source import ImageSource, Split, Store
 from twinstep.data.images.splits import role_of, split_folders
 from twinstep.data.index import Builder, Built, indexed
+from twinstep.data.tree import composed, entries
 from twinstep.errors import UsageError, listing
 
 MAX_SHARDS = 1_000_000
+_LOOKING = "Looking for shards and tables in"
 _SUFFIXES = {"shards": (".tar", ".tar.gz", ".tgz"), "table": tables.SUFFIXES}
 
 
@@ -90,17 +91,10 @@ class Captioned(EncodedImages):
         return places[0], places[1] if places[1:] else []
 
     def _files_in(self, folder: Path) -> list[Path]:
-        def build(builder: Builder) -> Built:
-            names = listed(builder, folder).files
-            forms = _SUFFIXES.items()
-            return {}, {
-                form: [n for n in names if n.lower().endswith(ends)] for form, ends in forms
-            }
-
         if self.format == "txt":
             return []
         # Even listing takes long where the pictures lie in the same folder.
-        found = indexed(self.cache, folder, build, "forms").notes
+        found = indexed(self.cache, folder, partial(_look, folder), "forms", task=_LOOKING).notes
         names = found["shards"] or found["table"] if self.format == "auto" else found[self.format]
         return [folder / name for name in names]
 
@@ -138,6 +132,13 @@ class Captioned(EncodedImages):
         return Split(store, index.digest), np.array(index.notes["suspects"])
 
 
+def _look(folder: Path, builder: Builder) -> Built:
+    builder.watch(folder)
+    names = sorted((entry.name for entry in entries(folder) if not entry.is_dir()), key=composed)
+    builder.meter.tick(len(names))
+    return {}, {form: [n for n in names if n.lower().endswith(x)] for form, x in _SUFFIXES.items()}
+
+
 def _expanded(key: str, pattern: str) -> list[Path]:
     if is_url(pattern):
         raise UsageError(f"dataset.{key}={pattern} is a URL. Download the data, or mount it.")
@@ -149,7 +150,7 @@ def _expanded(key: str, pattern: str) -> list[Path]:
         raise UsageError(f"dataset.{key}={pattern} names more than {MAX_SHARDS:,} files.")
     try:
         names = list(braceexpand(pattern, escape=False))
-    except UnbalancedBracesError:
+    except ValueError:
         raise UsageError(f"dataset.{key}={pattern} has a brace without its partner.") from None
     paths = []
     for name in names:

@@ -36,20 +36,20 @@ def index_tables(
     for table in tables:
         builder.watch(table)
         folders = [images] if images else [f"{table.parent}{x}" for x in ("", "/images", "/Images")]
-        tried, found = [], 0
+        first, found = len(names), 0
         for name, caption in _pairs(table, columns):
             path, size = finder.find(folders, name)
             builder.digest(composed(posixpath.basename(path)), size, caption)
             names.append(path.removeprefix(f"{root}/"))
             captions.append(caption)
             lengths.append(len(caption.encode()) if size else 0)
-            tried, found = tried or [path], found + (size is not None)
-        if not tried:
+            found += size is not None
+        if len(names) == first:
             raise UsageError(f"{table} has no rows.")
         if not found:
             raise UsageError(
-                f"None of the pictures in {table} exist, such as {tried[0]}. Name the folder that "
-                "its paths start from with dataset.images=…"
+                f"None of the pictures in {table} exist, such as {root / names[first]}. "
+                "Name the folder that its paths start from with dataset.images=…"
             )
         builder.meter.done += 1
     sample(builder, (root / names[row] for row in evenly(len(names), SAMPLED)))
