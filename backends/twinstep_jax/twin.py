@@ -124,7 +124,8 @@ def blocks(module: nnx.Module, listed: bool = False) -> Iterator[nnx.Module]:
             yield module
         return
     for _, each in nnx.iter_children(module):
-        yield from blocks(each, isinstance(module, nnx.List))
+        if isinstance(each, nnx.Module):
+            yield from blocks(each, isinstance(module, nnx.List))
 
 
 @functools.cache

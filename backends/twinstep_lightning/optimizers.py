@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.sgd import sgd
 
 from twinstep.errors import UsageError, suggest
 from twinstep.model.tensors import Tensors
@@ -33,7 +34,7 @@ class Optimizer:
         if rule.name == "adamw":
             return torch.optim.AdamW(groups, betas=rule.betas, eps=rule.eps, fused=True)
         if rule.name == "sgd":
-            return torch.optim.SGD(groups, momentum=rule.momentum, fused=True)
+            return torch.optim.SGD(groups, momentum=rule.momentum)
         kind = getattr(torch.optim, name := rule.name.rpartition(".")[2], None)
         if not isinstance(kind, type):
             raise UsageError(
@@ -92,14 +93,32 @@ class Optimizer:
             group["weight_decay"] = (
                 knobs[prefixed(self._update.name, "weight_decay")] * treatment.decays
             )
-        if not self._rule.backend:
-            # The fused kernels scale the gradients and skip the update without asking the host.
-            self._native.grad_scale = 1 / verdict.factor
-            self._native.found_inf = (~verdict.finite).float()
+        # The fused kernels scale the gradients and skip the update without asking the host.
+        fused = {"grad_scale": 1 / verdict.factor, "found_inf": (~verdict.finite).float()}
+        if self._rule.name == "adamw":
+            vars(self._native).update(fused)
             self._native.step()
+        elif self._rule.name == "sgd":
+            self._descend(fused)
         elif verdict.finite:
             gradients = [local(each.grad) for each in trained if each.grad is not None]
             torch._foreach_mul_(gradients, verdict.factor)
             self._native.step()
         for parameter in trained:
             parameter.grad = None
+
+    @torch.no_grad()
+    def _descend(self, fused: dict[str, Any]) -> None:
+        """On the local shards, because fused SGD has no rule for sharded tensors."""
+        keys = "lr", "weight_decay", "momentum", "dampening", "nesterov", "maximize"
+        for group in self._native.param_groups:
+            weights = [each for each in group["params"] if each.grad is not None]
+            buffers = [self._native.state[each].get("momentum_buffer") for each in weights]
+            sgd(
+                [local(each) for each in weights],
+                [local(each.grad) for each in weights],
+                [None if each is None else local(each) for each in buffers],
+                fused=True,
+                **fused,
+                **{key: group[key] for key in keys},
+            )

@@ -1,5 +1,6 @@
 """What the user reads. Text is never parsed as markup, and paths are never wrapped."""
 
+import functools
 import logging
 import shlex
 import sys
@@ -17,7 +18,16 @@ _log.propagate = False  # a library's handler on the root logger would say every
 
 
 def console(stderr: bool = False) -> Console:
+    """On a terminal everything shares one console, which keeps messages above the progress bar."""
+    on_terminal = sys.stdout.isatty() and (not stderr or sys.stderr.isatty())
+    return _shared_console() if on_terminal else _plain_console(stderr)
+
+
+def _plain_console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+_shared_console = functools.cache(_plain_console)
 
 
 def say(message: str, style: str | None = None) -> None:
@@ -38,7 +48,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     grid = Table(*header, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
         grid.add_row(*map(cell, row))
-    wide = console()
+    wide = _plain_console()
     wide.width = 10_000
     with wide.capture() as captured:
         wide.print(grid)

@@ -50,6 +50,18 @@ def test_what_spans_the_batch_spans_the_devices(backend, trained, tmp_path):
     assert_same(run, trained(*gan("jax", *model)), 2e-5)
 
 
+@pytest.mark.parametrize(
+    "optimizer",
+    ["name:sgd,momentum:0.9", "name:torch.optim.RMSprop,options:{eps:1e-4}"],
+    ids=["sgd", "torch's own"],
+)
+def test_other_optimizers_shard_and_resume_too(optimizer, trained, tmp_path):
+    arguments = toy("backend=lightning", f"optimizer={{eps:1e-8,{optimizer}}}")
+    train(tmp_path / "run", *arguments, "run.stop_at=5")
+    run = train(tmp_path / "run", *arguments, "backend={devices:2,sharding:fsdp}")
+    assert_same(run, trained(*arguments), 1e-5)
+
+
 def test_fewer_examples_than_ranks_and_a_nan_on_one_rank(backend, trained, tmp_path):
     arguments = toy(f"backend={backend}", "dataset.val=1", "model.poisoned=[3,9]")
     run = train(tmp_path / "run", *arguments, "backend={devices:2,processes:2,sharding:fsdp}")

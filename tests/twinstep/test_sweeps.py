@@ -104,17 +104,17 @@ def test_a_search_resumes_survives_divergence_and_prunes(tmp_path):
         )
         return optuna.load_study(study_name="twinstep", storage=storage)
 
-    rates = "choice(1e-2,1e-7,1e30)"
+    rates = "choice(1e-7,1e-2,1e30)"
     killed = search(1, rates).wait_for(lambda: any(run.step for run in runs(tmp_path)))
     killed.signal(signal.SIGKILL)
     wait_until(lambda: killed.status is not None)
     first = study().trials[0].params
-    for rate in ("0.01", "1e-07", "1e+30"):
+    for rate in ("1e-07", "1e+30"):
         study().enqueue_trial({"optimizer.lr": rate})
-    output = search(4, rates).wait().output
+    output = search(3, rates).wait().output
     trials = study().trials
-    assert trials[0].params == first
-    assert [trial.state.name for trial in trials[1:]] == ["COMPLETE", "PRUNED", "FAIL"]
+    assert trials[0].params == first == {"optimizer.lr": "0.01"}
+    assert [trial.state.name for trial in trials] == ["COMPLETE", "PRUNED", "FAIL"]
     assert "with optimizer.lr=0.01" in output
 
 

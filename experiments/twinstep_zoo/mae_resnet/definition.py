@@ -4,13 +4,13 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 
 from twinstep import Batch, Data, Definition, Draws, UsageError
 from twinstep.config.reading import read, slots
-from twinstep.config.types import DataPath, Fraction, Positive, SettingError
+from twinstep.config.types import OPERATIONAL, DataPath, Folder, Fraction, Positive, SettingError
 from twinstep.data.dataset import Facts
 from twinstep.model.definition import Converted, Predictor
 from twinstep.model.initial import lecun_normal
@@ -47,6 +47,8 @@ class MaeResNet(Definition):
     """A diffusers `AutoencoderKL`: `hf://owner/repo[/folder]` or a folder."""
     latent_scale: float = 0.18215
     """What the VAE's samples are multiplied by."""
+    latent_cache: Annotated[Folder | None, OPERATIONAL] = None
+    """Where cached latents go. By default `$XDG_CACHE_HOME/twinstep`."""
 
     knobs: ClassVar[Mapping[str, float]] = {"lambda_cls": 0.0}
     variants: ClassVar[tuple[str, ...]] = ("nomask",)
@@ -55,7 +57,7 @@ class MaeResNet(Definition):
         for key in ("mask_ratio", "eval_mask_ratio"):
             if (bounds := getattr(self, key)) and bounds[0] > bounds[1]:
                 raise SettingError(f"{key}={list(bounds)} should have its lower bound first.")
-        for key in ("vae", "latent_scale"):
+        for key in ("vae", "latent_scale", "latent_cache"):
             if self.input == "pixel" and getattr(self, key) != getattr(MaeResNet, key):
                 raise SettingError(f"{key} has no effect on pixels. Add model.input=online_latent.")
 

@@ -12,8 +12,7 @@ import numpy as np
 
 from twinstep import Batch, Data, Draws, UsageError
 from twinstep.data.dataset import Source
-from twinstep.data.index import _locked as locked
-from twinstep.data.index import cache_folder
+from twinstep.data.index import cache_folder, locked
 from twinstep.data.meter import Meter
 from twinstep.runs import files
 from twinstep.runs.identity import short_hash
@@ -39,7 +38,9 @@ def cached_latents(model: "MaeResNet", data: Data, backend: str) -> Data:
     encode = functools.cache(lambda: _sampler(model, backend))
 
     def split(name: str, source: Source) -> Latents:
-        latents = Latents(cache_folder() / "latents" / identity / name, len(source))
+        latents = Latents(
+            cache_folder(model.latent_cache) / "latents" / identity / name, len(source)
+        )
         _complete(latents, source, model, encode)
         return latents
 

@@ -176,7 +176,8 @@ class Search:
         if complete and (value := summary["metrics"][metric]) is not None:
             self._study.tell(number, value)
         else:
-            self._study.tell(number, state=states.PRUNED if number in self._pruned else states.FAIL)
+            pruned = number in self._pruned and summary["status"] != "failed"
+            self._study.tell(number, state=states.PRUNED if pruned else states.FAIL)
 
     def _report(self) -> None:
         states = self._optuna.trial.TrialState

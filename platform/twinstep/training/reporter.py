@@ -1,5 +1,6 @@
 """Where results go: the run's files, the terminal, trackers and callbacks. Only rank 0 writes."""
 
+import contextlib
 import math
 import time
 from collections.abc import Mapping
@@ -103,8 +104,9 @@ class Writer(Reporter):
         self._log.close()
         metrics = self._log.latest | jsonable(unlogged)
         try:
-            if status != "failed":
-                stored = "stopped" if status == "interrupted" else status
+            stored = "stopped" if status == "interrupted" else status
+            # On a full disk, this write's error must not hide the one that ended the run.
+            with contextlib.suppress(*[OSError] * (status == "failed")):
                 self._run.update(status=stored, step=step, metrics=metrics)
         finally:
             self._trackers.close(status, metrics)

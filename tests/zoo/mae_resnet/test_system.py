@@ -114,9 +114,9 @@ def test_latents_train_online_and_from_a_cache(vae, pictures, twinstep, tmp_path
     assert not any(name.startswith("vae.") for name in online.weights() | online.weights("ema"))
     assert online.weights()["encoder.conv1.weight"].shape[1] == 4
 
-    env = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
-    assert "Encoding" in twinstep("prepare", *latent, "model.input=cached_latent", env=env)
-    cached = train(tmp_path / "cached", *latent, "model.input=cached_latent", env=env)
+    cache = "model.input=cached_latent", "model.latent_cache=cache"
+    assert "Encoding" in twinstep("prepare", *latent, *cache)
+    cached = train(tmp_path / "cached", *latent, *cache)
     assert "Encoding" not in cached.output
     # The same model and masks, on other samples of the same posteriors.
     assert cached.curve()[0] == pytest.approx(online.curve()[0], rel=0.1)
