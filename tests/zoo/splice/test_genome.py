@@ -99,6 +99,7 @@ ANNOTATIONS = {
     "match parts": gff("protein_match", "ID={0}", genes=SPANS)
     + gff("match_part", "ID={1};Parent={0}"),
     "alignments beside genes": GFF3 + gff("cDNA_match", "ID=m{0}", shift=(2, 2)),
+    "hints beside genes": gff() + gff(attributes="grp=gi|27;pri=4", shift=(2, 2)),
     "shared exons": gff(attributes="Parent={0}.1,{0}.2"),
     "1 for chr1": gff().replace("chr", ""),
     "numbers from R and pandas": gff().replace("\t100\t", "\t1e+02\t").replace("1\t4", "1.0\t4"),
@@ -163,7 +164,7 @@ def test_isoforms_become_one_gene_with_the_sites_of_all(tmp_path):
         ({"annotation": gff(shift=(17, 17))}, "another assembly"),
         ({"annotation": gff().translate(str.maketrans("+-", "-+"))}, "strands are swapped"),
         ({"annotation": gff(attributes="ID=e{1}")}, "None of .* has an intron"),
-        ({"annotation": gff(attributes=".")}, "line 1: this exon belongs to no transcript"),
+        ({"annotation": gff(attributes=".")}, "Parent or transcript_id.*9 rows that name no"),
         ({"annotation": gff("gene")}, "no exon, CDS or alignment match rows, only gene"),
         ({"annotation": gff().replace("\t71\t", "\t7.1E1\t")}, "line 2: column 4"),
         ({"annotation": gff()[:-50]}, "line 9: a row should have nine columns"),

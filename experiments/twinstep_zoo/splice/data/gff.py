@@ -27,6 +27,13 @@ _RANKS = {
 _KIND = re.compile("|".join(f"(?P<rank{rank}>{kinds})" for rank, kinds in _RANKS.items()), re.I)
 _ATTRIBUTE = re.compile(r'(\w+)(?:\s*=\s*|\s+)(?:"([^"]*)"|([^;]*))')
 _TRANSCRIPT_KEYS = ("Parent", "transcript_id", "transcriptId", "ID", "gene_id", "Target", "name")
+_LEFT_OUT = {
+    "rows that name no transcript": "transcript = ''",
+    "rows without a strand": "strand NOT IN ('+', '-')",
+    "alignment rows, as there are gene models": (
+        f"rank > {_CODING} AND (SELECT min(rank) FROM parts) <= {_CODING}"
+    ),
+}
 
 
 def genes(rows: Iterable[Row]) -> tuple[list[Gene], list[str]]:
@@ -34,21 +41,11 @@ def genes(rows: Iterable[Row]) -> tuple[list[Gene], list[str]]:
     with contextlib.closing(sqlite3.connect("")) as database:
         database.execute("CREATE TABLE parts (sequence, strand, transcript, rank, low, high, name)")
         database.executemany("INSERT INTO parts VALUES (?, ?, ?, ?, ?, ?, ?)", _parts(rows))
-        # Alignments in a file that has gene models are evidence for them, not further genes.
-        (best,) = database.execute("SELECT min(rank) FROM parts").fetchone()
-        usable = f"rank <= {_CODING if best <= _CODING else _MATCH}"
-        stranded = "strand IN ('+', '-')"
-        notes = [
-            f"Left out {count:,} {what}."
-            for what, condition in (
-                ("alignment rows, as there are gene models", f"NOT {usable}"),
-                ("rows without a strand", f"{usable} AND NOT {stranded}"),
-            )
-            if (count := database.execute(f"SELECT sum({condition}) FROM parts").fetchone()[0])
-        ]
-        parts = database.execute(
-            f"SELECT * FROM parts WHERE {usable} AND {stranded} ORDER BY 1, 2, 3, 4, 5"
-        )
+        notes = []
+        for what, condition in _LEFT_OUT.items():
+            if count := database.execute(f"DELETE FROM parts WHERE {condition}").rowcount:
+                notes.append(f"Left out {count:,} {what}.")
+        parts = database.execute("SELECT * FROM parts ORDER BY 1, 2, 3, 4, 5")
         strands = itertools.groupby(_transcripts(parts), lambda each: (each.sequence, each.strand))
         return [gene for _, transcripts in strands for gene in _merged(transcripts)], notes
 
@@ -82,12 +79,8 @@ def _transcript_names(row: Row, attributes: dict[str, str], rank: int) -> list[s
             if key == "Parent":
                 return [each.strip() for each in value.split(",")]
             return [value.split()[0] if key == "Target" else value]
-    if re.fullmatch(r"\w[^\s=]*", row.cell(8)):
-        return [row.cell(8)]  # the oldest GFF has just a group's name here
-    raise row.error(
-        f"this {row.cell(2)} belongs to no transcript. Column 9 needs Parent=NAME or "
-        'transcript_id "NAME".'
-    )
+    # The oldest GFF has just a group's name in this column.
+    return [row.cell(8) if re.fullmatch(r"\w[^\s=]*", row.cell(8)) else ""]
 
 
 def _transcripts(parts: Iterable[tuple]) -> Iterator[Gene]:
