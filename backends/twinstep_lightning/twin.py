@@ -35,6 +35,7 @@ class Twin(nn.Module):
                 n: tuple(b.shape) for n, b in self.model.named_buffers() if n in persistent
             },
             methods=frozenset(name for name in dir(kind) if callable(getattr(kind, name))),
+            frozen=frozenset(n for n, p in self.model.named_parameters() if not p.requires_grad),
         )
         self._mode: Collection[str] | str | None = "unset"
         if settings.activation_checkpointing:
@@ -91,7 +92,11 @@ def blocks(module: nn.Module, listed: bool = False) -> Iterator[nn.Module]:
 @contextlib.contextmanager
 def _parameters_on_meta() -> Iterator[None]:
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"))
+        return (
+            None
+            if parameter.is_meta
+            else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        )
 
     with register_module_parameter_registration_hook(to_meta):
         yield

@@ -168,3 +168,29 @@ def test_a_run_imports_only_its_own_framework(backend, tmp_path):
     assert (
         imported & {"jaxlib", "torch._C"} == {"jax": {"jaxlib"}, "lightning": {"torch._C"}}[backend]
     )
+
+
+@pytest.mark.system
+def test_a_plain_module_keeps_what_it_froze_itself_and_its_tied_weights(tmp_path):
+    (tmp_path / "mine.py").write_text("""
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(6, 5).requires_grad_(False)
+        self.layers = nn.Sequential(nn.Linear(5, 5), nn.BatchNorm1d(5), nn.Linear(5, 5))
+        self.layers[2].weight = self.layers[0].weight
+
+    def forward(self, batch, knobs):
+        return {"loss": (self.layers(self.first(batch["x"])) - batch["y"]).square().mean(1)}
+""")
+    arguments = "model._target_=mine.Net", "dataset._target_=toy.Points", "backend=lightning"
+    arguments += "schedule.steps=10", "optimizer.eps=1e-4", f"--config-dir={PROJECT}"
+    env = {"PYTHONPATH": str(tmp_path)}
+    early = train(tmp_path / "run", *arguments, "run.stop_at=1", env=env, cold=True).weights()
+    late = train(tmp_path / "run", *arguments, "backend.devices=2", env=env, cold=True).weights()
+    assert moved(early, late, "first") == set()
+    assert moved(early, late, "layers.0") >= {"layers.0.weight"}
+    assert "layers.2.weight" not in late
+    assert late["layers.1.num_batches_tracked"] == 10

@@ -47,6 +47,7 @@ MISTAKES = [
     ([MAE, "hydra.run.dir=x"], "See run.root and run.dir"),
     ([MAE, "hydra.launcher.jbos=2"], "Did you mean hydra.launcher.jobs?"),
     (["-m", MAE, "optimizer.lr=1e-3,-1"], "In the trial optimizer.lr=-1: "),
+    ([MAE, "hydra/launcher=slurm", "hydra.launcher.nodes=2"], "follows from backend.nodes"),
     (["seed=1"], "No model is chosen"),
     (["run.dir=nowhere"], "is not a run folder"),
     (["lsit"], "Did you mean list?"),
@@ -121,6 +122,15 @@ def test_only_training_settings_and_the_backend_name_choose_the_folder():
         assert base_folder(compose(MAE, change)) != plain
 
 
+def test_another_dataset_keeps_only_the_experiments_settings_that_it_has():
+    published = "+experiment=mae_resnet_latent_256"
+    assert compose(published, "dataset=digits").dataset.settings == {"zoom": 2, "fold": 0}
+    assert (
+        compose(published, "dataset=captioned", "dataset.root=x").dataset.settings["image_size"]
+        == 256
+    )
+
+
 def test_a_key_at_its_default_is_not_part_of_the_hash():
     assert "model.dropout_prob" not in training_settings(compose(MAE, "model.dropout_prob=0"))
 
@@ -136,10 +146,11 @@ def test_hydra_shows_and_completes_every_key(capsys, monkeypatch):
     assert capsys.readouterr().out.split() == ["backend.microbatches="]
 
 
-def test_an_experiment_saved_on_windows_reads_the_same(tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_an_experiment_saved_on_windows_reads_the_same(encoding, tmp_path):
     (tmp_path / "experiment").mkdir()
     text = (PROJECT / "experiment/toy.yaml").read_text()
-    (tmp_path / "experiment/saved.yaml").write_text(text, "utf-8-sig", newline="\r\n")
+    (tmp_path / "experiment/saved.yaml").write_text(text, encoding, newline="\r\n")
     (tmp_path / "experiment/bare.yaml").write_text(text.partition("\n")[2])
     composer = Composer([str(tmp_path), str(PROJECT)])
     saved, clean = (composer.config([f"+experiment={name}"]) for name in ("saved", "toy"))

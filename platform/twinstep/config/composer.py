@@ -20,8 +20,9 @@ from omegaconf.errors import OmegaConfBaseException
 from twinstep import packages
 from twinstep.config import stored
 from twinstep.config.overrides import parse
-from twinstep.config.reading import is_url, read
-from twinstep.config.schema import Config
+from twinstep.config.reading import is_url, read, slots
+from twinstep.config.schema import Config, DatasetConfig
+from twinstep.config.types import locate
 from twinstep.config.writing import add_defaults
 from twinstep.errors import UsageError, suggest
 from twinstep.runs.folder import RunFolder
@@ -125,6 +126,8 @@ class Composer(ConfigLoaderImpl):
             path = Path(OmegaConf.create({"dir": str(folder)}).dir).expanduser().absolute()
             base = stored.continuable(RunFolder(path))
         untrusted = _start_from(base, composed, choices) if base else set()
+        for choice in choices:
+            self._drop_leftovers(composed, choice)
         for override in values:
             _apply(composed, override)
 
@@ -136,15 +139,36 @@ class Composer(ConfigLoaderImpl):
         for key in _own_keys(raw):
             composed[key] = raw[key]
 
+    def _drop_leftovers(self, composed: DictConfig, choice: Override) -> None:
+        """What an experiment set for its own model or dataset lapses if the chosen one lacks it."""
+        group, option = choice.key_or_group, _value(choice)
+        if (
+            group not in ("model", "dataset")
+            or not option
+            or "_target_" not in composed.get(group, {})
+        ):
+            return
+        own = self.repository.load_config(f"{group}/{option}")
+        known = {*slots(locate(composed[group]["_target_"])), *slots(DatasetConfig), "_target_"}
+        for key in set(composed[group]) - known - set(own.config if own else ()):
+            del composed[group][key]
+
 
 class _SavedByPeople(FileConfigSource):
-    """Hydra misses the `# @package` line of a file that starts with a byte-order mark."""
+    """Hydra reads only UTF-8, and misses a `# @package` line behind a byte-order mark."""
 
     def load_config(self, config_path: str) -> ConfigResult:
-        result = super().load_config(config_path)
-        text = Path(self.path, self._normalize_file_name(config_path)).read_text("utf-8-sig")
-        result.header = self._get_header_dict(text)
-        return result
+        path = Path(self.path, self._normalize_file_name(config_path))
+        data = path.read_bytes()
+        try:
+            text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+            text = "\n".join(text.splitlines()).lstrip("\n")
+            config = OmegaConf.create(text)
+        except (UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
+            raise UsageError(f"{path} is not valid YAML in UTF-8 or UTF-16: {error}") from None
+        return ConfigResult(
+            self.provider, f"file://{self.path}", config, self._get_header_dict(text)
+        )
 
 
 def _own_keys(config: Any) -> list[str]:

@@ -104,6 +104,9 @@ def _read(hint: Any, value: Any, key: str) -> Any:
     if is_component(hint):
         return _read_component(hint, _mapping(value, key), key)
     if dataclasses.is_dataclass(hint):
+        for name, other in getattr(hint, "set_elsewhere", {}).items():
+            if name in _mapping(value, key):
+                raise UsageError(f"{key}.{name} follows from {other}. Set that instead.")
         return _construct(hint, _read_slots(slots(hint), _mapping(value, key), key), key)
     return _read_scalar(hint, value, key)
 

@@ -80,7 +80,9 @@ class Definition:
 
     def predict(self, predictor: "Predictor", inputs: Sequence[str], output: Path) -> None:
         """Serves `twinstep predict`. Every rank calls it; only `predictor.writes` may write."""
-        raise UsageError(f"{type(self).__name__} has no prediction. Give it a method `predict`.")
+        raise UsageError(
+            "This model has no prediction, which a twinstep.Definition's `predict` supplies."
+        )
 
     @classmethod
     def convert(cls, file: Path) -> "Converted":

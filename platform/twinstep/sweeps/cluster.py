@@ -12,7 +12,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from twinstep import terminal
 from twinstep.config.schema import BackendConfig
@@ -31,8 +31,8 @@ class SlurmSettings:
     """Return as soon as the jobs are queued."""
     timeout_min: Positive = 60
     """A job's time limit. A run that meets it saves and is requeued."""
-    signal_delay_s: Positive = 120
-    """How long before the limit a job starts to save."""
+    signal_delay_s: Positive | None = None
+    """How long before the limit a job starts to save. By default 120, or a third of the limit."""
     max_num_timeout: Count = 20
     """The most restarts after which a job that meets its time limit is still requeued."""
     gpus: bool | None = None
@@ -62,8 +62,16 @@ class SlurmSettings:
     mem_per_gpu: str | None = None
     mem_per_cpu: str | None = None
 
+    set_elsewhere: ClassVar[dict[str, str]] = {
+        "nodes": "backend.nodes",
+        "tasks_per_node": "backend.devices",
+        "gpus_per_node": "backend.devices",
+        "gpus_per_task": "backend.devices",
+        "submitit_folder": "run.root",
+    }
+
     def __post_init__(self) -> None:
-        if self.signal_delay_s >= 60 * self.timeout_min:
+        if (self.signal_delay_s or 0) >= 60 * self.timeout_min:
             raise SettingError(
                 f"signal_delay_s={self.signal_delay_s} leaves no time to train within "
                 f"timeout_min={self.timeout_min}. Lower the first or raise the second."
@@ -78,6 +86,7 @@ class SlurmSettings:
         devices_per_task = backend.devices // backend.processes_per_node
         derived = {
             "time": self.timeout_min,
+            "signal_delay_s": self.signal_delay_s or min(120, 20 * self.timeout_min),
             "nodes": backend.nodes,
             "ntasks_per_node": backend.processes_per_node,
             "cpus_per_task": self.cpus_per_task or devices_per_task + workers,

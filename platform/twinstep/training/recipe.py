@@ -18,6 +18,8 @@ class Inventory:
     parameters: dict[str, Shape]
     statistics: dict[str, Shape]
     methods: frozenset[str]
+    frozen: frozenset[str] = frozenset()
+    """Parameters that the module itself has marked as not to be trained."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,9 @@ def make_recipe(
         for name, phase in config.schedule.phases.items()
     }
     stages = {
-        phase.name: Stage(frozen.get(phase.name, frozenset()) | fixed, phase.active)
+        phase.name: Stage(
+            frozen.get(phase.name, frozenset()) | fixed | inventory.frozen, phase.active
+        )
         for phase in timeline.phases
     }
     never = frozenset.intersection(*(stage.frozen for stage in stages.values()))

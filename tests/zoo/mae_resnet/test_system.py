@@ -18,7 +18,7 @@ from twinstep.data.digits import Digits
 from twinstep_zoo.mae_resnet import MaeResNet
 from twinstep_zoo.vae.source import read_shape, read_weights
 
-SMALL = "+experiment=mae_resnet", "backend=lightning", "model.base_channels=4"
+SMALL = "+experiment=mae_resnet", "backend=lightning"
 
 
 @pytest.mark.parametrize(
@@ -127,9 +127,13 @@ def test_latents_train_online_and_from_a_cache(vae, pictures, twinstep, tmp_path
 
 
 @pytest.mark.system
-def test_online_latents_give_the_same_first_loss_on_both_backends(vae, pictures, trained):
+def test_online_latents_give_the_same_losses_on_both_backends(vae, pictures, trained):
     latent = on_pictures(
-        pictures, f"model.vae={vae[1]}", "model.input=online_latent", "run.stop_at=3"
+        pictures,
+        f"model.vae={vae[1]}",
+        "model.input=online_latent",
+        "run.stop_at=3",
+        "dataset.image_size=32",
     )
     sharded = trained(*latent, "backend={devices:2,sharding:fsdp}")
     jax = trained(*(each.replace("=lightning", "=jax") for each in latent))
@@ -219,7 +223,7 @@ def test_predict_gives_classes_or_features(classifier, pictures, twinstep, tmp_p
         classifier.summary["metrics"]["eval_ema_nomask/accuracy"]
     )
     twinstep("predict", classifier.path, rows[0]["path"], "-o", "f.safetensors", "--weights=raw")
-    assert load_file(tmp_path / "f.safetensors")["layer1_mean_4"].shape == (1, 16, 4)
+    assert load_file(tmp_path / "f.safetensors")["layer1_mean_4"].shape == (1, 16, 8)
 
 
 def test_a_probe_moves_only_the_classifier_and_a_finetune_the_encoder_too(trained, tmp_path):
