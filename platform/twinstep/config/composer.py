@@ -162,7 +162,7 @@ class _SavedByPeople(FileConfigSource):
         data = path.read_bytes()
         try:
             text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-            text = "\n".join(text.splitlines()).lstrip("\n")
+            text = "\n".join(text.splitlines()).lstrip("\n").removeprefix("---\n")
             config = OmegaConf.create(text)
         except (UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
             raise UsageError(f"{path} is not valid YAML in UTF-8 or UTF-16: {error}") from None
