@@ -77,7 +77,8 @@ def unpack(fasta: Path, target: Path) -> dict[str, Record]:
 
 def _blocks(fasta: Path) -> Iterator[tuple[str, str]]:
     """Pieces of bounded size with their sequence's name, even if a chromosome is one line."""
-    name, seen, lines, size = "", set(), [], 0
+    name, seen, size = "", set(), 0
+    lines: list[str] = []
     with open_text(fasta) as file:
         line = file.readline(_BLOCK)
         if line.startswith("##gff-version"):

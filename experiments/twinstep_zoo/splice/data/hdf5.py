@@ -96,8 +96,8 @@ def _layout(path: Path) -> tuple[dict[int, int], dict[str, int]]:
     sizes, lengths = {}, set()
     with open_hdf5(path) as file:
         for j in sorted({int(name[1:]) for name in file if re.fullmatch(r"[XY]\d+", name)}):
-            x, y = (getattr(file.get(f"{kind}{j}"), "shape", ()) for kind in "XY")
-            if x[:1] == (0,):
+            x, y = (list(getattr(file.get(f"{kind}{j}"), "shape", [])) for kind in "XY")
+            if x[:1] == [0]:
                 continue
             fits = len(x) == 3 and len(y) == 4 and (x[2], *y[:2], y[3]) == (4, 1, x[0], 3)
             if not fits or x[1] < y[2] or (x[1] - y[2]) % 2:

@@ -34,7 +34,7 @@ class GeneWindows:
     def read(self, indices: np.ndarray, draws: Draws | None = None) -> Batch:
         sequences, labels = [], []
         for index in indices:
-            owner = np.searchsorted(self._firsts, index, side="right") - 1
+            owner = int(np.searchsorted(self._firsts, index, side="right")) - 1
             gene, number = self.genes[owner], int(index - self._firsts[owner])
             bases = gene.bases(self._file, self._records[gene.sequence])
             sequences.append(window(bases, number, self._length, self._context))
