@@ -165,6 +165,10 @@ def assert_same(run, reference, tolerance=0.0):
     assert found.keys() == expected.keys()
     for key, value in expected.items():
         assert abs(found[key] - value) <= tolerance * max(1, abs(value)), (key, found[key], value)
+    assert_same_weights(run, reference, tolerance)
+
+
+def assert_same_weights(run, reference, tolerance=0.0):
     for kind in ("model", "ema"):
         if (reference.path / "export" / f"{kind}.safetensors").exists():
             found, expected = run.weights(kind), reference.weights(kind)

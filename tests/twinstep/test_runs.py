@@ -6,9 +6,10 @@ import shutil
 import signal
 import time
 
+import numpy as np
 import pytest
 
-from commands import CHECKOUT, PROJECT, Command, Run, assert_same, toy, train
+from commands import CHECKOUT, PROJECT, Command, Run, assert_same, assert_same_weights, toy, train
 from twinstep.runs import lock
 from twinstep.runs.files import FORMAT_VERSION
 
@@ -31,6 +32,7 @@ def test_a_run_leaves_its_files_and_a_repeat_only_prints_the_result(twinstep, tm
     }
     assert [row["step"] for row in run.rows if "eval/loss" in row] == [10, 20]
     assert run.curve("eval_quick_train/examples").tolist() == [20, 20, 20]
+    assert run.results[12, "train/epoch"] == 2
     assert run.weights("ema").keys() == run.weights().keys()
 
     assert "run.fresh=true" in twinstep(*TORCH)
@@ -179,4 +181,6 @@ def test_a_stored_run_of_each_format_continues(version, writer, backend, trained
     stored = shutil.copytree(CHECKOUT / f"tests/formats/{version}/{writer}", tmp_path / "run")
     run = train(stored, STORED, f"backend={backend}")
     assert run.summary["attempts"][-1]["first_step"] == 15
-    assert_same(run, trained(*toy(f"backend={writer}", experiment="toy_gan")), 1e-5)
+    unbroken = trained(*toy(f"backend={writer}", experiment="toy_gan"))
+    np.testing.assert_allclose(run.curve(), unbroken.curve(), rtol=1e-5)
+    assert_same_weights(run, unbroken, 1e-5)

@@ -1,6 +1,7 @@
 """The entry point of `twinstep`, `python -m twinstep` and `python -m platform`."""
 
 import importlib
+import io
 import signal
 import sys
 from collections.abc import Sequence
@@ -21,6 +22,8 @@ COMMANDS = {
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # an ASCII terminal cannot show × or →
     sys.exit(run(sys.argv[1:]))
 
 

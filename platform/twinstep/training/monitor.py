@@ -61,10 +61,12 @@ class Monitor:
         reporter: Reporter,
         summarise: Callable[[dict[str, float], str], dict[str, float]],
         tally: dict[str, Any],
+        steps_per_epoch: int,
         alone: bool,
     ) -> None:
         self._config, self._timeline, self._reporter = config, timeline, reporter
         self._summarise, self._tally, self._alone = summarise, Tally(**tally), alone
+        self._steps_per_epoch = steps_per_epoch
         self._pending: deque[tuple[Plan, Pending, tuple[float, float]]] = deque()
         self._checked_phase: str | None = None
         self._clock = time.perf_counter()
@@ -139,6 +141,7 @@ class Monitor:
         self.seconds_per_step, data_seconds = np.mean(self._timings, axis=0).tolist()
         row = self.unlogged() | {f"train/{knob}": plan.knobs[knob] for knob in knobs}
         row["train/examples"] = (plan.step + 1) * self._config.schedule.batch_size
+        row["train/epoch"] = (plan.step + 1) / self._steps_per_epoch
         row["train/skipped"] = self._tally.skipped
         if self._tally.damaged is not None:
             row["train/damaged"] = self._tally.damaged

@@ -68,7 +68,7 @@ def show_metrics(metrics: dict[str, float]) -> None:
     grid: dict[str, dict[str, float]] = {}
     for key, value in metrics.items():
         prefix, _, name = key.partition("/")
-        if prefix != "time" and key != "train/examples":
+        if prefix != "time" and key not in ("train/examples", "train/epoch"):
             grid.setdefault(name, {})[prefix] = value
     columns = list(dict.fromkeys(key.partition("/")[0] for key in metrics if key[:5] != "time/"))
     if grid:

@@ -36,7 +36,7 @@ def train(config: Config, run: RunFolder, world: World, backend: Backend, signal
     definition, data = as_definition(config.model), as_dataset(config.dataset).open()
     definition.check(data.facts)
     data = definition.prepare_data(data, config.backend.name)
-    steps_per_epoch(data.train, config.schedule.batch_size)
+    epoch = steps_per_epoch(data.train, config.schedule.batch_size)
     timeline = make_timeline(config, definition, lambda: data, summary["kept_lengths"])
     trainer = backend.trainer(config, definition, data.facts)
     recipe = make_recipe(config, definition, timeline, trainer.inventory)
@@ -73,7 +73,7 @@ def train(config: Config, run: RunFolder, world: World, backend: Backend, signal
     ends = [phase.end for phase in timeline.phases]
     saver = Saver(config.checkpoint, store, trainer, reporter, contents, ends, origin.step)
     monitor = Monitor(
-        config, timeline, reporter, definition.summarise, origin.tally, world.size == 1
+        config, timeline, reporter, definition.summarise, origin.tally, epoch, world.size == 1
     )
     loop = Loop(
         config,
