@@ -1,6 +1,7 @@
 """Where arrays lie on the (replica, shard) mesh."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -26,11 +27,13 @@ class Layout:
         axes = [axis for axis, size in enumerate(shape) if shards > 1 and size % shards == 0]
         return NamedSharding(self.mesh, P(*[None] * axes[-1], "shard")) if axes else self.replicated
 
-    def batch(self, rows: Mapping[str, np.ndarray], microbatches: int = 1) -> dict[str, jax.Array]:
+    def batch(self, rows: Mapping[str, np.ndarray], microbatches: int = 1) -> dict[str, Any]:
         """The global batch, from this process's rows. Micro-batches become a leading axis."""
         sharding = self._examples if microbatches == 1 else self._microbatches
         if microbatches > 1:
             rows = {name: a.reshape(microbatches, -1, *a.shape[1:]) for name, a in rows.items()}
+        if self.mesh.size == 1:
+            return dict(rows)  # jit's own transfer is quicker than `device_put`
         if jax.process_count() == 1:
             return dict(jax.device_put(rows, sharding))
         return {n: jax.make_array_from_process_local_data(sharding, a) for n, a in rows.items()}

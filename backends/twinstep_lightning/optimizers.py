@@ -1,13 +1,13 @@
-"""One update's torch optimizer."""
+"""One update's optimizer: torch's fused kernels, or any of its optimizer classes."""
 
 import inspect
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.sgd import sgd
 
 from twinstep.errors import UsageError, suggest
 from twinstep.model.tensors import Tensors
@@ -16,66 +16,120 @@ from twinstep.training.recipe import Treatment, Update
 from twinstep.training.verdict import Verdict
 from twinstep_lightning.sharding import fill, local
 
+Parameters = Mapping[str, nn.Parameter]
+Gradients = Mapping[str, torch.Tensor]
+"""This rank's shards, for the parameters that the step trains."""
 
-class Optimizer:
-    def __init__(self, update: Update, parameters: Mapping[str, nn.Parameter]) -> None:
-        self._update, self._rule = update, update.rule
+
+def make_optimizer(update: Update, parameters: Parameters) -> "Optimizer":
+    return (Named if update.rule.backend else Fused)(update, parameters)
+
+
+class Optimizer(ABC):
+    def __init__(self, update: Update, parameters: Parameters) -> None:
+        self._name, self._rule = update.name, update.rule
         self._parameters = {name: parameters[name] for name in update.parameters}
-        groups: dict[Treatment, list[nn.Parameter]] = defaultdict(list)
+        self._groups: dict[Treatment, list[str]] = defaultdict(list)
         for name, treatment in update.parameters.items():
-            groups[treatment].append(parameters[name])
-        self._treatments = list(groups)
-        self._native: Any = self._build(
-            [{"params": each} for each in groups.values()] or [{"params": []}]
-        )
+            self._groups[treatment].append(name)
 
-    def _build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+    def _rates(self, knobs: Mapping[str, float], treatment: Treatment) -> dict[str, Any]:
+        return {
+            "lr": knobs[prefixed(self._name, "lr")] * treatment.rate,
+            "weight_decay": knobs[prefixed(self._name, "weight_decay")] * treatment.decays,
+        }
+
+    @abstractmethod
+    def state(self) -> dict[str, torch.Tensor]:
+        """By names of the form SLOT/NAME."""
+
+    @abstractmethod
+    def load(self, stored: Tensors) -> None: ...
+
+    @abstractmethod
+    def step(self, knobs: Mapping[str, float], verdict: Verdict, gradients: Gradients) -> None: ...
+
+
+class Fused(Optimizer):
+    """AdamW or SGD. The kernels scale the gradients and skip an update without asking the host.
+
+    They are called directly, on local shards: `torch.optim` spends longer in Python than they
+    take on a small model, and has no rule for sharded tensors under SGD.
+    """
+
+    def __init__(self, update: Update, parameters: Parameters) -> None:
+        super().__init__(update, parameters)
+        self._adam = self._rule.name == "adamw"
+        slots = ["exp_avg", "exp_avg_sq"] if self._adam else ["momentum_buffer"]
+        self._moments = {
+            slot: {name: torch.zeros_like(each) for name, each in self._parameters.items()}
+            for slot in (slots if self._adam or self._rule.momentum else [])
+        }
+        # Each parameter has its own count, but one operation advances them all.
+        device = next(iter(parameters.values())).device
+        self._counts = torch.zeros(len(self._parameters), device=device)
+        self._count_of = dict(zip(self._parameters, self._counts.unbind(), strict=True))
+        self._trained: Collection[str] = ()
+        self._advances = torch.zeros_like(self._counts)
+
+    def _slots(self) -> dict[str, torch.Tensor]:
+        slots = self._moments | ({"step": self._count_of} if self._adam else {})
+        return {f"{slot}/{name}": t for slot, each in slots.items() for name, t in each.items()}
+
+    def state(self) -> dict[str, torch.Tensor]:
+        return {key: each if each.ndim else each.clone() for key, each in self._slots().items()}
+
+    def load(self, stored: Tensors) -> None:
+        for key, tensor in self._slots().items():
+            if key in stored:
+                fill(tensor, stored[key])
+
+    @torch.no_grad()
+    def step(self, knobs: Mapping[str, float], verdict: Verdict, gradients: Gradients) -> None:
+        if gradients.keys() != self._trained:
+            self._trained = set(gradients)
+            self._advances = self._counts.new_tensor([name in gradients for name in self._count_of])
+        self._counts += self._advances * verdict.finite
+        gate = {"grad_scale": 1 / verdict.factor, "found_inf": (~verdict.finite).float()}
+        for treatment, group in self._groups.items():
+            if names := [name for name in group if name in gradients]:
+                self._descend(names, gradients, self._rates(knobs, treatment) | gate)
+
+    def _descend(self, names: list[str], gradients: Gradients, options: dict[str, Any]) -> None:
         rule = self._rule
-        if rule.name == "adamw":
-            return torch.optim.AdamW(groups, betas=rule.betas, eps=rule.eps, fused=True)
-        if rule.name == "sgd":
-            return torch.optim.SGD(groups, momentum=rule.momentum)
-        kind = getattr(torch.optim, name := rule.name.rpartition(".")[2], None)
-        if not isinstance(kind, type):
-            raise UsageError(
-                f"optimizer.name={rule.name} does not exist. {suggest(name, dir(torch.optim))}"
+        weights, slopes = [local(self._parameters[n]) for n in names], [gradients[n] for n in names]
+        moments = [[local(each[name]) for name in names] for each in self._moments.values()]
+        if self._adam:
+            options |= {"beta1": rule.betas[0], "beta2": rule.betas[1], "eps": rule.eps}
+            counts = [self._count_of[name] for name in names]
+            lists = weights, slopes, moments[0], moments[1], [], counts
+            torch._fused_adamw_(*lists, **options, amsgrad=False, maximize=False)
+        else:
+            options |= {"momentum": rule.momentum, "dampening": 0.0, "nesterov": False}
+            buffers = moments[0] if moments else []
+            torch._fused_sgd_(
+                weights, slopes, buffers, **options, maximize=False, is_first_step=False
             )
+
+
+class Named(Optimizer):
+    """A class of `torch.optim`. It cannot skip an update by itself, so each step waits."""
+
+    def __init__(self, update: Update, parameters: Parameters) -> None:
+        super().__init__(update, parameters)
+        rule, name = self._rule, self._rule.name.rpartition(".")[2]
+        if not isinstance(kind := getattr(torch.optim, name, None), type):
+            hint = suggest(name, dir(torch.optim))
+            raise UsageError(f"optimizer.name={rule.name} does not exist. {hint}")
         if rule.weight_decay and "weight_decay" not in inspect.signature(kind).parameters:
             raise UsageError(f"{rule.name} has no weight decay. Set optimizer.weight_decay=0.")
         if twice := {"lr", "weight_decay"} & set(rule.options):
             raise UsageError(f"Set optimizer.{twice.pop()} itself, not in optimizer.options.")
+        groups = [{"params": [parameters[n] for n in names]} for names in self._groups.values()]
         try:
-            return kind(groups, lr=rule.lr, **rule.options)
+            self._native = kind(groups or [{"params": []}], lr=rule.lr, **rule.options)
         except (TypeError, ValueError) as error:
             raise UsageError(f"optimizer.options do not fit {rule.name}: {error}") from None
-
-    def load(self, stored: Tensors) -> None:
-        """`stored` has names of the form SLOT/NAME."""
-        for parameter in self._parameters.values():
-            self._native.state[parameter].update(self._first_state(parameter))
-        for key, tensor in stored.items():
-            slot, _, name = key.partition("/")
-            if (parameter := self._parameters.get(name)) is None:  # type: ignore[assignment]
-                continue
-            state = self._native.state[parameter]
-            if slot not in state and self._rule.backend:
-                whole = tensor.shape == tuple(parameter.shape)
-                device = "cpu" if slot == "step" else parameter.device
-                state[slot] = (
-                    torch.empty_like(parameter)
-                    if whole
-                    else torch.empty(tensor.shape, device=device)
-                )
-            if slot in state:
-                fill(state[slot], tensor)
-
-    def _first_state(self, parameter: nn.Parameter) -> dict[str, torch.Tensor]:
-        # Made here rather than by the first step, which may be skipped or may come after a save.
-        if self._rule.name == "adamw":
-            moments = {slot: torch.zeros_like(parameter) for slot in ("exp_avg", "exp_avg_sq")}
-            return moments | {"step": torch.zeros((), device=parameter.device)}
-        with_momentum = self._rule.name == "sgd" and self._rule.momentum
-        return {"momentum_buffer": torch.zeros_like(parameter)} if with_momentum else {}
 
     def state(self) -> dict[str, torch.Tensor]:
         return {
@@ -85,40 +139,23 @@ class Optimizer:
             if value is not None
         }
 
-    def step(
-        self, knobs: Mapping[str, float], verdict: Verdict, trained: list[nn.Parameter]
-    ) -> None:
-        for group, treatment in zip(self._native.param_groups, self._treatments, strict=False):
-            group["lr"] = knobs[prefixed(self._update.name, "lr")] * treatment.rate
-            group["weight_decay"] = (
-                knobs[prefixed(self._update.name, "weight_decay")] * treatment.decays
-            )
-        # The fused kernels scale the gradients and skip the update without asking the host.
-        fused = {"grad_scale": 1 / verdict.factor, "found_inf": (~verdict.finite).float()}
-        if self._rule.name == "adamw":
-            vars(self._native).update(fused)
-            self._native.step()
-        elif self._rule.name == "sgd":
-            self._descend(fused)
-        elif verdict.finite:
-            gradients = [local(each.grad) for each in trained if each.grad is not None]
-            torch._foreach_mul_(gradients, verdict.factor)
-            self._native.step()
-        for parameter in trained:
-            parameter.grad = None
+    def load(self, stored: Tensors) -> None:
+        for key, tensor in stored.items():
+            slot, _, name = key.partition("/")
+            if (parameter := self._parameters.get(name)) is None:
+                continue
+            if tensor.shape == tuple(parameter.shape):
+                value = torch.empty_like(parameter)
+            else:
+                value = torch.empty(
+                    tensor.shape, device="cpu" if slot == "step" else parameter.device
+                )
+            fill(value, tensor)
+            self._native.state[parameter][slot] = value
 
-    @torch.no_grad()
-    def _descend(self, fused: dict[str, Any]) -> None:
-        """On the local shards, because fused SGD has no rule for sharded tensors."""
-        keys = "lr", "weight_decay", "momentum", "dampening", "nesterov", "maximize"
-        for group in self._native.param_groups:
-            weights = [each for each in group["params"] if each.grad is not None]
-            buffers = [self._native.state[each].get("momentum_buffer") for each in weights]
-            sgd(
-                [local(each) for each in weights],
-                [local(each.grad) for each in weights],
-                [None if each is None else local(each) for each in buffers],
-                fused=True,
-                **fused,
-                **{key: group[key] for key in keys},
-            )
+    def step(self, knobs: Mapping[str, float], verdict: Verdict, gradients: Gradients) -> None:
+        if gradients and verdict.finite:
+            for group, treatment in zip(self._native.param_groups, self._groups, strict=True):
+                group.update(self._rates(knobs, treatment))
+            torch._foreach_mul_(list(gradients.values()), verdict.factor)
+            self._native.step()

@@ -61,7 +61,7 @@ def reshard(twin: nn.Module) -> None:
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part, sharing its memory."""
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    return tensor._local_tensor if type(tensor) is DTensor else tensor
 
 
 @torch.no_grad()

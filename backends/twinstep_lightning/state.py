@@ -11,7 +11,7 @@ from twinstep.config.schema import BackendConfig
 from twinstep.model.tensors import Lazy, Tensors, under
 from twinstep.training.recipe import Recipe
 from twinstep.training.verdict import FIRST_SCALER
-from twinstep_lightning.optimizers import Optimizer
+from twinstep_lightning.optimizers import make_optimizer
 from twinstep_lightning.sharding import fill, local
 from twinstep_lightning.twin import Twin
 
@@ -33,7 +33,7 @@ class State:
                 fill(tensor, weights[name])
 
         self.optimizers = {
-            n: Optimizer(each, self.parameters) for n, each in recipe.updates.items()
+            n: make_optimizer(each, self.parameters) for n, each in recipe.updates.items()
         }
         for optimizer in self.optimizers.values():
             optimizer.load(under("optimizer", stored))

@@ -72,11 +72,14 @@ class Step:
             )
             totals = _added(totals, measured) if totals else measured
 
-        extras = summed_over_ranks(totals | flags | self._squares(trained))
+        gradients = _local_gradients(trained)
+        extras = summed_over_ranks(totals | flags | self._squares(gradients))
         totals = {key: extras.pop(key) for key in totals}
         clip = knobs[prefixed(name, "clip")] if update.rule.clip else None
         verdict = judge(torch, name, totals, extras.pop("_squares")[0], gain, clip, scaler)
-        state.optimizers[name].step(plan.knobs, verdict, list(trained.values()))
+        state.optimizers[name].step(plan.knobs, verdict, gradients)
+        for parameter in trained.values():
+            parameter.grad = None
         with torch.no_grad():
             for each in self._recipe.limits.keys() & trained.keys():
                 local(trained[each]).clamp_(*self._recipe.limits[each])
@@ -111,25 +114,26 @@ class Step:
         self._state.revert_statistics(moved, moved)  # recomputing has moved them a second time
         return {name: (total.detach(), count.detach()) for name, (total, count) in totals.items()}
 
-    def _squares(self, trained: Mapping[str, torch.nn.Parameter]) -> Totals:
+    def _squares(self, gradients: Tensors) -> Totals:
         """This rank's share of the gradients' squared norm."""
-        for parameter in trained.values():
-            if parameter.grad is None:
-                # A zero gradient, not a missing one: AdamW must keep decaying an idle weight.
-                parameter.grad = torch.zeros_like(parameter)
-        gradients = [local(each.grad) for each in trained.values() if each.grad is not None]
-        norms = (
-            torch._foreach_norm(gradients)
-            if gradients
-            else [torch.zeros((), device=self._fabric.device)]
-        )
-        squares = torch.stack(norms).square() / self._config.backend.mesh[0]
+        shards = list(gradients.values()) or [torch.zeros(1, device=self._fabric.device)]
+        squares = torch.stack(torch._foreach_norm(shards)).square() / self._config.backend.mesh[0]
         totals = {"_squares": (total := squares.sum(), total)}
         if self._config.run.check_gradients:
             totals |= {
-                NO_GRADIENT + name: (s, s) for name, s in zip(trained, squares, strict=False)
+                NO_GRADIENT + name: (s, s) for name, s in zip(gradients, squares, strict=False)
             }
         return totals
+
+
+def _local_gradients(trained: Mapping[str, torch.nn.Parameter]) -> Tensors:
+    gradients = {}
+    for name, parameter in trained.items():
+        if (gradient := parameter.grad) is None:
+            # A zero gradient, not a missing one: AdamW must keep decaying an idle weight.
+            gradient = parameter.grad = torch.zeros_like(parameter)
+        gradients[name] = local(gradient)
+    return gradients
 
 
 def _added(first: Totals, second: Totals) -> Totals:
