@@ -55,21 +55,24 @@ def _rewind(config: Config, summary: dict[str, Any]) -> int | None:
 @dataclass(frozen=True)
 class Admission:
     run: RunFolder
-    before: tuple[str, str] | None
-    """The summary and the config as they were, unless the run is new."""
+    before: dict[Path, str]
+    """The summary and the config as they were. A new run has neither."""
     attempts: int
 
     def undo(self) -> None:
         """Leaves no trace of an attempt that was refused before it began."""
         if len(self.run.summary()["attempts"]) > self.attempts:
             return
-        if self.before:
-            files.write_text(self.run.summary_file, self.before[0])
-            files.write_text(self.run.config_file, self.before[1])
-            return
-        files.remove(self.run.logs)
-        for path in (self.run.config_file, self.run.summary_file, self.run.path / LOCK_NAME):
-            path.unlink(missing_ok=True)
+        for path, text in self.before.items():
+            files.write_text(path, text)
+        if not self.before:
+            files.remove(self.run.logs)
+            for path in (*_records(self.run), self.run.path / LOCK_NAME):
+                path.unlink(missing_ok=True)
+
+
+def _records(run: RunFolder) -> tuple[Path, Path]:
+    return run.config_file, run.summary_file
 
 
 def make_folder(path: Path) -> list[Path]:
@@ -90,9 +93,8 @@ def remove_if_empty(folders: list[Path]) -> None:
 
 def admit(config: Config, run: RunFolder, command: str, sweep: str | None = None) -> Admission:
     """Marks a reviewed run as queued. The caller holds its lock."""
-    before = None
-    if run.exists() and run.config_file.exists():
-        before = run.summary_file.read_text("utf-8"), run.config_file.read_text("utf-8")
+    before = {path: path.read_text("utf-8") for path in _records(run) if path.exists()}
+    if run.exists():
         summary = run.summary()
         summary |= _accept(identity.differences(config, run), summary)
     else:

@@ -55,8 +55,7 @@ class Loop:
             with contextlib.suppress(RunError):
                 self.saver.wait(timeout=10)
             raise
-        self.saver.wait()
-        self.saver.prune()
+        self.saver.finish()
         return self.step >= last and not self._interrupted
 
     def _train(self, plan: Plan, batches: Iterator[Batch]) -> None:

@@ -61,7 +61,8 @@ def show_result(run: RunFolder) -> None:
     if summary["status"] == "finished":
         terminal.say(f"Finished at step {summary['step']}: {run}", style="bold green")
     else:
-        terminal.say(f"Stopped at step {summary['step']}. To continue: twinstep run.dir={run}")
+        terminal.say(f"Stopped at step {summary['step']}: {run}")
+        terminal.say("To continue, repeat the command, without run.stop_at or run.fresh.")
 
 
 def show_metrics(metrics: dict[str, float]) -> None:

@@ -48,7 +48,7 @@ class Saver:
         except OSError as error:
             raise self._failure(error) from error
         contents = self._contents(step) | {"layout": saving.layout, "tally": tally}
-        self._thread = threading.Thread(target=self._finish, args=(saving, step, contents))
+        self._thread = threading.Thread(target=self._publish, args=(saving, step, contents))
         self._thread.daemon = True
         self._thread.start()
 
@@ -62,24 +62,34 @@ class Saver:
     def last_good(self) -> str:
         if not self._whole:
             return "There is no checkpoint yet."
-        return f"The last good checkpoint is {pasteable(self._store.all()[self._whole].path)}"
+        # Rank 0 may still be publishing what the other ranks have finished writing.
+        found = self._store.all().get(self._whole)
+        path = found.path if found else self._store.published / str(self._whole)
+        return f"The last good checkpoint is {pasteable(path)}"
 
-    def prune(self) -> None:
+    def finish(self) -> None:
+        """Prunes once more, now that the last evaluation is known."""
+        self.wait()
+        self._prune()
+        if self._reporter.writes:
+            # Not sooner: another rank may begin the next save while this one still publishes.
+            self._store.clear_staging()
+
+    def _prune(self) -> None:
         if self._reporter.writes:
             steps = list(self._store.own())
             scores = self._reporter.scores(self._settings.keep_best)
             for step in set(steps) - kept(steps, self._settings, self._phase_ends, scores):
                 self._store.delete(step)
-            self._store.clear_staging()
 
-    def _finish(self, saving: Saving, step: int, contents: dict[str, Any]) -> None:
+    def _publish(self, saving: Saving, step: int, contents: dict[str, Any]) -> None:
         try:
             saving.wait()
             if self._reporter.writes:
                 self._reporter.sync()
                 self._store.publish(step, contents)
             self._whole = step
-            self.prune()
+            self._prune()
         except BaseException as error:  # torch's CheckpointException is no Exception
             self._error = error
 
