@@ -64,6 +64,14 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._local_tensor if type(tensor) is DTensor else tensor
 
 
+def sharded_like(whole: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
+    """The inverse of `local`."""
+    if not isinstance(whole, DTensor):
+        return shard
+    # Not `from_local`, which would move a shard that is held on the CPU to the mesh's device.
+    return DTensor(shard, whole._spec, requires_grad=False)
+
+
 @torch.no_grad()
 def fill(target: torch.Tensor, source: Lazy, like: torch.Tensor | None = None) -> None:
     """Reads into `target` the rows that this rank holds of `like`, by default of `target`."""

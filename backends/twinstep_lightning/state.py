@@ -5,14 +5,13 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 import torch
-from torch.distributed.tensor import DTensor
 
 from twinstep.config.schema import BackendConfig
 from twinstep.model.tensors import Lazy, Tensors, under
 from twinstep.training.recipe import Recipe
 from twinstep.training.verdict import FIRST_SCALER
 from twinstep_lightning.optimizers import make_optimizer
-from twinstep_lightning.sharding import fill, local
+from twinstep_lightning.sharding import fill, local, sharded_like
 from twinstep_lightning.twin import Twin
 
 
@@ -101,15 +100,8 @@ class State:
     def named(self) -> dict[str, torch.Tensor]:
         model = self.parameters | self._statistics()
         state = {f"model/{n}": t.detach() for n, t in model.items() if n not in self._recipe.fixed}
-        state |= {f"ema/{n}": _sharded_like(self.parameters[n], t) for n, t in self._ema.items()}
+        state |= {f"ema/{n}": sharded_like(self.parameters[n], t) for n, t in self._ema.items()}
         state |= {f"scaler/{name}": scaler for name, scaler in self.scalers.items()}
         for optimizer in self.optimizers.values():
             state |= {f"optimizer/{key}": tensor for key, tensor in optimizer.state().items()}
         return state
-
-
-def _sharded_like(parameter: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
-    if not isinstance(parameter, DTensor):
-        return shard
-    # Not `from_local`, which would move a shard that is held on the CPU to the mesh's device.
-    return DTensor(shard, parameter._spec, requires_grad=False)

@@ -1,6 +1,7 @@
 """Writes checkpoints with torch.distributed.checkpoint, in the background, without pickles."""
 
 import functools
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,9 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from twinstep.training.backend import Saving
+from twinstep_lightning.sharding import local, sharded_like
+
+_MOST_FILES, _SMALLEST_FILE = 32, 8 * 2**20
 
 
 class Writer:
@@ -20,8 +24,22 @@ class Writer:
     def save(self, folder: Path, state: dict[str, torch.Tensor]) -> Saving:
         future: Any = dcp.async_save(
             state,
-            storage_writer=dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True),
+            storage_writer=_StorageWriter(str(folder), _file_numbers(state), save_distributed=True),
             process_group=self._group,
             no_dist=self._group is None,
         )
         return Saving(future.result, {"shapes": {name: list(t.shape) for name, t in state.items()}})
+
+
+class _StorageWriter(dcp.HuggingFaceStorageWriter):
+    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """One copy of each shard on the host. The inherited method makes two."""
+        return {n: sharded_like(t, local(t).to("cpu", copy=True)) for n, t in state_dict.items()}
+
+
+def _file_numbers(state: dict[str, torch.Tensor]) -> dict[str, int]:
+    """Spreads a rank's tensors over files, because the writer holds three copies of each file."""
+    sizes = [local(tensor).nbytes for tensor in state.values()]
+    room = max(_SMALLEST_FILE, sum(sizes) // _MOST_FILES)
+    starts = itertools.accumulate(sizes, initial=0)
+    return {name: 1 + start // room for name, start in zip(state, starts, strict=False)}

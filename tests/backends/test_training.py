@@ -194,3 +194,12 @@ class Net(nn.Module):
     assert moved(early, late, "layers.0") >= {"layers.0.weight"}
     assert "layers.2.weight" not in late
     assert late["layers.1.num_batches_tracked"] == 10
+
+
+@pytest.mark.parametrize("backend", ["lightning"])
+def test_a_large_state_is_spread_over_files_and_reads_back(bench, tmp_path):
+    toy = bench({"width": 1024, "hidden": 1024})
+    state = toy.state(tmp_path / "state")
+    assert len(list((tmp_path / "state").iterdir())) > 4
+    assert sum(each.nbytes for each in state.values()) == toy.trainer.state_bytes()
+    assert state["model/blocks.1.down.weight"].std() == pytest.approx(1 / 32, rel=0.01)

@@ -1,7 +1,7 @@
 """What each of four ranks holds of a 50M-parameter model under fsdp, with AdamW and an EMA.
 
-Peaks are the most that any rank's resident memory grew, as a share of the unsharded state. A rank
-that held one whole copy of the parameters beside its own shard would reach 0.5. Linux only.
+Peaks are the most that any rank's resident memory grew, as a share of the unsharded state. A rank's
+own shard is 0.25, and so is one whole copy of the parameters. Linux only.
 """
 
 import json
