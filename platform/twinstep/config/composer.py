@@ -118,11 +118,8 @@ class Composer(ConfigLoaderImpl):
         if experiment := composed.hydra.runtime.choices.get("experiment"):
             OmegaConf.update(composed, "run.experiment", str(experiment), force_add=True)
         folder = next((_value(each) for each in values if each.key_or_group == "run.dir"), None)
-        if (
-            folder
-            and not is_url(str(folder))
-            and not ("model" in composed and "dataset" in composed)
-        ):
+        named = {*composed, *(each.key_or_group.removesuffix("._target_") for each in values)}
+        if folder and not is_url(str(folder)) and not {"model", "dataset"} <= named:
             path = Path(OmegaConf.create({"dir": str(folder)}).dir).expanduser().absolute()
             base = stored.continuable(RunFolder(path))
         untrusted = _start_from(base, composed, choices) if base else set()
