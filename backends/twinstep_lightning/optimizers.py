@@ -102,7 +102,7 @@ class Fused(Optimizer):
         if self._adam:
             options |= {"beta1": rule.betas[0], "beta2": rule.betas[1], "eps": rule.eps}
             counts = [self._count_of[name] for name in names]
-            lists = weights, slopes, moments[0], moments[1], [], counts
+            lists: Any = weights, slopes, moments[0], moments[1], [], counts
             torch._fused_adamw_(*lists, **options, amsgrad=False, maximize=False)
         else:
             options |= {"momentum": rule.momentum, "dampening": 0.0, "nesterov": False}
