@@ -116,6 +116,8 @@ class ScheduleConfig:
     """Examples in a step, over all devices and micro-batches."""
     phases: dict[str, PhaseConfig] = field(default_factory=dict)
     """Named phases, in order."""
+    rounding: Literal["nearest", "none"] = "nearest"
+    """With `none`, curves start and end between steps, and a phase has the steps past its start."""
 
     def __post_init__(self) -> None:
         if self.steps.unit not in ("steps", "epochs") or not self.steps.amount:
@@ -213,6 +215,16 @@ class NeedConfig:
     """Overrides for that experiment."""
     run: DataPath | None = None
     """Its run folder. Found, and trained if need be, unless it is given."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeclaredConfig:
+    """What `plan` assumes of data that is absent. Training always uses the data itself."""
+
+    examples: Positive | None = None
+    """The number of training examples."""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """What the dataset would tell the model, such as `channels` and `num_classes`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -330,6 +342,7 @@ class Config:
     init: InitConfig = field(default_factory=InitConfig)
     needs: dict[str, NeedConfig] = field(default_factory=dict)
     """Experiments that must finish first."""
+    declared: Annotated[DeclaredConfig, OPERATIONAL] = field(default_factory=DeclaredConfig)
     log: Annotated[LogConfig, OPERATIONAL] = field(default_factory=LogConfig)
     eval: Annotated[EvalConfig, OPERATIONAL] = field(default_factory=EvalConfig)
     checkpoint: Annotated[CheckpointConfig, OPERATIONAL] = field(default_factory=CheckpointConfig)

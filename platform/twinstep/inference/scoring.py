@@ -51,6 +51,7 @@ def _evaluation(member: Loaded, should_stop: Callable[[], bool]) -> Evaluation:
     config, definition = member.config, member.definition
     data = _in_trained_terms(as_dataset(config.dataset).open(), member.facts)
     definition.check(data.facts)
+    data = replace(data, facts={**member.facts, **data.facts})
     data = definition.prepare_data(data, config.backend.name)
     return Evaluation(
         config, definition, data, member.trainer, member.world, member.plan, should_stop

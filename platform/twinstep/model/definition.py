@@ -30,6 +30,8 @@ class Definition:
     """Pretrained networks that never change, and so are in no optimizer, EMA or checkpoint."""
     limits: ClassVar[Mapping[str, tuple[float, float]]] = {}
     """Ranges that parameters are clamped to after every update, by pattern."""
+    spans_batch: ClassVar[str | None] = None
+    """What accumulation would change, as the rest of a warning: "shrinks the set of negatives"."""
 
     def flax(self, facts: Facts, rngs: Any) -> Any:
         """Builds the Flax NNX twin. Import it here, so that other runs never load JAX."""
@@ -58,12 +60,23 @@ class Definition:
     def draws_initial_values(self) -> bool:
         return type(self).initial is not Definition.initial
 
+    def initial_weights(self) -> "Tensors":
+        """Pretrained values that replace drawn ones at step 0. They are saved like any other."""
+        return {}
+
+    def adopt(self, offered: "Tensors", fresh: "Tensors") -> "Tensors":
+        """Adapts the tensors of `init_from`, given those that the model would start with."""
+        return offered
+
     def fixed_weights(self) -> "Tensors":
         """The values of the `fixed` tensors."""
         return {}
 
     def prepare_data(self, data: Data, backend: str = "lightning") -> Data:
-        """Replaces the examples by something cached, such as a frozen network's features."""
+        """Replaces the examples by something cached, such as a frozen network's features.
+
+        Facts that it adds are exported, and under `eval` it finds them in `data.facts` again.
+        """
         return data
 
     def prepare(self, batch: Batch, draws: Draws, mode: str) -> Batch:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from twinstep.config.types import SettingError
+from twinstep.config.types import Fraction, SettingError
 from twinstep.schedule.lengths import Length
 
 
@@ -22,11 +22,18 @@ class Curve:
     """For `staircase`: what each stair multiplies by."""
     every: Length | None = None
     """For `staircase`: the width of a stair."""
+    stretch: int | None = None
+    """Steps added to `over`. With -1, the curve arrives on its last step and not just after it."""
+    hold: Fraction | None = None
+    """The share of `over` for which the first value is held, before the curve moves."""
+    plus: float | None = None
+    """A constant that is added to the whole curve, such as a floor under an exponential."""
 
     def __post_init__(self) -> None:
         needed = ("factor", "every") if self.shape == "staircase" else ("to",)
-        allowed = needed if self.shape == "constant" else (*needed, "from_", "over")
-        for name in ("from_", "to", "over", "factor", "every"):
+        moving = ("from_", "over", "stretch", "hold", "plus")
+        allowed = needed if self.shape == "constant" else (*needed, *moving)
+        for name in ("to", "factor", "every", *moving):
             key, given = name.removesuffix("_"), getattr(self, name) is not None
             if name in needed and not given:
                 raise SettingError(f"{key} is needed for a {self.shape} curve.")
@@ -41,17 +48,25 @@ class Segment:
     curve: Curve
     start: int
     first: float
-    span: int
-    stair: int
+    span: float
+    stair: float
+    lead: float = 0
+    """How far before the step `start` the curve begins, if it begins between two steps."""
 
-    def at(self, step: int) -> float:
-        curve, elapsed = self.curve, min(step - self.start, self.span)
+    def at(self, step: float) -> float:
+        held = self.span * (self.curve.hold or 0)
+        elapsed = step - self.start + self.lead - held
+        value = self.first if held and elapsed < 0 else self._after(elapsed, self.span - held)
+        return value + (self.curve.plus or 0)
+
+    def _after(self, elapsed: float, span: float) -> float:
+        curve = self.curve
         if curve.factor is not None:
-            return self.first * curve.factor ** (elapsed // self.stair)
+            return self.first * curve.factor ** int(min(elapsed, span) // self.stair)
         assert curve.to is not None
-        if curve.shape == "constant" or elapsed == self.span:
+        if curve.shape == "constant" or elapsed >= span:
             return curve.to
-        progress = elapsed / self.span
+        progress = elapsed / span
         if curve.shape == "exponential":
             return self.first * math.pow(curve.to / self.first, progress)
         if curve.shape == "cosine":

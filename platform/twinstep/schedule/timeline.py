@@ -1,5 +1,6 @@
 """A schedule laid out on steps. Everything in it is a function of the step."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -49,7 +50,9 @@ class Timeline:
         self._steps_per_epoch = steps_per_epoch
         self.steps = max(1, round(self._exact(schedule.steps)))
         self._written = schedule.phases or {"train": PhaseConfig()}
-        self.phases = self._lay_out(kept_lengths or {})
+        self._rounds = schedule.rounding == "nearest"
+        self._bounds = self._find_bounds(kept_lengths or {})
+        self.phases = self._lay_out()
         multipliers = {
             prefixed(name, knob): 1.0 for name in optimizer.rules for knob in MULTIPLIERS
         }
@@ -102,39 +105,51 @@ class Timeline:
             )
         return lengths | {name: max(0, self.steps - sum(lengths.values())) for name in elastic}
 
-    def _lay_out(self, kept: Mapping[str, int]) -> list[Phase]:
+    def _find_bounds(self, kept: Mapping[str, int]) -> dict[str, tuple[float, float]]:
+        # Kept lengths are whole steps, so unrounded bounds must fall just before their ends.
+        bounds, start, reached = {}, 0.0, -0.5 if kept and not self._rounds else 0.0
+        for name, length in self._lengths(kept).items():
+            reached += length
+            # Ends are rounded, not lengths, so that shares always add up to the run.
+            end = min(self.steps, int(reached + 0.5 + 1e-9) if self._rounds else round(reached, 9))
+            bounds[name], start = (start, end), end
+        return bounds
+
+    def _first_step(self, bound: float) -> int:
+        """Unrounded, a step on a bound stays in the earlier phase, as no curve has yet moved."""
+        return int(bound) if self._rounds or not bound else min(self.steps, math.floor(bound) + 1)
+
+    def _lay_out(self) -> list[Phase]:
         updates = self._optimizer.rules
         waiting = {update for phase in self._written.values() for update in phase.start}
-        phases, start, reached = [], 0, 0.0
-        for name, length in self._lengths(kept).items():
-            written = self._written[name]
+        phases = []
+        for name, written in self._written.items():
             for update in set(written.start) - set(updates):
                 raise UsageError(
                     f"schedule.phases.{name}.start names {update}, which is not an update. "
                     + suggest(update, updates)
                 )
             waiting -= set(written.start)
-            reached += length
-            # Ends are rounded, not lengths, so that shares always add up to the run.
-            end = min(self.steps, int(reached + 0.5 + 1e-9))
+            start, end = map(self._first_step, self._bounds[name])
             active = tuple(update for update in updates if update not in waiting)
             if end > start:
                 if not active:
                     raise UsageError(f"schedule.phases.{name} comes before any update starts.")
                 phases.append(Phase(name, start, end, written.freeze, active))
-            start = end
         return phases
 
     def _place_curves(self, initial: Mapping[str, float]) -> dict[str, list[Segment]]:
         self._check_knob_names(initial)
         placed = {knob: [_constant(value, 0)] for knob, value in initial.items()}
-        for phase in self.phases:
-            for knob, curve in self._written[phase.name].knobs.items():
+        # Unrounded, a phase may fall between two steps, and its curves count all the same.
+        for name in [phase.name for phase in self.phases] if self._rounds else self._written:
+            start = self._bounds[name][0]
+            for knob, curve in self._written[name].knobs.items():
                 if isinstance(curve, Curve):
-                    current = _value(placed[knob], phase.start)
-                    placed[knob].append(self._segment(knob, curve, phase, current))
+                    current = placed[knob][-1].at(start)
+                    placed[knob].append(self._segment(knob, curve, name, current))
                 else:
-                    placed[knob].append(_constant(curve, phase.start))
+                    placed[knob].append(_constant(curve, self._first_step(start)))
         return placed
 
     def _check_knob_names(self, known: Mapping[str, float]) -> None:
@@ -149,19 +164,23 @@ class Timeline:
                 if knob in unset:
                     raise UsageError(f"{key} multiplies the optimizer's clip, which is not set.")
 
-    def _segment(self, knob: str, curve: Curve, phase: Phase, current: float) -> Segment:
-        def steps(length: Length) -> int:
-            return self.steps - phase.start if length == REST else round(self._exact(length))
+    def _segment(self, knob: str, curve: Curve, phase: str, current: float) -> Segment:
+        start, end = self._bounds[phase]
 
-        first = current if curve.from_ is None else curve.from_
+        def steps(length: Length) -> float:
+            exact = self.steps - start if length == REST else self._exact(length)
+            return round(exact) if self._rounds else exact
+
+        first = current - (curve.plus or 0) if curve.from_ is None else curve.from_
         if curve.shape == "exponential" and first * (curve.to or 0) <= 0:
             raise UsageError(
-                f"schedule.phases.{phase.name}.knobs.{knob}: an exponential curve cannot go "
+                f"schedule.phases.{phase}.knobs.{knob}: an exponential curve cannot go "
                 f"from {first} to {curve.to}. Both ends need the same sign, and neither can be 0."
             )
-        span = steps(curve.over) if curve.over else phase.end - phase.start
+        span = max(0, (steps(curve.over) if curve.over else end - start) + (curve.stretch or 0))
         stair = max(1, steps(curve.every)) if curve.every else 1
-        return Segment(curve, phase.start, first, span, stair)
+        step = self._first_step(start)
+        return Segment(curve, step, first, span, stair, lead=step - start)
 
 
 def _constant(value: float, start: int) -> Segment:

@@ -6,6 +6,7 @@ from collections import Counter
 from twinstep import terminal
 from twinstep.config.schema import Config
 from twinstep.launch.world import installed_gpus
+from twinstep.model.definition import Definition
 from twinstep.runs.folder import RunFolder
 from twinstep.schedule.timeline import Timeline, prefixed
 from twinstep.training.backend import Backend
@@ -35,6 +36,16 @@ def show_setup(config: Config, backend: Backend, inventory: Inventory, recipe: R
         )
     elif gpus > settings.devices:
         terminal.say(f"Using {settings.devices} of {gpus} GPUs. backend.devices takes more.")
+
+
+def warn_of_accumulation(config: Config, definition: Definition) -> None:
+    if (parts := config.backend.microbatches) > 1 and definition.spans_batch:
+        size = config.schedule.batch_size
+        terminal.warn(
+            f"backend.microbatches={parts} {definition.spans_batch}: the model sees "
+            f"{size // parts} examples at once, not {size}, so results differ from those of a "
+            "whole batch. More devices, or backend.activation_checkpointing=true, change nothing."
+        )
 
 
 def show_schedule(timeline: Timeline) -> None:

@@ -60,6 +60,7 @@ def train(config: Config, run: RunFolder, world: World, backend: Backend, signal
     reporter = Reporter()
     if world.rank == 0:
         overview.show_setup(config, backend, trainer.inventory, recipe)
+        overview.warn_of_accumulation(config, definition)
         overview.show_schedule(timeline)
         terminal.say(
             f"Continuing {run} from step {origin.step}" if checkpoint else f"Folder: {run}"

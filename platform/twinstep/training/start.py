@@ -1,5 +1,6 @@
 """The state that an attempt starts from: a checkpoint, or initial values and `init_from`."""
 
+import functools
 import logging
 import shutil
 from collections.abc import Callable
@@ -79,8 +80,12 @@ def resumed(checkpoint: Checkpoint, config: Config, expected: dict[str, Shape]) 
 def fresh(config: Config, definition: Definition, inventory: Inventory, recipe: Recipe) -> Start:
     shapes = {name: s for name, s in inventory.parameters.items() if name not in recipe.fixed}
     weights = initial_values(definition, shapes, config.seed)
+    stored, pretrained = stored_shapes(inventory, recipe), definition.initial_weights()
+    require_fit(pretrained, {n: stored[n] for n in pretrained if n in stored}, "The first weights")
+    weights |= pretrained
     if config.init_from:
-        weights |= _borrowed(config.init_from, config.init, stored_shapes(inventory, recipe))
+        adopt = functools.partial(definition.adopt, fresh=weights)
+        weights |= _borrowed(config.init_from, config.init, stored, adopt)
     return Start(0, filed("model", weights))
 
 
@@ -95,10 +100,12 @@ def fixed_state(definition: Definition, inventory: Inventory, recipe: Recipe) ->
     return filed("model", weights)
 
 
-def _borrowed(location: str, init: InitConfig, shapes: dict[str, Shape]) -> Tensors:
+def _borrowed(
+    location: str, init: InitConfig, shapes: dict[str, Shape], adopt: Callable[[Tensors], Tensors]
+) -> Tensors:
     source = open_weights(location)
     tensors, described = source.choose(init.weights, "init.weights")
-    offered = _renamed(tensors, init.rename)
+    offered = adopt(_renamed(tensors, init.rename))
     skipped = select(shapes, init.skip, "init.skip")
     wanted = [name for name in shapes if name not in skipped]
     gaps = [f"missing: {name}" for name in wanted if name not in offered] + [

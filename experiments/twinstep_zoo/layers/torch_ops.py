@@ -1,0 +1,49 @@
+"""Small operations in torch. `flax_ops` has the same, in the same order."""
+
+from contextlib import AbstractContextManager
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    """On (batch, token, head, channel). `mask` is true where (batch, head, query, key) may look."""
+    q, k, v = (each.transpose(1, 2) for each in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale).transpose(
+        1, 2
+    )
+
+
+def self_attend(qkv: Tensor, heads: int, causal: bool = False) -> Tensor:
+    """From a fused projection (batch, token, 3·width) to the joined heads (batch, token, width)."""
+    return attend(*qkv.unflatten(-1, (3, heads, -1)).unbind(-3), causal=causal).flatten(-2)
+
+
+def unit(x: Tensor, dim: int = -1) -> Tensor:
+    return F.normalize(x, dim=dim, eps=1e-12)
+
+
+def signed(image: Tensor) -> Tensor:
+    """Bytes become floats in [−1, 1]; floats are so already."""
+    return image if image.is_floating_point() else image / 127.5 - 1
+
+
+def conv(c_in: int, c_out: int, size: int = 3, stride: int = 1, groups: int = 1) -> nn.Conv2d:
+    return nn.Conv2d(c_in, c_out, size, stride, padding=size // 2, groups=groups)
+
+
+def layer_norm(width: int, eps: float = 1e-6) -> nn.LayerNorm:
+    return nn.LayerNorm(width, eps)
+
+
+def float32(like: Tensor) -> AbstractContextManager[object]:
+    """Within it, products keep their inputs' precision, whatever `backend.precision` is."""
+    return torch.autocast(like.device.type, enabled=False)

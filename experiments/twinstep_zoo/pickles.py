@@ -1,0 +1,82 @@
+"""Released weights, which are often PyTorch pickles. Reading one runs none of its code."""
+
+import argparse
+import functools
+import pickle
+import re
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from twinstep import UsageError
+from twinstep.errors import listing
+from twinstep.model.tensors import Index, Lazy, Tensors, open_safetensors
+from twinstep.runs.weights import HUB, download
+
+
+class Inert:
+    """Stands for an object of any class that a pickle names. It only holds what it was given."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        pass
+
+
+def read_pickle(path: Path) -> Any:
+    """What `torch.save` wrote. Objects of unknown classes come back as `Inert`."""
+    import torch
+
+    try:
+        mapped = zipfile.is_zipfile(path)
+        unknown = torch.serialization.get_unsafe_globals_in_checkpoint(path) if mapped else []
+        stand_ins: list[Any] = [(type("Inert", (Inert,), {}), name) for name in unknown]
+        with torch.serialization.safe_globals([argparse.Namespace, *stand_ins]):
+            return torch.load(path, "cpu", weights_only=True, mmap=mapped)
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror or error}.") from None
+    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError) as error:
+        # torch's own message opens with the advice to turn the protection off.
+        reason = re.search(r"WeightsUnpickler error:\s*(.*)", str(error))
+        cause = reason[1] if reason else str(error).partition("\n")[0] or "it ends early"
+        raise UsageError(f"{path} is not a PyTorch file of plain weights: {cause}") from None
+
+
+def as_tensors(state: Mapping[str, Any]) -> Tensors:
+    """A state dictionary's tensors, as float32, read when needed. Other entries are left out."""
+    return {
+        name: Lazy(tuple(each.shape), functools.partial(_block, each))
+        for name, each in state.items()
+        if hasattr(each, "detach")
+    }
+
+
+def _block(tensor: Any, index: Index) -> np.ndarray:
+    return np.asarray(tensor.detach()[index].float().numpy())
+
+
+def read_weights(path: Path) -> Tensors:
+    """From safetensors, or from a pickled state dictionary, alone or under `state_dict`."""
+    if path.suffix == ".safetensors":
+        return open_safetensors(path)[0]
+    state = read_pickle(path)
+    if not isinstance(state, Mapping) or not (found := as_tensors(state.get("state_dict", state))):
+        raise UsageError(f"{path} holds no dictionary of tensors.")
+    return found
+
+
+def find_file(location: str, names: Sequence[str], key: str) -> Path:
+    """The file that `location` is, or else the first of `names` in that folder or hub repository."""
+    if not location.startswith(HUB) and not Path(location).is_dir():
+        if not Path(location).is_file():
+            raise UsageError(f"{key}={location} does not exist.")
+        return Path(location)
+    for name in names:
+        try:
+            folder = download(location, [name]) if location.startswith(HUB) else Path(location)
+        except UsageError as error:
+            raise UsageError(f"{key}={error}\nA local file or folder will do as well.") from None
+        if (folder / name).is_file():
+            return folder / name
+    raise UsageError(f"{key}={location} has none of: {listing(names)}.")
