@@ -11,6 +11,7 @@ from flax import nnx
 from twinstep.config.schema import BackendConfig
 from twinstep.errors import UsageError
 from twinstep.training.recipe import Inventory
+from twinstep_jax import convolution
 from twinstep_jax.naming import Canonical, canonical, owner
 
 Arrays = dict[str, jax.Array]
@@ -107,11 +108,12 @@ class Twin:
             layer = owner(module, self._paths[name])
             if name in (frozen or ()) and hasattr(layer, "use_running_average"):
                 layer.use_running_average = True
-        if dtype := _DTYPES.get(self._settings.precision):
+        for _, layer in nnx.iter_modules(module):
             # As under torch's autocast: only products are narrow. An explicit dtype opts out.
-            for _, layer in nnx.iter_modules(module):
-                if isinstance(layer, _PRODUCTS) and layer.dtype is None:
-                    layer.dtype = dtype
+            if isinstance(layer, _PRODUCTS) and layer.dtype is None:
+                layer.dtype = _DTYPES.get(self._settings.precision)
+            if isinstance(layer, nnx.Conv):
+                convolution.speed_up(layer)
         if self._settings.activation_checkpointing and frozen is not None:
             for block in blocks(module):
                 object.__setattr__(block, "__class__", _recomputing(type(block)))
