@@ -67,7 +67,7 @@ def read_weights(path: Path) -> Tensors:
 
 
 def find_file(location: str, names: Sequence[str], key: str) -> Path:
-    """The file that `location` is, or else the first of `names` in that folder or hub repository."""
+    """The file that `location` is, or else the first of `names` in that folder or on the hub."""
     if not location.startswith(HUB) and not Path(location).is_dir():
         if not Path(location).is_file():
             raise UsageError(f"{key}={location} does not exist.")

@@ -56,7 +56,7 @@ class Loaded:
 
 
 def load(member: dict[str, Any], backend: Backend, world: World, only: str | None = None) -> Loaded:
-    """`only` picks `auto`, `raw` or `ema` weights. Without it, both kinds are loaded."""
+    """`only` picks `auto`, `raw` or `ema` weights, for prediction. Otherwise both are loaded."""
     config, weights = read(Config, member["config"]), open_weights(member["location"], checked=True)
     raw, ema = weights.raw, weights.ema
     if only:
@@ -69,11 +69,15 @@ def load(member: dict[str, Any], backend: Backend, world: World, only: str | Non
         eval=replace(config.eval, batch_size=size),
     )
     definition, card = as_definition(config.model), weights.card
+    whole, definition = definition, definition.for_prediction() if only else definition
     trainer = backend.trainer(config, definition, card["facts"])
     inventory = trainer.inventory
     fixed = select([*inventory.parameters, *inventory.statistics], definition.fixed, "fixed")
     recipe = Recipe({}, {}, fixed, {}, config.optimizer.ema)
-    require_fit(raw, start.stored_shapes(inventory, recipe), f"The weights of {member['name']}")
+    shapes = start.stored_shapes(inventory, recipe)
+    if definition is not whole:
+        raw = {name: each for name, each in raw.items() if name in shapes}
+    require_fit(raw, shapes, f"The weights of {member['name']}")
     state = filed("model", raw) | filed("ema", ema or {})
     trainer.load(recipe, state | start.fixed_state(definition, inventory, recipe))
     phase = Phase("inference", 0, 0, (), tuple(card.get("active", [MAIN])))

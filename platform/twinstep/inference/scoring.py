@@ -82,6 +82,10 @@ class _Relabelled:
     source: Source
     labels: np.ndarray
 
+    @property
+    def buckets(self) -> Any:
+        return getattr(self.source, "buckets", None)
+
     def __len__(self) -> int:
         return len(self.source)
 

@@ -28,6 +28,10 @@ class Definition:
     """Further evaluation passes. `prepare` gets the name as its mode."""
     fixed: ClassVar[tuple[str, ...]] = ()
     """Pretrained networks that never change, and so are in no optimizer, EMA or checkpoint."""
+    frozen: ClassVar[tuple[str, ...]] = ()
+    """Tensors that no phase trains. Unlike `fixed` ones, they are in checkpoints and exports."""
+    start_only: ClassVar[tuple[str, ...]] = ()
+    """Settings that only step 0 reads, such as the path of another run. Exports leave them out."""
     limits: ClassVar[Mapping[str, tuple[float, float]]] = {}
     """Ranges that parameters are clamped to after every update, by pattern."""
     spans_batch: ClassVar[str | None] = None
@@ -83,6 +87,14 @@ class Definition:
         """Adds masks and other draws, on the host. `mode` is `train`, `eval` or a variant."""
         return batch
 
+    def outline(self, facts: Facts, draws: Draws) -> tuple[Facts, Batch] | None:
+        """Serves `twinstep plan`, which never calls `prepare_data` and may have no data.
+
+        The facts as `prepare_data` would leave them, and a batch as `prepare` would, of the
+        largest shapes. Values do not matter, and nothing may be downloaded.
+        """
+        return None
+
     def summarise(self, metrics: dict[str, float], mode: str) -> dict[str, float]:
         """The last word on a pass's mean metrics, to derive some or to drop some."""
         return metrics
@@ -90,6 +102,10 @@ class Definition:
     def evaluators(self) -> "list[Evaluator]":
         """What is measured or drawn beyond the twin's own metrics."""
         return []
+
+    def for_prediction(self) -> "Definition":
+        """Without the parts that only losses need, so that prediction never has to find them."""
+        return self
 
     def predict(self, predictor: "Predictor", inputs: Sequence[str], output: Path) -> None:
         """Serves `twinstep predict`. Every rank calls it; only `predictor.writes` may write."""

@@ -34,6 +34,8 @@ class Plan:
     step: int
     phase: Phase
     knobs: dict[str, float]
+    last: bool = True
+    """Whether no training follows."""
 
 
 class Timeline:
@@ -71,7 +73,7 @@ class Timeline:
             knob: _value(segments, step) * self._scales.get(knob, 1.0)
             for knob, segments in self._segments.items()
         }
-        return Plan(step, phase, knobs)
+        return Plan(step, phase, knobs, last=step + 1 >= self.steps)
 
     def interval(self, length: Length | None, key: str) -> int | None:
         """A length between recurring events, in steps."""
