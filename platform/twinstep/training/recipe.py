@@ -66,10 +66,9 @@ def make_recipe(
         name: select(names, phase.freeze, f"schedule.phases.{name}.freeze")
         for name, phase in config.schedule.phases.items()
     }
+    always = fixed | inventory.frozen | select(names, definition.frozen, "The model's `frozen`")
     stages = {
-        phase.name: Stage(
-            frozen.get(phase.name, frozenset()) | fixed | inventory.frozen, phase.active
-        )
+        phase.name: Stage(frozen.get(phase.name, frozenset()) | always, phase.active)
         for phase in timeline.phases
     }
     never = frozenset.intersection(*(stage.frozen for stage in stages.values()))
