@@ -9,6 +9,8 @@ import numpy as np
 from flax import nnx
 
 from twinstep.config.schema import BackendConfig
+from twinstep.data.dataset import Facts
+from twinstep.model.definition import Definition
 from twinstep.model.tensors import Shape, Tensors, require_fit
 from twinstep_jax.twin import Twin
 
@@ -31,3 +33,7 @@ def filled(build: Build, weights: Tensors) -> nnx.Module:
     if twin.constants:
         arrays |= jax.jit(functools.partial(twin.own_values, twin.constants))(np.uint32(0))
     return twin.module(arrays, jax.random.key(0), None)
+
+
+def restored(definition: Definition, facts: Facts, weights: Tensors) -> nnx.Module:
+    return filled(functools.partial(definition.flax, facts), weights)

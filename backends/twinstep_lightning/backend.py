@@ -22,20 +22,20 @@ from twinstep_lightning.trainer import LightningTrainer
 
 class LightningBackend:
     def __init__(self, fabric: Fabric) -> None:
-        self._fabric = fabric
+        self.fabric = fabric
         on_gpu = fabric.device.type == "cuda"
         self.accelerator = "gpu" if on_gpu else "cpu"
         self.device_name = torch.cuda.get_device_name(fabric.device) if on_gpu else "cpu"
         self._host_group = dist.new_group(backend="gloo") if fabric.world_size > 1 else None
 
     def gather(self, value: Any) -> list[Any]:
-        texts = [json.dumps(value)] * self._fabric.world_size
+        texts = [json.dumps(value)] * self.fabric.world_size
         if self._host_group:
             dist.all_gather_object(texts, texts[0], self._host_group)
         return [json.loads(text) for text in texts]
 
     def trainer(self, config: Config, definition: Definition, facts: Facts) -> LightningTrainer:
-        return LightningTrainer(config, definition, facts, self._fabric)
+        return LightningTrainer(config, definition, facts, self.fabric)
 
 
 class _Started(LightningEnvironment):

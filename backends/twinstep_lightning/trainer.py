@@ -94,7 +94,7 @@ class LightningTrainer:
         for generator in self._generators:
             generator.manual_seed(key(self._config.seed, plan.step, self._fabric.global_rank))
         knobs = self._to_device(torch.tensor(list(plan.knobs.values()), dtype=torch.float32))
-        tensors = {name: self._to_device(_tensor(array)) for name, array in batch.items()}
+        tensors = {name: self._to_device(as_tensor(array)) for name, array in batch.items()}
         return tensors, dict(zip(plan.knobs, knobs.unbind(), strict=True))
 
     def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -115,6 +115,6 @@ class LightningTrainer:
         return result
 
 
-def _tensor(array: Any) -> torch.Tensor:
+def as_tensor(array: Any) -> torch.Tensor:
     tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
     return tensor.long() if tensor.dtype == torch.int32 else tensor  # what torch's losses want

@@ -9,6 +9,12 @@ defaults:
 seed: 42
 model: {input: online_latent}
 dataset: {image_size: 256}
+declared:  # ImageNet
+  examples: 1281167
+  facts:
+    image_size: ["${dataset.image_size}", "${dataset.image_size}"]
+    channels: ${dataset.channels}
+    num_classes: 1000
 backend: {precision: bf16, sharding: hsdp}
 schedule:
   steps: 30000

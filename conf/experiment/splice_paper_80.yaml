@@ -11,3 +11,6 @@ schedule: {batch_size: 36}
 optimizer: {lr: 1e-3, betas: [0.9, 0.999]}
 eval: {every: 1epoch}
 checkpoint: {every: 2epochs, keep_last: null}
+declared:  # about nine tenths of the 162,706 windows that hg19 has for training and validation
+  examples: 146435
+  facts: {window: "${dataset.window}", max_context: "${dataset.max_context}"}

@@ -13,3 +13,6 @@ schedule: {batch_size: 96}
 optimizer: {lr: 1e-3, weight_decay: 0.1, clip: 1.0, no_decay: ["*.bias"]}
 eval: {every: 1epoch}
 checkpoint: {every: 2epochs, keep_last: null}
+declared:  # about nine tenths of the 162,706 windows that hg19 has for training and validation
+  examples: 146435
+  facts: {window: "${dataset.window}", max_context: "${dataset.max_context}"}

@@ -16,3 +16,6 @@ optimizer:
   no_decay: ["*.bias", pos_embedding, ln, "blocks.*.ln1", "blocks.*.ln2"]
 eval: {every: 1epoch}
 checkpoint: {every: 2epochs, keep_last: null}
+declared:  # about nine tenths of the 162,706 windows that hg19 has for training and validation
+  examples: 146435
+  facts: {window: "${dataset.window}", max_context: "${dataset.max_context}"}

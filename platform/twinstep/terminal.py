@@ -5,11 +5,11 @@ import logging
 import shlex
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from pathlib import Path
 
-from rich import box
+from rich.cells import cell_len
 from rich.console import Console
-from rich.table import Table
 
 _log = logging.getLogger("twinstep")
 _log.addHandler(logging.NullHandler())
@@ -45,15 +45,26 @@ def complain(message: str) -> None:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    grid = Table(*header, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for row in rows:
-        grid.add_row(*map(cell, row))
-    wide = _plain_console()
-    wide.width = 10_000
-    with wide.capture() as captured:
-        wide.print(grid)
-    sys.stdout.write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
+    """Padded by hand: rich would take seconds over a thousand rows."""
+    grid = [[printable(cell(value)) for value in row] for row in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip_longest(*grid, fillvalue="")]
+    lines = [
+        "   ".join(text + " " * (n - cell_len(text)) for text, n in zip(row, widths, strict=False))
+        for row in grid
+    ]
+    rule = "─" if _plain_console().encoding.startswith("utf") else "-"
+    lines.insert(1, rule * cell_len(lines[0]))
+    sys.stdout.write("".join(f"{line.rstrip()}\n" for line in lines))
     sys.stdout.flush()
+
+
+def printable(text: str) -> str:
+    """Line breaks and a terminal's control codes are spelled out."""
+    return (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    )
 
 
 def cell(value: object) -> str:

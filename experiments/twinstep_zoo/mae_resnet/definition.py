@@ -125,6 +125,13 @@ class MaeResNet(Definition):
         rows, columns = (side // (self.input_patch_size * self.patch_size) for side in grid)
         return batch | {"hidden": draws.uniform("mask", rows, columns) < ratio}
 
+    def outline(self, facts: Facts, draws: Draws) -> tuple[Facts, Batch]:
+        batch = {"image": np.zeros((1, *facts["image_size"], facts["channels"]), np.uint8)}
+        if self.input == "cached_latent" and (vae := self.vae_shape):
+            grid = [side // vae.stride for side in facts["image_size"]]
+            batch = {"latent": np.zeros((1, *grid, vae.latent_channels), np.float32)}
+        return facts, self.prepare(batch | {"label": np.zeros(1, np.int32)}, draws, "train")
+
     def summarise(self, metrics: dict[str, float], mode: str) -> dict[str, float]:
         meaningless = ("recon_loss", "mask_ratio") if mode == "nomask" else ()
         return {name: value for name, value in metrics.items() if name not in meaningless}

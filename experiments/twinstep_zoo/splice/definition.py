@@ -85,6 +85,10 @@ class SpliceModel(Definition):
         first = (given - wanted) // 2
         return batch | {"sequence": batch["sequence"][:, first : first + wanted].copy()}
 
+    def outline(self, facts: Facts, draws: Draws) -> tuple[Facts, Batch]:
+        shapes = {"sequence": (facts["window"] + self.context, 4), "labels": (facts["window"], 3)}
+        return facts, {name: np.zeros((1, *shape), np.int8) for name, shape in shapes.items()}
+
     def evaluators(self) -> list[Evaluator]:
         return [ranking, along_a_gene]
 

@@ -11,10 +11,8 @@ from pathlib import Path
 from twinstep import terminal
 from twinstep.errors import UsageError
 from twinstep.launch import slurm
-from twinstep.runs import files
-from twinstep.runs.folder import RunFolder
+from twinstep.runs.folder import SWEEP_FILE, RunFolder, runs_of_sweep
 from twinstep.runs.lock import live_owner
-from twinstep.sweeps.driver import SWEEP_FILE
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -43,8 +41,7 @@ def main(arguments: Sequence[str]) -> int:
 
 def _runs_in(folder: Path) -> list[RunFolder]:
     if (folder / SWEEP_FILE).exists():
-        listed = files.read_versioned(folder / SWEEP_FILE)["runs"]
-        return [run for run in map(RunFolder, map(Path, listed)) if run.exists()]
+        return [run for run in runs_of_sweep(folder) if run.exists()]
     if not RunFolder(folder).exists():
         raise UsageError(f"{terminal.pasteable(folder)} is neither a run nor a sweep.")
     return [RunFolder(folder)]

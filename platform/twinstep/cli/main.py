@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -12,7 +13,11 @@ from twinstep.errors import RunError, UsageError, suggest
 
 COMMANDS = {
     "list": ("listing", "show the experiments and config groups"),
+    "plan": ("plan", "say what a run would do and need, without training"),
     "prepare": ("prepare", "build indexes and caches ahead of a job"),
+    "parity": ("parity", "compare the two backends, layer by layer"),
+    "runs": ("runs", "list and compare runs"),
+    "report": ("report", "write runs' curves and pictures as one web page"),
     "eval": ("evaluate", "evaluate runs or exports"),
     "predict": ("predict", "apply a run or an export to your own inputs"),
     "export": ("export", "write a run's weights as an export"),
@@ -36,6 +41,9 @@ def run(arguments: Sequence[str]) -> int:
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    except BrokenPipeError:  # as under `twinstep runs | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
 
 
 def _dispatch(arguments: Sequence[str]) -> int:

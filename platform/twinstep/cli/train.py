@@ -95,16 +95,13 @@ def _sweep(composer: Composer, composed: DictConfig, overrides: list[str]) -> No
 
 def _train_one(composer: Composer, overrides: list[str]) -> int:
     from twinstep.launch.direct import join, train_here
-    from twinstep.runs import admission
-    from twinstep.sweeps.driver import run_grid
-    from twinstep.sweeps.local import LocalExecutor, LocalSettings
+    from twinstep.sweeps.driver import train_needs
     from twinstep.sweeps.trials import plan_trial
 
     trial, place = plan_trial(composer, overrides), world.detect()
-    if unmet := [need for need in trial.needs if admission.review(need.config, need.run)]:
-        if place:
-            raise UsageError(f"This experiment needs another. First run: {unmet[0].command}")
-        run_grid(unmet, LocalExecutor(LocalSettings()), composer.folders)
+    if place and (unmet := trial.unmet_needs()):
+        raise UsageError(f"This experiment needs another. First run: {unmet[0].command}")
+    train_needs(trial, composer.folders)
     if place:
         join(trial.config, trial.command, place)
     return train_here(trial.config, trial.command)

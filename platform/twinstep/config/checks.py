@@ -2,7 +2,10 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
 
+from twinstep.config.reading import read
 from twinstep.config.schema import Config
 from twinstep.data.batches import steps_per_epoch
 from twinstep.data.dataset import Data
@@ -10,13 +13,22 @@ from twinstep.data.plain import as_dataset
 from twinstep.errors import UsageError, import_extra, suggest
 from twinstep.model.definition import Definition
 from twinstep.model.plain import as_definition
+from twinstep.runs.folder import RunFolder
 from twinstep.schedule.timeline import Timeline
 
 NEEDS = "needs://"
 
 
 def check(config: Config) -> None:
-    definition, dataset = as_definition(config.model), as_dataset(config.dataset)
+    check_settings(config)
+    dataset = as_dataset(config.dataset)
+    dataset.check()
+    intervals(config, make_timeline(config, as_definition(config.model), dataset.open))
+
+
+def check_settings(config: Config) -> None:
+    """The checks that need no data."""
+    definition = as_definition(config.model)
     _check_backend(config, definition)
     check_batches(config)
     for variant in config.eval.variants or ():
@@ -25,8 +37,20 @@ def check(config: Config) -> None:
             raise UsageError(f"eval.variants: the model has no variant {variant}. {hint}")
     if config.tracker.tensorboard:
         import_extra("tensorboard", "tensorboard")
-    dataset.check()
-    intervals(config, make_timeline(config, definition, dataset.open))
+
+
+def with_exports(stored: dict[str, Any], only_existing: bool = False) -> Config:
+    """The config of a run whose needs have their folders, with `needs://` made into paths."""
+
+    def filled(value: object) -> object:
+        if isinstance(value, dict):
+            return {key: filled(each) for key, each in value.items()}
+        if not (isinstance(value, str) and value.startswith(NEEDS)):
+            return value
+        export = RunFolder(Path(stored["needs"][value.removeprefix(NEEDS)]["run"])).export
+        return value if only_existing and not export.is_dir() else str(export)
+
+    return read(Config, filled(stored))
 
 
 def intervals(config: Config, timeline: Timeline) -> dict[str, int | None]:

@@ -15,6 +15,7 @@ from twinstep.launch.order import Order
 from twinstep.launch.signals import Signals, die_with_parent
 from twinstep.launch.supervisor import supervise
 from twinstep.launch.world import World
+from twinstep.report.page import write_sweep_report_if_last
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.lock import Lock
 
@@ -97,6 +98,8 @@ def _as_job(run: RunFolder, order: Order, signals: Signals) -> int:
             status = conclude_among_peers(run, run_rank(run, place, signals))
         else:
             status = attempt(run, config_of(run).backend.processes_per_node, signals, lock)
+    if on_slurm and leads and status < 128:
+        write_sweep_report_if_last(run, run.stored_config()["run"]["root"])
     if order.max_restarts is None or status < 128:
         return status
     if leads and status == 128 + signal.SIGUSR2 and signal.SIGTERM not in signals.received:

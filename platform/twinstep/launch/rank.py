@@ -2,10 +2,8 @@
 
 import signal
 from collections.abc import Callable
-from pathlib import Path
 
-from twinstep.config.checks import NEEDS
-from twinstep.config.reading import read
+from twinstep.config.checks import with_exports
 from twinstep.config.schema import Config
 from twinstep.launch import failures
 from twinstep.launch.capture import captured, hush_frameworks
@@ -52,13 +50,4 @@ def _task(work: str) -> Callable[[Config, RunFolder, World, Backend, Signals], b
 
 def config_of(run: RunFolder) -> Config:
     """The config that the command stored for its ranks, with the exports it needs filled in."""
-    stored = run.stored_config()
-
-    def filled(value: object) -> object:
-        if isinstance(value, dict):
-            return {key: filled(each) for key, each in value.items()}
-        if not (isinstance(value, str) and value.startswith(NEEDS)):
-            return value
-        return str(RunFolder(Path(stored["needs"][value.removeprefix(NEEDS)]["run"])).export)
-
-    return read(Config, filled(stored))
+    return with_exports(run.stored_config())

@@ -19,11 +19,12 @@ def _call(*command: str) -> str:
     return result.stdout
 
 
-def queued_jobs() -> dict[str, str]:
+def queued_jobs(everyones: bool = False) -> dict[str, str]:
     """The states of all jobs that are waiting or running. Needs no accounting database."""
     if not shutil.which("squeue"):
         return {}
-    lines = _call("squeue", "--noheader", "--array", "--all", "--me", "--format=%i %T")
+    whose = [] if everyones else ["--me"]
+    lines = _call("squeue", "--noheader", "--array", "--all", *whose, "--format=%i %T")
     return dict(line.split()[:2] for line in lines.splitlines() if line.strip())
 
 

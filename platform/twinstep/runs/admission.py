@@ -149,6 +149,12 @@ def _accept(changes: identity.Differences, summary: dict[str, Any]) -> dict[str,
     return {"changes": [*summary["changes"], record], "kept_lengths": kept}
 
 
+def kept_lengths(config: Config, run: RunFolder) -> dict[str, int]:
+    """The phases whose lengths would be pinned, were `config` admitted."""
+    summary = run.summary()
+    return dict((summary | _accept(identity.differences(config, run), summary))["kept_lengths"])
+
+
 def _settle(config: Config, run: RunFolder, summary: dict[str, Any]) -> dict[str, Any]:
     """Notes where the run and its checkpoints now live. A copy becomes a run of its own."""
     location = run.path.resolve()

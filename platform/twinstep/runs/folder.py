@@ -11,6 +11,7 @@ from twinstep import terminal
 from twinstep.errors import UsageError
 from twinstep.runs import files
 
+SWEEPS, SWEEP_FILE = "sweeps", "sweep.json"
 _updating = threading.RLock()
 
 
@@ -69,3 +70,15 @@ class RunFolder:
     def store_config(self, config: dict[str, Any]) -> None:
         text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
         files.write_text(self.config_file, text)
+
+
+def runs_of_sweep(folder: Path) -> list[RunFolder]:
+    """Those that exist. A tree that was moved or copied as a whole has its own."""
+    try:
+        listed = [Path(each) for each in files.read_versioned(folder / SWEEP_FILE)["runs"]]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"{folder / SWEEP_FILE} is damaged: {error}") from None
+    root = folder.resolve().parent.parent
+    places = ([RunFolder(root.joinpath(*path.parts[-2:])), RunFolder(path)] for path in listed)
+    found = (next((run for run in each if run.path.is_dir()), None) for each in places)
+    return [run for run in found if run]

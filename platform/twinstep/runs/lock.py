@@ -21,6 +21,7 @@ from twinstep.terminal import pasteable
 
 BEAT_SECONDS = 2.0
 _MISSED_BEATS = 5
+_STALE_SECONDS = 60.0
 _RECORD_BYTES = 400
 LOCK_NAME = ".lock"
 
@@ -120,3 +121,21 @@ def live_owner(folder: Path) -> dict[str, Any] | None:
             return None
     except Busy as busy:
         return busy.owner
+
+
+def seems_held(folder: Path) -> bool:
+    """A glance, which neither writes nor waits. It trusts another machine's clock to a minute."""
+    try:
+        with (folder / LOCK_NAME).open("rb") as file:
+            owner = json.loads(file.read())
+            if owner["host"] == socket.gethostname():
+                try:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    return False
+                except OSError as error:
+                    if error.errno in (errno.EAGAIN, errno.EACCES):
+                        return True
+            latest = max(owner["beat"], os.fstat(file.fileno()).st_mtime)
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+    return bool(time.time() - latest < _STALE_SECONDS)

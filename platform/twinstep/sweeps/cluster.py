@@ -7,10 +7,12 @@ that signals and the exit status are Twinstep's own.
 import contextlib
 import os
 import re
+import shlex
 import shutil
+import sys
 import time
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -126,18 +128,42 @@ class SlurmExecutor:
         self._logs = folder / "slurm"
 
     def submit(self, trials: Sequence[Trial], folder: Path, import_path: list[str]) -> None:
-        waiting = list(trials)
-        while waiting:
-            # Trials that ask for the same things share an array.
-            wanted, unsent = self._parameters(waiting[0]), {trial.run for trial in waiting}
-            ready = [t for t in waiting if unsent.isdisjoint(need.run for need in t.needs)]
-            array = [trial for trial in ready if self._parameters(trial) == wanted][:1000]
+        for array, wanted in self._arrays(trials):
             for trial, job in zip(array, self._sbatch(array, wanted, import_path), strict=True):
                 self._jobs[trial.run] = job
                 # A job that has already taken the lock records its own id.
                 with contextlib.suppress(Busy), Lock(trial.run.path, patience=0):
                     trial.run.update(job=job)
                 terminal.say(f"Queued job {job}: {trial.run}")
+
+    def scripts(self, trials: Sequence[Trial], folder: Path) -> list[str]:
+        """What `submit` would hand to `sbatch`. This needs no cluster, and writes nothing."""
+        from submitit.slurm.slurm import _make_sbatch_string
+
+        if self._settings.gpus is None and any(
+            t.config.backend.accelerator == "auto" for t in trials
+        ):
+            try:
+                slurm.has_gpus()
+            except RunError:
+                terminal.warn("No cluster answers here, so it is taken to have GPUs.")
+                self._settings = replace(self._settings, gpus=True)
+        logs, scripts = folder / "slurm", []
+        command = shlex.join([sys.executable, "-u", "-m", "submitit.core._submit", str(logs)])
+        for array, wanted in self._arrays(trials):
+            count = len(array) if len(array) > 1 else None
+            scripts.append(_make_sbatch_string(command, logs, **wanted, map_count=count))
+            self._jobs |= {t.run: f"JOB_OF_{t.config.run.experiment}" for t in array}
+        return scripts
+
+    def _arrays(self, trials: Sequence[Trial]) -> Iterator[tuple[list[Trial], dict[str, Any]]]:
+        """Trials that ask for the same things share an array, which follows those it needs."""
+        waiting = list(trials)
+        while waiting:
+            wanted, unsent = self._parameters(waiting[0]), {trial.run for trial in waiting}
+            ready = [t for t in waiting if unsent.isdisjoint(need.run for need in t.needs)]
+            array = [trial for trial in ready if self._parameters(trial) == wanted][:1000]
+            yield array, wanted
             waiting = [trial for trial in waiting if trial not in array]
 
     def follow(self, trial: Trial) -> bool:

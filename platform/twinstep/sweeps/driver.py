@@ -9,15 +9,15 @@ from typing import Any
 from twinstep import terminal
 from twinstep.errors import RunError, UsageError
 from twinstep.launch.signals import Signals
+from twinstep.report.page import write_own_report
+from twinstep.results.comparison import headline
 from twinstep.runs import admission, files, identity, provenance
-from twinstep.runs.folder import RunFolder
+from twinstep.runs.folder import SWEEP_FILE, SWEEPS, RunFolder
 from twinstep.runs.lock import Lock
 from twinstep.sweeps.executor import Executor
+from twinstep.sweeps.local import LocalExecutor, LocalSettings
 from twinstep.sweeps.snapshot import snapshot
 from twinstep.sweeps.trials import Trial, label, with_needs
-
-SWEEP_FILE = "sweep.json"
-_MOST_RESULTS = 5
 
 
 class Sweep:
@@ -88,11 +88,15 @@ class Sweep:
 
 def sweep_folder(trial: Trial, *defined_by: Any) -> Path:
     run = trial.config.run
-    return Path(run.root, "sweeps", f"{run.experiment}-{identity.short_hash(defined_by)}")
+    return Path(run.root, SWEEPS, f"{run.experiment}-{identity.short_hash(defined_by)}")
+
+
+def grid_folder(trials: Sequence[Trial]) -> Path:
+    return sweep_folder(trials[0], sorted(trial.run.path.name for trial in trials))
 
 
 def run_grid(trials: Sequence[Trial], executor: Executor, user_folders: Sequence[str]) -> None:
-    folder = sweep_folder(trials[0], sorted(trial.run.path.name for trial in trials))
+    folder = grid_folder(trials)
     sweep = Sweep(folder, executor, user_folders)
     executor.check(with_needs(trials), folder)
     with sweep.opened():
@@ -102,6 +106,8 @@ def run_grid(trials: Sequence[Trial], executor: Executor, user_folders: Sequence
     show_table(trials)
     if executor.detached and executor.active():
         sweep.say_how_to_return()
+    elif len(trials) > 1:
+        write_own_report([trial.run for trial in trials], folder)
     summaries = {trial: trial.run.summary() for trial in with_needs(trials)}
     if failed := [trial for trial, summary in summaries.items() if summary["status"] == "failed"]:
         causes = [
@@ -113,12 +119,17 @@ def run_grid(trials: Sequence[Trial], executor: Executor, user_folders: Sequence
         raise RunError(f"{count} of {len(summaries)} trials were stopped. Repeat to continue them.")
 
 
+def train_needs(trial: Trial, user_folders: Sequence[str]) -> None:
+    if unmet := trial.unmet_needs():
+        run_grid(unmet, LocalExecutor(LocalSettings()), user_folders)
+
+
 def show_table(
     trials: Sequence[Trial], first: str | None = None, notes: Sequence[str] = ()
 ) -> None:
     summaries = [trial.run.summary() for trial in trials]
     keys = list(dict.fromkeys(key for trial in trials for key in trial.varied))
-    metrics = _headline(summaries, first)
+    metrics = headline(list(dict.fromkeys(n for each in summaries for n in each["metrics"])), first)
     rows, marked = [], False
     for number, (trial, summary) in enumerate(zip(trials, summaries, strict=True)):
         changed = summary["changed_source"] or provenance.changed_source(trial.run, summary)
@@ -131,10 +142,3 @@ def show_table(
     terminal.table([*keys, "status", "step", *metrics, "folder"], rows)
     if marked:
         terminal.warn("* The code has changed during or since this run.")
-
-
-def _headline(summaries: Sequence[dict[str, Any]], first: str | None) -> list[str]:
-    names = list(dict.fromkeys(name for summary in summaries for name in summary["metrics"]))
-    evaluated = [n for n in names if n.startswith("eval/") and n != "eval/examples"]
-    leading = [name for name in (first, "train/loss", "eval/loss") if name in names]
-    return list(dict.fromkeys([*filter(None, leading), *evaluated]))[:_MOST_RESULTS]

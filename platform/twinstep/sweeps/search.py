@@ -11,6 +11,7 @@ from twinstep import terminal
 from twinstep.config.composer import Composer
 from twinstep.config.types import Count, Positive
 from twinstep.errors import RunError, UsageError, import_extra, suggest
+from twinstep.report.page import write_own_report
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.metrics_log import read_rows
 from twinstep.sweeps.driver import Sweep, show_table, sweep_folder
@@ -186,6 +187,7 @@ class Search:
         shown = [(t, r) for t, r in zip(trials, records, strict=True) if t.run.exists()]
         notes = ["pruned" if record.state == states.PRUNED else "" for _, record in shown]
         show_table([trial for trial, _ in shown], self._settings.metric, notes)
+        write_own_report(list(dict.fromkeys(trial.run for trial, _ in shown)), self._sweep.folder)
         if not any(record.state == states.COMPLETE for record in records):
             raise RunError(
                 f"None of the {len(records)} trials gave a value of {self._settings.metric}."

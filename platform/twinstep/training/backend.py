@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Protocol
 
 from twinstep.config.schema import BackendConfig, Config
@@ -73,9 +74,13 @@ class Backend(Protocol):
         """Builds the twin, without allocating its parameters if the definition draws them."""
 
 
+def backend_module(backend: str, name: str) -> ModuleType:
+    """Both backends' packages have modules of the same names."""
+    return importlib.import_module(f"{_PACKAGES[backend]}.{name}")
+
+
 def connect(settings: BackendConfig, world: World) -> Backend:
-    module = importlib.import_module(f"{_PACKAGES[settings.name]}.backend")
-    backend: Backend = module.connect(settings, world)
+    backend: Backend = backend_module(settings.name, "backend").connect(settings, world)
     return backend
 
 
@@ -83,5 +88,5 @@ def read_state(backend: str, folder: Path, layout: dict[str, Any]) -> Tensors:
     """A checkpoint's canonical tensors. This imports no framework."""
     if backend not in _PACKAGES:
         raise UsageError(f"{folder} was written by the backend {backend!r}, which is not known.")
-    state: Tensors = importlib.import_module(f"{_PACKAGES[backend]}.reader").read(folder, layout)
+    state: Tensors = backend_module(backend, "reader").read(folder, layout)
     return state

@@ -15,6 +15,7 @@ from twinstep.errors import UsageError
 from twinstep.launch.signals import Signals
 from twinstep.launch.world import World
 from twinstep.model.plain import as_definition
+from twinstep.report.page import write_own_report
 from twinstep.runs import provenance
 from twinstep.runs.checkpoints import CheckpointStore
 from twinstep.runs.exports import export_checkpoint
@@ -105,6 +106,8 @@ def train(config: Config, run: RunFolder, world: World, backend: Backend, signal
         reporter.close(status, loop.step, monitor.unlogged())
     if world.rank == 0:
         overview.show_result(run)
+        if complete:
+            write_own_report([run], run.path)
     return complete
 
 

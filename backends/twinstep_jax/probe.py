@@ -1,0 +1,148 @@
+"""The trainer, showing its gradients, its state and its layers' outputs."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from twinstep.config.schema import Config
+from twinstep.data.dataset import Batch, Facts
+from twinstep.model.definition import Definition
+from twinstep.model.outputs import Knobs, Totals, reduce
+from twinstep.model.tensors import Lazy, Tensors
+from twinstep.parity.probe import Arrays, Call, epsilon_of, leaves
+from twinstep.schedule.timeline import Plan
+from twinstep.training.backend import Pending
+from twinstep.training.recipe import Recipe, Update
+from twinstep_jax import state as states
+from twinstep_jax.backend import JaxBackend
+from twinstep_jax.naming import canonical
+from twinstep_jax.step import State, Step
+from twinstep_jax.trainer import JaxTrainer
+from twinstep_jax.twin import Twin
+
+
+class Probe(JaxTrainer):
+    def __init__(
+        self, config: Config, definition: Definition, facts: Facts, backend: JaxBackend
+    ) -> None:
+        super().__init__(config, definition, facts, backend.layout)
+        self._twin = self._watched = _Watched(
+            functools.partial(definition.flax, facts), config.backend
+        )
+        self._constants: Tensors = {}
+
+    def load(self, recipe: Recipe, state: Tensors) -> None:
+        super().load(recipe, state | self._constants)
+        # Kept, or each load would compile the module's initialisers for them again.
+        self._constants = {
+            f"model/{n}": Lazy.of(np.array(self._fixed[n])) for n in self._twin.constants
+        }
+
+    def step(self, batch: Batch, plan: Plan) -> Pending:
+        stage = self._recipe.stages[plan.phase.name]
+        if stage not in self._programs:
+            self._programs[stage] = jax.jit(functools.partial(self._noted_step, plan))
+        self._state, totals, self._gradients = self._programs[stage](
+            self._state, self._fixed, batch, *self._inputs(plan)
+        )
+        return lambda: jax.tree.map(float, totals)
+
+    def _noted_step(
+        self, plan: Plan, state: State, fixed: Any, batch: Any, values: Any, moment: Any
+    ) -> tuple[State, Totals, Any]:
+        stage = self._recipe.stages[plan.phase.name]
+        step = _Noting(self._config, self._twin, self._recipe, self._layout)
+        knobs = Knobs(dict(zip(plan.knobs, values, strict=True)), stage.active)
+        key = jax.random.wrap_key_data(moment)
+        return *step(stage, state, fixed, batch, knobs, key), step.gradients
+
+    def gradients(self) -> Arrays:
+        axes = {name: self._twin.canonical[name].axes for name in self._gradients}
+        return {name: _canonical(each, axes[name]) for name, each in self._gradients.items()}
+
+    def tensors(self) -> Arrays:
+        arrays, layout = states.flatten(self._state, self._twin, self._recipe)
+        return {name: _canonical(each, layout["axes"].get(name)) for name, each in arrays.items()}
+
+    def epsilons(self) -> dict[str, float]:
+        module = self._twin.module(self._fixed | self._state.model, jax.random.key(0), None)
+        return {
+            n: value for n, layer in _layers(module) if (value := epsilon_of(layer)) is not None
+        }
+
+    def calls(self, batch: Batch, plan: Plan) -> list[Call]:
+        stage, calls = self._recipe.stages[plan.phase.name], []
+
+        def forward(arrays: Any, batch: Any, values: Any) -> None:
+            knobs = Knobs(dict(zip(plan.knobs, values, strict=True)), stage.active)
+            for update in stage.active:
+                method, key = self._recipe.updates[update].method, jax.random.key(0)
+                outputs, _ = self._twin.call(method, arrays, key, stage.frozen, batch, knobs)
+                batch = batch | reduce(outputs, batch["weight"])[1]
+
+        def keep(name: str, *sides: list[jax.Array]) -> None:
+            calls.append(Call(name, *([np.array(each) for each in side] for side in sides)))
+
+        def note(name: str, inputs: Any, outputs: Any) -> None:
+            # A callback also reaches out of the twin's own scans and gradients.
+            sides = ([a for a in leaves(each) if _is_numbers(a)] for each in (inputs, outputs))
+            jax.debug.callback(functools.partial(keep, name), *sides, ordered=True)
+
+        self._watched.note = note
+        try:
+            jax.jit(forward)(self._fixed | self._state.model, batch, self._inputs(plan)[0])
+            jax.effects_barrier()
+        finally:
+            self._watched.note = None
+        return calls
+
+
+class _Noting(Step):
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self.gradients: dict[str, jax.Array] = {}
+
+    def _descend(self, update: Update, name: str, gradient: jax.Array, *rest: Any) -> Any:  # type: ignore[override]
+        self.gradients[name] = gradient
+        return super()._descend(update, name, gradient, *rest)
+
+
+class _Watched(Twin):
+    note: Callable[[str, Any, Any], None] | None = None
+
+    def module(self, *arguments: Any) -> nnx.Module:  # type: ignore[override]
+        module = super().module(*arguments)
+        for name, layer in list(_layers(module)):
+            if isinstance(layer, nnx.Dropout | nnx.MultiHeadAttention):
+                layer.deterministic = True
+            if self.note and callable(layer):
+                object.__setattr__(layer, "__class__", _telling(type(layer), name, self.note))
+        return module
+
+
+def _telling(kind: Any, name: str, note: Callable[[str, Any, Any], None]) -> type:
+    def call(self: Any, *arguments: Any, **options: Any) -> Any:
+        note(name, arguments, result := kind.__call__(self, *arguments, **options))
+        return result
+
+    return type(kind)(kind.__name__, (kind,), {"__call__": call})  # type: ignore[no-any-return]
+
+
+def _layers(module: nnx.Module) -> Iterator[tuple[str, Any]]:
+    for path, layer in nnx.iter_modules(module):
+        if path:
+            yield canonical(module, (*path, ""), 0).name.removesuffix("."), layer
+
+
+def _is_numbers(array: Any) -> bool:
+    return isinstance(array, jax.Array | np.ndarray) and not jax.dtypes.issubdtype(
+        array.dtype, jax.dtypes.prng_key
+    )
+
+
+def _canonical(array: jax.Array, axes: Any) -> np.ndarray:
+    return np.array(array).transpose(axes) if axes else np.array(array)

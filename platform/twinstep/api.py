@@ -1,0 +1,202 @@
+"""Twinstep from Python. It imports a framework only to build that framework's module."""
+
+import contextlib
+import importlib
+import os
+import signal
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from twinstep.config.composer import Composer
+from twinstep.config.overrides import normalised, parse
+from twinstep.errors import RunError, UsageError
+from twinstep.inference.request import member
+from twinstep.model.plain import as_definition
+from twinstep.report.page import write_report
+from twinstep.results.curves import Series, read_curves
+from twinstep.results.query import where as matching
+from twinstep.results.records import DAMAGED, Record, read_records, survey
+from twinstep.runs.folder import RunFolder
+from twinstep.runs.metrics_log import read_rows
+from twinstep.runs.weights import open_weights
+from twinstep.sweeps.trials import plan_trial
+from twinstep.training.backend import backend_module
+
+Location = str | os.PathLike[str]
+Kind = Literal["auto", "raw", "ema"]
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run folder. It is read anew each time, so a run can be followed while it trains."""
+
+    path: Path
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def status(self) -> str:
+        """`queued`, `running`, `stopped`, `finished`, `failed`, `dead` or `damaged`."""
+        return read_records([RunFolder(self.path)])[0].status
+
+    @property
+    def step(self) -> int:
+        return self._record().step or 0
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The config, by dotted key."""
+        return self._record().settings
+
+    @property
+    def results(self) -> dict[str, float | None]:
+        """The latest value of each metric. None means that it was not finite."""
+        return self._record().metrics
+
+    def metrics(self) -> dict[str, Series]:
+        """Each metric's steps and values, as arrays."""
+        return read_curves(RunFolder(self.path))
+
+    def rows(self) -> list[dict[str, Any]]:
+        """One dictionary for each step that has values, as `pandas.DataFrame` takes them."""
+        merged: dict[int, dict[str, Any]] = {}
+        for row in read_rows(RunFolder(self.path).metrics_file):
+            merged.setdefault(row["step"], {}).update(row)
+        return list(merged.values())
+
+    def _record(self) -> Record:
+        if (record := read_records([RunFolder(self.path)])[0]).status == DAMAGED:
+            raise UsageError(record.problem)
+        return record
+
+
+def open_run(path: Location) -> Run:
+    run = Run(Path(path).expanduser().absolute())
+    run._record()
+    return run
+
+
+def find_runs(root: Location = "runs", *where: str) -> list[Run]:
+    """The runs that `twinstep runs ROOT --where …` lists, but for damaged ones."""
+    records = survey([Path(root).expanduser()])
+    records = matching(records, where) if records else []
+    return [Run(record.run.path) for record in records if record.status != DAMAGED]
+
+
+def save_report(runs: Sequence[Location], path: Location) -> None:
+    write_report([open_run(run)._record() for run in runs], Path(path).expanduser())
+
+
+def train(*overrides: str, config_dir: Location | None = None, quiet: bool = False) -> Run:
+    """Does what the command does with these overrides, and returns when the run has ended.
+
+    Training has a process of its own, since a framework chooses its devices only once. Raises
+    `UsageError` for bad settings and `RunError` for a failure. An interrupt saves and stops.
+    """
+    composer, lines = _composer(config_dir), [normalised(line) for line in overrides]
+    for line, override in zip(lines, map(parse, lines), strict=True):
+        if override.is_sweep_override() or override.is_hydra_override():
+            raise UsageError(f"{line} is for a sweep. train() makes one run: call it in a loop.")
+    trial = plan_trial(composer, lines)
+    if in_notebook := [c for c in (trial.config.model, trial.config.dataset) if _is_in_main(c)]:
+        raise UsageError(
+            f"{in_notebook[0].target} exists only in this process. Move it to a module, and "
+            "name the module's folder as config_dir."
+        )
+    status, last_words = _follow([*composer.flags, *lines], quiet)
+    if status:
+        message = last_words.rpartition("Error: ")[2].strip() if status == 2 else last_words
+        raise (UsageError if status == 2 else RunError)(message or f"Exit status {status}.")
+    return Run(trial.run.path)
+
+
+def _is_in_main(component: Any) -> bool:
+    return bool(component.target.startswith("__main__."))
+
+
+def _follow(arguments: Sequence[str], quiet: bool) -> tuple[int, str]:
+    """Passes the command's output on through `print`, which is all that a notebook shows."""
+    path = os.pathsep.join(str(Path(each).absolute()) for each in sys.path)
+    recent: deque[str] = deque(maxlen=40)
+
+    def relay() -> None:
+        for line in process.stdout or ():
+            recent.append(line)
+            if not quiet:
+                print(line, end="", flush=True)
+
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", "twinstep", *arguments],
+        env=os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+        start_new_session=True,  # a second SIGINT would end it without saving
+    ) as process:
+        try:
+            relay()
+        except BaseException:
+            process.send_signal(signal.SIGINT)
+            with contextlib.suppress(KeyboardInterrupt):
+                relay()
+            process.send_signal(signal.SIGINT)
+            raise
+    return process.returncode, "".join(recent)
+
+
+def load_flax(
+    location: Location,
+    weights: Kind = "auto",
+    step: int | None = None,
+    config_dir: Location | None = None,
+    trust: Sequence[str] = (),
+) -> Any:
+    """An export or a run as a `flax.nnx.Module` in evaluation mode, whichever backend wrote it.
+
+    `auto` prefers the EMA. A model of your own needs its folder as `config_dir`, or its module
+    in `trust`: nothing else that the files name is imported.
+    """
+    return _load("jax", location, weights, step, _composer(config_dir), trust)
+
+
+def load_torch(
+    location: Location,
+    weights: Kind = "auto",
+    step: int | None = None,
+    config_dir: Location | None = None,
+    trust: Sequence[str] = (),
+) -> Any:
+    """Like `load_flax`, but a `torch.nn.Module`, on the CPU."""
+    return _load("lightning", location, weights, step, _composer(config_dir), trust)
+
+
+def _load(
+    backend: str,
+    location: Location,
+    kind: str,
+    step: int | None,
+    composer: Composer,
+    trust: Sequence[str],
+) -> Any:
+    if kind not in ("auto", "raw", "ema"):
+        raise UsageError(f"weights={kind!r} should be 'auto', 'raw' or 'ema'.")
+    trusted = [trust] if isinstance(trust, str) else trust
+    overrides = [f"backend={backend}", f"run.trust=[{','.join(trusted)}]"]
+    where = os.path.expanduser(location)  # noqa: PTH111  (a Path would spoil hf://)
+    config, chosen = member(composer, where, step, overrides, evaluating=False)
+    stored, definition = open_weights(chosen["location"], checked=True), as_definition(config.model)
+    tensors = stored.choose(kind, "weights")[0] | definition.fixed_weights()
+    return backend_module(backend, "modules").restored(definition, stored.card["facts"], tensors)
+
+
+def _composer(config_dir: Location | None) -> Composer:
+    importlib.invalidate_caches()  # a notebook may have just written the module
+    return Composer([os.path.expanduser(config_dir)] if config_dir else [])  # noqa: PTH111

@@ -1,0 +1,81 @@
+"""`twinstep plan +experiment=… [OVERRIDE…] [--json]`."""
+
+import argparse
+import contextlib
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from twinstep import terminal
+from twinstep.config.composer import resolved
+from twinstep.config.overrides import normalised, parse
+from twinstep.config.reading import read
+from twinstep.errors import UsageError
+from twinstep.planning.assumptions import Lenient
+from twinstep.planning.display import show_plan, show_sweep
+from twinstep.planning.forecast import forecast
+from twinstep.planning.standing import standing
+from twinstep.sweeps.cluster import SlurmExecutor, SlurmSettings
+from twinstep.sweeps.driver import grid_folder
+from twinstep.sweeps.grid import GridSettings, expand
+from twinstep.sweeps.local import LocalSettings
+from twinstep.sweeps.trials import Trial, plan_grid, with_needs
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser("twinstep plan", description="What a run would do and need.")
+    add = parser.add_argument
+    add("overrides", metavar="OVERRIDE", nargs="+", help="as for training")
+    add("--json", action="store_true")
+    add("--declared", action="store_true", help="do not open the data, even if it is here")
+    add("--multirun", "-m", action="store_true", help="plan every trial of a grid")
+    add("--config-dir", "-cd", metavar="DIR", help="your own configs and modules")
+    add("--config-name", "-cn", metavar="NAME", default="config")
+    flags = parser.parse_intermixed_args(arguments)
+    # Datasets and users' modules may print, and the standard output is the plan's alone.
+    with contextlib.redirect_stdout(sys.stderr):
+        plans, scripts, many = _plans(flags)
+    if flags.json:
+        whole = {"trials": plans} if many else plans[0]
+        print(json.dumps(whole | {"batch_scripts": scripts}, indent=1))
+        return 0
+    show_sweep(plans) if many else show_plan(plans[0])
+    for script in scripts:
+        terminal.say(f"\n{script}")
+    return 0
+
+
+def _plans(flags: argparse.Namespace) -> tuple[list[dict[str, Any]], list[str], bool]:
+    composer = Lenient([flags.config_dir] if flags.config_dir else [], flags.config_name)
+    lines = [normalised(line) for line in flags.overrides]
+    composed = composer.load_configuration(composer.config_name, lines, RunMode.MULTIRUN)
+    if not composed.hydra.sweeper["_target_"].endswith(".GridSweeper"):
+        raise UsageError("A search decides as it goes. Plan one of its trials, or a grid.")
+    overrides = [line for line in lines if not parse(line).is_hydra_override()]
+    grid = expand(overrides, _settings(GridSettings, composed, "sweeper"))
+    many = flags.multirun or len(grid) > 1
+    trials = plan_grid(composer, grid, inputs_here=False)
+    scripts = _batch_scripts(composed, trials)
+    plans = [forecast(trial, flags.declared) for trial in trials]
+    if many:
+        plans = [{"varied": t.varied, **plan} for t, plan in zip(trials, plans, strict=True)]
+    return plans, scripts, many
+
+
+def _settings(schema: Any, composed: DictConfig, key: str) -> Any:
+    values = {name: v for name, v in resolved(composed.hydra, key).items() if name != "_target_"}
+    return read(schema, values, f"hydra.{key}")
+
+
+def _batch_scripts(composed: DictConfig, trials: list[Trial]) -> list[str]:
+    if not composed.hydra.launcher["_target_"].endswith(".SlurmLauncher"):
+        _settings(LocalSettings, composed, "launcher")
+        return []
+    executor = SlurmExecutor(_settings(SlurmSettings, composed, "launcher"))
+    idle = ("done", "busy", "refused")
+    due = [trial for trial in with_needs(trials) if standing(trial)["action"] not in idle]
+    return executor.scripts(due, grid_folder(trials))

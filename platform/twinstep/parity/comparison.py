@@ -1,0 +1,216 @@
+"""Runs both twins through some steps of every phase.
+
+Left alone, two runs drift apart by rounding, and at once if a discrete choice falls differently.
+So each step starts both twins from torch's state, and is judged by itself.
+"""
+
+import functools
+import statistics
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from twinstep.config.checks import make_timeline
+from twinstep.config.schema import Config
+from twinstep.data.batches import Share, TrainBatches
+from twinstep.data.plain import as_dataset
+from twinstep.errors import listing
+from twinstep.launch.world import World
+from twinstep.model.definition import Definition
+from twinstep.model.tensors import Lazy, Tensors
+from twinstep.parity import culprit, differences
+from twinstep.parity.culprit import Finding
+from twinstep.parity.probe import Arrays, Probe
+from twinstep.schedule.timeline import Phase, Plan, prefixed
+from twinstep.training import start
+from twinstep.training.backend import backend_module, connect
+from twinstep.training.monitor import means
+from twinstep.training.recipe import Inventory, make_recipe
+
+LIMITS = {"loss": 1e-5, "gradients": 1e-3, "weights": 1e-2}
+_NO_TIE_EXPLAINS = 3e-2
+"""A difference in the loss that fails the twins, although only one step shows it."""
+
+
+@dataclass(frozen=True)
+class Measured:
+    plan: Plan
+    losses: dict[str, tuple[float, float]]
+    """Lightning's and JAX's, for each update."""
+    differences: dict[str, dict[str, float]]
+    """For each kind in `LIMITS`, and for the other `metrics`, by name."""
+
+    def worst(self, kind: str) -> float:
+        return max(self.differences[kind].values(), default=0.0)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    steps: list[Measured] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    """Empty if the twins agree."""
+    drift: float | None = None
+    """The largest difference in the loss when each twin keeps its own state."""
+
+
+class Comparison:
+    def __init__(self, config: Config, twins: Mapping[str, Definition], steps: int) -> None:
+        """`twins` has a definition for each backend, and `steps` is for each phase."""
+        definition, data = twins[config.backend.name], as_dataset(config.dataset).open()
+        definition.check(data.facts)
+        data = definition.prepare_data(data, config.backend.name)
+        timeline = make_timeline(config, definition, lambda: data)
+        prepare = functools.partial(definition.prepare, mode="train")
+        share = Share(config.schedule.batch_size)
+        self._batches = TrainBatches(data.train, prepare, share, config.seed, timeline.steps)
+        self._plans = [timeline.at(n) for each in timeline.phases for n in _spread(each, steps)]
+        self._config, self._definition, self._timeline = config, definition, timeline
+
+        def probe(name: str) -> Probe:
+            own = replace(config, backend=replace(config.backend, name=name))  # type: ignore[arg-type]
+            devices = connect(own.backend, World())
+            return backend_module(name, "probe").Probe(own, twins[name], data.facts, devices)  # type: ignore[no-any-return]
+
+        self._torch, self._jax = probe("lightning"), probe("jax")
+
+    def run(self) -> Outcome:
+        if unlike := _unlike(self._torch.inventory, self._jax.inventory):
+            return Outcome(findings=[unlike])
+        config, definition, inventory = self._config, self._definition, self._torch.inventory
+        self._recipe = recipe = make_recipe(config, definition, self._timeline, inventory)
+        self._fixed = start.fixed_state(definition, inventory, recipe)
+        self._torch.load(
+            recipe, start.fresh(config, definition, inventory, recipe).state | self._fixed
+        )
+        first = state = self._torch.tensors()
+        steps: list[Measured] = []
+        suspects: dict[int, Arrays] = {}
+        for plan in self._plans:
+            measured, after = self._step(plan, state)
+            steps.append(measured)
+            if _exceeded(measured):
+                suspects[plan.step] = {n: a for n, a in state.items() if n.startswith("model/")}
+            state = after
+        findings = list(self._unlike_epsilons())
+        if failed := next(_failures(steps), None):
+            findings.append(self._locate(failed, suspects[failed.plan.step]))
+        return Outcome(steps, findings, None if findings else self._drift(first, steps))
+
+    def _stored(self, state: Arrays) -> Tensors:
+        return {name: Lazy.of(array) for name, array in state.items()} | self._fixed
+
+    def _step(self, plan: Plan, before: Arrays) -> tuple[Measured, Arrays]:
+        self._jax.load(self._recipe, self._stored(before))
+        probes, batch = (self._torch, self._jax), self._batches[plan.step]
+        one, other = (means(each.step(dict(batch), plan)()) for each in probes)
+        gradients = self._torch.gradients(), self._jax.gradients()
+        after = self._torch.tensors()
+        losses = [prefixed(update, "loss") for update in plan.phase.active]
+        metrics = differences.of_numbers(one, other)
+        # Clipping would hide a gradient that is wrong only in its length.
+        lengths = [prefixed(update, "grad_norm") for update in plan.phase.active]
+        found = {
+            "loss": {name: metrics.pop(name, 0.0) for name in losses},
+            "gradients": differences.of_tensors(*gradients) | {n: metrics.pop(n) for n in lengths},
+            "weights": differences.of_changes(before, after, self._jax.tensors(), gradients),
+            "metrics": metrics,
+        }
+        pairs = {name: (one.get(name, 0.0), other.get(name, 0.0)) for name in losses}
+        return Measured(plan, pairs, found), after
+
+    def _drift(self, first: Arrays, steps: list[Measured]) -> float:
+        self._jax.load(self._recipe, self._stored(first))
+        largest = 0.0
+        for each in steps:
+            own = means(self._jax.step(self._batches[each.plan.step], each.plan)())
+            losses = {name: pair[0] for name, pair in each.losses.items()}
+            gaps = differences.of_numbers(losses, {name: own.get(name, 0.0) for name in losses})
+            largest = max(largest, *gaps.values())
+        return largest
+
+    def _unlike_epsilons(self) -> Iterator[Finding]:
+        """Between 1e-5 and 1e-6, the numbers can differ too little to show it."""
+        ours, theirs = self._torch.epsilons(), self._jax.epsilons()
+        if names := [name for name, each in ours.items() if theirs.get(name, each) != each]:
+            name, more = names[0], f" So do {listing(names[1:], 4)}." if names[1:] else ""
+            said = f"Its epsilon is {ours[name]:g} in torch and {theirs[name]:g} in Flax."
+            yield Finding(name, f"The first layer whose settings disagree is {name}. {said}{more}")
+
+    def _locate(self, step: Measured, state: Arrays) -> Finding:
+        traces, exceeded = [], _exceeded(step)
+        for probe in (self._torch, self._jax):
+            probe.load(self._recipe, self._stored(state))
+            traces.append(probe.calls(self._batches[step.plan.step], step.plan))
+        if not np.isfinite(list(step.losses.values())).all():
+            said = f"A loss is not finite. Lightning's and JAX's are: {step.losses}."
+            finding = Finding(None, said)
+        elif found := culprit.in_forward_pass(*traces):
+            finding = found
+        elif "loss" in exceeded:
+            off = [n for n, each in step.differences["metrics"].items() if each > LIMITS["loss"]]
+            last = traces[0][-1].layer if traces[0] else None
+            finding = Finding(
+                None,
+                "Every layer agrees, but the loss does not. Look at the code that computes it"
+                + (f", after {last}." if last else ".")
+                + (f" These metrics differ too: {listing(off)}." if off else ""),
+            )
+        elif "gradients" in exceeded:
+            gradients = step.differences["gradients"]
+            finding = culprit.in_backward_pass(gradients, LIMITS["gradients"], traces[0])
+        else:
+            changes = step.differences["weights"]
+            name = next(name for name, each in changes.items() if each > LIMITS["weights"])
+            said = f"Outputs and gradients agree, but the step changes {name} differently"
+            finding = Finding(culprit.layer_of(name), f"{said}, by {changes[name]:.1e}.")
+        where = f"At step {step.plan.step + 1}, in {step.plan.phase.name}"
+        return replace(finding, explanation=f"{where}: {finding.explanation}")
+
+
+def _spread(phase: Phase, count: int) -> list[int]:
+    """Over the whole phase, since a rate or a loss weight may start at zero and hide a fault."""
+    return sorted(set(np.linspace(phase.end - 1, phase.start, count).round().astype(int).tolist()))
+
+
+def _exceeded(step: Measured) -> list[str]:
+    return [kind for kind, limit in LIMITS.items() if step.worst(kind) > limit]
+
+
+def by_phase(steps: list[Measured]) -> dict[str, list[Measured]]:
+    phases: dict[str, list[Measured]] = {}
+    for each in steps:
+        phases.setdefault(each.plan.phase.name, []).append(each)
+    return phases
+
+
+def typical(steps: list[Measured], kind: str) -> float:
+    return statistics.median(each.worst(kind) for each in steps)
+
+
+def _failures(steps: list[Measured]) -> Iterator[Measured]:
+    """A fault shows in most steps of a phase. A near-tie in an argmax or a ReLU shows in a few."""
+    for some in by_phase(steps).values():
+        kinds = [kind for kind, limit in LIMITS.items() if typical(some, kind) > limit]
+        for each in some:
+            if each.worst("loss") > _NO_TIE_EXPLAINS or set(kinds) & set(_exceeded(each)):
+                yield each
+
+
+def _unlike(torch: Inventory, flax: Inventory) -> Finding | None:
+    ours, theirs = (each.parameters | each.statistics for each in (torch, flax))
+    # torch's own batch norm counts its batches, and Flax's does not.
+    names = [
+        n for n in ours | theirs if ours.get(n) != theirs.get(n) and "num_batches_tracked" not in n
+    ]
+    if not names:
+        return None
+    lines = [
+        f"\n  {n}: {ours.get(n, 'absent')} in torch, {theirs.get(n, 'absent')} in Flax"
+        for n in names[:12]
+    ]
+    layer = culprit.layer_of(names[0])
+    said = (
+        f"The first layer that disagrees is {layer}. {len(names)} tensors differ in name or shape:"
+    )
+    return Finding(layer, said + "".join(lines))

@@ -1,0 +1,78 @@
+"""How far two backends' numbers are apart, relative to their size."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from twinstep.parity.probe import Arrays
+
+_NEGLIGIBLE = 1e-2
+"""A tensor is taken to be at least this share of the usual one. Less may be all rounding."""
+
+
+def norm(array: np.ndarray) -> float:
+    return float(np.linalg.norm(array.astype(np.float64).ravel()))
+
+
+def relative(gap: float, size: float) -> float:
+    """What is not finite is as far apart as can be."""
+    return math.inf if not math.isfinite(gap + size) else gap / size if size else 0.0
+
+
+def of_numbers(first: Mapping[str, float], second: Mapping[str, float]) -> dict[str, float]:
+    """A metric that one side lacks is as far apart as can be."""
+    pairs = {n: (first.get(n, math.nan), second.get(n, math.nan)) for n in {**first, **second}}
+    return {n: relative(abs(a - b), max(abs(a), abs(b), 1e-2)) for n, (a, b) in pairs.items()}
+
+
+def of_tensors(first: Arrays, second: Arrays, least: Mapping[str, float] = {}) -> dict[str, float]:
+    """`least` gives sizes below which a tensor's own is not used."""
+    sizes = {name: max(norm(each), norm(second[name])) for name, each in first.items()}
+    usual = math.hypot(*sizes.values()) / math.sqrt(len(sizes) or 1)
+    return {
+        name: relative(
+            norm(each - second[name]), max(sizes[name], _NEGLIGIBLE * usual, least.get(name, 0))
+        )
+        for name, each in first.items()
+    }
+
+
+def of_changes(
+    before: Arrays, first: Arrays, second: Arrays, gradients: tuple[Arrays, Arrays]
+) -> dict[str, float]:
+    """Compares what a step did to the weights, the statistics and the EMA.
+
+    Adam makes a whole step even of a gradient that is only rounding. So elements whose gradients
+    differ are left to the comparison of gradients.
+    """
+    differences = {}
+    for kind in ("model/", "ema/"):
+        changes: tuple[Arrays, Arrays] = {}, {}
+        for name in (name for name in before if name.startswith(kind) and name in second):
+            one, other = (each.get(name.removeprefix(kind), 0.0) for each in gradients)
+            sound = np.abs(one - other) <= 1e-3 * np.abs(one)
+            for change, after in zip(changes, (first, second), strict=True):
+                change[name] = (after[name].astype(np.float64) - before[name]) * sound
+        # A change that is small beside its weight is rounded with it.
+        differences |= of_tensors(*changes, {n: 1e-4 * norm(before[n]) for n in changes[0]})
+    return {name.removeprefix("model/"): each for name, each in differences.items()}
+
+
+def of_activations(first: Iterable[np.ndarray], second: Iterable[np.ndarray]) -> float | None:
+    """None if the two have nothing to compare."""
+    pairs = [(a, b) for a, b in zip(first, second, strict=False) if a.size == b.size > 0]
+    return max((_in_any_layout(a, b) for a, b in pairs), default=None)
+
+
+def _in_any_layout(first: np.ndarray, second: np.ndarray) -> float:
+    """Twins may order axes as they like, and fold them. Failing a match, values are sorted."""
+    first, second = (
+        np.nan_to_num(a.squeeze().astype(np.float32), False, 0, 0, 0) for a in (first, second)
+    )
+    orders = itertools.permutations(range(second.ndim))
+    fitting = [view for view in map(second.transpose, orders) if view.shape == first.shape]
+    if not fitting:
+        first, fitting = np.sort(first, None), [np.sort(second, None)]
+    return relative(min(norm(first - each) for each in fitting), max(norm(first), norm(second)))

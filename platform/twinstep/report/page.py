@@ -1,0 +1,77 @@
+"""Puts the data, the script and plotly.js into one file."""
+
+import base64
+import contextlib
+import gzip
+import importlib.util
+import json
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from string import Template
+
+from twinstep import terminal
+from twinstep.data.index import cache_folder
+from twinstep.errors import UsageError
+from twinstep.report.content import content
+from twinstep.results.records import Record, read_records
+from twinstep.runs import files
+from twinstep.runs.folder import SWEEPS, RunFolder, runs_of_sweep
+
+REPORT = "report.html"
+_HERE = Path(__file__).parent
+
+
+def write_report(records: Sequence[Record], path: Path) -> None:
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"A report is a web page, so {path} should end in .html.")
+    # Without a `<`, nothing in the data can end its element. The script writes it only as text.
+    data = json.dumps(content(records), separators=(",", ":"), default=str).replace("<", "\\u003c")
+    page = Template((_HERE / "page.html").read_text("utf-8")).substitute(
+        style=(_HERE / "page.css").read_text("utf-8"),
+        script=(_HERE / "page.js").read_text("utf-8"),
+        library=_packed_library(),
+        data=data,
+    )
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        files.write_text(path, page)
+    except OSError as error:
+        raise UsageError(f"{path} cannot be written: {error.strerror}.") from None
+
+
+def write_own_report(runs: Sequence[RunFolder], folder: Path) -> None:
+    """For a run or a sweep that has ended, and that its report must not make fail."""
+    try:
+        write_report(read_records(runs), folder / REPORT)
+    except (UsageError, OSError) as error:
+        terminal.warn(f"There is no report: {error}")
+    else:
+        terminal.say(f"Report: {terminal.pasteable(folder / REPORT)}")
+
+
+def write_sweep_report_if_last(run: RunFolder, root: str) -> None:
+    """A sweep whose command has returned gets its report from the job that ends last."""
+    with contextlib.suppress(UsageError):
+        if sweep := run.summary().get("sweep"):
+            runs = runs_of_sweep(folder := Path(root, SWEEPS, sweep))
+            if all(each.summary()["status"] not in ("queued", "running") for each in runs):
+                write_own_report([each for each in runs if each.summary().get("sweep")], folder)
+
+
+def _packed_library() -> str:
+    """plotly.js, from the package of its makers, which is never imported.
+
+    Every run holds a copy, so it is compressed to under half, once for all reports.
+    """
+    if not (package := importlib.util.find_spec("plotly")) or not package.origin:
+        raise UsageError("plotly is not installed. In Twinstep's checkout, run: make setup")
+    source = (Path(package.origin).parent / "package_data" / "plotly.min.js").read_bytes()
+    cached = cache_folder() / f"plotly-{zlib.crc32(source):08x}.js.gz.base64"
+    with contextlib.suppress(OSError):
+        return cached.read_text("ascii")
+    packed = base64.b64encode(gzip.compress(source, 6, mtime=0)).decode()
+    with contextlib.suppress(OSError):
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        files.write_text(cached, packed)
+    return packed

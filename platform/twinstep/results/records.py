@@ -1,0 +1,146 @@
+"""Finds run folders, and reads what each says of itself."""
+
+import functools
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from twinstep import terminal
+from twinstep.config.writing import flatten
+from twinstep.errors import UsageError
+from twinstep.results.liveness import Watch
+from twinstep.runs import provenance
+from twinstep.runs.folder import SWEEP_FILE, RunFolder, runs_of_sweep
+
+DEAD, DAMAGED = "dead", "damaged"
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_SIGNS_OF_A_RUN = {"summary.json", "metrics.jsonl"}
+
+
+@dataclass(frozen=True)
+class Record:
+    run: RunFolder
+    status: str
+    """The summary's, or `dead` if nothing is at work on a run that has not ended, or `damaged`."""
+    problem: str | None = None
+    experiment: str = ""
+    step: int | None = None
+    steps: int | None = None
+    started: str | None = None
+    code_changed: bool = False
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The config, by dotted key."""
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    phases: dict[str, tuple[int, int]] = field(default_factory=dict)
+    restarts: tuple[int, ...] = ()
+
+
+def survey(roots: Iterable[Path]) -> list[Record]:
+    """Every run in or below the folders, oldest first. A sweep's folder stands for its runs."""
+    found = dict.fromkeys(run for root in roots for run in _named_by(root))
+    records = read_records(found)
+    return sorted(records, key=lambda each: (not each.started, each.started or ""))
+
+
+def _named_by(root: Path) -> Iterator[RunFolder]:
+    if not root.is_dir():
+        raise UsageError(f"{terminal.pasteable(root)} is not a folder.")
+    if (root / SWEEP_FILE).is_file():
+        return iter(runs_of_sweep(root))
+    return _below(Path(os.path.normpath(root.absolute())), set())
+
+
+def _below(folder: Path, seen: set[tuple[int, int]]) -> Iterator[RunFolder]:
+    try:
+        place = folder.stat()
+        with os.scandir(folder) as scan:
+            entries = {entry.name: entry for entry in scan if not entry.name.startswith(".")}
+    except OSError as error:
+        terminal.warn(f"{terminal.pasteable(folder)} cannot be read: {error.strerror}.")
+        return
+    if (identity := (place.st_dev, place.st_ino)) in seen:  # links can form a circle
+        return
+    seen.add(identity)
+    if _SIGNS_OF_A_RUN & entries.keys():
+        yield RunFolder(folder)
+    elif SWEEP_FILE not in entries:
+        for name in sorted(entries):
+            if os.path.isdir(entries[name]):  # noqa: PTH112  (false where Path's would raise)
+                yield from _below(folder / name, seen)
+
+
+def read_records(runs: Iterable[RunFolder]) -> list[Record]:
+    reader = _Reader()
+    return [reader.record(run) for run in runs]
+
+
+class _Reader:
+    """Runs have most things in common, so what is slow to find out is remembered between them."""
+
+    def __init__(self) -> None:
+        self._watch = Watch()
+        self._section = functools.cache(_flat_yaml)
+        self._changed: dict[str, bool] = {}
+
+    def record(self, run: RunFolder) -> Record:
+        try:
+            return self._read(run)
+        except UsageError as error:
+            problem = str(error)
+        except (OSError, ValueError, TypeError, LookupError, AttributeError) as error:
+            problem = f"{run} has a summary or a config that makes no sense: {error!r}"
+        return Record(run, DAMAGED, " ".join(problem.split()))
+
+    def _read(self, run: RunFolder) -> Record:
+        summary, settings = run.summary(), self._settings(run)
+        status, problem = summary["status"], summary.get("error")
+        if status in ("queued", "running") and not self._watch.alive(run, summary, settings):
+            # It may have ended in good order while we looked.
+            if (now := run.summary()) != summary:
+                summary, status, problem = now, now["status"], now.get("error")
+            else:
+                status, problem = DEAD, f"It was {status}, and its process or job is gone."
+        attempts = summary.get("attempts", [])
+        return Record(
+            run,
+            str(status),
+            problem and str(problem),
+            experiment=str(settings.get("run.experiment", "")),
+            step=int(summary["step"]),
+            steps=summary.get("steps") and int(summary["steps"]),
+            started=str(attempts[0]["time"]) if attempts else None,
+            code_changed=self._code_changed(run, summary),
+            settings=settings,
+            metrics={name: _finite(value) for name, value in summary["metrics"].items()},
+            phases={name: (int(a), int(b)) for name, (a, b) in summary.get("phases", {}).items()},
+            restarts=tuple(int(attempt["first_step"]) for attempt in attempts[1:]),
+        )
+
+    def _settings(self, run: RunFolder) -> dict[str, Any]:
+        """Parsing a thousand configs would take seconds, but their sections are mostly alike."""
+        try:
+            sections = re.split(r"\n(?=\w)", run.config_file.read_text("utf-8-sig"))
+            return {key: value for text in sections for key, value in self._section(text).items()}
+        except (OSError, ValueError, AttributeError, yaml.YAMLError):
+            return flatten(run.stored_config())  # which reads any YAML, or says what is wrong
+
+    def _code_changed(self, run: RunFolder, summary: dict[str, Any]) -> bool:
+        if summary.get("changed_source") or not summary.get("attempts"):
+            return bool(summary.get("changed_source"))
+        if (source := summary["attempts"][-1].get("source")) not in self._changed:
+            self._changed[source] = bool(source and provenance.changed_source(run, summary))
+        return self._changed[source]
+
+
+def _flat_yaml(text: str) -> dict[str, Any]:
+    return flatten(yaml.load(text, _LOADER))
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
