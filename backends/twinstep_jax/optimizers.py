@@ -2,25 +2,49 @@
 
 import functools
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import optax
 
-from twinstep.config.schema import RuleConfig
+from twinstep.config.schema import ANCHOR, RuleConfig
 from twinstep.errors import UsageError, suggest
+from twinstep_jax.adam import scale_by_adam
 
 _CANONICAL_SLOTS = {
     "mu": "exp_avg",
     "nu": "exp_avg_sq",
+    "nu_code": "exp_avg_sq_code",
+    "anchor": ANCHOR,
     "count": "step",
     "trace": "momentum_buffer",
 }
 
 
+class Anchored(NamedTuple):
+    inner: Any
+    anchor: Any
+
+
 def transformation(rule: RuleConfig, lr: Any, weight_decay: Any) -> optax.GradientTransformation:
-    if rule.name == "adamw":
+    inner = _towards_zero(rule, lr, weight_decay)
+    if rule.decay_to == "zero":
+        return inner
+
+    def update(gradient: Any, state: Any, weight: Any = None) -> Any:
+        # Only the decay reads the weight, so it can be shown the distance from the anchor.
+        change, slots = inner.update(gradient, state.inner, weight - state.anchor)
+        return change, Anchored(slots, state.anchor)
+
+    return optax.GradientTransformation(lambda weight: Anchored(inner.init(weight), weight), update)
+
+
+def _towards_zero(rule: RuleConfig, lr: Any, weight_decay: Any) -> optax.GradientTransformation:
+    if rule.name == "adamw" and rule.bias_correction:
         return optax.adamw(lr, *rule.betas, rule.eps, weight_decay=weight_decay)
+    if rule.name in ("adamw", "adam_bf16"):
+        decayed = optax.add_decayed_weights(weight_decay)
+        return optax.chain(scale_by_adam(rule), decayed, optax.scale_by_learning_rate(lr))
     if rule.name == "sgd":
         descent = optax.sgd(lr, rule.momentum or None)
         return optax.chain(optax.add_decayed_weights(weight_decay), descent)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from twinstep.config.schema import Config
+from twinstep.config.schema import ANCHOR, Config
 from twinstep.model.tensors import Lazy, Tensors
 from twinstep.training.recipe import Recipe
 from twinstep.training.verdict import FIRST_SCALER
@@ -73,17 +73,22 @@ class _Loader:
             leaves, tree = jax.tree.flatten(abstract)
             shardings = [self._layout.of_parameter(leaf.shape) for leaf in leaves]
             slots = [f"optimizer/{slot}" for slot in optimizers.slot_names(rule, abstract)]
-            if all(f"{slot}/{name}" in self._stored for slot in slots):
-                found = zip(slots, shardings, leaves, strict=True)
-                values = [self._place(slot, name, each, leaf.dtype) for slot, each, leaf in found]
-            elif rule.backend:
+            if rule.backend and not all(f"{slot}/{name}" in self._stored for slot in slots):
                 values = jax.tree.leaves(
                     jax.jit(init, out_shardings=jax.tree.unflatten(tree, shardings))(weight)
                 )
-            else:  # known to start at zero, which saves compiling a program for every shape
-                values = [_zeros(*each) for each in zip(leaves, shardings, strict=True)]
+            else:
+                found = zip(slots, leaves, shardings, strict=True)
+                values = [self._slot(name, weight, *each) for each in found]
             states[name] = jax.tree.unflatten(tree, values)
         return states
+
+    def _slot(self, name: str, weight: jax.Array, slot: str, like: Any, sharding: Any) -> jax.Array:
+        if f"{slot}/{name}" in self._stored:
+            return self._place(slot, name, sharding, like.dtype)
+        if slot == f"optimizer/{ANCHOR}":
+            return jax.device_put(weight, sharding, may_alias=False)
+        return _zeros(like, sharding)  # which saves compiling a program for every shape
 
     def average(self, name: str, weight: jax.Array, on_cpu: bool) -> jax.Array:
         sharding = weight.sharding.with_memory_kind("pinned_host") if on_cpu else weight.sharding

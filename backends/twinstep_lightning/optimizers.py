@@ -3,22 +3,29 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from twinstep.config.schema import ANCHOR
 from twinstep.errors import UsageError, suggest
 from twinstep.model.tensors import Tensors
 from twinstep.schedule.timeline import prefixed
 from twinstep.training.recipe import Treatment, Update
 from twinstep.training.verdict import Verdict
+from twinstep_lightning.narrow import decode, encode
 from twinstep_lightning.sharding import fill, local
 
 Parameters = Mapping[str, nn.Parameter]
+Shards = list[torch.Tensor]
 Gradients = Mapping[str, torch.Tensor]
 """This rank's shards, for the parameters that the step trains."""
+
+_DTYPES = {2: torch.bfloat16, 4: torch.float32}
+_WIDENED_AT_ONCE = 2**22
+"""Narrow moments are widened in runs of about so many elements, or they would save no memory."""
 
 
 def make_optimizer(update: Update, parameters: Parameters) -> "Optimizer":
@@ -59,21 +66,29 @@ class Fused(Optimizer):
 
     def __init__(self, update: Update, parameters: Parameters) -> None:
         super().__init__(update, parameters)
-        self._adam = self._rule.name == "adamw"
-        slots = ["exp_avg", "exp_avg_sq"] if self._adam else ["momentum_buffer"]
+        self._adam, own = self._rule.name != "sgd", self._parameters.items()
         self._moments = {
-            slot: {name: torch.zeros_like(each) for name, each in self._parameters.items()}
-            for slot in (slots if self._adam or self._rule.momentum else [])
+            slot: {name: torch.zeros_like(each, dtype=_DTYPES[size]) for name, each in own}
+            for slot, size in self._rule.slots.items()
+            if slot != ANCHOR
         }
+        anchored = ANCHOR in self._rule.slots
+        self._anchors = {name: each.detach().clone() for name, each in own if anchored}
         # Each parameter has its own count, but one operation advances them all.
         device = next(iter(parameters.values())).device
         self._counts = torch.zeros(len(self._parameters), device=device)
         self._count_of = dict(zip(self._parameters, self._counts.unbind(), strict=True))
+        # The kernel always corrects the bias, but after so many steps that changes nothing.
+        self._late_count = torch.full((), 2.0**40, device=device)
         self._trained: Collection[str] = ()
         self._advances = torch.zeros_like(self._counts)
 
     def _slots(self) -> dict[str, torch.Tensor]:
-        slots = self._moments | ({"step": self._count_of} if self._adam else {})
+        slots = (
+            self._moments
+            | {ANCHOR: self._anchors}
+            | ({"step": self._count_of} if self._adam else {})
+        )
         return {f"{slot}/{name}": t for slot, each in slots.items() for name, t in each.items()}
 
     def state(self) -> dict[str, torch.Tensor]:
@@ -99,17 +114,69 @@ class Fused(Optimizer):
         rule = self._rule
         weights, slopes = [local(self._parameters[n]) for n in names], [gradients[n] for n in names]
         moments = [[local(each[name]) for name in names] for each in self._moments.values()]
+        if self._anchors and options["weight_decay"]:
+            self._decay_towards_anchors(names, weights, slopes, options)
+            options["weight_decay"] = 0.0
         if self._adam:
             options |= {"beta1": rule.betas[0], "beta2": rule.betas[1], "eps": rule.eps}
-            counts = [self._count_of[name] for name in names]
-            lists: Any = weights, slopes, moments[0], moments[1], [], counts
-            torch._fused_adamw_(*lists, **options, amsgrad=False, maximize=False)
+            counts = [
+                self._count_of[n] if rule.bias_correction else self._late_count for n in names
+            ]
+            kernel = _narrow_adamw if rule.name == "adam_bf16" else _adamw
+            kernel([weights, slopes, *moments, counts], options)
         else:
             options |= {"momentum": rule.momentum, "dampening": 0.0, "nesterov": False}
             buffers = moments[0] if moments else []
             torch._fused_sgd_(
                 weights, slopes, buffers, **options, maximize=False, is_first_step=False
             )
+
+    def _decay_towards_anchors(
+        self, names: list[str], weights: Shards, slopes: Shards, options: dict[str, Any]
+    ) -> None:
+        """Decoupled under Adam and through the gradient under SGD, as the kernels' own decay is."""
+        if self._adam:
+            targets, factor = weights, (options["found_inf"] - 1) * options["lr"]
+        else:
+            targets, factor = slopes, options["grad_scale"]
+        for name, weight, target in zip(names, weights, targets, strict=True):
+            distance = weight - local(self._anchors[name])
+            target.addcmul_(distance, factor, value=options["weight_decay"])
+
+
+def _adamw(lists: list[Shards], options: dict[str, Any]) -> None:
+    """`lists` are the weights, gradients, both moments and the counts."""
+    arguments: Any = *lists[:4], [], lists[4]
+    torch._fused_adamw_(*arguments, **options, amsgrad=False, maximize=False)
+
+
+def _narrow_adamw(lists: list[Shards], options: dict[str, Any]) -> None:
+    for run in _runs(lists[0]):
+        weights, slopes, means, codes, counts = (each[run] for each in lists)
+        old = _joined(codes)
+        mean, square = _joined(means).float(), decode(old)
+        wide = [_parted(each, weights) for each in (mean, square)]
+        _adamw([weights, slopes, *wide, counts], options)
+        new = torch.where(options["found_inf"] > 0, old, encode(square))
+        torch._foreach_copy_(means + codes, _parted(mean.bfloat16(), means) + _parted(new, codes))
+
+
+def _runs(shards: Shards) -> Iterator[slice]:
+    start = size = 0
+    for end, shard in enumerate(shards, 1):
+        if (size := size + shard.numel()) >= _WIDENED_AT_ONCE or end == len(shards):
+            yield slice(start, end)
+            start, size = end, 0
+
+
+def _joined(shards: Shards) -> torch.Tensor:
+    """In the order of memory, which a channels-last weight shares with its moments."""
+    return torch.cat([each.as_strided([each.numel()], [1]) for each in shards])
+
+
+def _parted(joined: torch.Tensor, like: Shards) -> Shards:
+    parts = zip(joined.split([each.numel() for each in like]), like, strict=True)
+    return [part.as_strided(each.shape, each.stride()) for part, each in parts]
 
 
 class Named(Optimizer):

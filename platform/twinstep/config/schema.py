@@ -26,6 +26,12 @@ Patterns = tuple[str, ...]
 MAIN = "main"
 """The name of a step's first update."""
 
+ANCHOR = "anchor"
+"""The optimizer's slot for what a weight decays towards."""
+
+_ADAM_KEYS = ("betas", "eps", "bias_correction", "decay_to")
+_KEYS_READ = {"adamw": _ADAM_KEYS, "adam_bf16": _ADAM_KEYS, "sgd": ("momentum", "decay_to")}
+
 
 @dataclass(frozen=True, kw_only=True)
 class BackendConfig:
@@ -131,17 +137,21 @@ class RuleConfig:
     """How one update turns gradients into new weights."""
 
     name: str = "adamw"
-    """`adamw`, `sgd`, or one framework's own, as in `optax.lion` or `torch.optim.RMSprop`."""
+    """`adamw`, `adam_bf16`, `sgd`, or one framework's own: `optax.lion`, `torch.optim.RMSprop`."""
     lr: Amount = 1e-3
     """The peak rate. The knob `lr` multiplies it."""
     weight_decay: Amount = 0.0
-    """Decoupled under `adamw`. The knob `weight_decay` multiplies it."""
+    """Decoupled under Adam. The knob `weight_decay` multiplies it."""
+    decay_to: Literal["zero", "initial"] = "zero"
+    """What weights decay towards. `initial` keeps a copy of those that the run began with."""
     clip: Amount | None = None
     """The limit of the global gradient norm. The knob `clip` multiplies it."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
-    """For `adamw`."""
+    """For `adamw` and `adam_bf16`."""
     eps: Amount = 1e-8
-    """For `adamw`."""
+    """For `adamw` and `adam_bf16`."""
+    bias_correction: bool = True
+    """For `adamw` and `adam_bf16`: allow for moments that start at zero."""
     momentum: Fraction = 0.0
     """For `sgd`."""
     options: dict[str, Any] = field(default_factory=dict)
@@ -154,15 +164,25 @@ class RuleConfig:
     """Multipliers of the rate, by pattern. The last match counts."""
 
     def __post_init__(self) -> None:
-        if self.name not in ("adamw", "sgd") and not self.backend:
-            hint = suggest(self.name, ["adamw", "sgd", "optax.NAME", "torch.optim.NAME"])
+        if self.name not in _KEYS_READ and not self.backend:
+            hint = suggest(self.name, [*_KEYS_READ, "optax.NAME", "torch.optim.NAME"])
             raise SettingError(f"name={self.name} is not known. {hint}")
         if self.clip == 0:
             raise SettingError("clip=0 would erase every gradient. Use null for no clipping.")
-        used = {"adamw": ("betas", "eps"), "sgd": ("momentum",)}.get(self.name, ("options",))
-        for key in ("betas", "eps", "momentum", "options"):
+        used = _KEYS_READ.get(self.name, ("options",))
+        for key in (*_ADAM_KEYS, "momentum", "options"):
             if key not in used and getattr(self, key) != getattr(RuleConfig, key, {}):
                 raise SettingError(f"{key} has no effect on {self.name}, which reads {used}.")
+
+    @property
+    def slots(self) -> dict[str, int]:
+        """The state that is shaped like a parameter, in bytes an element, as far as it is known."""
+        moments = {
+            "adamw": {"exp_avg": 4, "exp_avg_sq": 4},
+            "adam_bf16": {"exp_avg": 2, "exp_avg_sq_code": 2},
+            "sgd": {"momentum_buffer": 4} if self.momentum else {},
+        }
+        return moments.get(self.name, {}) | ({ANCHOR: 4} if self.decay_to == "initial" else {})
 
     @property
     def backend(self) -> str | None:
@@ -205,6 +225,14 @@ class InitConfig:
     """Prefixes of names in `init_from`, and what they are in this model."""
     skip: Patterns = ()
     """This model's tensors that keep their fresh values."""
+    moments: bool = False
+    """Also take the optimizer's state, with the raw weights. `init_from` needs a checkpoint."""
+
+    def __post_init__(self) -> None:
+        if self.moments and self.weights == "ema":
+            raise SettingError(
+                "moments=true excludes init.weights=ema: they belong to raw weights."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from twinstep import terminal
-from twinstep.config.schema import Config, InitConfig
+from twinstep.config.schema import ANCHOR, Config, InitConfig
 from twinstep.errors import UsageError, listing
 from twinstep.launch.world import World
 from twinstep.model.definition import Definition
 from twinstep.model.initial import initial_values
 from twinstep.model.names import select
 from twinstep.model.tensors import Shape, Tensors, filed, require_fit, under
-from twinstep.runs.checkpoints import Checkpoint, CheckpointStore
+from twinstep.runs.checkpoints import MANIFEST, Checkpoint, CheckpointStore
 from twinstep.runs.folder import RunFolder
-from twinstep.runs.weights import open_weights
+from twinstep.runs.weights import Weights, open_weights, readable_checkpoint
 from twinstep.training.recipe import Inventory, Recipe
 
 _log = logging.getLogger("twinstep")
@@ -83,10 +83,15 @@ def fresh(config: Config, definition: Definition, inventory: Inventory, recipe: 
     stored, pretrained = stored_shapes(inventory, recipe), definition.initial_weights()
     require_fit(pretrained, {n: stored[n] for n in pretrained if n in stored}, "The first weights")
     weights |= pretrained
+    moments: Tensors = {}
     if config.init_from:
+        source = open_weights(config.init_from)
         adopt = functools.partial(definition.adopt, fresh=weights)
-        weights |= _borrowed(config.init_from, config.init, stored, adopt)
-    return Start(0, filed("model", weights))
+        borrowed = _borrowed(source, config.init, stored, adopt)
+        weights |= borrowed
+        if config.init.moments:
+            moments = _moments(source, config.init, recipe, borrowed)
+    return Start(0, filed("model", weights) | moments)
 
 
 def stored_shapes(inventory: Inventory, recipe: Recipe) -> dict[str, Shape]:
@@ -101,10 +106,9 @@ def fixed_state(definition: Definition, inventory: Inventory, recipe: Recipe) ->
 
 
 def _borrowed(
-    location: str, init: InitConfig, shapes: dict[str, Shape], adopt: Callable[[Tensors], Tensors]
+    source: Weights, init: InitConfig, shapes: dict[str, Shape], adopt: Callable[[Tensors], Tensors]
 ) -> Tensors:
-    source = open_weights(location)
-    tensors, described = source.choose(init.weights, "init.weights")
+    tensors, described = source.choose("raw" if init.moments else init.weights, "init.weights")
     offered = adopt(_renamed(tensors, init.rename))
     skipped = select(shapes, init.skip, "init.skip")
     wanted = [name for name in shapes if name not in skipped]
@@ -130,7 +134,45 @@ def _borrowed(
     return {name: offered[name] for name in wanted}
 
 
+def _moments(source: Weights, init: InitConfig, recipe: Recipe, borrowed: Tensors) -> Tensors:
+    """The optimizer's state for the borrowed weights. Counts come too, as they date the moments."""
+    checkpoint = _checkpoint_behind(source)
+    before, state = checkpoint.manifest()["optimizers"], under("optimizer", checkpoint.state())
+    slots = {key.partition("/")[0] for key in state} - {ANCHOR}
+    taken, found = {}, set()
+    for update in recipe.updates.values():
+        if (name := before.get(update.name, update.rule.name)) != update.rule.name:
+            raise UsageError(
+                f"init.moments=true, but {source.origin} holds the state of {name}, which "
+                f"{update.rule.name} cannot continue. Use that optimizer, or init.moments=false."
+            )
+    for there, here in _new_names(source.raw, init.rename).items():
+        # A tensor that the model adapted to another shape starts with no moments.
+        if here in borrowed and borrowed[here].shape == source.raw[there].shape:
+            for slot in (each for each in slots if f"{each}/{there}" in state):
+                taken[f"optimizer/{slot}/{here}"] = state[f"{slot}/{there}"]
+                found.add(here)
+    terminal.say(f"Took the optimizer's state for {len(found)} of them.")
+    return taken
+
+
+def _checkpoint_behind(source: Weights) -> Checkpoint:
+    """A run's own export, which is what `needs://` names, stands for the checkpoint of its step."""
+    if (source.path / MANIFEST).is_file():
+        return Checkpoint(source.path)
+    if (run := RunFolder(source.path.parent)).exists() and source.path == run.export:
+        return readable_checkpoint(run, source.card["step"])
+    raise UsageError(
+        f"init.moments=true, but {source.origin} holds only weights. Name a run or one of its "
+        "checkpoints in init_from, or use init.moments=false."
+    )
+
+
 def _renamed(tensors: Tensors, prefixes: dict[str, str]) -> Tensors:
+    return {new: tensors[old] for old, new in _new_names(tensors, prefixes).items()}
+
+
+def _new_names(tensors: Tensors, prefixes: dict[str, str]) -> dict[str, str]:
     names = {name: name for name in tensors}
     for old, new in prefixes.items():
         for name in select(tensors, [old.rstrip(".")], "init.rename"):
@@ -139,4 +181,4 @@ def _renamed(tensors: Tensors, prefixes: dict[str, str]) -> Tensors:
             names[name] = (new + name.removeprefix(old)).lstrip(".")
     if len(set(names.values())) < len(names):
         raise UsageError("init.rename gives two tensors the same name.")
-    return {names[name]: each for name, each in tensors.items()}
+    return names
