@@ -1,0 +1,19 @@
+# @package _global_
+# MERLOT Reserve on the built-in slideshow, whose pictures are named aloud and subtitled.
+#   python -m platform +experiment=merlot_reserve
+# RESULT
+defaults:
+  - override /model: merlot_reserve
+  - override /dataset: slideshow
+  - override /schedule: warmup_cosine
+  - override /optimizer: merlot_reserve
+
+dataset: {segment_seconds: 2.0, frame_size: [32, 32], max_speed: 1, takes: 2}
+model: {retrieval_candidates: 32}
+schedule:
+  steps: 800
+  batch_size: 16
+  phases:
+    warmup: {length: 10%}
+optimizer: {lr: 2e-3, lr_scales: {contrastive_scales: 5}}
+log: {every: 10}

@@ -1,0 +1,4 @@
+_target_: twinstep_zoo.merlot_reserve.MerlotReserve
+hidden_size: 1024
+vit_num_layers: 24
+joint_num_layers: 24

@@ -1,0 +1,19 @@
+"""MERLOT Reserve: learning from frames, sound and subtitles by recognising what was hidden.
+
+Zellers et al., *MERLOT Reserve: Neural Script Knowledge through Vision and Language and Sound*,
+arXiv:2201.02639.
+"""
+
+from twinstep_zoo.merlot_reserve.choice import MultipleChoice
+from twinstep_zoo.merlot_reserve.data.questions import SlideshowQuestions, VideoQuestions
+from twinstep_zoo.merlot_reserve.data.videos import Slideshow, Videos
+from twinstep_zoo.merlot_reserve.definition import MerlotReserve
+
+__all__ = [
+    "MerlotReserve",
+    "MultipleChoice",
+    "Slideshow",
+    "SlideshowQuestions",
+    "VideoQuestions",
+    "Videos",
+]

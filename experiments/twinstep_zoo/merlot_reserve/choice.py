@@ -1,0 +1,123 @@
+"""Finetuning for multiple choice: each answer is scored at a MASK that follows it."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from twinstep import Batch, Data, Draws, UsageError
+from twinstep.data.dataset import Facts
+from twinstep.data.draws import key
+from twinstep.model.definition import Predictor
+from twinstep_zoo.merlot_reserve import reports, tokens
+from twinstep_zoo.merlot_reserve.data.questions import Question, Questions, read_questions
+from twinstep_zoo.merlot_reserve.data.segments import Segment
+from twinstep_zoo.merlot_reserve.examples import prompts
+from twinstep_zoo.merlot_reserve.examples.records import generators, stacked
+from twinstep_zoo.merlot_reserve.examples.routing import route_prompts
+from twinstep_zoo.merlot_reserve.examples.streams import Piece, laid_out
+from twinstep_zoo.merlot_reserve.examples.vocabulary import tokenizer_for
+from twinstep_zoo.merlot_reserve.settings import CLIPS, Backbone
+
+
+@dataclass(frozen=True, kw_only=True)
+class MultipleChoice(Backbone):
+    def flax(self, facts: Facts, rngs: Any) -> Any:
+        from twinstep_zoo.merlot_reserve.flax_twin import Chooser
+
+        return Chooser(self, rngs)
+
+    def torch(self, facts: Facts) -> Any:
+        from twinstep_zoo.merlot_reserve.torch_twin import Chooser
+
+        return Chooser(self)
+
+    def check(self, facts: Facts) -> None:
+        super().check(facts)
+        if "answers" not in facts:
+            raise UsageError("Multiple choice needs questions, such as dataset=video_questions.")
+
+    def prepare_data(self, data: Data, backend: str = "lightning") -> Data:
+        assert isinstance(data.train, Questions)
+        tokenizer = tokenizer_for(self, data, data.train)
+        facts = {**data.facts, "tokenizer": tokenizer.json}
+        train = _Examples(self, data.train, facts)
+        val = _Examples(self, data.val, facts) if isinstance(data.val, Questions) else None
+        for split in filter(None, (train, val)):  # now, and not hours into the run
+            for number in range(len(split)):
+                self._sequences(split.questions.question(number), [], 0, tokenizer)
+        fingerprint = f"{key(data.fingerprint, tokenizer.json):016x}"
+        return replace(data, train=train, val=val, fingerprint=fingerprint, facts=facts)
+
+    def example(
+        self,
+        question: Question,
+        segments: Sequence[Segment],
+        facts: Facts,
+        rng: np.random.Generator | None = None,
+    ) -> Batch:
+        tokenizer, context = tokens.of_facts(facts, "The model"), []
+        for number, segment in enumerate(segments):
+            context += prompts.content(self, segment, number, facts["reads"], tokenizer)
+        sequences = self._sequences(question, context, len(segments) - 1, tokenizer)
+        sequences += [laid_out([], self.lang_seq_len)[:, :2]] * (facts["answers"] - len(sequences))
+        video = prompts.sights_and_sounds(self, segments, facts["segments"], rng)
+        return video | prompts.as_columns(sequences)
+
+    def _sequences(
+        self, question: Question, context: list[Piece], segment: int, tokenizer: tokens.Tokenizer
+    ) -> list[np.ndarray]:
+        sequences, subject = [], f"{question.origin}: the question with an answer"
+        for answer in question.answers:
+            ids = tokenizer.encode(" ".join(f"{question.question} {answer}".split()))
+            prompt = Piece([*ids, tokens.MASK], CLIPS * segment)
+            sequences.append(prompts.fitted(self, [*context, prompt], prompt, subject))
+        return sequences
+
+    def prepare(self, batch: Batch, draws: Draws, mode: str) -> Batch:
+        return route_prompts(self, batch) | {"answer": batch["answer"]}
+
+    def outline(self, facts: Facts, draws: Draws) -> tuple[Facts, Batch]:
+        ids = np.zeros((1, facts["answers"], self.lang_seq_len), np.int32)
+        batch = {"tokens": ids, "subsegment": ids, "answer": np.zeros(1, np.int32)}
+        batch["present"] = np.ones((1, facts["segments"]), np.int32)
+        return facts, self.prepare(batch | self.blank(facts["segments"]), draws, "train")
+
+    def predict(self, predictor: Predictor, inputs: Sequence[str], output: Path) -> None:
+        """The inputs are files of questions, whose videos' paths start from the file's folder."""
+        reports.require_csv(output)
+        asked = [(Path(f).parent, q) for f in inputs for q in read_questions(Path(f), False)]
+        if not asked:
+            raise UsageError(f"{inputs[0]} holds no question.")
+        facts = {**predictor.facts, "answers": max(len(each.answers) for _, each in asked)}
+        watch = functools.partial(
+            reports.watched, facts=facts, most=facts["segments"], reads=facts["reads"]
+        )
+        rows = []
+        for folder, each in asked:
+            batch = stacked([self.example(each, watch(folder / each.video, each.start), facts)])
+            logits = predictor.call("choose", route_prompts(self, batch))["logits"][0]
+            ranking = reports.ranked(each.answers, logits[: len(each.answers)])
+            rows += [[each.video, each.start, each.question, *row] for row in ranking]
+        reports.write(predictor, output, ["video", "start", "question", "answer"], rows)
+
+
+@dataclass(frozen=True)
+class _Examples:
+    definition: MultipleChoice
+    questions: Questions
+    facts: Facts
+
+    def __len__(self) -> int:
+        return len(self.questions)
+
+    def read(self, indices: np.ndarray, draws: Draws) -> Batch:
+        examples = []
+        for number, rng in zip(indices, generators(draws), strict=True):
+            asked = self.questions.question(number), self.questions.segments(number)
+            jitter = rng if draws.stream == "train" else None
+            examples.append(self.definition.example(*asked, self.facts, jitter))
+        return stacked(examples) | self.questions.read(indices, draws)

@@ -1,0 +1,1 @@
+"""From video files to cached segments. Nothing here depends on a model's settings."""

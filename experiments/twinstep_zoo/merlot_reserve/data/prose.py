@@ -1,0 +1,84 @@
+"""Text that has nothing to do with the videos, read in place at random offsets."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from twinstep import UsageError
+from twinstep.data.columns import Mapped, Texts, TextsWriter
+from twinstep.data.images.files import listed
+from twinstep.data.index import Builder, Built, indexed
+from twinstep.data.tables import encoding_of
+from twinstep.data.tree import walk
+
+_HELD_OUT = 0.05
+_PASSAGE = 2**14
+
+
+@dataclass(frozen=True)
+class Prose:
+    """Of all the files end to end, the bytes from `start` to `end`."""
+
+    paths: Texts
+    encodings: Texts
+    bounds: Mapped
+    start: int
+    end: int
+    digest: str
+
+    def passage(self, place: float, characters: int) -> str:
+        """Whole words from one file, about `place` of the way through."""
+        at, bounds = self.start + int(place * (self.end - self.start)), self.bounds.array
+        number = int(np.searchsorted(bounds, at, "right")) - 1
+        encoding, first = self.encodings[number], int(bounds[number])
+        unit = 2 if encoding == "utf-16" else 1
+        low, high = max(self.start, first) - first, min(self.end, int(bounds[number + 1])) - first
+        offset = max(low, min(at - first, high - unit * characters)) // unit * unit
+        with Path(self.paths[number]).open("rb") as file:
+            mark = file.read(2) if unit == 2 and offset else b""
+            file.seek(offset)
+            content = file.read(min(unit * characters, high - offset))
+        words = (mark + content).decode(encoding, errors="ignore").split()
+        cut_short = offset + len(content) < bounds[number + 1] - first
+        return " ".join(words[bool(offset) : len(words) - cut_short])
+
+    def sample(self, most_bytes: int) -> Iterator[str]:
+        count = max(1, min(most_bytes, self.end - self.start) // _PASSAGE)
+        return (self.passage(number / count, _PASSAGE) for number in range(count))
+
+
+def open_prose(location: str, cache: str | None) -> tuple[Prose, Prose]:
+    """For training, and the last twentieth for validation."""
+    path = Path(location)
+    index = indexed(cache, path, functools.partial(_build, path), "prose")
+    bounds = index.columns["bounds"]
+    size = int(bounds.array[-1])
+    turn = int(size * (1 - _HELD_OUT))
+    part = functools.partial(Prose, index.texts("paths"), index.texts("encodings"), bounds)
+    return part(0, turn, index.digest), part(turn, size, index.digest)
+
+
+def _build(root: Path, builder: Builder) -> Built:
+    found = [root]
+    if root.is_dir():
+        folders = walk(root, functools.partial(listed, builder))
+        found = [root / prefix / name for prefix, each in folders for name in each.files]
+    paths, encodings, bounds = TextsWriter(), TextsWriter(), [0]
+    for path in found:
+        if path.suffix.lower() == ".txt" and (size := path.stat().st_size):
+            encodings.append(builder.part(path, _encoding))
+            paths.append(str(path))
+            bounds.append(bounds[-1] + size)
+            builder.digest(path.name, size)
+    if not paths:
+        raise UsageError(f"dataset.prose={root} holds no text. Name a .txt file, or their folder.")
+    columns = paths.columns("paths") | encodings.columns("encodings")
+    return columns | {"bounds": np.array(bounds)}, {}
+
+
+def _encoding(path: Path) -> str:
+    with path.open("rb") as file:
+        return encoding_of(file)

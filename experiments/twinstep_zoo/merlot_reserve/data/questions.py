@@ -1,0 +1,210 @@
+"""`dataset=video_questions`: multiple-choice questions about videos or pictures."""
+
+import functools
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+
+from twinstep import Batch, Data, Draws, UsageError
+from twinstep.config.types import Within
+from twinstep.data.columns import TextsWriter
+from twinstep.data.draws import key
+from twinstep.data.index import Builder, Built, indexed
+from twinstep.data.tables import encoding_of
+from twinstep.data.tree import composed
+from twinstep_zoo.merlot_reserve.data import media
+from twinstep_zoo.merlot_reserve.data.segments import Cut, Format, Segment, extract
+from twinstep_zoo.merlot_reserve.data.settings import (
+    BuiltIn,
+    InRoot,
+    Problems,
+    VideoDataset,
+    facts_of,
+)
+from twinstep_zoo.merlot_reserve.data.siblings import Folder, Video
+from twinstep_zoo.merlot_reserve.data.store import LAYOUT, Store, StoreWriter, store_folder
+from twinstep_zoo.merlot_reserve.data.subtitles import Unusable
+from twinstep_zoo.merlot_reserve.settings import Reads
+
+MOST_ANSWERS = 64
+
+
+@dataclass(frozen=True)
+class Question:
+    video: str
+    question: str
+    answers: list[str]
+    label: int | None = None
+    start: float = 0.0
+    origin: str = ""
+    """The file and the line."""
+
+
+def read_questions(path: Path, labelled: bool) -> Iterator[Question]:
+    try:
+        with path.open("rb") as file:
+            encoding = encoding_of(file)
+        with path.open(encoding=encoding) as lines:
+            for number, line in enumerate(lines, 1):
+                if line.strip():
+                    yield _question(line, labelled, f"{path.name}, line {number}")
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"The questions in {path} cannot be read: {error}") from None
+
+
+def _question(line: str, labelled: bool, origin: str) -> Question:
+    try:
+        row = json.loads(line)
+    except ValueError as error:
+        raise UsageError(f"{origin} is not one JSON object: {error}") from None
+    row = row if isinstance(row, dict) else {}
+    answers, label, start = row.get("answers"), row.get("label"), row.get("start") or 0
+    count = len(answers) if isinstance(answers, list) else 0
+    rules: dict[str, Any] = {
+        "`video`, a path": isinstance(row.get("video"), str),
+        "`question`, a text": isinstance(row.get("question"), str),
+        f"`answers`, a list of 2 to {MOST_ANSWERS} texts": 2 <= count <= MOST_ANSWERS
+        and all(type(each) in (str, int, float) for each in row["answers"]),
+        f"`label`, from 0 to {count - 1}": not labelled
+        or (type(label) in (int, float) and label in range(count)),
+        "a `start` in seconds, or none": type(start) in (int, float) and 0 <= start < math.inf,
+    }
+    if broken := next((rule for rule, holds in rules.items() if not holds), None):
+        raise UsageError(f"{origin} needs {broken}.")
+    video, texts = row["video"].replace("\\", "/"), [str(each) for each in row["answers"]]
+    label = int(row["label"]) if labelled else None
+    return Question(video, row["question"], texts, label, float(start), origin)
+
+
+def watch(
+    video: Video, starts: Sequence[float], most: int, reads: Reads, form: Format
+) -> Iterator[tuple[int, Segment]]:
+    """Up to `most` segments from each start, numbered `most` × the start's place + their own."""
+    survey = media.survey(video.path)
+    if reads == "sound" and not survey.peak:
+        raise Unusable("has no sound. Set `reads` to subtitles or frames")
+    words, wanted = video.words() if reads == "subtitles" else [], {}
+    for number, start in enumerate(starts):
+        if start and start >= survey.seconds:
+            raise Unusable(f"ends at {survey.seconds:.1f} s, before the start at {start:g} s")
+        count = min(most, max(1, round((survey.seconds - start) / form.seconds)))
+        wanted |= {number * most + n: Cut(start + n * form.seconds) for n in range(count)}
+    numbers = list(wanted)
+    for place, segment in extract(video.path, list(wanted.values()), words, survey.peak, form):
+        yield numbers[place], segment
+
+
+@dataclass(frozen=True)
+class Questions:
+    """One split."""
+
+    store: Store
+    rows: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def question(self, number: int) -> Question:
+        return Question(**json.loads(self.store.index.texts("questions")[self.rows[number]]))
+
+    def segments(self, number: int) -> list[Segment]:
+        first, count = self.store.index.columns["segments"].array[self.rows[number]]
+        return [self.store[row] for row in range(first, first + count)]
+
+    def read(self, indices: np.ndarray, draws: Draws) -> Batch:
+        return {"answer": np.array([self.question(each).label for each in indices], np.int32)}
+
+    def texts(self) -> Iterator[str]:
+        for number in range(len(self)):
+            yield from [(each := self.question(number)).question, *each.answers]
+            yield " ".join(word.text for segment in self.segments(number) for word in segment.words)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Asked(VideoDataset):
+    questions: str = "questions.jsonl"
+    """The file of questions, below the root."""
+    segments: Annotated[int, Within(1, 16)] = 8
+    """The most segments that a question is asked about, from its `start`."""
+    reads: Reads = "sound"
+    """What the model is given beside the frames; `frames` for nothing more."""
+
+    def check(self) -> None:
+        super().check()
+        if not (self.folder / self.questions).is_file():
+            raise UsageError(f"dataset.questions={self.questions} is not in {self.folder}.")
+
+    def open(self) -> Data:
+        self.check()
+        shaping = LAYOUT, self.format, self.segments, self.reads, self.language, self.skip_damaged
+        path = self.folder / self.questions
+        index = indexed(self.cache, path, self._build, *shaping, task="Preparing")
+        Problems(True, index.notes["left_out"]).warn(self.folder)
+        held_out = self.split(names := index.notes["videos"])
+        held = np.array([name in held_out for name in names])[index.columns["video"].array]
+        store = Store(store_folder(self.cache), index)
+        train, val = (Questions(store, np.flatnonzero(rows)) for rows in (~held, held))
+        facts = facts_of(self.format) | {"segments": self.segments, "reads": self.reads}
+        fingerprint = f"{key(index.digest, ascii(sorted(held_out))):016x}"
+        return Data(train, val or None, fingerprint, facts | {"answers": index.notes["answers"]})
+
+    def _build(self, builder: Builder) -> Built:
+        builder.watch(path := self.folder / self.questions)
+        about: dict[str, list[Question]] = {}
+        for question in read_questions(path, labelled=True):
+            about.setdefault(question.video, []).append(question)
+        builder.meter.total = len(about)
+        problems, writer = Problems(self.skip_damaged), StoreWriter(builder, self.cache)
+        folders, texts, spans, videos = functools.cache(Folder.listed), TextsWriter(), [], []
+        names: list[str] = []
+        for name, questions in about.items():
+            with problems.noting(name):
+                video = self._video(self.folder / name, folders, builder)
+                starts = sorted({each.start for each in questions})
+                shaping = starts, self.segments, self.reads, self.format
+                row, numbers = writer.add(video, watch(video, *shaping), *shaping)
+                found = np.unique(np.array(numbers) // self.segments, True, False, True)
+                span_of = {
+                    start: (row + a, n) for start, _, a, n in zip(starts, *found, strict=True)
+                }
+                for each in questions:
+                    texts.append(json.dumps(vars(each)))
+                    builder.digest(vars(each) | {"origin": ""})
+                    spans.append(span_of[each.start])
+                    videos.append(len(names))
+                names.append(composed(Path(name).as_posix()))
+            builder.meter.done += 1
+            builder.meter.tick()
+        problems.refuse(self.folder)
+        if not names:
+            problems.warn(self.folder)
+            raise UsageError(f"{path} holds no question about a usable video.")
+        answers = max(len(each.answers) for questions in about.values() for each in questions)
+        columns = writer.columns() | texts.columns("questions")
+        columns |= {"segments": np.array(spans), "video": np.array(videos)}
+        return columns, {"left_out": problems.found, "videos": names, "answers": answers}
+
+    def _video(self, path: Path, folders: Any, builder: Builder) -> Video:
+        builder.watch(path.parent)
+        if not path.is_file():
+            raise Unusable("does not exist")
+        video: Video = folders(path.parent).video(path.name, self.language)
+        for each in video.files:
+            builder.watch(each)
+        builder.digest(path.stat().st_size)
+        return video
+
+
+@dataclass(frozen=True, kw_only=True)
+class VideoQuestions(_Asked, InRoot):
+    """A folder of videos or pictures, with a JSON Lines file of questions about them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlideshowQuestions(_Asked, BuiltIn):
+    """Which of four names belongs to a slide of the built-in videos."""

@@ -1,0 +1,101 @@
+"""Prepared segments: a file in the cache for each video, and an index of where each segment is.
+
+A video's file is named by all that shapes it, so adding videos never prepares the others again.
+"""
+
+import hashlib
+import json
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from twinstep import UsageError
+from twinstep.data.columns import TextsWriter
+from twinstep.data.draws import key
+from twinstep.data.index import Builder, Index, cache_folder
+from twinstep.runs import files
+from twinstep_zoo.merlot_reserve.data.segments import Segment
+from twinstep_zoo.merlot_reserve.data.siblings import Video
+
+LAYOUT = 1
+"""Raise this when segments would come out differently."""
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+    index: Index
+
+    def __getitem__(self, row: int) -> Segment:
+        video, offset, size = self.index.columns["places"].array[row].tolist()
+        path = self.folder / self.index.texts("files")[video]
+        try:
+            with path.open("rb") as file:
+                file.seek(offset)
+                return Segment.unpacked(file.read(size))
+        except (OSError, ValueError) as error:
+            raise UsageError(
+                f"The prepared video {path} cannot be read ({error}). Remove it if it is there, "
+                "and repeat the command."
+            ) from None
+
+
+def store_folder(cache: str | None) -> Path:
+    return cache_folder(cache) / "videos"
+
+
+class StoreWriter:
+    def __init__(self, builder: Builder, cache: str | None) -> None:
+        self._builder, self._folder = builder, store_folder(cache)
+        self._files, self._places = TextsWriter(), [np.zeros((0, 3), np.int64)]
+        self._rows = 0
+        self._folder.mkdir(parents=True, exist_ok=True)
+
+    def add(
+        self, video: Video, segments: Iterable[tuple[int, Segment]], *settings: object
+    ) -> tuple[int, list[int]]:
+        """The first new row, and the segments' numbers. `segments` is read only if need be."""
+        stamps = [self._builder.stamps[str(path)] for path in video.files]
+        path = self._folder / f"{key(LAYOUT, video.files, stamps, *settings):016x}.segments"
+        record = _record_of(path) or _write(path, segments)
+        self._builder.watch(path)
+        self._builder.digest(record["digest"])
+        numbers, sizes = np.array(record["segments"], np.int64).reshape(-1, 2).T
+        order = np.argsort(numbers)
+        places = [np.full_like(sizes, len(self._files)), np.cumsum(sizes) - sizes, sizes]
+        self._places.append(np.stack(places, 1)[order])
+        self._files.append(path.name)
+        self._rows += len(sizes)
+        return self._rows - len(sizes), numbers[order].tolist()
+
+    def columns(self) -> dict[str, np.ndarray]:
+        return {"places": np.concatenate(self._places), **self._files.columns("files")}
+
+
+def _record_of(path: Path) -> dict[str, Any] | None:
+    try:
+        record: dict[str, Any] = json.loads(path.with_suffix(".json").read_bytes())
+        return record if path.stat().st_size == sum(n for _, n in record["segments"]) else None
+    except (OSError, ValueError):
+        return None
+
+
+def _write(path: Path, segments: Iterable[tuple[int, Segment]]) -> dict[str, Any]:
+    partial, digest, sizes = path.with_name(f".{secrets.token_hex(4)}"), hashlib.sha256(), []
+    try:
+        with partial.open("wb") as file:
+            for number, segment in segments:
+                sizes.append((number, file.write(segment.packed())))
+                # Not the pixels or the sound, whose last bits differ between machines.
+                digest.update(json.dumps([number, segment.speed, segment.words]).encode())
+        files.sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    record = {"segments": sizes, "digest": digest.hexdigest()}
+    files.write_text(path.with_suffix(".json"), json.dumps(record))
+    return record

@@ -1,0 +1,105 @@
+"""Pretraining: what both twins share, and the commands."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+
+from twinstep import Batch, Data, Draws, UsageError, terminal
+from twinstep.config.types import OPERATIONAL
+from twinstep.data.dataset import Facts
+from twinstep.data.draws import key
+from twinstep.model.definition import Converted, Predictor
+from twinstep.training.evaluation import Evaluator
+from twinstep_zoo.merlot_reserve import released, zero_shot
+from twinstep_zoo.merlot_reserve.data.videos import Segments
+from twinstep_zoo.merlot_reserve.examples.records import Records
+from twinstep_zoo.merlot_reserve.examples.routing import route
+from twinstep_zoo.merlot_reserve.examples.vocabulary import tokenizer_for
+from twinstep_zoo.merlot_reserve.retrieval import SILENCED, retrieval
+from twinstep_zoo.merlot_reserve.settings import SPAN_STREAMS, Pretraining
+
+
+@dataclass(frozen=True, kw_only=True)
+class MerlotReserve(Pretraining):
+    ask: Annotated[zero_shot.Ask, OPERATIONAL] = field(default_factory=zero_shot.Ask)
+    """How `predict` puts its question."""
+
+    spans_batch: ClassVar[str | None] = "shrinks the set of negatives"
+
+    def flax(self, facts: Facts, rngs: Any) -> Any:
+        from twinstep_zoo.merlot_reserve.flax_twin import Reserve
+
+        return Reserve(self, rngs)
+
+    def torch(self, facts: Facts) -> Any:
+        from twinstep_zoo.merlot_reserve.torch_twin import Reserve
+
+        return Reserve(self)
+
+    def check(self, facts: Facts) -> None:
+        super().check(facts)
+        if "prose" not in facts:
+            raise UsageError("Pretraining needs subtitled videos, such as dataset=videos.")
+        if facts["prose"] and not self.text_span_budget:
+            raise UsageError("dataset.prose has no effect with model.text_span_budget=0.")
+
+    def prepare_data(self, data: Data, backend: str = "lightning") -> Data:
+        assert isinstance(data.train, Segments)
+        tokenizer, seconds = tokenizer_for(self, data, data.train), data.facts["segment_seconds"]
+        val = None
+        if isinstance(data.val, Segments) and not (
+            val := Records(self, data.val, tokenizer, seconds)
+        ):
+            terminal.warn(
+                f"There is no validation: the held-out videos have {len(data.val)} segments, and "
+                f"an example takes model.num_segments={self.num_segments}."
+            )
+        return replace(
+            data,
+            train=Records(self, data.train, tokenizer, seconds),
+            val=val or None,
+            fingerprint=f"{key(data.fingerprint, tokenizer.json):016x}",
+            facts={**data.facts, "tokenizer": tokenizer.json},
+        )
+
+    def prepare(self, batch: Batch, draws: Draws, mode: str) -> Batch:
+        """Draws where attention is cut and which spans are selected, and resolves the pointers."""
+        n, groups = self.group_segments, self.num_segment_groups
+        drawn = {"draw/span_uniform": draws.uniform("spans", batch["text_spans"].shape[1])}
+        for name in SPAN_STREAMS[:2]:
+            place = 1 + draws.integers(f"{name} split", max(1, n - 1), groups)
+            is_split = draws.uniform(f"{name} is split", groups) < self.split_prob
+            drawn[f"draw/split_{name}"] = np.where(is_split, place, n)
+        if mode == SILENCED:
+            drawn["audio_clips"] = batch["audio_clips"].copy()
+            drawn["audio_clips"][..., :-1] = 0  # the last feature is the speed
+        return route(self, batch | drawn)
+
+    def outline(self, facts: Facts, draws: Draws) -> tuple[Facts, Batch]:
+        prose, groups = facts["prose"], self.num_segment_groups
+        shapes = dict.fromkeys(SPAN_STREAMS[:2], (groups, self.lang_seq_len))
+        shapes |= dict.fromkeys(
+            ["audio_text_matching", *["random_text"] * prose], (1, self.seq_len)
+        )
+        shapes |= {
+            f"{n}/{p}": each for n, each in shapes.items() for p in ("audio_ptr", "text_ptr")
+        }
+        spans = 2 * self.hidden_clips + prose * self.text_span_budget
+        batch = {name: np.zeros((1, *each), np.int32) for name, each in shapes.items()} | {
+            "text_spans": np.zeros((1, spans, self.text_span_length), np.int32),
+            "video_src_index": np.zeros((1, self.num_segments), np.int32),
+        }
+        return facts, self.prepare(batch | self.blank(self.num_segments), draws, "train")
+
+    def evaluators(self) -> list[Evaluator]:
+        return [retrieval]
+
+    def predict(self, predictor: Predictor, inputs: Sequence[str], output: Path) -> None:
+        zero_shot.predict(self, self.ask, predictor, inputs, output)
+
+    @classmethod
+    def convert(cls, file: Path) -> Converted:
+        return released.convert(cls, file)

@@ -1,0 +1,42 @@
+"""The stream of prose with hidden spans."""
+
+import numpy as np
+
+from twinstep_zoo.merlot_reserve.data.prose import Prose
+from twinstep_zoo.merlot_reserve.examples.streams import Piece, Stream, laid_out
+from twinstep_zoo.merlot_reserve.settings import Pretraining
+from twinstep_zoo.merlot_reserve.tokens import MASK, Tokenizer
+
+_PER_MILLE = np.array([32, 52, 88, 118, 137, 137, 125, 103, 77, 54, 34, 20, 12, 7, 4])
+"""Of pieces of 1 to 15 tokens, which is how the lengths of spoken spans are spread."""
+_SAVED_BY_A_MASK = 163 / 38
+_MIXED_WEIGHT = 0.2
+_CHARACTERS_PER_TOKEN = 10
+"""Generous, so that prose is left on both sides of the window."""
+
+
+def random_text(
+    s: Pretraining, prose: Prose, tokenizer: Tokenizer, rng: np.random.Generator
+) -> Stream:
+    size = s.text_room + round(s.text_span_budget * _SAVED_BY_A_MASK)
+    tokens = tokenizer.encode(prose.passage(rng.random(), size * _CHARACTERS_PER_TOKEN))
+    start = int(rng.integers(max(0, len(tokens) - size) + 1))
+    window = tokens[start : start + size]
+    ends = np.cumsum(1 + rng.choice(len(_PER_MILLE), size, p=_PER_MILLE / _PER_MILLE.sum()))
+    bounds = zip([0, *ends], ends, strict=False)
+    pieces = [Piece(window[first:end]) for first, end in bounds if first < len(window)]
+
+    # The earliest of exponential clocks are a weighted sample without replacement.
+    weights = [1 if all(map(tokenizer.is_plain, p.ids)) else _MIXED_WEIGHT for p in pieces]
+    hidden = np.sort(np.argsort(rng.exponential(size=len(pieces)) / weights)[: s.text_span_budget])
+    spans: list[list[int]] = [[] for _ in range(s.text_span_budget)]
+    for span, number in enumerate(hidden):
+        spans[span] = list(filter(tokenizer.is_plain, pieces[number].ids))
+        pieces[number] = Piece([MASK], span=2 * s.hidden_clips + span)
+
+    spare = max(0, s.text_room - sum(len(each.ids) for each in pieces))
+    after = tokens[start + size :]
+    before = tokens[max(0, start - max(spare // 2, spare - len(after))) : start]
+    entries = laid_out([Piece(before), *pieces, Piece(after[:spare])], s.seq_len)[: s.seq_len]
+    entries[s.text_room :] = laid_out([], 1)
+    return Stream(entries[None], spans)

@@ -1,0 +1,92 @@
+"""The original's checkpoints: a Flax parameter tree in msgpack, from which all sizes are read."""
+
+import functools
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from twinstep import UsageError, terminal
+from twinstep.config.reading import read
+from twinstep.config.writing import flatten
+from twinstep.model.definition import Converted
+from twinstep.model.tensors import Lazy, require_fit
+from twinstep_zoo.merlot_reserve import tokens
+from twinstep_zoo.merlot_reserve.data.settings import PUBLISHED, facts_of
+from twinstep_zoo.merlot_reserve.settings import Pretraining
+
+TOKENIZER = "lowercase_encoder.json"
+_SECOND_STAGE = {
+    "output_grid": [18, 32],
+    "odd_step_grid": [24, 24],
+    "seq_len": 1312,
+    "max_text_seq_len": 1024,
+    "whole_frames": True,
+}
+_DEPTHS = {"vit": "vision", "audio": "audio", "span": "span", "joint": "joint"}
+
+
+def canonical_name(released: str) -> str:
+    name = released.replace("/", ".").replace("Embed_0.embedding", "weight")
+    name = re.sub(r"layer_(\d+)", lambda found: f"layers.{int(found[1])}", name)
+    return re.sub(r"\.(kernel|scale)$", ".weight", name)
+
+
+def canonical_array(released: str, array: np.ndarray) -> np.ndarray:
+    """Heads are joined. They are a kernel's outputs in maps into heads, and else its inputs."""
+    if released.endswith("bias"):
+        return array.reshape(-1)
+    if not released.endswith("kernel"):
+        return array
+    into_heads = re.search(r"(qkv|query|key|value).kernel$", released)
+    return array.reshape((len(array), -1) if into_heads else (-1, array.shape[-1])).T
+
+
+def canonical_weights(released: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {
+        canonical_name(name): canonical_array(name, np.asarray(array, np.float32))
+        for name, array in released.items()
+    }
+
+
+def convert(kind: type[Pretraining], file: Path) -> Converted:
+    from flax.serialization import msgpack_restore
+
+    from twinstep_jax.modules import parameter_shapes
+
+    try:
+        released = flatten(msgpack_restore(file.read_bytes())["params"])
+        settings, weights = _settings(released), canonical_weights(released)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UsageError(
+            f"{file} is not a MERLOT Reserve checkpoint, which is one msgpack file with `params`: "
+            f"{type(error).__name__}: {error}"
+        ) from None
+    # Nothing in the weights tells the grid, but the released files' names do.
+    definition = read(kind, settings | (_SECOND_STAGE if "resadapt" in file.name else {}), "model")
+    facts = facts_of(PUBLISHED) | {"prose": False}
+    if (beside := file.with_name(TOKENIZER)).exists():
+        facts["tokenizer"] = tokens.load(str(beside), definition.vocab_size).json
+    else:
+        terminal.warn(f"{TOKENIZER} is not beside {file.name}, so the export has no tokenizer.")
+    tensors = {name: Lazy.of(each) for name, each in weights.items()}
+    shapes = parameter_shapes(functools.partial(definition.flax, facts))
+    require_fit(tensors, shapes, f"The weights in {file}")
+    return Converted(definition, facts, tensors)
+
+
+def _settings(released: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    vocabulary, width = released["token_encoder.Embed_0.embedding"].shape
+    layers = [name for name in released if name.endswith("pre_attn_ln.scale")]
+    return {
+        "hidden_size": width,
+        "size_per_head": released["vision_encoder.seq_attnpool.key.bias"].shape[1],
+        "vocab_size": vocabulary,
+        "vit_patch_size": round((len(released["vision_encoder.embedding.kernel"]) / 3) ** 0.5),
+        "audio_patch_size": len(released["audio_encoder.embedding.kernel"]),
+    } | {
+        f"{key}_num_layers": sum(name.startswith(prefix) for name in layers)
+        for key, prefix in _DEPTHS.items()
+    }

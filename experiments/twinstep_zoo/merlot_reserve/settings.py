@@ -1,0 +1,212 @@
+"""The `model.*` keys, the sizes that follow from them, and initial values.
+
+The keys have the original's names, and the defaults are its base model.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal
+
+import numpy as np
+
+from twinstep import Batch, Definition, UsageError
+from twinstep.config.types import Amount, Count, DataPath, Fraction, Positive, SettingError, Within
+from twinstep.data.dataset import Facts
+from twinstep.model.initial import lecun_normal, truncated_normal
+from twinstep_zoo.merlot_reserve.positions import CHANNELS
+from twinstep_zoo.merlot_reserve.tokens import SMALLEST_TRAINED
+
+EPS = 1e-5
+CLIPS = 3
+"""In a segment."""
+AUDIO_FEATURES = 65
+"""Mel bands, and the speed."""
+LOSSES = ("imgs_to_audio", "text_to_audio", "stuff_to_span")
+SPAN_STREAMS = ("text2audio", "audio2text", "random_text")
+LARGEST_SCALE = math.log(100)
+
+Grid = tuple[Positive, Positive]
+Reads = Literal["sound", "subtitles", "frames"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backbone(Definition):
+    """What pretraining and finetuning share."""
+
+    hidden_size: Positive = 768
+    """The width of every encoder."""
+    size_per_head: Annotated[int, Within(CHANNELS)] = 64
+    """The width of an attention head, whose first 32 channels carry positions."""
+    vocab_size: Positive = 32768
+    """Rows of the token table, and the most entries of a tokenizer that is trained."""
+    tokenizer: DataPath | None = None
+    """A `tokenizer.json`, or a run or export to take it from. Without one, it is trained."""
+    vit_num_layers: Positive = 12
+    """Layers of the vision encoder."""
+    audio_num_layers: Positive = 12
+    """Layers of the audio encoder."""
+    joint_num_layers: Positive = 12
+    """Layers of the joint encoder."""
+    output_grid: Grid = (12, 20)
+    """Rows and columns of patches in a frame."""
+    vit_patch_size: Positive = 16
+    """The side of a patch, in pixels."""
+    vit_pooling_ratio: Positive = 2
+    """Squares of so many patches a side are pooled for the joint encoder."""
+    no_vision: bool = False
+    """The ablation in which the joint encoder gets zeros for the frames."""
+    audio_seq_length: Positive = 60
+    """Spectrogram frames in a clip, at 37.5 a second. A segment has three clips."""
+    audio_patch_size: Positive = 2
+    """Spectrogram frames in an audio patch."""
+    audio_token_length: Positive = 6
+    """The vectors that a clip is pooled to."""
+    lang_seq_len: Positive = 160
+    """The room for text and sound in a sequence that also holds frames."""
+    position_unit: Positive = 1024
+    """So many tokens make one unit of position. In far shorter sequences, order goes unnoticed."""
+    kernel_scale: Amount = 0.02
+    """Caps the scale of initial kernels. A narrow model needs more, or it starts out deaf."""
+
+    start_only: ClassVar[tuple[str, ...]] = ("tokenizer",)
+
+    def __post_init__(self) -> None:
+        self._require_multiple("hidden_size", self.size_per_head, "model.size_per_head")
+        self._require_multiple(
+            "audio_seq_length",
+            self.audio_patch_size * self.audio_token_length,
+            "model.audio_patch_size × model.audio_token_length",
+        )
+        self._require_multiple("output_grid", self.vit_pooling_ratio, "model.vit_pooling_ratio")
+
+    def _require_multiple(self, key: str, factor: int, meaning: str) -> None:
+        if (value := getattr(self, key)) and np.any(np.mod(value, factor)):
+            shown = np.array(value).tolist()
+            raise SettingError(f"{key}={shown} must divide by {factor}, which is {meaning}.")
+
+    @property
+    def heads(self) -> int:
+        return self.hidden_size // self.size_per_head
+
+    def pooled_grid(self, grid: tuple[int, ...]) -> tuple[int, int]:
+        return grid[0] // self.vit_pooling_ratio, grid[1] // self.vit_pooling_ratio
+
+    def blank(self, segments: int) -> Batch:
+        """The frames and clips of one example, as zeros."""
+        frames = (1, segments, *self.output_grid, 3 * self.vit_patch_size**2)
+        clips = (1, CLIPS * segments, self.audio_seq_length, AUDIO_FEATURES)
+        return {"images": np.zeros(frames, np.uint8), "audio_clips": np.zeros(clips, np.float32)}
+
+    def check(self, facts: Facts) -> None:
+        if "spectrogram_frames" not in facts:
+            raise UsageError("MERLOT Reserve needs a dataset of videos, such as dataset=videos.")
+        if CLIPS * self.audio_seq_length > (frames := facts["spectrogram_frames"]):
+            raise UsageError(
+                f"Three clips of model.audio_seq_length={self.audio_seq_length} do not fit in the "
+                f"{frames} spectrogram frames of a segment. Use at most {frames // CLIPS}, or "
+                "raise dataset.segment_seconds."
+            )
+        if self.vocab_size < SMALLEST_TRAINED and not (self.tokenizer or "tokenizer" in facts):
+            raise UsageError(
+                f"model.vocab_size={self.vocab_size} has no room for every byte and the special "
+                f"tokens. Use at least {SMALLEST_TRAINED}."
+            )
+
+    def initial(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+        if name == "token_encoder.weight" and self.hidden_size > 768:
+            return rng.uniform(-1, 1, shape) * math.sqrt(6 / sum(shape))
+        if name == "token_encoder.weight" or name.endswith(".cls"):
+            return 0.02 * rng.standard_normal(shape, np.float32)
+        if len(shape) == 1:
+            return np.zeros(shape) if name.endswith(".bias") else np.ones(shape)
+        if ".seq_attnpool." in name:
+            return lecun_normal(rng, shape)
+        return truncated_normal(rng, shape) * min(18 / shape[1], self.kernel_scale) / math.sqrt(2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pretraining(Backbone):
+    span_num_layers: Positive = 4
+    """Layers of the span encoder."""
+    num_segments: Positive = 16
+    """Consecutive segments in an example."""
+    num_segment_groups: Positive = 2
+    """The sequences that those are split into, in the streams that see frames."""
+    seq_len: Positive = 640
+    """The length that all sequences are padded to."""
+    max_text_seq_len: Positive | None = None
+    """How much of that length prose and metadata may fill, if not all."""
+    mask_rate: Fraction = 0.25
+    """The share of clips that each of the two video streams hides."""
+    neighbour_text_prob: Fraction = 0.8
+    """In `audio2text`, the chance that a clip beside a hidden one is text rather than sound."""
+    split_prob: Fraction = 0.1
+    """The chance that attention is cut between two segments of a sequence."""
+    text_span_length: Positive = 15
+    """The most tokens in a hidden span, or in a zero-shot label."""
+    text_span_budget: Count = 38
+    """Spans that are hidden in the prose, if the dataset has any."""
+    num_text_spans_to_include: Positive = 48
+    """Spans that enter the loss, for each example."""
+    span_group_size: Positive = 2
+    """So many examples compete for those places. The original's group was a device's batch."""
+    clean_negatives: bool = True
+    """Leave invalid spans and a span's duplicates out of the loss. The original kept both."""
+    odd_step_grid: Grid | None = None
+    """The grid of every second training step, if it differs."""
+    whole_frames: bool = False
+    """The second stage's framing: never rotated, and zoomed only as far as the grid is filled."""
+    retrieval_candidates: Annotated[int, Within(2)] = 50
+    """Validation picks the right one of so many."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_multiple("odd_step_grid", self.vit_pooling_ratio, "model.vit_pooling_ratio")
+        self._require_multiple("num_segments", self.num_segment_groups, "model.num_segment_groups")
+        if not 0 < 2 * self.hidden_clips <= self.clips:
+            raise SettingError(
+                f"mask_rate={self.mask_rate} hides {self.hidden_clips} of {self.clips} clips. "
+                "It must hide at least one, and at most half."
+            )
+        grids = (self.output_grid, self.odd_step_grid or self.output_grid)
+        frames = self.group_segments * max(math.prod(self.pooled_grid(each)) for each in grids)
+        sound = self.num_segments * (1 + CLIPS * self.audio_token_length)
+        needs = [
+            ("lang_seq_len", 2 * min(self.hidden_clips, CLIPS * self.group_segments), "the masks"),
+            ("seq_len", self.lang_seq_len + frames, "model.lang_seq_len and the frames"),
+            ("seq_len", sound, "all segments' sound"),
+            ("seq_len", self.max_text_seq_len or 0, "model.max_text_seq_len"),
+            ("max_text_seq_len", sound, "all segments' sound"),
+        ]
+        for key, needed, what in needs:
+            if (room := getattr(self, key)) and room < needed:
+                raise SettingError(f"{key}={room} has no room for {what}. Use at least {needed}.")
+
+    @property
+    def group_segments(self) -> int:
+        return self.num_segments // self.num_segment_groups
+
+    @property
+    def clips(self) -> int:
+        return CLIPS * self.num_segments
+
+    @property
+    def hidden_clips(self) -> int:
+        return int(self.clips * self.mask_rate)
+
+    @property
+    def text_room(self) -> int:
+        return self.max_text_seq_len or self.seq_len
+
+    def span_streams(self, spans: int) -> tuple[str, ...]:
+        """Those that an example of so many spans has. Without prose there is no `random_text`."""
+        return SPAN_STREAMS if spans > 2 * self.hidden_clips else SPAN_STREAMS[:2]
+
+    def span_groups(self, examples: int) -> int:
+        if examples % self.span_group_size:
+            raise UsageError(
+                f"model.span_group_size={self.span_group_size} does not divide a batch of "
+                f"{examples}. Change it, or schedule.batch_size, backend.microbatches or "
+                "eval.batch_size."
+            )
+        return examples // self.span_group_size
