@@ -25,7 +25,7 @@ class Twin:
 
     def __init__(self, build: Callable[[nnx.Rngs], nnx.Module], settings: BackendConfig) -> None:
         self._build, self._settings = build, settings
-        module = nnx.eval_shape(lambda: build(nnx.Rngs(0)))
+        module = nnx.eval_shape(lambda: build(_rngs(0)))
         self._graph, state = nnx.split(module)
         leaves, self._tree = jax.tree.flatten(state)
         variables = jax.tree.flatten_with_path(state, lambda node: isinstance(node, nnx.Variable))[
@@ -62,7 +62,7 @@ class Twin:
 
     def own_values(self, names: Collection[str], seed: jax.Array) -> Arrays:
         """What the module's initialisers give. Under jit, the others are never computed."""
-        values = self._named(self._build(nnx.Rngs(jax.random.key(seed))))
+        values = self._named(self._build(_rngs(seed)))
         return {name: values[name] for name in names}
 
     def call(
@@ -117,6 +117,21 @@ class Twin:
         if self._settings.activation_checkpointing and frozen is not None:
             for block in blocks(module):
                 object.__setattr__(block, "__class__", _recomputing(type(block)))
+
+
+class _Stream(nnx.RngStream):
+    """Gives Flax's own keys. Flax's way to count walks the whole trace, for every parameter."""
+
+    def __call__(self) -> jax.Array:
+        count = self.count.get_value()
+        self.count.set_value(count + 1)
+        return jax.random.fold_in(self.key.get_value(), count)
+
+
+def _rngs(seed: int | jax.Array) -> nnx.Rngs:
+    rngs = nnx.Rngs(0)
+    rngs.default = _Stream(jax.random.key(seed), tag="default")
+    return rngs
 
 
 def blocks(module: nnx.Module, listed: bool = False) -> Iterator[nnx.Module]:
