@@ -75,3 +75,27 @@ def test_kept_phases_keep_their_lengths_and_the_last_takes_the_rest():
 def test_schedules_that_make_no_sense_are_refused(phases, message):
     with pytest.raises(UsageError, match=message):
         timeline(10, **phases)
+
+
+@pytest.mark.parametrize(
+    ("curve", "expected"),
+    [
+        ({"from": 0, "to": 10, "stretch": -1}, [0, 2, 4, 6, 8, 10]),
+        ({"from": 6, "to": 0, "hold": 0.5}, [6, 6, 6, 6, 4, 2]),
+        ({"shape": "exponential", "from": 8, "to": 2, "over": 2, "plus": 1}, [9, 5, 3, 3, 3, 3]),
+    ],
+)
+def test_curves_stretch_hold_and_shift(curve, expected):
+    assert values(timeline(6, only={"knobs": {"w": curve}})) == pytest.approx(expected)
+
+
+def test_unrounded_curves_begin_between_steps_and_extension_keeps_the_phases():
+    phases = {"a": {"length": "25%"}, "b": {"length": "40%", "knobs": {"w": {"to": 4}}}, "c": {}}
+
+    def unrounded(steps, kept=None):
+        schedule = read(ScheduleConfig, {"steps": steps, "phases": phases, "rounding": "none"})
+        return Timeline(schedule, OptimizerConfig(), {"w": 0.0}, int, kept)
+
+    assert values(unrounded(10)) == pytest.approx([0, 0, 0, 0.5, 1.5, 2.5, 3.5, 4, 4, 4])
+    assert [phase.end for phase in unrounded(10).phases] == [3, 7, 10]
+    assert [phase.end for phase in unrounded(20, {"a": 3, "b": 4}).phases] == [3, 7, 20]

@@ -1,0 +1,7 @@
+# @package _global_
+# UniTok's base variant: 318M parameters, trained as unitok_large is.
+#   python -m platform +experiment=unitok_base 'dataset.root="/data/datacomp/*.tar"' backend.devices=8
+# Not run at this size.
+defaults: [unitok_large, _self_]
+
+model: {widths: [128, 256, 768], depth: 14, heads: 12}

@@ -1,0 +1,54 @@
+"""Captions, or else class names, become ids as they are read."""
+
+import itertools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from twinstep import Batch, Data, Draws, UsageError
+from twinstep.data.captions import decode_captions
+from twinstep.data.dataset import Source
+from twinstep.data.order import shuffled
+from twinstep_zoo import bpe
+from twinstep_zoo.unitok.settings import TextTower
+
+
+@dataclass(frozen=True)
+class Tokenised:
+    source: Source
+    tower: TextTower
+    class_names: list[str]
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def epoch_order(self, *arguments: Any) -> np.ndarray:
+        return getattr(self.source, "epoch_order", shuffled)(*arguments)
+
+    def read(self, indices: np.ndarray, draws: Draws) -> Batch:
+        batch = self.source.read(indices, draws)
+        if "caption" in batch:
+            captions = decode_captions(batch.pop("caption"))
+        elif len(self.class_names) > 1:
+            captions = [f"a photo of a {self.class_names[label]}." for label in batch["label"]]
+        else:
+            captions = [""] * len(indices)
+        if self.tower.drop_words and draws.stream == "train":
+            kept = draws.uniform("words", self.tower.context) >= self.tower.drop_words
+            captions = list(map(_thinned, captions, kept))
+        return batch | {"text": bpe.encode(captions, self.tower.context, self.tower.vocabulary)}
+
+
+def _thinned(caption: str, kept: np.ndarray) -> str:
+    return " ".join(itertools.compress(caption.split(), kept)) or caption
+
+
+def tokenised(data: Data, tower: TextTower, class_names: list[str]) -> Data:
+    if tower.vocabulary < bpe.UNMERGED:
+        raise UsageError(
+            f"model.text.vocabulary={tower.vocabulary} cannot spell every byte. "
+            f"Use at least {bpe.UNMERGED}."
+        )
+    val = data.val and Tokenised(data.val, tower, class_names)
+    return replace(data, train=Tokenised(data.train, tower, class_names), val=val)

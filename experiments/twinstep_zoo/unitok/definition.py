@@ -1,0 +1,150 @@
+"""What both twins share: pretrained parts, draws, checks and commands."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from twinstep import Batch, Data, Definition, Draws, UsageError
+from twinstep.config.reading import read
+from twinstep.data.dataset import Facts
+from twinstep.errors import listing
+from twinstep.model.definition import Converted, Predictor
+from twinstep.model.tensors import Shape, Tensors, require_fit
+from twinstep.training.evaluation import Evaluator
+from twinstep_zoo.unitok import captions, dino, evaluation, prediction, released
+from twinstep_zoo.unitok.initial import initial
+from twinstep_zoo.unitok.settings import CALLS, STRIDE, LossWeights, Settings
+
+_SMALLEST_FOR_LPIPS = 48
+
+
+@dataclass(frozen=True, kw_only=True)
+class UniTok(Settings, Definition):
+    knobs: ClassVar[Mapping[str, float]] = {"gan_ramp": 0.0, "blur": 1.0}
+    limits: ClassVar[Mapping[str, tuple[float, float]]] = {"logit_scale": (0.0, math.log(100))}
+    start_only: ClassVar[tuple[str, ...]] = ("clip",)
+    spans_batch: ClassVar[str] = "shrinks the set of negatives in the contrastive loss"
+
+    @property
+    def fixed(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("dino",) * bool(self.discriminator) + ("lpips",) * bool(self.lpips)
+
+    @property
+    def frozen(self) -> tuple[str, ...]:  # type: ignore[override]
+        parts = ("token_embedding", "positional_embedding", "blocks", "norm", "projection")
+        locked = {"none": (), "all": parts, "all_but_projection": parts[:-1]}[self.text.lock]
+        return tuple(f"text_encoder.{part}" for part in locked)
+
+    def flax(self, facts: Facts, rngs: Any) -> Any:
+        from twinstep_zoo.unitok.flax_twin.model import Tokenizer
+
+        return Tokenizer(self, rngs)
+
+    def torch(self, facts: Facts) -> Any:
+        from twinstep_zoo.unitok.torch_twin.model import Tokenizer
+
+        return Tokenizer(self)
+
+    def check(self, facts: Facts) -> None:
+        if facts.get("channels") != 3 or "image_size" not in facts:
+            raise UsageError("UniTok needs a dataset of RGB pictures, such as dataset=captioned.")
+        sides = facts["image_size"]
+        if any(side % STRIDE for side in sides):
+            raise UsageError(
+                f"The images are {sides}, but both sides must be multiples of {STRIDE}. "
+                "Change dataset.image_size."
+            )
+        if self.lpips and min(sides) < _SMALLEST_FOR_LPIPS:
+            raise UsageError(
+                f"LPIPS needs {_SMALLEST_FOR_LPIPS} pixels a side, and the images are {sides}. "
+                "Add model.lpips=null."
+            )
+        if (critic := self.discriminator) and (
+            math.prod(side // critic.patch for side in sides) < max(1, critic.kernel // 2)
+        ):
+            raise UsageError(
+                f"Images of {sides} have too few patches of {critic.patch} pixels for "
+                f"model.discriminator.kernel={critic.kernel}. Use larger images."
+            )
+
+    def initial(self, name: str, shape: Shape, rng: np.random.Generator) -> np.ndarray:
+        return initial(self, name, shape, rng)
+
+    def initial_weights(self) -> Tensors:
+        if not self.clip:
+            return {}
+        towers = released.read_clip(self.clip)
+        wanted = [name for name in self._shapes() if name.startswith(("encoder.", "text_encoder."))]
+        # A CLIP that pools its tokens has its last norm in the head, which is omitted.
+        if missing := [n for n in wanted if n not in towers and not n.startswith("encoder.norm.")]:
+            raise UsageError(f"model.clip={self.clip} lacks {listing(missing)}.")
+        return towers
+
+    def adopt(self, offered: Tensors, fresh: Tensors) -> Tensors:
+        """A tokenizer that comes without a discriminator gets a new one."""
+        has_heads = any(name.startswith("disc.") for name in offered)
+        return offered | {n: t for n, t in fresh.items() if n.startswith("disc.") and not has_heads}
+
+    def fixed_weights(self) -> Tensors:
+        parts = {
+            "dino": dino.backbone_weights(self.discriminator) if self.discriminator else {},
+            "lpips": self.lpips.weights("model.lpips") if self.lpips else {},
+        }
+        return {f"{part}.{name}": t for part, each in parts.items() for name, t in each.items()}
+
+    def prepare_data(self, data: Data, backend: str = "lightning") -> Data:
+        return captions.tokenised(data, self.text, evaluation.class_names(data.facts, self.scoring))
+
+    def prepare(self, batch: Batch, draws: Draws, mode: str) -> Batch:
+        """In training, adds `paths` for stochastic depth, and the discriminator's draws."""
+        if mode != "train":
+            return batch
+        batch = dict(batch)
+        if self.drop_path:
+            chance = np.linspace(0, self.drop_path, self.depth)[:, None]
+            batch["paths"] = (draws.uniform("paths", 2, self.depth, 2) >= chance) / (1 - chance)
+        if self.discriminator:
+            spare = np.array(batch["image"].shape[1:3]) % self.discriminator.patch
+            once = draws.shared()
+            corner = (once.uniform("crop", CALLS, 2) * (spare + 1)).astype(np.int32)
+            batch["views"] = np.where(once.uniform("view", CALLS, 1) < 0.5, corner, np.int32(-1))
+            batch["augment"] = draws.uniform("augment", CALLS, 7)
+        return batch
+
+    def outline(self, facts: Facts, draws: Draws) -> tuple[Facts, Batch]:
+        batch = {
+            "image": np.zeros((1, *facts["image_size"], 3), np.uint8),
+            "text": np.zeros((1, self.text.context), np.int32),
+        }
+        return facts, self.prepare(batch, draws, "train")
+
+    def evaluators(self) -> list[Evaluator]:
+        return evaluation.evaluators(self)
+
+    def for_prediction(self) -> "UniTok":
+        return replace(self, discriminator=None, lpips=None, losses=LossWeights())
+
+    def predict(self, predictor: Predictor, inputs: Sequence[str], output: Path) -> None:
+        prediction.predict(self, predictor, inputs, output)
+
+    @classmethod
+    def convert(cls, file: Path) -> Converted:
+        settings, side, weights = released.read_release(file)
+        definition = read(cls, settings | {"discriminator": None, "lpips": None}, "model")
+        require_fit(weights, definition._shapes(), f"The weights in {file}")
+        preprocessing = {"height": side, "width": side, "channels": 3, "resize": "bicubic"}
+        facts = {"image_size": [side, side], "channels": 3, "preprocessing": preprocessing}
+        return Converted(definition, facts, weights)
+
+    def _shapes(self) -> dict[str, Shape]:
+        from twinstep.config.schema import BackendConfig
+        from twinstep_lightning.twin import Twin
+
+        build = functools.partial(self.for_prediction().torch, {})
+        inventory = Twin(build, BackendConfig(), empty=True).inventory
+        return inventory.parameters | inventory.statistics

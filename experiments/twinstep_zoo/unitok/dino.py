@@ -1,0 +1,101 @@
+"""The weights of the discriminator's frozen backbone."""
+
+import json
+import math
+
+import numpy as np
+
+from twinstep import UsageError
+from twinstep.data.draws import key
+from twinstep.model.initial import lecun_normal
+from twinstep.model.tensors import Lazy, Shape, Tensors
+from twinstep_zoo.layers import resampling
+from twinstep_zoo.pickles import find_file, read_weights
+from twinstep_zoo.unitok.settings import Discriminator
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_KEY = "model.discriminator.backbone"
+_FROM_TRANSFORMERS = {
+    "cls_token": "embeddings.cls_token",
+    "pos_embed": "embeddings.position_embeddings",
+    "patch_embed": "embeddings.patch_embeddings.projection",
+    "blocks": "encoder.layer",
+    "attn.proj": "attention.output.dense",
+    "gamma1": "layer_scale1.lambda1",
+    "gamma2": "layer_scale2.lambda1",
+}
+
+
+def position_resampling(grid: int, height: int, width: int) -> list[np.ndarray]:
+    """Matrices for the rows and the columns. The 0.1 is DINOv2's own guard against rounding."""
+    if height == width == grid:
+        return [np.eye(grid, dtype=np.float32)] * 2
+    return [resampling.bicubic(grid, side, grid / (side + 0.1)) for side in (height, width)]
+
+
+def backbone_weights(settings: Discriminator) -> Tensors:
+    shapes = _shapes(settings)
+    if not settings.backbone:
+        return {name: Lazy.of(_random(name, shape)) for name, shape in shapes.items()}
+    file = find_file(settings.backbone, ["model.safetensors"], _KEY)
+    stored = read_weights(file)
+    try:
+        found = {name: _from_transformers(stored, name) for name in shapes}
+    except KeyError as error:
+        raise UsageError(
+            f"{_KEY}={settings.backbone} lacks {error}, so it is not a DINOv2 of transformers' "
+            f"with {settings.depth} or more blocks."
+        ) from None
+    for name, shape in shapes.items():
+        if found[name].shape != shape:
+            raise UsageError(
+                f"{_KEY}={settings.backbone} has a {name} of shape {found[name].shape}, not "
+                f"{shape}. Set model.discriminator.width, .heads, .patch and .grid to fit it."
+            )
+    if file.name == "model.safetensors" and settings.backbone != str(file):
+        _check_heads(settings)
+    return found
+
+
+def _check_heads(settings: Discriminator) -> None:
+    """The one size that no tensor shows."""
+    path = find_file(settings.backbone or "", ["config.json"], _KEY)
+    try:
+        heads = json.loads(path.read_text("utf-8-sig"))["num_attention_heads"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"{path} does not give num_attention_heads: {error}") from None
+    if heads != settings.heads:
+        raise UsageError(f"{_KEY} has {heads} heads. Add model.discriminator.heads={heads}.")
+
+
+def _from_transformers(stored: Tensors, name: str) -> Lazy:
+    for ours, theirs in _FROM_TRANSFORMERS.items():
+        name = name.replace(ours, theirs)
+    if "attn.qkv" not in name:
+        return stored[name]
+    parts = [f"attention.attention.{each}" for each in ("query", "key", "value")]
+    return Lazy.of(np.concatenate([stored[name.replace("attn.qkv", p)].read() for p in parts]))
+
+
+def _random(name: str, shape: Shape) -> np.ndarray:
+    """The same in every run, since `fixed` weights are in no checkpoint."""
+    rng = np.random.default_rng(key("random backbone", name))
+    if len(shape) == 1:
+        return np.full(shape, 0.0 if name.endswith("bias") else 1.0, np.float32)
+    if name.endswith("weight"):
+        return lecun_normal(rng, shape)
+    return rng.standard_normal(shape, np.float32) / math.sqrt(shape[-1])
+
+
+def _shapes(settings: Discriminator) -> dict[str, Shape]:
+    w, patch = settings.width, settings.patch
+    layers: dict[str, Shape] = {"patch_embed": (w, 3, patch, patch)}
+    shapes: dict[str, Shape] = {"cls_token": (1, 1, w), "pos_embed": (1, 1 + settings.grid**2, w)}
+    block = {"norm1": (w,), "attn.qkv": (3 * w, w), "attn.proj": (w, w)}
+    block |= {"norm2": (w,), "mlp.fc1": (4 * w, w), "mlp.fc2": (w, 4 * w)}
+    for n in range(settings.depth):
+        layers |= {f"blocks.{n}.{name}": shape for name, shape in block.items()}
+        shapes |= {f"blocks.{n}.gamma1": (w,), f"blocks.{n}.gamma2": (w,)}
+    for name, shape in layers.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    return shapes

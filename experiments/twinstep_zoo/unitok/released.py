@@ -1,0 +1,108 @@
+"""The original's weights, and the ViTamin CLIP checkpoints that it may start from."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from twinstep import UsageError
+from twinstep.model.tensors import Lazy, Tensors
+from twinstep_zoo.pickles import as_tensors, find_file, read_pickle, read_weights
+
+_HEAD_WIDTH = 64
+_CLIP_FILES = (
+    "open_clip_model.safetensors",
+    "model.safetensors",
+    "open_clip_pytorch_model.bin",
+    "pytorch_model.bin",
+)
+_ZEROS = r"encoder\.pos_embed|.*\.zero_k_bias"
+_RENAMED = {
+    "patch_embed.backbone.": "",
+    "shortcut.expand": "expand",
+    "transformer.resblocks": "blocks",
+    ".ln_1.": ".norm1.",
+    ".ln_2.": ".norm2.",
+    "ln_final": "norm",
+    "in_proj_": "qkv.",
+    "out_proj": "proj",
+    "c_fc": "fc1",
+    "c_proj": "fc2",
+}
+_PER_CODEBOOK = {"codebook.weight": "quantizer.codebooks", "vocab_usage": "quantizer.usage"}
+
+
+def canonical_weights(released: Tensors) -> Tensors:
+    found: Tensors = {}
+    stacks: dict[str, dict[int, np.ndarray]] = {}
+    for name, tensor in released.items():
+        for theirs, ours in _RENAMED.items():
+            name = name.replace(theirs, ours)
+        if book := re.fullmatch(r"quantizer\.codebooks\.(\d+)\.(.*)", name):
+            stacks.setdefault(_PER_CODEBOOK.get(book[2], name), {})[int(book[1])] = tensor.read()
+        elif name == "text_encoder.text_projection":
+            found["text_encoder.projection.weight"] = tensor.transposed((1, 0))
+        elif name == "logit_scale":
+            found[name] = Lazy.of(tensor.read().reshape(1))
+        elif not re.fullmatch(_ZEROS, name):
+            found[name] = tensor
+    stacked = {name: np.stack([each[n] for n in sorted(each)]) for name, each in stacks.items()}
+    return found | {name: Lazy.of(each) for name, each in stacked.items()}
+
+
+def read_clip(location: str) -> Tensors:
+    """The two towers. Any other tensor keeps its name, and so is reported as not fitting."""
+    stored = read_weights(find_file(location, _CLIP_FILES, "model.clip"))
+    omitted = r"visual\.(trunk\.)?head\..*|visual\.trunk\.(pos_embed|fc_norm\..*)|logit_scale"
+    names = {name: name.removeprefix("module.") for name in stored}
+    towers = {
+        re.sub(r"^text\.", "text_encoder.", re.sub(r"^visual\.trunk\.", "encoder.", name)): stored[
+            at
+        ]
+        for at, name in names.items()
+        if not re.fullmatch(omitted, name)
+    }
+    return canonical_weights(towers)
+
+
+def read_release(path: Path) -> tuple[dict[str, Any], int, Tensors]:
+    """The settings that the weights show, the side of the pictures, and canonical weights."""
+    stored = read_pickle(find_file(str(path), ["unitok_tokenizer.pth"], "FILE"))
+    try:
+        weights = canonical_weights(as_tensors(stored["trainer"]["unitok"]))
+        arguments = stored["args"] if isinstance(stored["args"], Mapping) else vars(stored["args"])
+        settings = _settings(weights)
+        side = int(arguments.get("img_size", 256))
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise UsageError(
+            f"{path} is not a UniTok release, which has `args` and, under `trainer`, `unitok`: "
+            f"{type(error).__name__}: {error}"
+        ) from None
+    return settings, side, weights | {"quantizer.updates": Lazy.of(np.zeros(1, np.float32))}
+
+
+def _settings(weights: Tensors) -> dict[str, Any]:
+    def depth(tower: str) -> int:
+        return len({name.split(".")[2] for name in weights if name.startswith(f"{tower}.blocks.")})
+
+    width, second = weights["encoder.pool.proj.weight"].shape[:2]
+    codebooks, codes, chunk = weights["quantizer.codebooks"].shape
+    vocabulary, text_width = weights["text_encoder.token_embedding.weight"].shape
+    return {
+        "widths": [weights["encoder.stem.conv1.weight"].shape[0], second, width],
+        "depth": depth("encoder"),
+        "heads": max(1, width // _HEAD_WIDTH),
+        "code_width": codebooks * chunk,
+        "codebooks": codebooks,
+        "codes": codes,
+        "embed_dim": weights["projection.weight"].shape[0],
+        "text": {
+            "width": text_width,
+            "heads": max(1, text_width // _HEAD_WIDTH),
+            "depth": depth("text_encoder"),
+            "vocabulary": vocabulary,
+            "context": weights["text_encoder.positional_embedding"].shape[0],
+        },
+    }

@@ -1,0 +1,67 @@
+"""What precedes every call of the discriminator. Moving pixels is a product along each axis."""
+
+import math
+
+import torch
+from einops import einsum
+from torch import Tensor
+
+from twinstep_zoo.layers import resampling
+
+
+def augment(x: Tensor, draws: Tensor, blur: Tensor) -> Tensor:
+    """Blur, shift, colour and cut-out. Each picture has seven uniform `draws` and its `blur`."""
+    height, width = x.shape[1:3]
+    rows, columns = _moving(height, draws[:, 0], blur), _moving(width, draws[:, 1], blur)
+    x = _along_both(rows, x, columns)
+    brightness, saturation, contrast = draws[:, 2:5].T[..., None, None, None]
+    x = x + brightness - 0.5
+    x = _spread(x, x.mean(3, keepdim=True), 2 * saturation)
+    x = _spread(x, x.mean((1, 2, 3), keepdim=True), contrast + 0.5)
+    hole = _hole(height, draws[:, 5])[:, :, None] & _hole(width, draws[:, 6])[:, None]
+    return x * ~hole[..., None]
+
+
+def fit_patches(x: Tensor, views: Tensor, patch: int) -> Tensor:
+    """Shrinks to whole patches, by a crop at (top, left), or by area where those are −1."""
+    if not any(side % patch for side in x.shape[1:3]):
+        return x
+    rows, columns = (_viewing(x.shape[1 + n], views[:, n], patch) for n in range(2))
+    return _along_both(rows, x, columns)
+
+
+def _along_both(rows: Tensor, x: Tensor, columns: Tensor) -> Tensor:
+    return einsum(
+        columns, einsum(rows, x, "b y i, b i j c -> b y j c"), "b x j, b y j c -> b y x c"
+    )
+
+
+def _moving(side: int, draw: Tensor, blur: Tensor) -> Tensor:
+    """(picture, output, input): each output is the blur around its shifted place."""
+    cells, reach = torch.arange(side, device=draw.device), round(side / 8)
+    places = cells[:, None] + ((draw * (2 * reach + 1)).floor() - reach)[:, None, None]
+    sigma = (blur * math.sqrt(side / 2)).clamp(min=1e-6)[:, None, None]
+
+    def tap(source: Tensor) -> Tensor:
+        offset = (source - places).abs()
+        return torch.exp2(-(offset / sigma).square()) * (offset <= 3 * sigma)
+
+    taps = tap(cells) + tap(-cells) * (cells > 0) + tap(2 * side - 2 - cells) * (cells < side - 1)
+    return taps / taps.sum(2, keepdim=True).clamp(min=1) * ((places >= 0) & (places < side))
+
+
+def _spread(x: Tensor, mean: Tensor, factor: Tensor) -> Tensor:
+    return mean + (x - mean) * factor
+
+
+def _hole(side: int, draw: Tensor) -> Tensor:
+    size, cells = round(0.2 * side), torch.arange(side, device=draw.device)
+    first = (draw[:, None] * (side + 1 - size % 2)).floor() - size // 2
+    return (cells >= first) & (cells < first + size)
+
+
+def _viewing(side: int, start: Tensor, patch: int) -> Tensor:
+    cells, start = torch.arange(side, device=start.device), start[:, None, None]
+    crop = cells[: side - side % patch, None] + start == cells
+    area = torch.as_tensor(resampling.area(side, side - side % patch), device=start.device)
+    return torch.where(start < 0, area, crop)
