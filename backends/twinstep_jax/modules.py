@@ -22,10 +22,12 @@ def parameter_shapes(build: Build) -> dict[str, Shape]:
     return Twin(build, BackendConfig()).inventory.parameters
 
 
-def filled(build: Build, weights: Tensors) -> nnx.Module:
-    """The module in evaluation mode."""
+def filled(build: Build, weights: Tensors, spare: bool = False) -> nnx.Module:
+    """The module in evaluation mode. With `spare`, tensors that it lacks are passed over."""
     twin = Twin(build, BackendConfig())
-    require_fit(weights, twin.inventory.parameters | twin.inventory.statistics, "The weights")
+    shapes = twin.inventory.parameters | twin.inventory.statistics
+    weights = {name: each for name, each in weights.items() if name in shapes or not spare}
+    require_fit(weights, shapes, "The weights")
     arrays = {
         name: jnp.asarray(twin.canonical[name].to_native(each).read(), twin.abstract[name].dtype)
         for name, each in weights.items()
@@ -36,4 +38,6 @@ def filled(build: Build, weights: Tensors) -> nnx.Module:
 
 
 def restored(definition: Definition, facts: Facts, weights: Tensors) -> nnx.Module:
-    return filled(functools.partial(definition.flax, facts), weights)
+    lean = definition.for_prediction()
+    build = functools.partial(lean.flax, facts)
+    return filled(build, weights | lean.fixed_weights(), spare=lean is not definition)

@@ -25,7 +25,7 @@ class Sketch:
     def __init__(self, settings: BackendConfig, definition: Definition, facts: Facts) -> None:
         def build(rngs: nnx.Rngs) -> nnx.Module:
             module = definition.flax(facts, rngs)
-            for _, layer in nnx.iter_modules(module):
+            for _, layer in () if settings.accelerator == "cpu" else nnx.iter_modules(module):
                 if getattr(layer, "conv_general_dilated", None) is jax.lax.conv_general_dilated:
                     layer.conv_general_dilated = _plain_convolution  # type: ignore[attr-defined]
             return module
@@ -49,11 +49,16 @@ class Sketch:
         return [(leaf.shape, leaf.dtype.itemsize) for leaf in jax.tree.leaves(state)]
 
     def gathered_bytes(self) -> int:
-        """The largest layer, the next that is being fetched, and a gradient yet to be reduced."""
+        """The largest layer, the next that is being fetched, and a gradient yet to be reduced.
+
+        XLA also keeps what it has gathered for the backward pass. Rounded copies are counted
+        with the activations, and a block that is recomputed is gathered again.
+        """
         layers: Counter[str] = Counter()
         for name, shape in self.inventory.parameters.items():
             layers[name.rpartition(".")[0]] += math.prod(shape) * self.itemsize(name)
-        return 3 * max(layers.values()) if self._shards > 1 else 0
+        keeps = self._settings.precision == "fp32" and not self._settings.activation_checkpointing
+        return 3 * max(layers.values()) + keeps * layers.total() if self._shards > 1 else 0
 
     def rehearse(
         self, recipe: Recipe, stage: Stage, columns: Columns, knobs: Mapping[str, float]

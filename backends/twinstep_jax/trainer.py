@@ -118,7 +118,14 @@ class JaxTrainer:
             return state, Packed.of(totals)
 
         shardings = jax.tree.map(lambda leaf: leaf.sharding, self._state), self._layout.replicated
-        return jax.jit(train_step, donate_argnums=0, out_shardings=shardings)
+        # Left to favour concurrency, XLA on a CPU recomputes every block early and saves nothing.
+        frugal = self._config.backend.activation_checkpointing and jax.default_backend() == "cpu"
+        options = (
+            {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if frugal else None
+        )
+        return jax.jit(
+            train_step, donate_argnums=0, out_shardings=shardings, compiler_options=options
+        )
 
     def _apply(self, method: str | None, batch: Batch, plan: Plan) -> Any:
         """A method's outputs or, with no method, the sums of the model's own metrics."""

@@ -14,10 +14,12 @@ from twinstep_lightning.sharding import allocate, fill
 from twinstep_lightning.twin import Twin
 
 
-def filled(build: Callable[[], nn.Module], weights: Tensors) -> nn.Module:
-    """The module in evaluation mode, on the CPU."""
+def filled(build: Callable[[], nn.Module], weights: Tensors, spare: bool = False) -> nn.Module:
+    """In evaluation mode, on the CPU. With `spare`, tensors that it lacks are passed over."""
     twin = Twin(build, BackendConfig(), empty=True)
-    require_fit(weights, twin.inventory.parameters | twin.inventory.statistics, "The weights")
+    shapes = twin.inventory.parameters | twin.inventory.statistics
+    weights = {name: each for name, each in weights.items() if name in shapes or not spare}
+    require_fit(weights, shapes, "The weights")
     allocate(twin, torch.device("cpu"))
     tensors = twin.model.state_dict()
     for name, each in weights.items():
@@ -26,4 +28,6 @@ def filled(build: Callable[[], nn.Module], weights: Tensors) -> nn.Module:
 
 
 def restored(definition: Definition, facts: Facts, weights: Tensors) -> nn.Module:
-    return filled(functools.partial(definition.torch, facts), weights)
+    lean = definition.for_prediction()
+    build = functools.partial(lean.torch, facts)
+    return filled(build, weights | lean.fixed_weights(), spare=lean is not definition)

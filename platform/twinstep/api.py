@@ -193,7 +193,7 @@ def _load(
     where = os.path.expanduser(location)  # noqa: PTH111  (a Path would spoil hf://)
     config, chosen = member(composer, where, step, overrides, evaluating=False)
     stored, definition = open_weights(chosen["location"], checked=True), as_definition(config.model)
-    tensors = stored.choose(kind, "weights")[0] | definition.fixed_weights()
+    tensors = stored.choose(kind, "weights")[0]
     return backend_module(backend, "modules").restored(definition, stored.card["facts"], tensors)
 
 

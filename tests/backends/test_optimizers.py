@@ -54,7 +54,9 @@ def test_both_backends_code_the_second_moment_alike_from_underflow_to_overflow()
 
     squares = np.append(10 ** np.random.default_rng(0).uniform(-16, 16, 10_000), 0).astype("f4")
     codes = narrow.encode(torch.tensor(squares))
-    np.testing.assert_array_equal(codes.float(), np.asarray(adam.encode(jnp.array(squares)), np.float32))
+    np.testing.assert_array_equal(
+        codes.float(), np.asarray(adam.encode(jnp.array(squares)), np.float32)
+    )
     decoded, in_range = narrow.decode(codes).numpy(), (squares > 1e-11) & (squares < 1e12)
     np.testing.assert_allclose(decoded[in_range], squares[in_range], rtol=2**-8 / 3 + 1e-5)
     assert np.isfinite(decoded).all()

@@ -10,6 +10,7 @@ import numpy as np
 from twinstep import Batch, UsageError, terminal
 from twinstep.model.definition import Predictor
 from twinstep.model.tensors import Lazy
+from twinstep.results.spreadsheets import as_text
 from twinstep.runs import files
 from twinstep.runs.exports import write_safetensors
 
@@ -50,14 +51,9 @@ def _classes(predictor: Predictor, paths: Sequence[Path], output: Path) -> None:
     table = csv.writer(text := io.StringIO())
     table.writerow(["path", "class", "probability"])
     for path, label, chance in zip(paths, labels, chances, strict=True):
-        table.writerow([_as_text(str(path)), _as_text(str(names[label])), f"{chance:.6f}"])
+        table.writerow([as_text(str(path)), as_text(str(names[label])), f"{chance:.6f}"])
     if predictor.writes:
         files.write_text(output, text.getvalue())
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
 
 
 def _pooled_features(predictor: Predictor, paths: Sequence[Path], output: Path) -> None:

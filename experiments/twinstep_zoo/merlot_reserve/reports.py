@@ -11,8 +11,8 @@ import numpy as np
 from twinstep import UsageError, terminal
 from twinstep.data.dataset import Facts
 from twinstep.model.definition import Predictor
+from twinstep.results.spreadsheets import as_text
 from twinstep.runs import files
-from twinstep_zoo.mae_resnet.prediction import _as_text as as_text
 from twinstep_zoo.merlot_reserve.data.questions import watch
 from twinstep_zoo.merlot_reserve.data.segments import Format, Segment
 from twinstep_zoo.merlot_reserve.data.siblings import Folder

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from twinstep import Batch, Data, Draws, UsageError
+from twinstep.data.buckets import Buckets, buckets_of
 from twinstep.data.captions import decode_captions
 from twinstep.data.dataset import Source
 from twinstep.data.order import shuffled
@@ -22,6 +23,10 @@ class Tokenised:
 
     def __len__(self) -> int:
         return len(self.source)
+
+    @property
+    def buckets(self) -> Buckets | None:
+        return buckets_of(self.source)
 
     def epoch_order(self, *arguments: Any) -> np.ndarray:
         return getattr(self.source, "epoch_order", shuffled)(*arguments)

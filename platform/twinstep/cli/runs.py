@@ -16,6 +16,7 @@ from twinstep.errors import UsageError, suggest
 from twinstep.results import query
 from twinstep.results.comparison import Group, differing, headline, metric_names, over_seeds
 from twinstep.results.records import DAMAGED, DEAD, Record, survey
+from twinstep.results.spreadsheets import as_text
 
 Row = dict[str, Any]
 """Facts by name, and then `settings` and `metrics`."""
@@ -163,14 +164,13 @@ def _write_csv(rows: Sequence[Row]) -> None:
 
     lines = [flat(row) for row in rows]
     table = [list(lines[0]), *(list(line.values()) for line in lines)] if lines else [query.FACTS]
-    csv.writer(sys.stdout).writerows([map(_inert, line) for line in table])
+    csv.writer(sys.stdout).writerows([map(_cell, line) for line in table])
 
 
-def _inert(value: Any) -> str:
-    """A spreadsheet would run text that starts like a formula. After a quote it is only text."""
-    text = "" if value is None else query.text_of(value)
-    formula = text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{text}" if formula and isinstance(value, str) else text
+def _cell(value: Any) -> str:
+    if isinstance(value, str):
+        return as_text(value)
+    return "" if value is None else query.text_of(value)
 
 
 def _remark(records: Sequence[Record], seeds: bool, marked: bool) -> None:

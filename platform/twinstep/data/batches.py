@@ -1,11 +1,12 @@
 """One rank's share of every batch, addressed by number."""
 
-import math
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from twinstep.data.buckets import buckets_of
 from twinstep.data.dataset import Batch, Source
 from twinstep.data.draws import Draws
 from twinstep.data.order import shuffled
@@ -36,12 +37,13 @@ def steps_per_epoch(source: Source, batch_size: int) -> int:
             f"schedule.batch_size={batch_size} exceeds the {len(source)} training examples. "
             f"Use at most {len(source)}."
         )
-    return len(source) // batch_size
+    buckets = buckets_of(source)
+    return sum(buckets.batches(batch_size)) if buckets else len(source) // batch_size
 
 
 @dataclass(frozen=True)
 class TrainBatches:
-    """Each epoch is shuffled anew, and its last partial batch is dropped."""
+    """Each epoch is shuffled anew, and its last partial batch, or each bucket's, is dropped."""
 
     source: Source
     prepare: Prepare
@@ -55,15 +57,24 @@ class TrainBatches:
     def __getitem__(self, step: int) -> Batch:
         size, rows = self.share.batch_size, self.share.rows
         epoch, number = divmod(step, steps_per_epoch(self.source, size))
-        order = getattr(self.source, "epoch_order", shuffled)
-        indices = order(number * size + rows, len(self.source), self.seed, "order", epoch)
+        indices = self._indices(epoch, number)
         draws = Draws(self.seed, "train", step, step * size + rows)
         return _weighted(self.prepare(self.source.read(indices, draws), draws), rows >= 0)
+
+    def _indices(self, epoch: int, number: int) -> np.ndarray:
+        size, rows = self.share.batch_size, self.share.rows
+        order = getattr(self.source, "epoch_order", shuffled)
+        if not (buckets := buckets_of(self.source)):
+            return order(number * size + rows, len(self.source), self.seed, "order", epoch)
+        bucket, number = buckets.turn(number, size, self.seed, "buckets", epoch)
+        members = buckets.members[bucket]
+        positions = (number * size + rows) % len(members)
+        return members[order(positions, len(members), self.seed, "order", epoch, bucket)]
 
 
 @dataclass(frozen=True)
 class EvalBatches:
-    """The first `samples` of one fixed shuffle. The last batch is padded with zero weight."""
+    """The first `samples` of one fixed shuffle. Partial batches are padded with zero weight."""
 
     source: Source
     prepare: Prepare
@@ -72,15 +83,33 @@ class EvalBatches:
     samples: int
 
     def __len__(self) -> int:
-        return math.ceil(self.samples / self.share.batch_size)
+        return len(self._starts)
 
     def __getitem__(self, number: int) -> Batch:
-        positions = number * self.share.batch_size + self.share.rows
-        real = positions < self.samples
-        positions = positions % self.samples
-        indices = shuffled(positions, len(self.source), self.seed, "evaluation")
+        group, start = self._starts[number]
+        places = start + self.share.rows
+        positions = group[places % len(group)]
         draws = Draws(self.seed, "eval", 0, positions)
-        return _weighted(self.prepare(self.source.read(indices, draws), draws), real)
+        batch = self.source.read(self._indices(positions), draws)
+        return _weighted(self.prepare(batch, draws), places < len(group))
+
+    def unpadded(self, number: int) -> int:
+        """How many rows of a global batch come before its padding."""
+        group, start = self._starts[number]
+        return min(self.share.batch_size, len(group) - start)
+
+    @functools.cached_property
+    def _starts(self) -> list[tuple[np.ndarray, int]]:
+        """For each batch, the positions in the shuffle that its bucket has, and its first."""
+        groups = [positions := np.arange(self.samples)]
+        if buckets := buckets_of(self.source):
+            of = buckets.of[self._indices(positions)]
+            groups = [positions[of == bucket] for bucket in np.unique(of)]
+        size = self.share.batch_size
+        return [(group, start) for group in groups for start in range(0, len(group), size)]
+
+    def _indices(self, positions: np.ndarray) -> np.ndarray:
+        return shuffled(positions, len(self.source), self.seed, "evaluation")
 
 
 def _weighted(batch: Batch, real: np.ndarray) -> Batch:

@@ -21,7 +21,8 @@ class Source(Protocol):
     """One split. It is pickled for loader workers.
 
     One that is slow to read at random may have a method `epoch_order`, which training then calls
-    in the place of `twinstep.data.order.shuffled`.
+    in the place of `twinstep.data.order.shuffled`. One whose examples differ in shape has the
+    attribute `buckets`, a `twinstep.data.buckets.Buckets`, and is read one bucket at a time.
     """
 
     def __len__(self) -> int: ...

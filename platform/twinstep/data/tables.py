@@ -25,9 +25,11 @@ Row = tuple[int, list[Any]]
 @dataclass(frozen=True)
 class Column:
     key: str
-    """The setting that names it."""
+    """The setting that names it, if there is one."""
     names: Sequence[str]
     """What it may be called, best first. Case, spaces and punctuation make no difference."""
+    needed: bool = True
+    """JSON Lines may lack a column that is not needed. Its values are then None."""
 
     def find(self, header: Sequence[str]) -> int | None:
         plain = [_plain(name) for name in header]
@@ -36,7 +38,8 @@ class Column:
     def absent(self, where: object, header: Sequence[str]) -> UsageError:
         return UsageError(
             f"{where} has no column {' or '.join(self.names[:3])}, only: "
-            f"{listing(name[:40] for name in header if name) or 'none'}. Name it with {self.key}=…"
+            f"{listing(name[:40] for name in header if name) or 'none'}."
+            + (f" Name it with {self.key}=…" if self.key else "")
         )
 
 
@@ -91,8 +94,9 @@ def _json_rows(path: Path, file: IO[str], columns: Sequence[Column]) -> Iterator
             raise UsageError(f"{path}, line {line}, is not one whole JSON object: {text[:60]}")
         if (header := tuple(record)) not in places:
             found = [column.find(header) for column in columns]
-            if None in found and not places:
-                raise columns[found.index(None)].absent(f"{path}, line {line},", header)
+            absent = [c for c, at in zip(columns, found, strict=True) if at is None and c.needed]
+            if absent and not places:
+                raise absent[0].absent(f"{path}, line {line},", header)
             places[header] = found
         yield line, [None if at is None else record[header[at]] for at in places[header]]
 

@@ -5,7 +5,6 @@ So each step starts both twins from torch's state, and is judged by itself.
 """
 
 import functools
-import statistics
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -28,7 +27,7 @@ from twinstep.training.backend import backend_module, connect
 from twinstep.training.monitor import means
 from twinstep.training.recipe import Inventory, make_recipe
 
-LIMITS = {"loss": 1e-5, "gradients": 1e-3, "weights": 1e-2}
+LIMITS = {"loss": 3e-6, "gradients": 1e-4, "weights": 1e-2}
 _NO_TIE_EXPLAINS = 3e-2
 """A difference in the loss that fails the twins, although only one step shows it."""
 
@@ -104,20 +103,30 @@ class Comparison:
         self._jax.load(self._recipe, self._stored(before))
         probes, batch = (self._torch, self._jax), self._batches[plan.step]
         one, other = (means(each.step(dict(batch), plan)()) for each in probes)
-        gradients = self._torch.gradients(), self._jax.gradients()
+        gradients = self._unclipped(self._torch, one, plan), self._unclipped(self._jax, other, plan)
         after = self._torch.tensors()
         losses = [prefixed(update, "loss") for update in plan.phase.active]
         metrics = differences.of_numbers(one, other)
-        # Clipping would hide a gradient that is wrong only in its length.
-        lengths = [prefixed(update, "grad_norm") for update in plan.phase.active]
+        for update in plan.phase.active:
+            del metrics[prefixed(update, "grad_norm")]
         found = {
             "loss": {name: metrics.pop(name, 0.0) for name in losses},
-            "gradients": differences.of_tensors(*gradients) | {n: metrics.pop(n) for n in lengths},
+            "gradients": differences.of_tensors(*gradients),
             "weights": differences.of_changes(before, after, self._jax.tensors(), gradients),
             "metrics": metrics,
         }
         pairs = {name: (one.get(name, 0.0), other.get(name, 0.0)) for name in losses}
         return Measured(plan, pairs, found), after
+
+    def _unclipped(self, probe: Probe, metrics: dict[str, float], plan: Plan) -> Arrays:
+        """Through the clip's factor, one wrong gradient would make all the others look wrong."""
+        gradients = dict(probe.gradients())
+        for name in plan.phase.active:
+            if clip := plan.knobs[prefixed(name, "clip")]:
+                factor = max(1.0, (metrics[prefixed(name, "grad_norm")] + 1e-6) / clip)
+                for each in gradients.keys() & self._recipe.updates[name].parameters.keys():
+                    gradients[each] = gradients[each] * factor
+        return gradients
 
     def _drift(self, first: Arrays, steps: list[Measured]) -> float:
         self._jax.load(self._recipe, self._stored(first))
@@ -185,11 +194,12 @@ def by_phase(steps: list[Measured]) -> dict[str, list[Measured]]:
 
 
 def typical(steps: list[Measured], kind: str) -> float:
-    return statistics.median(each.worst(kind) for each in steps)
+    """What all steps but one reach. That one may have a weight or a knob at zero."""
+    return sorted(each.worst(kind) for each in steps)[1 if len(steps) > 3 else 0]
 
 
 def _failures(steps: list[Measured]) -> Iterator[Measured]:
-    """A fault shows in most steps of a phase. A near-tie in an argmax or a ReLU shows in a few."""
+    """A fault shows all through a phase. A near-tie in an argmax or a ReLU shows now and then."""
     for some in by_phase(steps).values():
         kinds = [kind for kind, limit in LIMITS.items() if typical(some, kind) > limit]
         for each in some:

@@ -79,7 +79,8 @@ def in_backward_pass(
         layer_of(name),
         f"The forward passes agree. Going backward, the first layer that disagrees is "
         f"{layer_of(name)}: the gradient of {name} is off by {gradients[name]:.1e}. Look for a "
-        "detach or a stop_gradient behind it.",
+        "detach or a stop_gradient behind it. A large batch can also hold a ReLU's near-tie in "
+        "every step: a smaller schedule.batch_size rules that out.",
     )
 
 

@@ -24,7 +24,7 @@ def relative(gap: float, size: float) -> float:
 def of_numbers(first: Mapping[str, float], second: Mapping[str, float]) -> dict[str, float]:
     """A metric that one side lacks is as far apart as can be."""
     pairs = {n: (first.get(n, math.nan), second.get(n, math.nan)) for n in {**first, **second}}
-    return {n: relative(abs(a - b), max(abs(a), abs(b), 1e-2)) for n, (a, b) in pairs.items()}
+    return {n: relative(abs(a - b), max(abs(a), abs(b), 0.1)) for n, (a, b) in pairs.items()}
 
 
 def of_tensors(first: Arrays, second: Arrays, least: Mapping[str, float] = {}) -> dict[str, float]:

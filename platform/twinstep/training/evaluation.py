@@ -50,7 +50,7 @@ class Evaluation:
         """What a method of the twin returns for each held-out batch, whole and without padding."""
         batches = self.batches(mode, samples)
         for number, batch in enumerate(self._read(batches)):
-            real = batches.samples - number * batches.share.batch_size
+            real = batches.unpadded(number)
             outputs = self.trainer.predict(method, batch, self.plan)
             yield {name: array[:real] for name, array in outputs.items()}
 

@@ -14,6 +14,7 @@ from twinstep.data.prefetch import prefetched
 from twinstep.errors import UsageError
 from twinstep.launch.signals import Signals
 from twinstep.launch.world import World
+from twinstep.model.definition import Definition
 from twinstep.model.plain import as_definition
 from twinstep.report.page import write_own_report
 from twinstep.runs import provenance
@@ -71,7 +72,7 @@ def train(config: Config, run: RunFolder, world: World, backend: Backend, signal
     backend.gather(None)
 
     store = CheckpointStore(run)
-    contents = functools.partial(_checkpoint_contents, config, data, timeline)
+    contents = functools.partial(_checkpoint_contents, config, definition, data, timeline)
     ends = [phase.end for phase in timeline.phases]
     saver = Saver(config.checkpoint, store, trainer, reporter, contents, ends, origin.step)
     monitor = Monitor(
@@ -173,14 +174,14 @@ def _begin(
 
 
 def _checkpoint_contents(
-    config: Config, data: Data, timeline: Timeline, step: int
+    config: Config, definition: Definition, data: Data, timeline: Timeline, step: int
 ) -> dict[str, Any]:
-    plan = timeline.at(step - 1)
+    plan, model = timeline.at(step - 1), plain(config.model)
     return {
         "backend": config.backend.name,
         "optimizers": {name: rule.name for name, rule in config.optimizer.rules.items()},
         "card": {
-            "model": plain(config.model),
+            "model": {k: v for k, v in model.items() if k not in definition.start_only},
             "facts": dict(data.facts),
             "knobs": plan.knobs,
             "active": list(plan.phase.active),

@@ -220,9 +220,7 @@ def test_the_backends_agree_when_given_the_same_codes():
         batch |= benches[1].predict("encode", batch)
         losses.append([bench.step(batch, step)["loss"] for bench in benches])
     differences = np.abs(np.divide(*np.transpose(losses)) - 1)
-    print(
-        f"{differences[0]:.1e} {differences[:20].max():.1e} {differences.max():.1e}"
-    )
+    print(f"{differences[0]:.1e} {differences[:20].max():.1e} {differences.max():.1e}")
     assert differences[0] < 1e-4
     assert differences.max() < 5e-3
 

@@ -18,7 +18,7 @@ MOST_BYTES = 2**26
 
 _TIME = r"(?:\d+:)?\d{1,2}:\d{1,2}(?:[.,]\d+)?"
 _TIMING = re.compile(rf"\s*({_TIME})\s*-->\s*({_TIME})(?:\s.*)?")
-_LOOKS_TIMED = re.compile(r"\d:\d.*-->|-->.*\d:\d")
+_LOOKS_TIMED = re.compile(rf"\d:\d.*-->|-->.*\d:\d|^\s*{_TIME}\W*>\s*{_TIME}")
 _WORD_TIME = re.compile(rf"<({_TIME})>")
 _BREAK = re.compile(r"<br\s*/?>|\\[Nnh]", re.IGNORECASE)
 _STYLING = re.compile(r"<rt>.*?</rt>|</?[a-zA-Z][^<>]*>|\{\\[^{}]*\}|[\u200e\u200f\ufeff]")
@@ -62,7 +62,7 @@ def _lines(path: Path) -> list[str]:
             raise Unusable(f"has subtitles of more than {MOST_BYTES >> 20} MiB: {path.name}")
         with path.open("rb") as file:
             encoding = encoding_of(file)
-        return path.read_text(encoding).split("\n")
+        return re.split(r"\r*\n|\r", path.read_bytes().decode(encoding))
     except (OSError, UnicodeError) as error:
         raise Unusable(f"has subtitles that cannot be read: {path.name}: {error}") from None
 
@@ -79,14 +79,18 @@ def _cues(lines: list[str], name: str) -> Iterator[_Cue]:
     ends = [number for number, _, _ in timings[1:]] + [len(lines)]
     for (number, start, end), following in zip(timings, ends, strict=False):
         body = lines[number + 1 : following]
-        if following < len(lines) and _ends_with_identifier(body):
-            body.pop()
+        body = _without_identifier(body) if following < len(lines) else body
         yield _Cue(start, end, list(_text_in(body)))
 
 
-def _ends_with_identifier(body: list[str]) -> bool:
-    """The next cue's: a line after a blank one, or a number where that blank line was lost."""
-    return len(body) > 1 and (not body[-2].strip() or body[-1].strip().isdecimal())
+def _without_identifier(body: list[str]) -> list[str]:
+    """The next cue's, which has a blank line before it and none after. A number may lack one."""
+    filled = [number for number, line in enumerate(body) if line.strip()]
+    if not filled or not (last := filled[-1]):
+        return body
+    apart, adjoining = not body[last - 1].strip(), last == len(body) - 1
+    is_number = len(filled) > 1 and body[last].strip().isdecimal()
+    return body[:last] if apart + adjoining + is_number >= 2 else body
 
 
 def _text_in(body: list[str]) -> Iterator[str]:

@@ -3,10 +3,11 @@
 import contextlib
 import io
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from twinstep.errors import UsageError
 
@@ -19,6 +20,7 @@ PILLOW_MAX_PIXELS = 178_000_000
 MAX_FILE_BYTES = 2**30
 # Pillow goes by content, and would hand a PostScript file named .jpg to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
+_QUARTER_TURNS = (5, 6, 7, 8)
 
 
 class Damaged(Exception):
@@ -47,6 +49,26 @@ def read_bytes(path: Path, start: int = 0, length: int | None = None) -> bytes:
 
 
 def decode(content: bytes, channels: int, max_pixels: int = MAX_PIXELS) -> Image.Image:
+    with _opened(content, max_pixels) as image:
+        image.load()
+        with contextlib.suppress(Exception):  # garbled EXIF data leaves the pixels good
+            ImageOps.exif_transpose(image, in_place=True)
+        return with_channels(image, channels)
+
+
+def upright_size(content: bytes, max_pixels: int = MAX_PIXELS) -> tuple[int, int]:
+    """The width and height that `decode` would give, from the header where that tells them."""
+    with _opened(content, max_pixels) as image:
+        # Pillow turns a TIFF itself, and has swapped its sides already.
+        with contextlib.suppress(Exception):
+            orientation = image.getexif().get(ExifTags.Base.Orientation)
+            if orientation in _QUARTER_TURNS and image.format != "TIFF":
+                return image.height, image.width
+        return image.size
+
+
+@contextlib.contextmanager
+def _opened(content: bytes, max_pixels: int) -> Iterator[Image.Image]:
     Image.init()
     formats = [name for name in _FORMATS if name in Image.OPEN]
     try:
@@ -55,10 +77,7 @@ def decode(content: bytes, channels: int, max_pixels: int = MAX_PIXELS) -> Image
             raise Damaged(
                 f"has {image.width}×{image.height} pixels, above dataset.max_pixels={max_pixels}"
             )
-        image.load()
-        with contextlib.suppress(Exception):  # garbled EXIF data leaves the pixels good
-            ImageOps.exif_transpose(image, in_place=True)
-        return with_channels(image, channels)
+        yield image
     except (Damaged, MemoryError):
         raise
     except Image.DecompressionBombError:

@@ -32,6 +32,8 @@ class ImageDataset(Dataset):
     """The range of a random crop's share of the picture; null for the centre crop."""
     crop_aspect: tuple[Aspect, Aspect] = (3 / 4, 4 / 3)
     """The range of its width over its height, relative to that of `image_size`."""
+    slide: bool = False
+    """With `crop_area=null`: take the largest crop anywhere along the longer side, not mid-way."""
     flip: bool = True
     """Mirror half of the training pictures."""
     val_fraction: Annotated[float, Within(0, 0.9)] = 0.1
@@ -43,10 +45,12 @@ class ImageDataset(Dataset):
         for name in ("crop_area", "crop_aspect"):
             if (bounds := getattr(self, name)) and not 0 < bounds[0] <= bounds[1]:
                 raise SettingError(f"{name}={list(bounds)} should be above 0, lower bound first.")
-        if not self.augment and (idle := self.changed("crop_area", "crop_aspect", "flip")):
+        if not self.augment and (idle := self.changed("crop_area", "crop_aspect", "slide", "flip")):
             raise SettingError(f"{idle} has no effect without dataset.augment=true.")
         if not self.crop_area and self.changed("crop_aspect"):
             raise SettingError("crop_aspect has no effect with dataset.crop_area=null.")
+        if self.crop_area and self.slide:
+            raise SettingError("slide=true needs dataset.crop_area=null.")
         if len(set(classes := getattr(self, "classes", ()))) < len(classes):
             raise SettingError(f"classes={list(classes)} names a class twice.")
 
@@ -67,9 +71,9 @@ class ImageDataset(Dataset):
         elif name := self.changed("val_fraction", "split_seed"):
             raise UsageError(f"dataset.{name} has no effect, as the data has a held-out split.")
         augmentation = None
-        if self.augment and (self.crop_area or self.flip):
+        if self.augment and (self.crop_area or self.slide or self.flip):
             augmentation = Augmentation(
-                area=self.crop_area, aspect=self.crop_aspect, flip=self.flip
+                area=self.crop_area, aspect=self.crop_aspect, slide=self.slide, flip=self.flip
             )
         classes = list(classes or UNLABELLED)
         content = train.digest, val and val.digest, self.val_fraction, self.split_seed
@@ -119,9 +123,8 @@ class EncodedImages(ImageDataset):
             resize=self.resize,
             max_pixels=self.max_pixels,
         )
-        return self.assemble(
-            train, val, classes, target, skip_damaged=self.skip_damaged, caption_bytes=caption_bytes
-        )
+        options = {"skip_damaged": self.skip_damaged, "cache": self.cache}
+        return self.assemble(train, val, classes, target, caption_bytes=caption_bytes, **options)
 
 
 def sides(size: int | tuple[int, int]) -> tuple[int, int]:

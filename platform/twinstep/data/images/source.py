@@ -1,11 +1,13 @@
 """One split of any dataset of pictures."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from PIL import Image
 
+from twinstep.data.buckets import Buckets
 from twinstep.data.captions import encode_captions
 from twinstep.data.dataset import Batch
 from twinstep.data.draws import Draws
@@ -36,8 +38,20 @@ class Store(ABC):
     def image(self, row: int, target: Preprocessing) -> Image.Image:
         """Whole, but with the target's channels."""
 
+    def size(self, row: int, target: Preprocessing) -> tuple[int, int]:
+        """Width and height, for which a store need not decode the picture."""
+        return self.image(row, target).size
+
+    def known_aspects(self) -> np.ndarray | None:
+        """Height over width for every row, if that is known without opening the pictures."""
+        return None
+
     def caption(self, row: int) -> str:
         raise Damaged("has no caption")
+
+    def drawn_caption(self, row: int, drawn: np.ndarray) -> str:
+        """One of several, chosen by two uniform numbers."""
+        return self.caption(row)
 
     def ready(self, rows: np.ndarray, target: Preprocessing) -> np.ndarray | None:
         """The pixels of a whole batch, if they are stored as the target wants them."""
@@ -62,6 +76,10 @@ class ImageSource:
     augmentation: Augmentation | None = None
     skip_damaged: bool = False
     caption_bytes: int | None = None
+    cache: str | None = None
+    buckets: Buckets | None = None
+    sizes: tuple[tuple[int, int], ...] = ()
+    """For each bucket, the height and width that replace the target's."""
 
     def __len__(self) -> int:
         return len(self.split.store if self.split.rows is None else self.split.rows)
@@ -71,25 +89,48 @@ class ImageSource:
         return shuffle(positions, size, *seed)
 
     def read(self, indices: np.ndarray, draws: Draws) -> Batch:
-        split = self.split
-        rows = indices if split.rows is None else split.rows[indices]
+        split, rows, target = self.split, self._rows(indices), self._target(indices)
         labels = np.zeros(len(rows)) if split.labels is None else split.labels[rows]
         augmentation = self.augmentation if draws.stream == "train" else None
-        ready = None if augmentation else split.store.ready(rows, self.target)
-        batch = self._one_by_one(rows, augmentation, draws) if ready is None else {"image": ready}
+        if augmentation or (ready := split.store.ready(rows, target)) is None:
+            batch = self._one_by_one(rows, target, augmentation, draws)
+        else:
+            batch = {"image": ready}
         return batch | {"label": labels.astype(np.int32)}
 
+    def captions(self, indices: np.ndarray, draws: Draws) -> list[str]:
+        """Those that `read` gives, from any buckets and without the pictures. Empty if damaged."""
+        captions, rows = [""] * len(indices), self._rows(indices).tolist()
+        for at, drawn in enumerate(draws.uniform("caption", 2)):
+            with contextlib.suppress(Damaged):
+                captions[at] = self._caption(rows[at], drawn)
+        return captions
+
+    def _rows(self, indices: np.ndarray) -> np.ndarray:
+        return indices if self.split.rows is None else self.split.rows[indices]
+
+    def _target(self, indices: np.ndarray) -> Preprocessing:
+        if not self.buckets:
+            return self.target
+        (bucket,) = np.unique(self.buckets.of[indices])
+        height, width = self.sizes[bucket]
+        return replace(self.target, height=height, width=width)
+
     def _one_by_one(
-        self, rows: np.ndarray, augmentation: Augmentation | None, draws: Draws
+        self,
+        rows: np.ndarray,
+        target: Preprocessing,
+        augmentation: Augmentation | None,
+        draws: Draws,
     ) -> Batch:
-        store, target = self.split.store, self.target
+        store = self.split.store
         images = np.zeros((len(rows), *target.shape), np.uint8)
         captions, damaged = [""] * len(rows), np.zeros(len(rows), bool)
-        drawn = Augmentation.draw(draws)
+        drawn, for_caption = Augmentation.draw(draws), draws.uniform("caption", 2)
         for at in np.argsort(rows).tolist():
             row = int(rows[at])
             try:
-                image, captions[at] = store.image(row, target), self._caption(row)
+                image, captions[at] = store.image(row, target), self._caption(row, for_caption[at])
             except Damaged as error:
                 if not self.skip_damaged:
                     raise UsageError(f"{store.name(row)} {error}. {SKIP_ADVICE}") from None
@@ -106,10 +147,10 @@ class ImageSource:
             batch |= {"weight": (~damaged).astype(np.float32), "damaged": damaged}
         return batch
 
-    def _caption(self, row: int) -> str:
+    def _caption(self, row: int, drawn: np.ndarray) -> str:
         if not self.caption_bytes:
             return ""
-        return checked_caption(self.split.store.caption(row), self.caption_bytes)
+        return checked_caption(self.split.store.drawn_caption(row, drawn), self.caption_bytes)
 
 
 def checked_caption(text: str, most_bytes: int) -> str:

@@ -74,6 +74,7 @@ class Augmentation:
     area: Range | None
     aspect: Range
     flip: bool
+    slide: bool = False
 
     @staticmethod
     def draw(draws: Draws) -> np.ndarray:
@@ -84,6 +85,8 @@ class Augmentation:
         if self.area:
             box = self.box(image.size, target.width / target.height, drawn)
             image = target.resized_crop(image, box)
+        elif self.slide:
+            image = target.resized_crop(image, _slid(image.size, target, drawn))
         else:
             image = target.centre_crop(image)
         mirrored = self.flip and drawn[0] < 0.5
@@ -103,6 +106,14 @@ class Augmentation:
                 return left, top, left + width, top + height
         width = min(size[0], max(1, round(size[1] * widest)))
         return _middle(size, width, min(size[1], max(1, round(size[0] / narrowest))))
+
+
+def _slid(size: tuple[int, int], target: Preprocessing, drawn: np.ndarray) -> Box:
+    """The largest box of the target's shape, anywhere in the picture."""
+    zoom = min(size[0] / target.width, size[1] / target.height)
+    width, height = max(1, round(zoom * target.width)), max(1, round(zoom * target.height))
+    left, top = int(drawn[1] * (size[0] - width + 1)), int(drawn[2] * (size[1] - height + 1))
+    return left, top, left + width, top + height
 
 
 def _middle(size: tuple[int, int], width: int, height: int) -> Box:

@@ -67,3 +67,6 @@ class _Pictures(Store):
 
     def caption(self, row: int) -> str:
         return entries()[row][1]
+
+    def known_aspects(self) -> np.ndarray:
+        return np.ones(len(self))

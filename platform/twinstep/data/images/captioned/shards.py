@@ -15,7 +15,7 @@ from PIL import Image
 
 from twinstep.data.columns import Mapped, Texts, TextsWriter
 from twinstep.data.images.captioned.text import caption_in, suspects
-from twinstep.data.images.decoding import Damaged, decode, is_image, read_bytes
+from twinstep.data.images.decoding import Damaged, decode, is_image, read_bytes, upright_size
 from twinstep.data.images.source import Store
 from twinstep.data.images.transforms import Preprocessing
 from twinstep.data.index import Builder, Built
@@ -50,6 +50,9 @@ class Shards(Store):
 
     def image(self, row: int, target: Preprocessing) -> Image.Image:
         return decode(self._member(row, 0, "picture"), target.channels, target.max_pixels)
+
+    def size(self, row: int, target: Preprocessing) -> tuple[int, int]:
+        return upright_size(self._member(row, 0, "picture"), target.max_pixels)
 
     def caption(self, row: int) -> str:
         return caption_in(self._member(row, 1, "caption in a .txt member"), self.first_line)

@@ -1,0 +1,21 @@
+# @package _global_
+defaults:
+  - infinity
+  - override /backend: lightning
+  - _self_
+
+needs:
+  tokenizer: {overrides: [backend=lightning, schedule.steps=2400]}
+model:
+  width: 80
+  depth: 4
+  text_dim: 256
+  scale_weights: equal
+  sampling: {count: 16, prompts: [red heart, green heart, blue heart]}
+schedule: {steps: 4500}
+log: {every: 50}
+eval:
+  every: 1500
+  evaluators:
+    commonest: {_target_: twinstep_zoo.infinity.baselines.CommonestBits}
+    captions: {_target_: twinstep_zoo.infinity.baselines.CaptionGain}

@@ -1,0 +1,150 @@
+"""What the transformer's twins share: buckets, text features and every random draw."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from twinstep import Batch, Data, Definition, Draws, UsageError
+from twinstep.data.captions import decode_captions
+from twinstep.data.dataset import Facts
+from twinstep.data.images.aspects import in_buckets
+from twinstep.data.index import cache_folder
+from twinstep.model.definition import Converted, Predictor
+from twinstep.model.tensors import Tensors
+from twinstep.training.evaluation import Evaluator
+from twinstep_zoo.infinity import sampling, weights
+from twinstep_zoo.infinity.metrics import with_tail
+from twinstep_zoo.infinity.released import read_release
+from twinstep_zoo.infinity.scales import SIDES, Grid, Scales
+from twinstep_zoo.infinity.settings import Settings
+from twinstep_zoo.infinity.text import BUILT_IN, Encoder, padded, t5
+from twinstep_zoo.infinity.text.cache import Cached, captions_of
+from twinstep_zoo.infinity.text.hashed import HashedWords
+
+_EVAL_FLIP_RATE = 0.2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Infinity(Settings, Definition):
+    variants: ClassVar[tuple[str, ...]] = ("flipped",)
+    frozen: ClassVar[tuple[str, ...]] = (weights.TOKENIZER,)
+    start_only: ClassVar[tuple[str, ...]] = ("tokenizer_from",)
+
+    def flax(self, facts: Facts, rngs: Any) -> Any:
+        from twinstep_zoo.infinity.flax_twin import Transformer
+
+        return Transformer(self, rngs)
+
+    def torch(self, facts: Facts) -> Any:
+        from twinstep_zoo.infinity.torch_twin import Transformer
+
+        return Transformer(self)
+
+    def check(self, facts: Facts) -> None:
+        if "image_size" not in facts or facts.get("channels") != 3:
+            raise UsageError("Infinity needs a dataset of captioned pictures with 3 channels.")
+        if len(set(facts["image_size"])) > 1:
+            raise UsageError(
+                f"dataset.image_size={facts['image_size']} should be one number, the side of a "
+                "square picture. Other shapes follow from model.ratios."
+            )
+        self._buckets(facts)
+        sampling.size_of(self, facts)
+
+    def _buckets(self, facts: Facts) -> dict[float, Grid]:
+        side = facts["image_size"][0]
+        return {ratio: self.pixels(ratio, side, "dataset.image_size") for ratio in self.ratios}
+
+    def initial(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+        return weights.drawn(self, name, shape, rng)
+
+    def initial_weights(self) -> Tensors:
+        location = self.tokenizer_from
+        return weights.trained_tokenizer(location, self.tokenizer) if location else {}
+
+    def adopt(self, offered: Tensors, fresh: Tensors) -> Tensors:
+        return weights.warm_started(self, offered, fresh)
+
+    @functools.cached_property
+    def encoder(self) -> Encoder:
+        if self.text_encoder == BUILT_IN:
+            return HashedWords(self.text_width, self.text_length)
+        if (width := t5.width_of(self.text_encoder)) != self.text_width:
+            raise UsageError(
+                f"model.text_encoder={self.text_encoder} gives features of width {width}, but "
+                f"model.text_dim is {self.text_dim}."
+            )
+        return t5.T5(self.text_encoder, self.text_length, self.text_device)
+
+    @functools.cached_property
+    def cached_encoder(self) -> Encoder:
+        if not (self.text_cache and isinstance(self.encoder, t5.T5)):
+            return self.encoder
+        folder = cache_folder(self.text_cache_dir) / "text" / self.encoder.identity
+        return Cached(self.encoder, folder)
+
+    def prepare_data(self, data: Data, backend: str = "lightning") -> Data:
+        data, first = in_buckets(data, self._buckets(data.facts)), np.zeros(1, np.int64)
+        if "caption" not in data.train.read(first, draws := Draws(0, "eval", 0, first)):
+            raise UsageError("Infinity needs captions, as dataset=captioned and twemoji have.")
+        sampling.check_prompts(self, self.encoder, self.sampling.prompts)
+        if isinstance(self.cached_encoder, Cached):
+            self.cached_encoder.fill(data)
+        else:  # an encoder that cannot be loaded should stop the run before it begins
+            self.encoder.encode(captions_of(data.train, first, draws)[0])
+        return data
+
+    def prepare(self, batch: Batch, draws: Draws, mode: str) -> Batch:
+        """Replaces captions by `text`, and adds `flips`; in training, what is dropped as well."""
+        captions = decode_captions(batch["caption"])
+        text, lengths = padded(self.cached_encoder, captions, self.text_length)
+        rest = {name: column for name, column in batch.items() if name != "caption"}
+        return self._with_draws(rest | {"text": text, "text_length": lengths}, draws, mode)
+
+    def _with_draws(self, batch: Batch, draws: Draws, mode: str) -> Batch:
+        scales = self.trained_scales(batch["image"].shape[1:3])
+        if mode != "train":
+            # Rates for each example, so that a figure does not depend on eval.batch_size.
+            highest = _EVAL_FLIP_RATE if mode == "flipped" else 0
+            return batch | {"flips": self._flips(scales, highest, draws, draws)}
+        skipping = np.linspace(0, self.drop_path, self.depth, dtype=np.float32)[:, None]
+        return batch | {
+            "flips": self._flips(scales, self.flip_rate, draws.shared(), draws),
+            "unconditional": draws.uniform("caption dropout") < self.caption_dropout,
+            "paths": (draws.uniform("paths", self.depth, 2) >= skipping) / (1 - skipping),
+        }
+
+    def _flips(self, scales: Scales, highest: float, for_rates: Draws, draws: Draws) -> np.ndarray:
+        rates = for_rates.integers("flip rates", round(100 * highest) + 1, len(SIDES)) / 100
+        rates[:, self.flip_scales :] = 0
+        levels = scales.levels
+        return draws.uniform("flips", len(levels), self.token_bits) < rates[:, levels, None]
+
+    def outline(self, facts: Facts, draws: Draws) -> tuple[Facts, Batch]:
+        sizes = self._buckets(facts).values()
+        longest = max(sizes, key=lambda size: sum(self.trained_scales(size).lengths))
+        batch = {
+            "image": np.zeros((1, *longest, 3), np.uint8),
+            "text": np.zeros((1, self.text_length, self.text_width), np.float32),
+            "text_length": np.ones(1, np.int32),
+        }
+        return facts, self._with_draws(batch, draws, "train")
+
+    def summarise(self, metrics: dict[str, float], mode: str) -> dict[str, float]:
+        return with_tail(metrics)
+
+    def evaluators(self) -> list[Evaluator]:
+        return [functools.partial(sampling.sample_sheet, self, self.cached_encoder)]
+
+    def predict(self, predictor: Predictor, inputs: Sequence[str], output: Path) -> None:
+        sampling.predict(self, self.encoder, predictor, inputs, output)
+
+    @classmethod
+    def convert(cls, file: Path) -> Converted:
+        model, tensors = read_release(cls, file)
+        facts = {"image_size": [SIDES[-1] * model.token_pixels] * 2, "channels": 3}
+        return Converted(model, facts, tensors)

@@ -1,0 +1,123 @@
+"""The original's data: JSON Lines records with a long and a short caption."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from twinstep import Data, UsageError
+from twinstep.config.reading import as_number
+from twinstep.config.types import DataPath, Fraction
+from twinstep.data.columns import Mapped, Texts, TextsWriter
+from twinstep.data.images.aspects import nearest
+from twinstep.data.images.captioned.listed import Listed, index_tables
+from twinstep.data.images.decoding import Damaged
+from twinstep.data.images.settings import CaptionBytes, EncodedImages, check_present
+from twinstep.data.images.source import Split
+from twinstep.data.images.transforms import Preprocessing, Resize
+from twinstep.data.index import Builder, Built, indexed
+from twinstep.data.tables import Column, read_table
+from twinstep.data.tree import entries
+from twinstep_zoo.infinity.captions import chosen_caption
+from twinstep_zoo.infinity.scales import RATIOS
+
+_PATH, _LONG, _ASPECT = (Column("", [each]) for each in ("image_path", "long_caption", "h_div_w"))
+_SHORT, _KIND = (Column("", [each], needed=False) for each in ("text", "long_caption_type"))
+_ROUNDING = 0.01
+
+
+@dataclass(frozen=True, kw_only=True)
+class Records(EncodedImages):
+    root: DataPath
+    """A folder of files named `<ratio>_<count>.jsonl`, or one such file."""
+    val_root: DataPath | None = None
+    """The same for held-out examples."""
+    images: DataPath | None = None
+    """Where relative paths start. By default the records' folder, and then `images` in that."""
+    short_chance: Fraction = 0.5
+    """The chance that an example has its short caption."""
+    vary_length: bool = True
+    """Cut a caption that a model wrote after a random sentence."""
+    caption_bytes: CaptionBytes = 8192
+    """The width of the batch's column `caption`. A longer caption counts as damaged."""
+    resize: Resize = "lanczos"
+    """The filter."""
+    augment: bool = False
+    """Whether training crops at random."""
+    crop_area: tuple[Fraction, Fraction] | None = (0.9, 1.0)
+    """The range of a random crop's share of the picture; null for the centre crop."""
+    flip: bool = False
+    """Mirror half of the training pictures, although their captions may speak of left and right."""
+
+    def check(self) -> None:
+        for key in ("root", "val_root", "images"):
+            if value := getattr(self, key):
+                check_present(key, value)
+
+    def open(self) -> Data:
+        self.check()
+        val = self._split(Path(self.val_root)) if self.val_root else None
+        return self.from_files(self._split(Path(self.root)), val, (), self.caption_bytes)
+
+    def _split(self, root: Path) -> Split:
+        files = [root]
+        if root.is_dir():
+            files = sorted(
+                root / e.name for e in entries(root) if e.name.lower().endswith(".jsonl")
+            )
+        if not files or files[0].suffix.lower() != ".jsonl":
+            raise UsageError(f"{root} should be a .jsonl file, or a folder that has some.")
+        build = functools.partial(_index, files, self.images)
+        index = indexed(self.cache, root, build, "records", *files, self.images)
+        texts = index.texts("names"), index.texts("captions"), index.texts("short")
+        columns = index.columns["aspects"], index.columns["by_model"]
+        return Split(_Store(files[0].parent, *texts, *columns, self), index.digest)
+
+
+@dataclass(frozen=True)
+class _Store(Listed):
+    short: Texts
+    aspects: Mapped
+    by_model: Mapped
+    settings: Records
+
+    def known_aspects(self) -> np.ndarray:
+        return self.aspects.array
+
+    def image(self, row: int, target: Preprocessing) -> Image.Image:
+        image, stated = super().image(row, target), float(self.aspects.array[row])
+        real = image.height / image.width
+        if (
+            abs(real - stated) > _ROUNDING
+            and len(set(nearest(np.array([real, stated]), RATIOS))) > 1
+        ):
+            raise Damaged(f"has a height over width of {real:.3f}, but h_div_w says {stated:.3f}")
+        return image
+
+    def drawn_caption(self, row: int, drawn: np.ndarray) -> str:
+        cuts = self.settings.vary_length and self.by_model.array[row]
+        brief = drawn[0] < self.settings.short_chance
+        return chosen_caption(self.captions[row], self.short[row], brief, cuts, drawn[1])
+
+
+def _index(files: Sequence[Path], images: str | None, builder: Builder) -> Built:
+    short, aspects, by_model = TextsWriter(), [], []
+    for file in files:
+        builder.watch(file)
+        for line, (_, long, aspect, text, kind) in read_table(
+            file, [_PATH, _LONG, _ASPECT, _SHORT, _KIND]
+        ):
+            if (number := as_number(aspect)) is None or number <= 0:
+                raise UsageError(f"{file}, line {line}, needs an h_div_w above 0, not {aspect!r}.")
+            if not all(isinstance(each, str | None) for each in (long, text)):
+                raise UsageError(f"{file}, line {line}, has a caption that is no text.")
+            short.append((text or "").encode(errors="replace").decode())
+            aspects.append(number)
+            by_model.append((kind or "user_prompt") != "user_prompt")
+            builder.digest(number, text or "", by_model[-1])
+    columns, notes = index_tables(files, [_PATH, _LONG], images, builder)
+    own = {"aspects": np.array(aspects, np.float32), "by_model": np.array(by_model)}
+    return {**columns, **short.columns("short"), **own}, notes

@@ -1,0 +1,44 @@
+"""Frozen text encoders. They run on the host, so both backends get the same features."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from twinstep import UsageError
+
+BUILT_IN = "builtin"
+
+
+class EncoderName(str):
+    """`builtin`, a hub's `owner/name`, or a folder, which is made absolute."""
+
+    @classmethod
+    def from_setting(cls, value: Any, key: str) -> "EncoderName":
+        if not isinstance(value, str) or not value.strip():
+            raise UsageError(f"{key}={value} should be {BUILT_IN}, a hub name or a folder.")
+        if value != BUILT_IN and (path := Path(value).expanduser()).exists():
+            return cls(os.path.normpath(path.absolute()))
+        return cls(value.removeprefix("hf://"))
+
+    def to_setting(self) -> str:
+        return str(self)
+
+
+class Encoder(Protocol):
+    def encode(self, caption: str) -> np.ndarray:
+        """float32 (token, width), cut to the longest text that the model takes."""
+
+    def count(self, caption: str) -> int:
+        """The number of tokens before that cut."""
+
+
+def padded(encoder: Encoder, captions: Sequence[str], length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Features (caption, length, width) and their lengths. One length spares compilations."""
+    encoded = [encoder.encode(caption) for caption in captions]
+    features = np.zeros((len(encoded), length, encoded[0].shape[1]), np.float32)
+    for row, tokens in zip(features, encoded, strict=True):
+        row[: len(tokens)] = tokens
+    return features, np.array([len(tokens) for tokens in encoded], np.int32)

@@ -1,0 +1,1 @@
+"""The tokenizer: a convolutional autoencoder around a multi-scale residual code of bits."""

@@ -1,0 +1,99 @@
+"""The encoder and decoder in Flax NNX. Both take and give (batch, height, width, channel)."""
+
+from einops import repeat
+from flax import nnx
+from jax import Array
+
+from twinstep_zoo.infinity.tokenizer.shape import EPS, TokenizerShape
+from twinstep_zoo.layers.flax_ops import conv, float32
+
+
+def norm(channels: int, shape: TokenizerShape, rngs: nnx.Rngs) -> nnx.GroupNorm:
+    return nnx.GroupNorm(channels, shape.groups, epsilon=EPS, use_fast_variance=False, rngs=rngs)
+
+
+class Residual(nnx.Module):
+    def __init__(self, c_in: int, c_out: int, shape: TokenizerShape, rngs: nnx.Rngs) -> None:
+        self.norm1, self.conv1 = norm(c_in, shape, rngs), conv(c_in, c_out, rngs=rngs)
+        self.norm2, self.conv2 = norm(c_out, shape, rngs), conv(c_out, c_out, rngs=rngs)
+        self.nin_shortcut = conv(c_in, c_out, 1, rngs=rngs) if c_in != c_out else None
+
+    def __call__(self, x: Array) -> Array:
+        branch = self.conv2(nnx.silu(self.norm2(self.conv1(nnx.silu(self.norm1(x))))))
+        return branch + (x if self.nin_shortcut is None else self.nin_shortcut(x))
+
+
+class Middle(nnx.Module):
+    def __init__(self, c: int, shape: TokenizerShape, rngs: nnx.Rngs) -> None:
+        self.block_1, self.block_2 = Residual(c, c, shape, rngs), Residual(c, c, shape, rngs)
+
+    def __call__(self, x: Array) -> Array:
+        return self.block_2(self.block_1(x))
+
+
+class Down(nnx.Module):
+    def __init__(
+        self, c_in: int, c_out: int, halves: bool, shape: TokenizerShape, rngs: nnx.Rngs
+    ) -> None:
+        widths, after = [c_in] + [c_out] * (shape.res_blocks - 1), ((0, 1), (0, 1))
+        self.block = nnx.List([Residual(c, c_out, shape, rngs) for c in widths])
+        self.downsample = (
+            nnx.Conv(c_out, c_out, (3, 3), 2, padding=after, rngs=rngs) if halves else None
+        )
+
+    def __call__(self, x: Array) -> Array:
+        for block in self.block:
+            x = block(x)
+        return x if self.downsample is None else self.downsample(x)
+
+
+class Up(nnx.Module):
+    def __init__(
+        self, c_in: int, c_out: int, doubles: bool, shape: TokenizerShape, rngs: nnx.Rngs
+    ) -> None:
+        widths = [c_in] + [c_out] * shape.res_blocks
+        self.block = nnx.List([Residual(c, c_out, shape, rngs) for c in widths])
+        self.upsample = conv(c_out, c_out, rngs=rngs) if doubles else None
+
+    def __call__(self, x: Array) -> Array:
+        for block in self.block:
+            x = block(x)
+        if self.upsample is None:
+            return x
+        return self.upsample(repeat(x, "b h w c -> b (h 2) (w 2) c"))
+
+
+class Encoder(nnx.Module):
+    def __init__(self, shape: TokenizerShape, rngs: nnx.Rngs) -> None:
+        last, width = len(shape.down) - 1, shape.down[-1][1]
+        self.conv_in = conv(3, shape.base_channels, rngs=rngs)
+        self.down = nnx.List([Down(*c, n < last, shape, rngs) for n, c in enumerate(shape.down)])
+        self.mid = Middle(width, shape, rngs)
+        self.norm_out, self.conv_out = norm(width, shape, rngs), conv(width, shape.bits, rngs=rngs)
+
+    def __call__(self, image: Array) -> Array:
+        x = self.conv_in(image)
+        for level in self.down:
+            x = level(x)
+        return self.conv_out(nnx.silu(self.norm_out(self.mid(x))))
+
+
+class Decoder(nnx.Module):
+    def __init__(self, shape: TokenizerShape, rngs: nnx.Rngs) -> None:
+        first, width = shape.up[-1][0], shape.up[0][1]
+        self.conv_in = conv(shape.bits, first, rngs=rngs)
+        self.mid = Middle(first, shape, rngs)
+        self.up = nnx.List([Up(*c, n > 0, shape, rngs) for n, c in enumerate(shape.up)])
+        self.norm_out, self.conv_out = norm(width, shape, rngs), conv(width, 3, rngs=rngs)
+
+    def __call__(self, code: Array) -> Array:
+        x = self.mid(self.conv_in(code))
+        for level in reversed(self.up):
+            x = level(x)
+        return self.conv_out(nnx.silu(self.norm_out(x)))
+
+
+class Autoencoder(nnx.Module):
+    def __init__(self, shape: TokenizerShape, rngs: nnx.Rngs) -> None:
+        self.encoder, self.decoder = Encoder(shape, rngs), Decoder(shape, rngs)
+        float32(self)

@@ -1,0 +1,93 @@
+"""Where the first weights come from: draws, a trained tokenizer, and a warm start."""
+
+import math
+from dataclasses import fields
+
+import numpy as np
+
+from twinstep import UsageError, terminal
+from twinstep.config.reading import read
+from twinstep.config.writing import plain
+from twinstep.errors import listing
+from twinstep.model.initial import truncated_normal
+from twinstep.model.names import matches
+from twinstep.model.tensors import Lazy, Shape, Tensors
+from twinstep.runs.weights import check_location, open_weights
+from twinstep_zoo.infinity.settings import Settings
+from twinstep_zoo.infinity.tokenizer.released import PARTS
+from twinstep_zoo.infinity.tokenizer.shape import TokenizerShape
+
+TOKENIZER = "tokenizer"
+_KEY = "model.tokenizer_from"
+_HOW = (
+    "Train one with +experiment=infinity_tokenizer, or make one from a release with "
+    "`twinstep convert infinity_tokenizer`."
+)
+_REPLACEABLE = ("word_embed", "head", "cfg_uncond", "text_*")
+
+
+def drawn(model: Settings, name: str, shape: Shape, rng: np.random.Generator) -> np.ndarray:
+    if matches(name, TOKENIZER):
+        raise UsageError(f"The model needs a trained tokenizer. Name it with {_KEY}=… {_HOW}")
+    if name == "cfg_uncond":
+        return 1.2 * truncated_normal(rng, shape, 2 / 1.2) / math.sqrt(shape[1])
+    if name.endswith("scale_mul_1H11"):
+        return np.full(shape, math.log(4))
+    if len(shape) == 1:
+        return np.zeros(shape) if name.endswith("bias") else np.ones(shape)
+    normal = rng.standard_normal(shape, np.float32)
+    if name.endswith("ada_gss"):
+        return normal / math.sqrt(model.width) * np.array([5e-6] * 2 + [1e-3] * 4)[:, None]
+    shrunk = {
+        "blocks.*.proj": 1 / math.sqrt(2 * model.depth),
+        "blocks.*.fc2": 1 / math.sqrt(2 * model.depth),
+        "head": 0.02,
+        "head_ada_lin": 1e-3,
+    }
+    factor = next((each for pattern, each in shrunk.items() if matches(name, pattern)), 1.0)
+    return normal * (factor / math.sqrt(3 * model.width))
+
+
+def trained_tokenizer(location: str, shape: TokenizerShape) -> Tensors:
+    """From the tokenizer's own run or export, or from that of another transformer."""
+    try:
+        check_location(location, _KEY)
+        source = open_weights(location)
+    except UsageError as error:
+        raise UsageError(f"The tokenizer cannot be read. {error} {_HOW}") from None
+    if not isinstance(stored := source.card.get("model", {}).get(TOKENIZER), dict):
+        raise UsageError(f"{_KEY}={location} holds no tokenizer of Infinity. {_HOW}")
+    theirs = read(TokenizerShape, stored, _KEY)
+    if keys := [f.name for f in fields(shape) if getattr(shape, f.name) != getattr(theirs, f.name)]:
+        ours, there = (
+            ",".join(f"{key}:{plain(getattr(each, key))}" for key in keys).replace(" ", "")
+            for each in (shape, theirs)
+        )
+        raise UsageError(
+            f"The tokenizer in {source.origin} does not fit: it has {there}, and the model "
+            f"expects {ours}. To use it, add 'model.tokenizer={{{there}}}'."
+        )
+    tensors, described = source.choose("auto", _KEY)
+    terminal.say(f"The tokenizer is {described}")
+    bare = {name.removeprefix(f"{TOKENIZER}."): each for name, each in tensors.items()}
+    return embedded({name: each for name, each in bare.items() if name.startswith(PARTS)})
+
+
+def embedded(tokenizer: Tensors) -> Tensors:
+    return {f"{TOKENIZER}.{name}": each for name, each in tokenizer.items()}
+
+
+def warm_started(model: Settings, offered: Tensors, fresh: Tensors) -> Tensors:
+    """Input, head and text layers start anew if their shape has changed."""
+    taken = dict(offered)
+    if model.tokenizer_from:
+        taken |= {name: each for name, each in fresh.items() if matches(name, TOKENIZER)}
+    old, new = offered.get("cfg_uncond"), fresh["cfg_uncond"]
+    if old and old.shape != new.shape and old.shape[1:] == new.shape[1:]:
+        taken["cfg_uncond"] = Lazy.of(
+            np.concatenate([old.read(), new.read()[old.shape[0] :]])[: new.shape[0]]
+        )
+    changed = [name for name in fresh if name in taken and taken[name].shape != fresh[name].shape]
+    if dropped := [name for name in changed if any(matches(name, each) for each in _REPLACEABLE)]:
+        terminal.warn(f"These start anew, as init_from has other shapes: {listing(dropped)}.")
+    return taken | {name: fresh[name] for name in dropped}

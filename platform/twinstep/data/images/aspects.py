@@ -1,0 +1,73 @@
+"""Sorts the pictures of any dataset into buckets by their aspect ratio."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from twinstep.data.buckets import Buckets
+from twinstep.data.dataset import Data, Source
+from twinstep.data.draws import key
+from twinstep.data.images.decoding import Damaged
+from twinstep.data.images.source import ImageSource
+from twinstep.data.index import Builder, Built, indexed
+
+Sizes = Mapping[float, tuple[int, int]]
+"""For each ratio of height to width, the height and width that its pictures are given."""
+
+
+def in_buckets(data: Data, sizes: Sizes) -> Data:
+    """Each picture takes the size of the ratio nearest to its own, and each batch has one size.
+
+    For a definition's `prepare_data`. A source that is no `ImageSource` is left as it is.
+    """
+
+    def divided(source: Source) -> Source:
+        if not isinstance(source, ImageSource):
+            return source
+        aspects = _aspects(source) if len(sizes) > 1 else np.ones(len(source))
+        of = nearest(aspects, list(sizes))
+        # A damaged picture joins the fullest bucket, where it is refused or skipped as ever.
+        of[np.isnan(aspects)] = np.bincount(of[~np.isnan(aspects)], minlength=1).argmax()
+        return replace(source, buckets=Buckets(of), sizes=tuple(sizes.values()))
+
+    return replace(
+        data,
+        train=divided(data.train),
+        val=data.val and divided(data.val),
+        fingerprint=f"{key(data.fingerprint, dict(sizes)):016x}",
+    )
+
+
+def nearest(aspects: np.ndarray, ratios: Sequence[float]) -> np.ndarray:
+    """For each aspect, its place in `ratios`."""
+    order = np.argsort(ratios).astype(np.int16)
+    rising = np.array(ratios)[order]
+    return order[np.searchsorted((rising[:-1] + rising[1:]) / 2, aspects)]
+
+
+def _aspects(source: ImageSource) -> np.ndarray:
+    split = source.split
+    if (aspects := split.store.known_aspects()) is None:
+        measure = functools.partial(_measure, source)
+        settings = "aspects", split.digest, source.target.max_pixels
+        place, task = Path(split.store.name(0)), "Measuring the pictures, from"
+        index = indexed(source.cache, place, measure, *settings, task=task)
+        aspects = index.columns["aspects"].array
+    return aspects if split.rows is None else aspects[split.rows]
+
+
+def _measure(source: ImageSource, builder: Builder) -> Built:
+    store, meter = source.split.store, builder.meter
+    aspects, meter.total = np.full(len(store), np.nan, np.float32), len(store)
+    for row in range(len(store)):
+        try:
+            width, height = store.size(row, source.target)
+            aspects[row] = height / width
+        except Damaged:
+            pass
+        meter.done += 1
+        meter.tick()
+    return {"aspects": aspects}, {}

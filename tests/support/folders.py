@@ -1,0 +1,30 @@
+"""Run folders made from the stored one of format 1, without training."""
+
+import json
+
+import yaml
+
+from commands import CHECKOUT
+
+STORED = CHECKOUT / "tests/formats/1/jax"
+
+
+def make_run(folder, settings=None, rows=None, **summary):
+    """`settings` are by dotted key. `rows` are those of `metrics.jsonl`."""
+    config = yaml.load((STORED / "config.yaml").read_text(), yaml.CSafeLoader)
+    for key, value in ({"run.dir": None} | (settings or {})).items():
+        *parents, last = key.split(".")
+        section = config
+        for parent in parents:
+            section = section[parent]
+        section[last] = value
+    stored = json.loads((STORED / "summary.json").read_text())
+    folder.mkdir(parents=True)
+    (folder / "config.yaml").write_text(yaml.dump(config, Dumper=yaml.CSafeDumper, sort_keys=False))
+    finished = {"status": "finished", "step": 20}
+    (folder / "summary.json").write_text(json.dumps(stored | finished | summary))
+    with (folder / "metrics.jsonl").open("w") as file:
+        if rows is None:
+            file.write((STORED / "metrics.jsonl").read_text())
+        file.writelines(json.dumps(row) + "\n" for row in rows or ())
+    return folder

@@ -1,0 +1,114 @@
+"""The commands, as a user runs them, on a few short videos."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from commands import Command, train
+from films import write_subtitled
+from references import Reference
+from twinstep_zoo.merlot_reserve import tokens
+from twinstep_zoo.merlot_reserve.released import canonical_weights
+
+SHORT = "backend=lightning", "schedule={steps:10,batch_size:4}"
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("videos")
+    names = "a.mp4", "b.mkv", "val/c.webm"
+    asked = {"question": "w1", "answers": ["w2", "w3", "=w4"], "label": 1}
+    rows = [asked | {"video": name, "start": start} for name in names for start in range(3)]
+    rows[0]["answers"] = ["w2", "w3"]
+    for name in names:
+        write_subtitled(root / name, 12, fps=1)
+    (root / "questions.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return root
+
+
+@pytest.fixture(scope="module")
+def pretrained(trained, root):
+    return trained("+experiment=merlot_reserve", "dataset=videos", f"dataset.root={root}", *SHORT)
+
+
+def table(path):
+    with path.open(encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def tokenizer_of(run):
+    return json.loads((run.path / "export/model.json").read_text())["facts"]["tokenizer"]
+
+
+def test_a_run_logs_temperatures_and_retrieval_beside_its_chance(pretrained):
+    metrics = pretrained.summary["metrics"]
+    for name in ("imgs_to_audio", "text_to_audio", "stuff_to_span"):
+        assert metrics[f"train/{name}_scale"] != 1
+        temperature = np.exp(-metrics[f"eval/{name}_scale"])
+        assert metrics[f"eval/{name}_temperature"] == pytest.approx(temperature)
+    assert metrics["eval/imgs_to_audio_chance"] == 1 / (4 * metrics["eval/examples"])
+    assert 0 <= metrics["eval/audio2text_accuracy_silenced"] <= 1
+
+
+def test_predict_ranks_labels_from_an_export_alone(pretrained, root, twinstep, tmp_path):
+    (tmp_path / "labels.txt").write_text("w1\r\n\r\n=w2\r\n", "utf-8-sig")
+    start = "predict", pretrained.path / "export", "backend=lightning", "-o", "out.csv"
+    twinstep(
+        *start, root / "a.mp4", f"{root}/val/", "labels.txt", "w3", "model.ask.prompt=w <MASK>"
+    )
+    rows = table(tmp_path / "out.csv")
+    assert [row["rank"] for row in rows] == ["1", "2", "3"] * 2
+    assert {row["label"] for row in rows} == {"w1", "'=w2", "w3"}
+    assert sum(float(row["probability"]) for row in rows) == pytest.approx(2, abs=1e-4)
+    assert "more than model.text_span_length" in twinstep(
+        *start, "a.mp4", "w", "x y z " * 3, expect=2
+    )
+
+
+def test_the_second_stage_continues_from_weights_moments_and_tokenizer(pretrained, root, tmp_path):
+    data = "dataset=videos", f"dataset.root={root}", "dataset.held_out=[a.mp4]"
+    start = "+experiment=merlot_reserve_stage2", f"init_from={pretrained.path}"
+    run = train(tmp_path / "run", *start, *data, *SHORT)
+    assert f"optimizer's state for {len(run.weights())} of them" in run.output
+    assert tokenizer_of(run) == tokenizer_of(pretrained)
+    assert str(pretrained.path) not in (run.path / "export/model.json").read_text()
+
+
+def test_finetuning_learns_its_answers_and_predicts_them(pretrained, root, twinstep, tmp_path):
+    data = "dataset=video_questions", f"dataset.root={root}", "dataset.segments=2"
+    start = "+experiment=merlot_reserve_choice", f"init_from={pretrained.path}"
+    run = train(tmp_path / "run", *start, *data, *SHORT)
+    assert not [name for name in run.weights() if name.startswith(("head", "span_encoder"))]
+    assert run.summary["metrics"]["eval/accuracy"] == 1
+    assert run.summary["metrics"]["eval/chance"] == pytest.approx(1 / 3)
+    scores = {}
+    for backend in ("lightning", "jax"):
+        twinstep("predict", run.path, root / "questions.jsonl", f"backend={backend}", "-o", "a.csv")
+        rows = table(tmp_path / "a.csv")
+        assert [row["answer"] for row in rows if row["rank"] == "1"] == ["w3"] * 9
+        scores[backend] = [float(row["logit"]) for row in rows]
+    assert scores["jax"] == pytest.approx(scores["lightning"], abs=3e-4)
+
+
+def test_convert_reads_a_release_with_its_tokenizer(root, twinstep, tmp_path):
+    from flax.serialization import msgpack_serialize
+    from flax.traverse_util import unflatten_dict
+
+    released, name = (
+        Reference("merlot_reserve").tensors("weights"),
+        "token_encoder/Embed_0/embedding",
+    )
+    released[name] = np.resize(released[name], (300, released[name].shape[1]))
+    tree = {"step": 7, "params": unflatten_dict(released, "/"), "opt_state": None}
+    (tmp_path / "base").write_bytes(msgpack_serialize(tree))
+    (tmp_path / "lowercase_encoder.json").write_text(tokens.train(["a cat"], 300).json)
+    twinstep("convert", "merlot_reserve", "base", "-o", "export")
+    found = load_file(tmp_path / "export/model.safetensors")
+    np.testing.assert_equal(found, canonical_weights(released))
+    twinstep("predict", "export", root / "a.mp4", "cat", "dog", "backend=lightning", "-o", "a.csv")
+    assert len(table(tmp_path / "a.csv")) == 2
+    refusal = Command("convert", "merlot_reserve", "a.csv", "-o", "no", cwd=tmp_path).wait(2).output
+    assert "is not a MERLOT Reserve checkpoint" in refusal
