@@ -30,7 +30,7 @@ test-system: $(READY)
 	$(BIN)/pytest -n 2 --dist loadfile -m system $(ARGS)
 
 learn: $(READY)
-	$(BIN)/pytest -m learn -s $(ARGS)
+	XLA_FLAGS= $(BIN)/pytest -m learn -s $(ARGS)
 
 bench: $(READY)
 	$(BIN)/python tests/benchmarks/run.py $(ARGS)

@@ -1,10 +1,12 @@
 import functools
 import os
+from importlib import metadata
 
 import pytest
 from hypothesis import settings
 
 from commands import BACKENDS, CHECKOUT, Command, train
+from twinstep.launch.world import visible_gpus
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -20,6 +22,24 @@ os.environ |= {
 # Tests share one cache for compiled programs and indexes, and leave the user's alone.
 os.environ["XDG_CACHE_HOME"] = str(CHECKOUT / "build/test-cache")
 os.environ["WANDB_DATA_DIR"] = os.environ["WANDB_CACHE_DIR"] = str(CHECKOUT / "build/test-wandb")
+# Compiling is most of the tests' time, and XLA does it five times as fast if it does not optimise.
+# An XLA_FLAGS of your own, even an empty one, turns that off.
+QUICK_XLA = "--xla_backend_optimization_level=0"
+if metadata.version("jaxlib").startswith("0.10."):
+    QUICK_XLA += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", QUICK_XLA)
+# Tolerances and exact repeats are a CPU's. Only the tests marked `gpu` get the GPUs back.
+GPUS = os.environ.setdefault("TWINSTEP_TEST_GPUS", ",".join(visible_gpus()))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(autouse=True)
+def _gpus_if_marked(request, monkeypatch):
+    if request.node.get_closest_marker("gpu"):
+        if not GPUS:
+            pytest.skip("needs an NVIDIA GPU")
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", GPUS)
+        monkeypatch.delenv("XLA_FLAGS")
 
 
 @pytest.fixture(params=BACKENDS)

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,13 @@ class JaxBackend:
         padded = np.frombuffer(text.ljust(max(64, 1 << longest.bit_length())), np.uint8)
         return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
 
+    def peak_memory(self) -> int | None:
+        statistics = [device.memory_stats() or {} for device in self.layout.mesh.local_devices]
+        return max(each.get("peak_bytes_in_use", 0) for each in statistics) or None
+
+    def tracing(self, folder: Path) -> AbstractContextManager[object]:
+        return jax.profiler.trace(folder)
+
     def trainer(self, config: Config, definition: Definition, facts: Facts) -> JaxTrainer:
         return JaxTrainer(config, definition, facts, self.layout)
 
@@ -56,13 +64,15 @@ def connect(settings: BackendConfig, world: World) -> JaxBackend:
 def _configure(settings: BackendConfig, per_process: int) -> None:
     if settings.accelerator == "cpu":
         jax.config.update("jax_platforms", "cpu")
+    if settings.deterministic:  # read once, when the devices are first asked for
+        flags = os.environ.get("XLA_FLAGS", "")
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_deterministic_ops=true".strip()
     if per_process > 1:
         jax.config.update("jax_num_cpu_devices", per_process)
     jax.config.update("jax_disable_jit", settings.compile is False)
     # The default on GPUs and TPUs rounds float32 products, which torch does not.
-    jax.config.update(
-        "jax_default_matmul_precision", "highest" if settings.precision == "fp32" else None
-    )
+    products = {"fp32": "highest", "tf32": "tensorfloat32"}.get(settings.precision)
+    jax.config.update("jax_default_matmul_precision", products)
     if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(cache / "twinstep" / "jax"))

@@ -17,6 +17,7 @@ from twinstep.parity.probe import Arrays, Call, epsilon_of, leaves
 from twinstep.schedule.timeline import Plan
 from twinstep.training.backend import Pending
 from twinstep.training.recipe import Recipe, Update
+from twinstep.training.verdict import Verdict
 from twinstep_jax import state as states
 from twinstep_jax.backend import JaxBackend
 from twinstep_jax.naming import canonical
@@ -106,9 +107,11 @@ class _Noting(Step):
         super().__init__(*parts)
         self.gradients: dict[str, jax.Array] = {}
 
-    def _descend(self, update: Update, name: str, gradient: jax.Array, *rest: Any) -> Any:  # type: ignore[override]
-        self.gradients[name] = gradient
-        return super()._descend(update, name, gradient, *rest)
+    def _descend(
+        self, update: Update, name: str, gradient: jax.Array, verdict: Verdict, *rest: Any
+    ) -> Any:  # type: ignore[override]
+        self.gradients[name] = gradient * verdict.factor
+        return super()._descend(update, name, gradient, verdict, *rest)
 
 
 class _Watched(Twin):

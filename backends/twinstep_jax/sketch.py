@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax._src import xla_bridge
 
 from twinstep.config.schema import BackendConfig, RuleConfig
 from twinstep.data.dataset import Facts
@@ -30,7 +31,8 @@ class Sketch:
                     layer.conv_general_dilated = _plain_convolution  # type: ignore[attr-defined]
             return module
 
-        jax.config.update("jax_platforms", "cpu")  # or JAX would take most of a GPU's memory
+        if not xla_bridge.backends_are_initialized():
+            jax.config.update("jax_platforms", "cpu")  # or JAX would take most of a GPU's memory
         self._settings, self._shards = settings, settings.mesh[1]
         self._twin = Twin(build, settings)
         self.inventory = self._twin.inventory
@@ -57,7 +59,8 @@ class Sketch:
         layers: Counter[str] = Counter()
         for name, shape in self.inventory.parameters.items():
             layers[name.rpartition(".")[0]] += math.prod(shape) * self.itemsize(name)
-        keeps = self._settings.precision == "fp32" and not self._settings.activation_checkpointing
+        narrow = self._settings.precision in ("bf16", "fp16")
+        keeps = not (narrow or self._settings.activation_checkpointing)
         return 3 * max(layers.values()) + keeps * layers.total() if self._shards > 1 else 0
 
     def rehearse(

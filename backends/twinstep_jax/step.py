@@ -1,17 +1,18 @@
 """The training step, as one pure function."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from twinstep.config.schema import Config
+from twinstep.config.schema import Config, RuleConfig
 from twinstep.model.outputs import Knobs, Totals, reduce
 from twinstep.schedule.timeline import prefixed
 from twinstep.training.monitor import NO_GRADIENT
-from twinstep.training.recipe import Recipe, Stage, Update
-from twinstep.training.verdict import count_flags, judge
+from twinstep.training.recipe import Recipe, Stage, Treatment, Update
+from twinstep.training.verdict import Verdict, count_flags, judge
 from twinstep_jax.layout import Layout
 from twinstep_jax.optimizers import transformation
 from twinstep_jax.twin import Arrays, Twin
@@ -28,6 +29,11 @@ class State(NamedTuple):
 class Step:
     def __init__(self, config: Config, twin: Twin, recipe: Recipe, layout: Layout) -> None:
         self._config, self._twin, self._recipe, self._layout = config, twin, recipe, layout
+        # Under a jit of its own, the rule is traced once for each shape and not for each parameter.
+        self._descents = {
+            name: jax.jit(functools.partial(_descended, update.rule), static_argnums=0)
+            for name, update in recipe.updates.items()
+        }
 
     def __call__(
         self, stage: Stage, state: State, fixed: Arrays, batch: Arrays, knobs: Knobs, key: jax.Array
@@ -73,20 +79,16 @@ class Step:
         verdict = judge(
             jnp, update.name, totals, sum(squares.values(), jnp.zeros(())), gain, clip, scaler
         )
-        model, optimizer = dict(statistics), {}
+        model = state.model | _if(
+            verdict.finite, statistics, {n: state.model[n] for n in statistics}
+        )
+        optimizer = dict(state.optimizer)
         for name, gradient in gradients.items():
             model[name], optimizer[name] = self._descend(
-                update, name, gradient * verdict.factor, state, knobs
+                update, name, gradient, verdict, state, knobs
             )
-
-        def if_finite(new: dict[str, Any], old: dict[str, Any]) -> dict[str, Any]:
-            before = {name: old[name] for name in new}
-            return old | jax.tree.map(lambda a, b: jnp.where(verdict.finite, a, b), new, before)
-
         scalers = state.scaler | ({} if scaler is None else {update.name: verdict.scaler})
-        state = State(
-            if_finite(model, state.model), if_finite(optimizer, state.optimizer), state.ema, scalers
-        )
+        state = State(model, optimizer, state.ema, scalers)
         if self._config.run.check_gradients:
             verdict.totals.update({NO_GRADIENT + name: (s, s) for name, s in squares.items()})
         return state, verdict.totals, carried
@@ -112,17 +114,18 @@ class Step:
         return gradients, statistics, jax.tree.map(jnp.sum, totals), carried
 
     def _descend(
-        self, update: Update, name: str, gradient: jax.Array, state: State, knobs: Knobs
-    ) -> tuple[jax.Array, Any]:
-        treatment, weight = update.parameters[name], state.model[name]
-        lr = knobs[prefixed(update.name, "lr")] * treatment.rate
-        decay = knobs[prefixed(update.name, "weight_decay")] * treatment.decays
-        change, slots = transformation(update.rule, lr, decay).update(
-            gradient, state.optimizer[name], weight
-        )
-        weight = optax.apply_updates(weight, change)
-        limits = self._recipe.limits.get(name)
-        return jnp.clip(weight, *limits) if limits else weight, slots
+        self,
+        update: Update,
+        name: str,
+        gradient: jax.Array,
+        verdict: Verdict,
+        state: State,
+        knobs: Knobs,
+    ) -> Any:
+        way = update.parameters[name], tuple(self._recipe.limits.get(name, ()))
+        rates = (knobs[prefixed(update.name, knob)] for knob in ("lr", "weight_decay"))
+        own = state.model[name], state.optimizer[name], gradient
+        return self._descents[update.name](way, *own, *rates, verdict.factor, verdict.finite)
 
     def _averaged(self, state: State) -> Arrays:
         if (decay := self._recipe.ema) is None:
@@ -132,3 +135,26 @@ class Step:
             ema = jax.device_put(ema, jax.memory.Space.Device)
         # In this form, the average of a weight that never moved stays bit-identical to it.
         return {name: old + (1 - decay) * (state.model[name] - old) for name, old in ema.items()}
+
+
+def _descended(
+    rule: RuleConfig,
+    way: tuple[Treatment, tuple[float, ...]],
+    weight: jax.Array,
+    slots: Any,
+    gradient: jax.Array,
+    lr: jax.Array,
+    decay: jax.Array,
+    factor: jax.Array,
+    finite: jax.Array,
+) -> Any:
+    """One parameter and its optimizer's state, after the update."""
+    treatment, limits = way
+    optimizer = transformation(rule, lr * treatment.rate, decay * treatment.decays)
+    change, new_slots = optimizer.update(gradient * factor, slots, weight)
+    new = optax.apply_updates(weight, change)
+    return _if(finite, (jnp.clip(new, *limits) if limits else new, new_slots), (weight, slots))
+
+
+def _if(condition: jax.Array, new: Any, old: Any) -> Any:
+    return jax.tree.map(functools.partial(jnp.where, condition), new, old)

@@ -21,6 +21,7 @@ from twinstep.training.backend import Pending, Saving
 from twinstep.training.recipe import Recipe, Stage
 from twinstep.training.verdict import count_flags, pack, unpack
 from twinstep_jax import state as states
+from twinstep_jax import tuning
 from twinstep_jax.layout import Layout
 from twinstep_jax.step import State, Step
 from twinstep_jax.twin import Arrays, Twin
@@ -58,6 +59,7 @@ class JaxTrainer:
         self.inventory = self._twin.inventory
         self._programs: dict[Any, Callable[..., Any]] = {}
         self._averaged: Arrays = {}
+        self._traces = 0
         self._writer = Writer()
 
     def load(self, recipe: Recipe, state: Tensors) -> None:
@@ -102,6 +104,9 @@ class JaxTrainer:
     def state_bytes(self) -> int:
         return sum(leaf.addressable_data(0).nbytes for leaf in jax.tree.leaves(self._state))
 
+    def compilations(self) -> int:
+        return 0 if self._config.backend.compile is False else self._traces
+
     def _inputs(self, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
         """Arguments rather than constants, so that one program serves every step and seed."""
         knobs = np.array(list(plan.knobs.values()), np.float32)
@@ -111,6 +116,7 @@ class JaxTrainer:
         step = Step(self._config, self._twin, self._recipe, self._layout)
 
         def train_step(state: State, fixed: Arrays, batch: Arrays, values: Any, moment: Any) -> Any:
+            self._traces += 1
             knobs = Knobs(dict(zip(names, values, strict=True)), stage.active)
             state, totals = step(
                 stage, state, fixed, batch, knobs, jax.random.wrap_key_data(moment)
@@ -118,11 +124,7 @@ class JaxTrainer:
             return state, Packed.of(totals)
 
         shardings = jax.tree.map(lambda leaf: leaf.sharding, self._state), self._layout.replicated
-        # Left to favour concurrency, XLA on a CPU recomputes every block early and saves nothing.
-        frugal = self._config.backend.activation_checkpointing and jax.default_backend() == "cpu"
-        options = (
-            {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if frugal else None
-        )
+        options = tuning.compiler_options()
         return jax.jit(
             train_step, donate_argnums=0, out_shardings=shardings, compiler_options=options
         )

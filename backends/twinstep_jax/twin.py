@@ -11,7 +11,7 @@ from flax import nnx
 from twinstep.config.schema import BackendConfig
 from twinstep.errors import UsageError
 from twinstep.training.recipe import Inventory
-from twinstep_jax import convolution
+from twinstep_jax import tuning
 from twinstep_jax.naming import Canonical, canonical, owner
 
 Arrays = dict[str, jax.Array]
@@ -112,8 +112,7 @@ class Twin:
             # As under torch's autocast: only products are narrow. An explicit dtype opts out.
             if isinstance(layer, _PRODUCTS) and layer.dtype is None:
                 layer.dtype = _DTYPES.get(self._settings.precision)
-            if isinstance(layer, nnx.Conv):
-                convolution.speed_up(layer)
+        tuning.speed_up(module)
         if self._settings.activation_checkpointing and frozen is not None:
             for block in blocks(module):
                 object.__setattr__(block, "__class__", _recomputing(type(block)))

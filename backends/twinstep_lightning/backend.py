@@ -1,9 +1,12 @@
 """Fabric's device, and the connection between the ranks."""
 
+import contextlib
 import json
 import os
 import socket
 import sys
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,6 +37,16 @@ class LightningBackend:
             dist.all_gather_object(texts, texts[0], self._host_group)
         return [json.loads(text) for text in texts]
 
+    def peak_memory(self) -> int | None:
+        on_gpu = self.accelerator == "gpu"
+        return torch.cuda.max_memory_allocated(self.fabric.device) if on_gpu else None
+
+    @contextlib.contextmanager
+    def tracing(self, folder: Path) -> Iterator[None]:
+        with torch.profiler.profile(record_shapes=True) as profiler:
+            yield
+        profiler.export_chrome_trace(str(folder / "steps.pt.trace.json.gz"))
+
     def trainer(self, config: Config, definition: Definition, facts: Facts) -> LightningTrainer:
         return LightningTrainer(config, definition, facts, self.fabric)
 
@@ -62,10 +75,7 @@ def connect(settings: BackendConfig, world: World) -> LightningBackend:
     if on_gpu:
         check_devices(settings, gpus, "GPU")
         torch.cuda.set_device(world.local_rank)
-        torch.backends.cudnn.allow_tf32 = settings.precision != "fp32"
-    else:
-        torch.use_deterministic_algorithms(True)
-        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    _choose_kernels(settings, on_gpu)
     strategy: Any = "auto"
     if world.size > 1:
         _join(world, "nccl" if on_gpu else "gloo")
@@ -81,6 +91,19 @@ def connect(settings: BackendConfig, world: World) -> LightningBackend:
     )
     fabric.launch()
     return LightningBackend(fabric)
+
+
+def _choose_kernels(settings: BackendConfig, on_gpu: bool) -> None:
+    repeatable = not on_gpu if settings.deterministic is None else settings.deterministic
+    torch.use_deterministic_algorithms(repeatable)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    if on_gpu:
+        rounded = settings.precision != "fp32"
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = rounded
+        # Timing the kernels picks the fastest, and not always the same one.
+        torch.backends.cudnn.benchmark = not repeatable
+        if repeatable:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 
 def _join(world: World, transport: str) -> None:

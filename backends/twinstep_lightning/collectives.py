@@ -4,23 +4,29 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensor
 
 
 def all_gather(rows: torch.Tensor) -> torch.Tensor:
     """Every device's rows, in the order of the global batch. Gradients flow back to each."""
-    return _AllGather.apply(rows) if dist.is_initialized() else rows
+    return _AllGather.apply(rows) if _has_peers(rows) else rows
 
 
 def all_sum(partial: torch.Tensor) -> torch.Tensor:
     """The sum over the global batch, given a sum over the rows that the twin sees."""
-    return _AllSum.apply(partial) if dist.is_initialized() else partial
+    return _AllSum.apply(partial) if _has_peers(partial) else partial
 
 
 def own_rows(gathered: torch.Tensor) -> torch.Tensor:
     """Of an array with a row for each example of the global batch, those that the twin sees."""
-    if not dist.is_initialized():
+    if not _has_peers(gathered):
         return gathered
     return gathered.chunk(dist.get_world_size())[dist.get_rank()]
+
+
+def _has_peers(tensor: torch.Tensor) -> bool:
+    """A rank that only counts FLOPs, on fake tensors, does so alone."""
+    return dist.is_initialized() and not isinstance(tensor, FakeTensor)
 
 
 class _AllSum(torch.autograd.Function):

@@ -15,6 +15,8 @@ class BatchNorm(nn.Module):
 
     running_mean: torch.Tensor
     running_var: torch.Tensor
+    fused = False
+    """Whether to use torch's kernel, which sees only this device's examples."""
 
     def __init__(self, channels: int, eps: float = 1e-5, momentum: float = 0.99) -> None:
         super().__init__()
@@ -29,11 +31,24 @@ class BatchNorm(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = x.float()
         mean, variance = self.running_mean, self.running_var
+        if self.training and self.fused:
+            return self._in_one_pass(x)
         if self.training:
             mean, variance, _ = _global_moments(x)
-            self.running_mean.lerp_(mean.detach(), 1 - self.momentum)
-            self.running_var.lerp_(variance.detach(), 1 - self.momentum)
+            self._track(mean, variance)
         return _normalised(self, x, mean, variance)
+
+    def _in_one_pass(self, x: torch.Tensor) -> torch.Tensor:
+        maps = x[:, :, None] if x.ndim == 3 else x  # so that the kernel notices channels last
+        y, mean, scale = torch.native_batch_norm(
+            maps, self.weight, self.bias, None, None, True, 0.0, self.eps
+        )
+        self._track(mean, (scale**-2 - self.eps).clamp(min=0))
+        return y.squeeze(2) if x.ndim == 3 else y
+
+    def _track(self, mean: torch.Tensor, variance: torch.Tensor) -> None:
+        self.running_mean.lerp_(mean.detach(), 1 - self.momentum)
+        self.running_var.lerp_(variance.detach(), 1 - self.momentum)
 
 
 def _per_channel(values: torch.Tensor, x: torch.Tensor) -> torch.Tensor:

@@ -23,6 +23,7 @@ from twinstep_lightning.collectives import all_gather
 from twinstep_lightning.sharding import allocate, local, reshard
 from twinstep_lightning.state import State
 from twinstep_lightning.step import Step, summed_over_ranks
+from twinstep_lightning.tuning import speed_up
 from twinstep_lightning.twin import Twin, blocks
 from twinstep_lightning.writer import Writer
 
@@ -35,11 +36,14 @@ class LightningTrainer:
         torch.manual_seed(config.seed)
         build = functools.partial(definition.torch, facts)
         self._twin = Twin(build, config.backend, empty=definition.draws_initial_values)
+        speed_up(self._twin, alone=fabric.world_size == 1)
         self.inventory = self._twin.inventory
         self._writer = Writer()
         self._generators = [torch.default_generator]
+        self._copies: Any = None
         if self._device.type == "cuda":
             self._generators.append(torch.cuda.default_generators[self._device.index])
+            self._copies = torch.cuda.Stream(self._device)
 
     def load(self, recipe: Recipe, state: Tensors) -> None:
         alone = self._fabric.world_size == 1
@@ -82,6 +86,11 @@ class LightningTrainer:
     def state_bytes(self) -> int:
         return sum(local(tensor).nbytes for tensor in self._state.named().values())
 
+    def compilations(self) -> int:
+        if not self._config.backend.compile:
+            return 0
+        return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
     def _apply(self, *arguments: Any) -> Any:
         self._twin.set_mode(None)
         outputs = self._twin(*arguments)
@@ -93,13 +102,22 @@ class LightningTrainer:
     ) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
         for generator in self._generators:
             generator.manual_seed(key(self._config.seed, plan.step, self._fabric.global_rank))
-        knobs = self._to_device(torch.tensor(list(plan.knobs.values()), dtype=torch.float32))
-        tensors = {name: self._to_device(as_tensor(array)) for name, array in batch.items()}
+        knobs = torch.tensor(list(plan.knobs.values()), dtype=torch.float32)
+        knobs, *columns = self._to_device([knobs, *map(as_tensor, batch.values())])
+        tensors = dict(zip(batch, columns, strict=True))
         return tensors, dict(zip(plan.knobs, knobs.unbind(), strict=True))
 
-    def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
-        on_host = self._device.type == "cpu"
-        return tensor if on_host else tensor.pin_memory().to(self._device, non_blocking=True)
+    def _to_device(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        """On a stream of their own, the copies overlap the step that is still running."""
+        if not self._copies:
+            return tensors
+        with torch.cuda.stream(self._copies):
+            moved = [each.pin_memory().to(self._device, non_blocking=True) for each in tensors]
+        steps = torch.cuda.current_stream()
+        steps.wait_stream(self._copies)
+        for each in moved:
+            each.record_stream(steps)  # or its memory could be handed to the next copy too soon
+        return moved
 
     def _pending(self, totals: Totals) -> Pending:
         names, values = list(totals), pack(torch, totals).to("cpu", non_blocking=True)

@@ -25,5 +25,5 @@ model:
   text_span_length: 3
   num_text_spans_to_include: 2
   span_group_size: 16
-schedule: {steps: 1200, batch_size: 32}
+schedule: {steps: 3000, batch_size: 32}
 optimizer: {lr: 2e-3, bias_correction: true, lr_scales: {contrastive_scales: 10}}

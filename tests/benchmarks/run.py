@@ -1,28 +1,50 @@
-"""Runs the benchmarks, each in a fresh process, and writes `build/bench.json`.
+"""Runs the benchmarks and writes `build/bench.json`. They need a machine that does nothing else.
 
-Arguments choose benchmarks by name: `make bench ARGS=step`.
+Arguments choose some of them: `make bench ARGS="loader step:splice,unitok:jax"`.
 """
 
 import json
-import subprocess
+import os
 import sys
+import tempfile
 from pathlib import Path
 
-HERE = Path(__file__).parent
-RESULTS = HERE.parents[1] / "build/bench.json"
+import loader
+import memory
+import saving
+import sharded_memory
+import step
+
+RESULTS = Path(__file__).parents[2] / "build/bench.json"
+BENCHMARKS = {
+    each.__name__: each
+    for each in (
+        step.step,
+        step.overhead,
+        step.fsdp,
+        saving.save_stall,
+        loader.loader,
+        saving.warm_start,
+        memory.memory,
+        memory.flat_memory,
+        sharded_memory.sharded_memory,
+    )
+}
 
 
 def main(chosen):
+    if unknown := [word for word in chosen if word.partition(":")[0] not in BENCHMARKS]:
+        sys.exit(f"There is no benchmark {unknown[0]}. Choose from: {', '.join(BENCHMARKS)}.")
     ratios = json.loads(RESULTS.read_text()) if chosen and RESULTS.exists() else {}
-    for name in chosen or ("step", "sharded_memory"):
-        for backend in ("jax", "lightning"):
-            command = [sys.executable, HERE / f"{name}.py", backend]
-            output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-            for key, (ratio, remark) in json.loads(output.splitlines()[-1]).items():
-                print(f"{key:36} {ratio:6.3f}  {remark}", flush=True)
-                ratios[key] = ratio
     RESULTS.parent.mkdir(exist_ok=True)
-    RESULTS.write_text(json.dumps(ratios, indent=1) + "\n")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # contenders share a GPU
+    for name, *choices in (word.split(":") for word in chosen or BENCHMARKS):
+        with tempfile.TemporaryDirectory(dir=RESULTS.parent) as folder:
+            os.environ["TMPDIR"] = tempfile.tempdir = folder
+            for key, (ratio, remark) in BENCHMARKS[name](*(each.split(",") for each in choices)):
+                print(f"{key:32} {ratio:6.3f}  {remark}", flush=True)
+                ratios[key] = ratio
+                RESULTS.write_text(json.dumps(ratios, indent=1) + "\n")
 
 
 if __name__ == "__main__":

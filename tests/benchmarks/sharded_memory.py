@@ -7,10 +7,10 @@ own shard is 0.25, and so is one whole copy of the parameters. Linux only.
 import json
 import math
 import multiprocessing
-import re
-import sys
 import tempfile
 from pathlib import Path
+
+from contest import resident
 
 from twinstep.config.checks import make_timeline
 from twinstep.config.composer import Composer
@@ -21,10 +21,6 @@ from twinstep.training.recipe import make_recipe
 
 RANKS = 4
 PROJECT = Path(__file__).parents[1] / "support/project"
-
-
-def resident(field):
-    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def growth(action):
@@ -76,7 +72,7 @@ def rank_main(backend, world, folder, restoring):
         (folder / f"found-{restoring}").write_text(json.dumps(most))
 
 
-def main(backend):
+def measured(backend):
     found, spawn = {}, multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder:
         for restoring in (False, True):
@@ -92,12 +88,10 @@ def main(backend):
                 each.join()
             found |= json.loads(Path(folder, f"found-{restoring}").read_text())
     whole = found.pop("whole")
-    ratios = {
-        f"{key}/{backend}": [n / whole, f"{n / 1e6:.0f} of {whole / 1e6:.0f} MB"]
-        for key, n in found.items()
-    }
-    print(json.dumps(ratios))
+    for key, size in found.items():
+        yield f"{key}/{backend}", (size / whole, f"{size / 1e6:.0f} of {whole / 1e6:.0f} MB")
 
 
-if __name__ == "__main__":
-    main(sys.argv[1])
+def sharded_memory():
+    for backend in ("jax", "lightning"):
+        yield from measured(backend)

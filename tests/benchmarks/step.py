@@ -1,78 +1,111 @@
-"""A whole step of `+experiment=mae_resnet`, logging included ÷ a bare loop's.
+"""Whole steps, logging included, against loops written by hand.
 
-A callback pauses the real run after each block of steps and runs a block of the bare loop, so
-that both meet the same machine.
+A callback holds the real run after each block of steps, while the baselines have their turns.
 """
 
-import json
+import itertools
 import sys
 import tempfile
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
-from bare_loops import jax_loop, torch_loop
+from bare_loops import LOOPS, torch_batches, torch_module, torch_optimizer
+from contest import Contender, compared, in_turns, report, take_turns
+from workloads import BACKENDS, SYSTEMS, Workload, overrides, train
 
-from twinstep.cli.main import run
-from twinstep.config.composer import Composer
+from twinstep.launch.world import visible_gpus
 
-BLOCK, BLOCKS, WARMUP = 20, 30, 2
-ours, bare = [], []
+TURNS = 21
 
 
-def wait_for_device(backend):
-    if backend == "jax":
-        import jax
-
-        jax.block_until_ready(jax.live_arrays())
+def wait_for_device():
+    if "twinstep_jax.trainer" in sys.modules:
+        (jax := sys.modules["jax"]).block_until_ready(jax.live_arrays())
     elif (torch := sys.modules["torch"]).cuda.is_available():
         torch.cuda.synchronize()
 
 
 @dataclass
-class Interleave:
-    backend: str
+class Turns:
+    block: int
 
     def __post_init__(self):
-        self._loop, self._resumed = None, time.perf_counter()
+        self._resumed = time.perf_counter()
 
     def __call__(self, step, metrics):
-        if step % BLOCK:
-            return
-        wait_for_device(self.backend)
-        ours.append(time.perf_counter() - self._resumed)
-        if not self._loop:
-            config = Composer().config(["+experiment=mae_resnet"])
-            make = jax_loop if self.backend == "jax" else torch_loop
-            self._loop = make(config, config.model.build(), config.dataset.build().open())
-        started = time.perf_counter()
-        self._loop(BLOCK)
-        self._resumed = time.perf_counter()
-        bare.append(self._resumed - started)
+        if step % self.block == 0:
+            wait_for_device()
+            report(time.perf_counter() - self._resumed)
+            self._resumed = time.perf_counter()
 
 
-def main(backend):
-    with tempfile.TemporaryDirectory() as folder:
-        steps = BLOCK * (BLOCKS + WARMUP) + BLOCK // 2
-        arguments = [
-            "+experiment=mae_resnet",
-            f"backend={backend}",
-            f"run.dir={Path(folder, 'run')}",
+def ours(words, block, world=None):
+    train([*words, f"+callbacks.turns={{_target_:step.Turns,block:{block}}}"], world)
+
+
+def bare(words, block, tuned, world=None):
+    work = Workload(words, world)
+    run = LOOPS[work.config.backend.name](work, tuned)
+    take_turns(lambda: run(block))
+
+
+def step(systems=SYSTEMS, backends=BACKENDS):
+    for system, backend in itertools.product(systems, backends):
+        block = 10 if system in ("mae_resnet", "splice") else 5
+        words = overrides(system, backend, f"log.every={block}")
+        Workload(words)  # prepares the data once, and not three times
+        baselines = [Contender(bare, words, block, tuned) for tuned in (True, False)]
+        mine, tuned, plain = in_turns([Contender(ours, words, block), *baselines], TURNS) / block
+        yield f"step/{system}/{backend}", compared(mine, tuned)
+        yield f"plain/{system}/{backend}", compared(mine, plain)
+
+
+def fsdp(backends=BACKENDS):
+    layout = "backend={devices:2,sharding:fsdp}", "log.every=5"
+    if len(visible_gpus()) < 2:
+        layout += "backend.accelerator=cpu", "model={width:512,depth:4}", "schedule.batch_size=256"
+    for backend in backends:
+        words = overrides("wide", backend, *layout)
+        ranks = 2 if backend == "lightning" else None
+        both = [
+            Contender(ours, words, 5, ranks=ranks),
+            Contender(bare, words, 5, True, ranks=ranks),
         ]
-        arguments += ["schedule.steps=100000", f"run.stop_at={steps}"]
-        assert (
-            run(
-                [*arguments, f"+callbacks.bench={{_target_:__main__.Interleave,backend:{backend}}}"]
-            )
-            == 0
-        )
-    mine, theirs = np.array(ours[WARMUP:]), np.array(bare[WARMUP:])
-    low, high = np.quantile(mine / theirs, [0.25, 0.75])
-    milliseconds = 1e3 * np.median(theirs) / BLOCK
-    remark = f"quartiles {low:.3f}–{high:.3f}; a bare step takes {milliseconds:.1f} ms"
-    print(json.dumps({f"step/mae_resnet/{backend}": [np.median(mine) / np.median(theirs), remark]}))
+        yield f"fsdp/{backend}", compared(*in_turns(both, TURNS) / 5)
 
 
-if __name__ == "__main__":
-    main(sys.argv[1])
+def under_lightnings_trainer(words, block):
+    """With its defaults: a progress bar, and a logger that writes every 50 steps."""
+    import lightning
+
+    work = Workload(words)
+    model, _, _, (update,) = torch_module(work, tuned=True)
+    turns = Turns(block)
+
+    class Module(lightning.LightningModule):
+        def training_step(self, batch):
+            self.log("loss", loss := self.model(batch, {})["loss"].mean())
+            return loss
+
+        def configure_optimizers(self):
+            return torch_optimizer(self.model, update, tuned=True)
+
+        def on_train_batch_end(self, *_):
+            turns(self.global_step, {})
+
+    (module := Module()).model = model
+    logger = lightning.pytorch.loggers.CSVLogger(tempfile.gettempdir())
+    trainer = lightning.Trainer(devices=1, logger=logger, max_epochs=1, enable_checkpointing=False)
+    trainer.fit(module, itertools.cycle(torch_batches(work)))
+
+
+def overhead(block=200):
+    contenders = [Contender(under_lightnings_trainer, overrides("tiny", "lightning"), block)]
+    for words in (overrides("tiny", backend) for backend in BACKENDS):
+        contenders += [Contender(ours, words, block), Contender(bare, words, block, True)]
+    trainer, *times = in_turns(contenders, TURNS) / block
+    for backend, mine, loop in zip(BACKENDS, times[::2], times[1::2], strict=True):
+        figure = compared(mine - loop, trainer - times[-1])
+        remark = f"{figure.remark}, on a step of {1e3 * np.median(loop):.2f} ms"
+        yield f"overhead/{backend}", figure._replace(remark=remark)

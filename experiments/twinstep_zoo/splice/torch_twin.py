@@ -46,6 +46,8 @@ class Unit(nn.Module):
 
 
 class Trunk(nn.Module):
+    channels_last = True
+
     def __init__(self, width: int, units: Units, variant: str) -> None:
         super().__init__()
         self.skips_from_input = variant == "port"

@@ -49,8 +49,10 @@ class BackendConfig:
     """State is copied to all devices, split over all, or split within groups."""
     shards: Annotated[Positive | None, OPERATIONAL] = None
     """The size of a group under `hsdp`. By default a node, or half of a single node."""
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    precision: Literal["fp32", "tf32", "bf16", "fp16"] = "fp32"
     """The precision of matrix products. Weights stay float32; `fp16` scales the loss."""
+    deterministic: Annotated[bool | None, OPERATIONAL] = None
+    """Use only kernels that repeat bit for bit. By default on a CPU, where they cost little."""
     microbatches: Annotated[Positive, OPERATIONAL] = 1
     """Gradient accumulation. The global batch stays the same."""
     activation_checkpointing: Annotated[bool, OPERATIONAL] = False
@@ -259,6 +261,14 @@ class DeclaredConfig:
 class LogConfig:
     every: Positive = 50
     """Steps between lines of training metrics, which are means over those steps."""
+    profile: tuple[Positive, Positive] | None = None
+    """The first and the last step of a profiler trace, which goes to the run's `profile/`."""
+    peak_flops: Annotated[float, Within(1)] | None = None
+    """One device's peak FLOPs a second, for `time/mfu`. Common accelerators' are known."""
+
+    def __post_init__(self) -> None:
+        if self.profile and self.profile[0] > self.profile[1]:
+            raise SettingError(f"profile={list(self.profile)} should have its first step first.")
 
 
 @dataclass(frozen=True, kw_only=True)

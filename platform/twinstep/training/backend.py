@@ -59,6 +59,9 @@ class Trainer(Protocol):
     def state_bytes(self) -> int:
         """The size of one device's share of the state."""
 
+    def compilations(self) -> int:
+        """How often the training step, or a part of it, has been compiled."""
+
 
 class Backend(Protocol):
     """This process's devices and its connection to the other ranks."""
@@ -69,6 +72,12 @@ class Backend(Protocol):
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's JSON value, in order of rank. All ranks wait for each other."""
+
+    def peak_memory(self) -> int | None:
+        """The most bytes that tensors have taken on one of this process's accelerators."""
+
+    def tracing(self, folder: Path) -> AbstractContextManager[object]:
+        """Within it, the framework's profiler records a trace for this folder."""
 
     def trainer(self, config: Config, definition: Definition, facts: Facts) -> Trainer:
         """Builds the twin, without allocating its parameters if the definition draws them."""

@@ -13,6 +13,7 @@ from twinstep.schedule.timeline import Plan, Timeline
 from twinstep.training.backend import Backend, Trainer
 from twinstep.training.evaluation import Evaluations, Interrupted
 from twinstep.training.monitor import Diverged, Monitor
+from twinstep.training.profiling import Profiler
 from twinstep.training.reporter import Reporter
 from twinstep.training.saver import Saver
 
@@ -29,6 +30,7 @@ class Loop:
     saver: Saver
     reporter: Reporter
     signals: Signals
+    profiler: Profiler
     step: int
     """Updates completed."""
     _interrupted: bool = False
@@ -41,6 +43,9 @@ class Loop:
             if not self._agreed(self.reporter.has_evaluated(self.step)):
                 self._evaluate_if_due()
             while self.step < last and not (self.monitor.stop or self._interrupted):
+                if self.step in self.profiler.turns:
+                    with self._pause():
+                        self.profiler.turn(self.step)
                 plan = self.timeline.at(self.step)
                 self._train(plan, batches)
                 if self._checkpoint_due(plan):
@@ -65,7 +70,8 @@ class Loop:
         batch = self.monitor.vote(
             batch, stop=bool(self.signals.received), save=self.saver.overdue()
         )
-        self.monitor.record(plan, self.trainer.step(batch, plan), waited)
+        pending = self.trainer.step(batch, plan)
+        self.monitor.record(plan, pending, self.monitor.pace.stepped(plan, batch, waited))
         self.step += 1
 
     def _checkpoint_due(self, plan: Plan) -> bool:
@@ -109,7 +115,7 @@ class Loop:
         self.monitor.catch_up()
         started = time.perf_counter()
         yield
-        self.monitor.discount(time.perf_counter() - started)
+        self.monitor.pace.discount(time.perf_counter() - started)
 
     def _agreed(self, wish: bool) -> bool:
         return any(self.backend.gather(wish))

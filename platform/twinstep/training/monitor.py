@@ -1,7 +1,6 @@
 """Follows the steps' results from a short distance, so that the device is never left idle."""
 
 import math
-import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -16,6 +15,7 @@ from twinstep.errors import RunError, listing
 from twinstep.model.outputs import Totals
 from twinstep.schedule.timeline import Plan, Timeline, prefixed
 from twinstep.training.backend import Pending
+from twinstep.training.pace import Pace, Timing
 from twinstep.training.reporter import Reporter
 from twinstep.training.verdict import VOTES
 
@@ -63,14 +63,14 @@ class Monitor:
         tally: dict[str, Any],
         steps_per_epoch: int,
         alone: bool,
+        pace: Pace,
     ) -> None:
         self._config, self._timeline, self._reporter = config, timeline, reporter
         self._summarise, self._tally, self._alone = summarise, Tally(**tally), alone
-        self._steps_per_epoch = steps_per_epoch
-        self._pending: deque[tuple[Plan, Pending, tuple[float, float]]] = deque()
+        self._steps_per_epoch, self.pace = steps_per_epoch, pace
+        self._pending: deque[tuple[Plan, Pending, Timing]] = deque()
         self._checked_phase: str | None = None
-        self._clock = time.perf_counter()
-        self._timings: list[tuple[float, float]] = []
+        self._timings: list[Timing] = []
         self.seconds_per_step = 0.0
         self.stop = False
         """Whether the ranks have agreed to stop."""
@@ -85,19 +85,14 @@ class Monitor:
         wishes = zip(VOTES, (stop, save), strict=True)
         return batch | {name: np.full_like(batch["weight"], wish) for name, wish in wishes}
 
-    def record(self, plan: Plan, pending: Pending, data_seconds: float) -> None:
-        previous, self._clock = self._clock, time.perf_counter()
-        self._pending.append((plan, pending, (self._clock - previous, data_seconds)))
+    def record(self, plan: Plan, pending: Pending, timing: Timing) -> None:
+        self._pending.append((plan, pending, timing))
         if len(self._pending) > LAG:
             self._settle(*self._pending.popleft())
 
     def catch_up(self) -> None:
         while self._pending:
             self._settle(*self._pending.popleft())
-
-    def discount(self, seconds: float) -> None:
-        """Keeps time spent on something else out of `time/step`."""
-        self._clock += seconds
 
     def snapshot(self) -> dict[str, Any]:
         return asdict(self._tally)
@@ -106,7 +101,7 @@ class Monitor:
         metrics = self._summarise(means(self._tally.window), "train")
         return {f"train/{name}": value for name, value in metrics.items()}
 
-    def _settle(self, plan: Plan, pending: Pending, timing: tuple[float, float]) -> None:
+    def _settle(self, plan: Plan, pending: Pending, timing: Timing) -> None:
         totals, done = pending(), plan.step + 1
         if not self._alone:
             self.stop |= totals["_stop"][0] > 0
@@ -138,15 +133,14 @@ class Monitor:
 
     def _close_window(self, plan: Plan) -> dict[str, float]:
         knobs = [prefixed(update, "lr") for update in plan.phase.active] + self._timeline.scheduled
-        self.seconds_per_step, data_seconds = np.mean(self._timings, axis=0).tolist()
         row = self.unlogged() | {f"train/{knob}": plan.knobs[knob] for knob in knobs}
         row["train/examples"] = (plan.step + 1) * self._config.schedule.batch_size
         row["train/epoch"] = (plan.step + 1) / self._steps_per_epoch
         row["train/skipped"] = self._tally.skipped
         if self._tally.damaged is not None:
             row["train/damaged"] = self._tally.damaged
-        row["time/step"] = self.seconds_per_step
-        row["time/data"] = data_seconds
+        row |= self.pace.metrics(self._timings)
+        self.seconds_per_step = row["time/step"]
         self._tally.window, self._timings = {}, []
         return row
 

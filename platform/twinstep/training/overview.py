@@ -28,6 +28,8 @@ def show_setup(config: Config, backend: Backend, inventory: Inventory, recipe: R
         )
     largest = ", ".join(f"{part} {count:,}" for part, count in parts.most_common(6))
     terminal.say(f"{parts.total():,} parameters: {largest}{', …' if len(parts) > 6 else ''}")
+    if settings.precision == "tf32" and backend.accelerator == "cpu":
+        terminal.warn("A CPU has no TF32, so backend.precision=tf32 computes in fp32 here.")
     gpus = installed_gpus()
     if gpus and backend.accelerator == "cpu":
         terminal.warn(

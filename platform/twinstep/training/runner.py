@@ -8,6 +8,7 @@ from twinstep.config.checks import intervals, make_timeline
 from twinstep.config.schema import Config
 from twinstep.config.writing import plain
 from twinstep.data.batches import Share, TrainBatches, steps_per_epoch
+from twinstep.data.buckets import buckets_of
 from twinstep.data.dataset import Data
 from twinstep.data.plain import as_dataset
 from twinstep.data.prefetch import prefetched
@@ -23,13 +24,16 @@ from twinstep.runs.exports import export_checkpoint
 from twinstep.runs.folder import RunFolder
 from twinstep.schedule.timeline import Timeline
 from twinstep.training import overview, start
-from twinstep.training.backend import Backend
+from twinstep.training.backend import Backend, Trainer
 from twinstep.training.evaluation import Evaluation, Evaluations
 from twinstep.training.loop import Loop
 from twinstep.training.monitor import Monitor
-from twinstep.training.recipe import make_recipe
+from twinstep.training.pace import Pace
+from twinstep.training.profiling import Profiler
+from twinstep.training.recipe import Recipe, make_recipe
 from twinstep.training.reporter import Reporter, Writer
 from twinstep.training.saver import Saver
+from twinstep.training.utilisation import IdealTime, peak_flops
 
 
 def train(config: Config, run: RunFolder, world: World, backend: Backend, signals: Signals) -> bool:
@@ -56,6 +60,8 @@ def train(config: Config, run: RunFolder, world: World, backend: Backend, signal
     plan = timeline.at(origin.step)
     evaluation = Evaluation(config, definition, data, trainer, world, plan, should_stop)
     evaluations = Evaluations(evaluation) if data.val else None
+    ahead = range(origin.step + 1, timeline.steps + 1)
+    profiler = Profiler(config.log.profile, ahead, backend, run.path, world.rank)
 
     # Nothing in the folder has changed so far, so a refusal above loses nothing.
     backend.gather(None)
@@ -75,8 +81,9 @@ def train(config: Config, run: RunFolder, world: World, backend: Backend, signal
     contents = functools.partial(_checkpoint_contents, config, definition, data, timeline)
     ends = [phase.end for phase in timeline.phases]
     saver = Saver(config.checkpoint, store, trainer, reporter, contents, ends, origin.step)
+    pace = _pace(config, definition, data, recipe, backend, trainer, world)
     monitor = Monitor(
-        config, timeline, reporter, definition.summarise, origin.tally, epoch, world.size == 1
+        config, timeline, reporter, definition.summarise, origin.tally, epoch, world.size == 1, pace
     )
     loop = Loop(
         config,
@@ -89,6 +96,7 @@ def train(config: Config, run: RunFolder, world: World, backend: Backend, signal
         saver,
         reporter,
         signals,
+        profiler,
         origin.step,
     )
     share = Share(config.schedule.batch_size, world.rank, world.size, config.backend.microbatches)
@@ -97,7 +105,7 @@ def train(config: Config, run: RunFolder, world: World, backend: Backend, signal
 
     status = "failed"
     try:
-        with prefetched(batches, origin.step, config.dataset.workers) as stream:
+        with prefetched(batches, origin.step, config.dataset.workers) as stream, profiler:
             complete = loop.fit(stream)
         if complete and world.rank == 0:
             export_checkpoint(store.all()[loop.step], run.export)
@@ -110,6 +118,24 @@ def train(config: Config, run: RunFolder, world: World, backend: Backend, signal
         if complete:
             write_own_report([run], run.path)
     return complete
+
+
+def _pace(
+    config: Config,
+    definition: Definition,
+    data: Data,
+    recipe: Recipe,
+    backend: Backend,
+    trainer: Trainer,
+    world: World,
+) -> Pace:
+    peak = config.log.peak_flops or peak_flops(backend.device_name, config.backend.precision)
+    ideal = None
+    if peak and world.rank == 0:
+        ideal = IdealTime(config, definition, data.facts, recipe, peak)
+    buckets = buckets_of(data.train)
+    programs = len(set(recipe.stages.values())) * (len(buckets.members) if buckets else 1)
+    return Pace(config, programs, trainer.compilations, backend.peak_memory, ideal)
 
 
 def _check_continuable(

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 from toy import Toy
 
 
@@ -46,3 +47,12 @@ class Branching(Toy):
         net = super().torch(facts)
         net.stem.register_forward_hook(lambda _, x, y: y if y.sum() > 0 else -y)
         return net
+
+
+@dataclass(frozen=True, kw_only=True)
+class Growing(Toy):
+    """Each batch has a new shape."""
+
+    def prepare(self, batch, draws, mode):
+        padding = np.zeros((len(batch["x"]), draws.step + 1))
+        return super().prepare(batch, draws, mode) | {"padding": padding}

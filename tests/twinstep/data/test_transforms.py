@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import ExifTags, Image
 
-from pictures import configured, noise, noise_folder, plain, read_all
+from pictures import configured, encoded, noise, noise_folder, plain, read_all
 from twinstep import Draws, UsageError
 from twinstep.data.images.folder import ImageFolder
 from twinstep.data.images.transforms import Augmentation, Preprocessing
@@ -100,3 +100,26 @@ def test_without_augmentation_training_sees_centre_crops(root):
 def test_senseless_settings_are_refused(overrides, message):
     with pytest.raises(UsageError, match=message):
         configured("image_folder", "root=anywhere", *overrides)
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_a_reduced_jpeg_gives_nearly_the_same_crops_and_is_never_enlarged(orientation):
+    picture, exif = Image.fromarray(noise(0, 6, 12)).resize((1200, 600), BICUBIC), Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    content, target = (
+        encoded(picture, "JPEG", exif=exif),
+        Preprocessing(height=64, width=64, channels=3),
+    )
+    augmentation = Augmentation(area=(0.05, 1), aspect=(3 / 4, 4 / 3), flip=True, reduced_jpeg=True)
+    whole, scales = target.decode(content), set()
+    for each in drawn(30):
+        reduced = augmentation.ahead_of(target, each).decode(content)
+        left, top, right, bottom = augmentation.box(reduced.size, 1, each)
+        assert min(right - left, bottom - top) >= 64
+        found, expected = (
+            np.float32(augmentation.apply(i, target, each)) for i in (reduced, whole)
+        )
+        # Boxes lie on whole pixels of either picture, and so up to one pixel of the crop apart.
+        assert np.abs(found - expected).mean() < np.abs(np.diff(expected, axis=0)).mean() + 2
+        scales.add(whole.width / reduced.width)
+    assert scales == {2, 4, 8}

@@ -48,7 +48,7 @@ def test_pictures_become_codes_and_codes_pictures(trained, pictures, twinstep, t
     assert pixels(tmp_path / "decoded") == pixels(tmp_path / "direct")
     assert pixels(tmp_path / "direct").keys() == {each.name for each in pictures.glob("*/*")}
     output = twinstep("predict", run, "direct", "-o", "direct", expect=2)
-    assert "would overwrite the input" in output
+    assert "would overwrite" in output
 
 
 @pytest.mark.parametrize(

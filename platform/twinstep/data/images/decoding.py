@@ -3,7 +3,7 @@
 import contextlib
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +20,7 @@ PILLOW_MAX_PIXELS = 178_000_000
 MAX_FILE_BYTES = 2**30
 # Pillow goes by content, and would hand a PostScript file named .jpg to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
+_JPEGS = ("JPEG", "MPO")
 _QUARTER_TURNS = (5, 6, 7, 8)
 
 
@@ -48,8 +49,16 @@ def read_bytes(path: Path, start: int = 0, length: int | None = None) -> bytes:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def decode(content: bytes, channels: int, max_pixels: int = MAX_PIXELS) -> Image.Image:
+def decode(
+    content: bytes,
+    channels: int,
+    max_pixels: int = MAX_PIXELS,
+    surplus: Callable[[tuple[int, int]], int] | None = None,
+) -> Image.Image:
+    """`surplus` tells from a picture's size how many times smaller it might as well be."""
     with _opened(content, max_pixels) as image:
+        if surplus and image.format in _JPEGS and (times := surplus(_upright(image))) > 1:
+            image.draft(None, (max(1, image.width // times), max(1, image.height // times)))
         image.load()
         with contextlib.suppress(Exception):  # garbled EXIF data leaves the pixels good
             ImageOps.exif_transpose(image, in_place=True)
@@ -59,12 +68,16 @@ def decode(content: bytes, channels: int, max_pixels: int = MAX_PIXELS) -> Image
 def upright_size(content: bytes, max_pixels: int = MAX_PIXELS) -> tuple[int, int]:
     """The width and height that `decode` would give, from the header where that tells them."""
     with _opened(content, max_pixels) as image:
-        # Pillow turns a TIFF itself, and has swapped its sides already.
-        with contextlib.suppress(Exception):
-            orientation = image.getexif().get(ExifTags.Base.Orientation)
-            if orientation in _QUARTER_TURNS and image.format != "TIFF":
-                return image.height, image.width
-        return image.size
+        return _upright(image)
+
+
+def _upright(image: Image.Image) -> tuple[int, int]:
+    # Pillow turns a TIFF itself, and has swapped its sides already.
+    with contextlib.suppress(Exception):
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
+        if orientation in _QUARTER_TURNS and image.format != "TIFF":
+            return image.height, image.width
+    return image.size
 
 
 @contextlib.contextmanager

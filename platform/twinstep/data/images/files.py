@@ -12,7 +12,7 @@ from PIL import Image
 
 from twinstep import terminal
 from twinstep.data.columns import Texts
-from twinstep.data.images.decoding import SUFFIXES, decode, is_image, read_bytes, upright_size
+from twinstep.data.images.decoding import SUFFIXES, is_image, read_bytes, upright_size
 from twinstep.data.images.source import Store
 from twinstep.data.images.transforms import Preprocessing
 from twinstep.data.index import Builder
@@ -37,7 +37,7 @@ class Files(Store):
         return str(self.root / self.names[row])
 
     def image(self, row: int, target: Preprocessing) -> Image.Image:
-        return decode(read_bytes(self.root / self.names[row]), target.channels, target.max_pixels)
+        return target.decode(read_bytes(self.root / self.names[row]))
 
     def size(self, row: int, target: Preprocessing) -> tuple[int, int]:
         return upright_size(read_bytes(self.root / self.names[row]), target.max_pixels)

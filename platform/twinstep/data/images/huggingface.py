@@ -13,7 +13,7 @@ from PIL import Image
 from twinstep.config.types import OPERATIONAL, DataPath, Folder, SettingError
 from twinstep.data.dataset import Data, fingerprint
 from twinstep.data.images.captioned.listed import CAPTION_NAMES
-from twinstep.data.images.decoding import MAX_FILE_BYTES, Damaged, decode, read_bytes
+from twinstep.data.images.decoding import MAX_FILE_BYTES, Damaged, read_bytes
 from twinstep.data.images.settings import CAPTION_BYTES, CaptionBytes, EncodedImages, check_present
 from twinstep.data.images.source import Split, Store
 from twinstep.data.images.splits import class_names, label_numbers, role_of
@@ -144,7 +144,7 @@ class Rows(Store):
         return f"Row {row} of {self.where}" + (f" ({path})" if path else "")
 
     def image(self, row: int, target: Preprocessing) -> Image.Image:
-        return decode(self._content(row), target.channels, target.max_pixels)
+        return target.decode(self._content(row))
 
     def caption(self, row: int) -> str:
         value = self.caption_column and self._cell(row, self.caption_column)

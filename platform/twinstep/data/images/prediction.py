@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from twinstep.data.dataset import Facts
-from twinstep.data.images.decoding import SUFFIXES, Damaged, decode, is_image, read_bytes
+from twinstep.data.images.decoding import SUFFIXES, Damaged, is_image, read_bytes
 from twinstep.data.images.transforms import Preprocessing
 from twinstep.data.tree import walk
 from twinstep.errors import UsageError
@@ -37,7 +37,7 @@ def read_for_prediction(paths: Sequence[Path], facts: Facts) -> np.ndarray:
     images = np.empty((len(paths), *target.shape), np.uint8)
     for row, path in enumerate(paths):
         try:
-            image = decode(read_bytes(path), target.channels, target.max_pixels)
+            image = target.decode(read_bytes(path))
         except Damaged as error:
             raise UsageError(f"{path} {error}.") from None
         images[row] = target.pixels(target.centre_crop(image))

@@ -73,7 +73,11 @@ class ImageDataset(Dataset):
         augmentation = None
         if self.augment and (self.crop_area or self.slide or self.flip):
             augmentation = Augmentation(
-                area=self.crop_area, aspect=self.crop_aspect, slide=self.slide, flip=self.flip
+                area=self.crop_area,
+                aspect=self.crop_aspect,
+                slide=self.slide,
+                flip=self.flip,
+                reduced_jpeg=getattr(self, "reduced_jpeg", False),
             )
         classes = list(classes or UNLABELLED)
         content = train.digest, val and val.digest, self.val_fraction, self.split_seed
@@ -102,11 +106,18 @@ class EncodedImages(ImageDataset):
     """Grey or RGB, whatever the files are."""
     max_pixels: Annotated[int, Within(1, PILLOW_MAX_PIXELS)] = MAX_PIXELS
     """A larger picture counts as damaged, and is never decoded."""
+    reduced_jpeg: bool = True
+    """Decode a JPEG at a half, a quarter or an eighth of its size, if its random crop allows."""
     # Until a run meets damage this changes nothing, so a run that was stopped can go on with it.
     skip_damaged: Annotated[bool, OPERATIONAL] = False
     """Give a damaged example no weight and count it, instead of stopping."""
     cache: Annotated[Folder | None, OPERATIONAL] = None
     """Where indexes go. By default `$XDG_CACHE_HOME/twinstep`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.reduced_jpeg or (self.augment and self.crop_area)):
+            raise SettingError("reduced_jpeg has no effect without random crops.")
 
     def from_files(
         self,

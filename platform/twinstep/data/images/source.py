@@ -129,8 +129,9 @@ class ImageSource:
         drawn, for_caption = Augmentation.draw(draws), draws.uniform("caption", 2)
         for at in np.argsort(rows).tolist():
             row = int(rows[at])
+            wanted = augmentation.ahead_of(target, drawn[at]) if augmentation else target
             try:
-                image, captions[at] = store.image(row, target), self._caption(row, for_caption[at])
+                image, captions[at] = store.image(row, wanted), self._caption(row, for_caption[at])
             except Damaged as error:
                 if not self.skip_damaged:
                     raise UsageError(f"{store.name(row)} {error}. {SKIP_ADVICE}") from None

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from twinstep.data.draws import Draws
-from twinstep.data.images.decoding import MAX_PIXELS
+from twinstep.data.images.decoding import MAX_PIXELS, decode
 
 Resize = Literal["box_bicubic", "bicubic", "lanczos"]
 Range = tuple[float, float]
@@ -39,6 +39,9 @@ class Preprocessing:
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.height, self.width, self.channels
+
+    def decode(self, content: bytes) -> Image.Image:
+        return decode(content, self.channels, self.max_pixels)
 
     def centre_crop(self, image: Image.Image) -> Image.Image:
         """Resizes until the target is just covered, and takes the middle."""
@@ -75,11 +78,18 @@ class Augmentation:
     aspect: Range
     flip: bool
     slide: bool = False
+    reduced_jpeg: bool = False
 
     @staticmethod
     def draw(draws: Draws) -> np.ndarray:
         """For each example, the flip, the crop's place, and several tries at its shape."""
         return draws.uniform("augmentation", 3 + 2 * _ATTEMPTS).astype(np.float64)
+
+    def ahead_of(self, target: Preprocessing, drawn: np.ndarray) -> Preprocessing:
+        """The target, told which crop will follow, if that can make decoding quicker."""
+        if not (self.reduced_jpeg and self.area):
+            return target
+        return _BeforeCrop(**vars(target), augmentation=self, drawn=drawn)
 
     def apply(self, image: Image.Image, target: Preprocessing, drawn: np.ndarray) -> Image.Image:
         if self.area:
@@ -106,6 +116,19 @@ class Augmentation:
                 return left, top, left + width, top + height
         width = min(size[0], max(1, round(size[1] * widest)))
         return _middle(size, width, min(size[1], max(1, round(size[0] / narrowest))))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _BeforeCrop(Preprocessing):
+    augmentation: Augmentation
+    drawn: np.ndarray
+
+    def decode(self, content: bytes) -> Image.Image:
+        return decode(content, self.channels, self.max_pixels, self._surplus)
+
+    def _surplus(self, size: tuple[int, int]) -> int:
+        left, top, right, bottom = self.augmentation.box(size, self.width / self.height, self.drawn)
+        return min((right - left) // self.width, (bottom - top) // self.height)
 
 
 def _slid(size: tuple[int, int], target: Preprocessing, drawn: np.ndarray) -> Box:

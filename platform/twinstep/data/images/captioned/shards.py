@@ -15,7 +15,7 @@ from PIL import Image
 
 from twinstep.data.columns import Mapped, Texts, TextsWriter
 from twinstep.data.images.captioned.text import caption_in, suspects
-from twinstep.data.images.decoding import Damaged, decode, is_image, read_bytes, upright_size
+from twinstep.data.images.decoding import Damaged, is_image, read_bytes, upright_size
 from twinstep.data.images.source import Store
 from twinstep.data.images.transforms import Preprocessing
 from twinstep.data.index import Builder, Built
@@ -49,7 +49,7 @@ class Shards(Store):
         return f"{self.names[row]} in {self._shard(row)}"
 
     def image(self, row: int, target: Preprocessing) -> Image.Image:
-        return decode(self._member(row, 0, "picture"), target.channels, target.max_pixels)
+        return target.decode(self._member(row, 0, "picture"))
 
     def size(self, row: int, target: Preprocessing) -> tuple[int, int]:
         return upright_size(self._member(row, 0, "picture"), target.max_pixels)

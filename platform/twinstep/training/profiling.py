@@ -1,0 +1,35 @@
+"""A profiler trace of the steps that `log.profile` names."""
+
+import contextlib
+from pathlib import Path
+
+from twinstep import terminal
+from twinstep.errors import UsageError
+from twinstep.training.backend import Backend
+
+
+class Profiler(contextlib.ExitStack):
+    """Closing it ends a trace that a stop has cut short."""
+
+    def __init__(
+        self, span: tuple[int, int] | None, steps: range, backend: Backend, run: Path, rank: int
+    ) -> None:
+        """`steps` are those that this attempt has yet to make, counted from 1."""
+        super().__init__()
+        if span and span[0] >= steps.stop:
+            raise UsageError(
+                f"log.profile={list(span)} starts after the last step, {steps.stop - 1}."
+            )
+        self._backend = backend
+        self.turns: tuple[int, ...] = ()
+        """The numbers of completed steps at which the trace starts and ends."""
+        if span and (first := max(span[0], steps.start)) <= span[1]:
+            self.turns = first - 1, span[1]
+            self._folder = run / "profile" / f"{first}-{span[1]}" / f"rank-{rank}"
+
+    def turn(self, step: int) -> None:
+        self.close()
+        if step == self.turns[0]:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self.callback(terminal.say, f"The trace is in {terminal.pasteable(self._folder)}")
+            self.enter_context(self._backend.tracing(self._folder))

@@ -1,0 +1,75 @@
+"""What a step would take if the devices did nothing but its products, at their peak rate."""
+
+import functools
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from twinstep import terminal
+from twinstep.config.schema import Config
+from twinstep.data.dataset import Batch, Facts
+from twinstep.model.definition import Definition
+from twinstep.planning.sketch import Sketch
+from twinstep.schedule.timeline import Plan
+from twinstep.training.backend import backend_module
+from twinstep.training.recipe import Recipe, Stage
+
+_TERAFLOPS = {
+    # Dense, in fp32, tf32 and 16 bits. An H200 has an H100's processor.
+    r"H100.*(HBM3|SXM)|H200(?! NVL)": (66.9, 494.7, 989.4),
+    r"H100.*PCIe": (51.2, 378, 756),
+    r"A100": (19.5, 156, 312),
+    r"L4\b": (30.3, 60, 121),
+    r"V100-SXM": (15.7, 15.7, 125),
+    r"T4\b": (8.1, 8.1, 65),
+    r"TPU v4": (None, None, 275),
+    r"TPU v5 ?(lite|e)": (None, None, 197),
+}
+
+
+def peak_flops(device_name: str, precision: str) -> float | None:
+    for pattern, rates in _TERAFLOPS.items():
+        if re.search(pattern, device_name):
+            rate = rates[{"fp32": 0, "tf32": 1}.get(precision, 2)]
+            return rate and rate * 1e12
+    return None
+
+
+class IdealTime:
+    """Counts as `plan` does, once for each stage and shape. Recomputation is not useful work."""
+
+    def __init__(
+        self, config: Config, definition: Definition, facts: Facts, recipe: Recipe, peak: float
+    ) -> None:
+        self._config, self._definition, self._facts = config, definition, facts
+        self._recipe, self._peak = recipe, peak
+        self._known: dict[object, float] = {}
+        self._countable = True
+
+    def __call__(self, plan: Plan, batch: Batch) -> float:
+        """In seconds, or NaN if the model cannot be traced without values."""
+        stage = self._recipe.stages[plan.phase.name]
+        case = stage, *(column.shape for column in batch.values())
+        if self._countable and case not in self._known:
+            try:
+                self._known[case] = self._flops(stage, plan, batch) / self._peak
+            except Exception as error:  # a figure for the log must never end a run
+                self._countable = False
+                terminal.warn(f"time/mfu is not logged: counting FLOPs met {type(error).__name__}.")
+        return self._known.get(case, np.nan)
+
+    def _flops(self, stage: Stage, plan: Plan, batch: Batch) -> float:
+        """Of one device."""
+        settings = self._config.backend
+        rows = self._config.schedule.batch_size // settings.microbatches
+        columns = {name: ((rows, *each.shape[1:]), each.dtype) for name, each in batch.items()}
+        cost = self._sketch.rehearse(self._recipe, stage, columns, plan.knobs)
+        return cost.flops * settings.microbatches / settings.total_devices
+
+    @functools.cached_property
+    def _sketch(self) -> Sketch:
+        settings = replace(self._config.backend, activation_checkpointing=False, accelerator="auto")
+        kind = backend_module(settings.name, "sketch").Sketch
+        sketch: Sketch = kind(settings, self._definition, self._facts)
+        return sketch

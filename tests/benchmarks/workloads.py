@@ -1,0 +1,76 @@
+"""What the benchmarks train: each system's last phase, on a few batches that are in memory."""
+
+import functools
+import os
+import tempfile
+from pathlib import Path
+
+from twinstep.config.checks import make_timeline
+from twinstep.config.composer import Composer
+from twinstep.data.batches import Share, TrainBatches
+from twinstep.launch.world import World, visible_gpus
+
+PROJECT = Path(__file__).parent / "project"
+SYSTEMS = "mae_resnet", "splice", "unitok", "infinity", "merlot_reserve"
+BACKENDS = "jax", "lightning"
+HELD = 8
+
+_LAST_PHASE = {
+    "mae_resnet": "schedule.phases={warmup:{length:0},pretrain:{length:0},finetune:{length:rest}}",
+    "unitok": "schedule.phases={warmup:{length:0},alone:{length:0},ramp:{length:0}}",
+    # Any weights will do for the frozen tokenizer.
+    "infinity": "model={_target_:models.UntrainedInfinity,tokenizer_from:null}",
+    # Neither Optax nor torch has the published optimizer for a baseline to use.
+    "merlot_reserve": "optimizer={name:adamw,bias_correction:true}",
+}
+_ON_A_GPU = {
+    "mae_resnet": "model={base_channels:128,layers:[2,2,2,2]} schedule.batch_size=1024",
+    "splice": "model={width:128,context:2000} dataset.window=1000 schedule.batch_size=64",
+    "unitok": "model={widths:[64,128,384],depth:12,heads:6} dataset.image_size=128",
+    "infinity": "model={width:768,depth:12,heads:8} dataset.image_size=64",
+    "merlot_reserve": "model={hidden_size:768,joint_num_layers:12} schedule.batch_size=64",
+    "wide": "schedule.batch_size=4096",
+}
+
+
+def overrides(experiment, backend, *more):
+    sized = _ON_A_GPU.get(experiment, "") if visible_gpus() else ""
+    own = f"{_LAST_PHASE.get(experiment, '')} {sized}".split()
+    return [
+        f"+experiment={experiment}",
+        f"backend={backend}",
+        "schedule.steps=1000000",
+        *own,
+        *more,
+    ]
+
+
+class Workload:
+    def __init__(self, words, world=None):
+        self.world = world or World()
+        self.config = config = Composer([str(PROJECT)]).config(words)
+        self.definition = config.model.build()
+        data = self.definition.prepare_data(config.dataset.build().open(), config.backend.name)
+        self.facts = data.facts
+        self.timeline = make_timeline(config, self.definition, lambda: data)
+        share = Share(config.schedule.batch_size, self.world.rank, self.world.size)
+        prepare = functools.partial(self.definition.prepare, mode="train")
+        batches = TrainBatches(data.train, prepare, share, config.seed, HELD)
+        self.batches = [batches[step] for step in range(HELD)]
+
+
+def train(words, world=None):
+    """The whole product, but for reading data: it is given the baselines' few batches."""
+    from twinstep.launch.direct import join, train_here
+
+    read, held = TrainBatches.__getitem__, {}
+
+    def from_memory(batches, step):
+        if step % HELD not in held:
+            held[step % HELD] = read(batches, step % HELD)
+        return held[step % HELD]
+
+    TrainBatches.__getitem__ = from_memory
+    folder = Path(tempfile.gettempdir(), str(world.port if world else os.getpid()))
+    config = Composer([str(PROJECT)]).config([*words, f"run.dir={folder}"])
+    join(config, "", world) if world else train_here(config, "")
