@@ -1,5 +1,5 @@
 # @package _global_
-# UniTok's base variant: 318M parameters, trained as unitok_large is.
+# UniTok's base variant: 317,502,660 parameters and a discriminator, trained as unitok_large is.
 #   python -m platform +experiment=unitok_base 'dataset.root="/data/datacomp/*.tar"' backend.devices=8
 # Not run at this size.
 defaults: [unitok_large, _self_]

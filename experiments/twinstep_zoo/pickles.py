@@ -56,14 +56,26 @@ def _block(tensor: Any, index: Index) -> np.ndarray:
     return np.asarray(tensor.detach()[index].float().numpy())
 
 
-def read_weights(path: Path) -> Tensors:
-    """From safetensors, or from a pickled state dictionary, alone or under `state_dict`."""
+def read_weights(path: Path, *places: str) -> Tensors:
+    """As float32, from safetensors or a pickled state dictionary.
+
+    That is at the first of `places` that exists, as in `trainer/model`, or under `state_dict`, or
+    else the whole file.
+    """
     if path.suffix == ".safetensors":
-        return open_safetensors(path)[0]
-    state = read_pickle(path)
-    if not isinstance(state, Mapping) or not (found := as_tensors(state.get("state_dict", state))):
-        raise UsageError(f"{path} holds no dictionary of tensors.")
-    return found
+        return {name: _widened(each) for name, each in open_safetensors(path)[0].items()}
+    whole = read_pickle(path)
+    for place in (*places, "state_dict", ""):
+        state = whole
+        for key in filter(None, place.split("/")):
+            state = state.get(key) if isinstance(state, Mapping) else None
+        if isinstance(state, Mapping) and (found := as_tensors(state)):
+            return found
+    raise UsageError(f"{path} holds no dictionary of tensors.")
+
+
+def _widened(tensor: Lazy) -> Lazy:
+    return Lazy(tensor.shape, lambda index: tensor.load(index).astype(np.float32))
 
 
 def find_file(location: str, names: Sequence[str], key: str) -> Path:

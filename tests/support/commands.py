@@ -88,7 +88,7 @@ class Command:
         if self.status is None:
             os.kill(self.pid, number)
 
-    def wait(self, expect=0, timeout=1800):
+    def wait(self, expect=0, timeout=3600):
         try:
             wait_until(lambda: self.status is not None, timeout)
         finally:

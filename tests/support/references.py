@@ -36,6 +36,13 @@ def assert_close(found, expected, tolerance=1e-4, name=""):
     np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance, err_msg=name)
 
 
+def assert_near(found, expected, share=1e-4, floor=0.0, name=""):
+    """Within a share of the reference's largest magnitude, or within `floor`."""
+    assert np.shape(found) == np.shape(expected), name
+    tolerance = max(share * np.abs(expected).max(), floor)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance, err_msg=name)
+
+
 class Bench:
     """A trainer in this process, on given canonical weights. `config` is plain data."""
 

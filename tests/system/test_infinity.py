@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from commands import BACKENDS, Command, Run, assert_same, train
+from commands import BACKENDS, assert_same, train
 from infinity_runs import TOKENIZER, tiny
 from twinstep.config.composer import Composer
 from twinstep.data.batches import Share, TrainBatches
@@ -75,14 +75,9 @@ def test_the_tokenizers_two_updates_agree_on_any_backend_and_layout(trained, tmp
             np.testing.assert_allclose(found, wanted, rtol=1e-3, atol=1e-5, err_msg=name)
 
 
-def learn(experiment, folder):
-    Command(f"+experiment={experiment}", "run.dir=run", cwd=folder).wait(timeout=3600)
-    return Run(folder / "run")
-
-
 @pytest.mark.learn
 def test_the_twemoji_preset_learns_bits_captions_and_colours(tmp_path, twinstep):
-    run = learn("infinity_twemoji", tmp_path)
+    run = train(tmp_path / "run", "+experiment=infinity_twemoji")
     metrics = run.summary["metrics"]
     assert metrics["eval/bit_accuracy"] >= metrics["eval/commonest_bit_accuracy"] + 0.05
     assert metrics["eval/caption_gain"] >= 3 * metrics["eval/caption_gain_error"]
@@ -98,7 +93,7 @@ def test_the_twemoji_preset_learns_bits_captions_and_colours(tmp_path, twinstep)
 @pytest.mark.learn
 @pytest.mark.skipif(not Path("/usr/share/tuxpaint/stamps").is_dir(), reason="needs Tux Paint")
 def test_the_stamps_train_in_several_buckets_with_flan_t5(tmp_path, twinstep):
-    run = learn("infinity_stamps", tmp_path)
+    run = train(tmp_path / "run", "+experiment=infinity_stamps")
     assert len(set(shapes_seen(["+experiment=infinity_stamps"], run.step))) >= 3
     assert run.summary["metrics"]["eval/loss"] < 0.68
     twinstep("predict", run.path, "a red apple", "-o", "apple.png", "model.sampling.ratio=2")

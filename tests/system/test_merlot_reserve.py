@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from commands import Command, Run, assert_same, train
+from commands import assert_same, train
 
 START = "+experiment=merlot_reserve", "log.every=1", "dataset.include=[*/00.webm]"
 SHORT = *START, "schedule.batch_size=4", "run.stop_at=20"
@@ -34,14 +34,9 @@ def test_resuming_is_exact(backend, trained, tmp_path):
     assert_same(resumed, trained(*SHORT, f"backend={backend}"))
 
 
-def learned(folder, *arguments):
-    Command(*arguments, f"run.dir={folder / 'run'}", cwd=folder).wait(timeout=3600)
-    return Run(folder / "run").summary["metrics"]
-
-
 @pytest.mark.learn
 def test_the_small_preset_names_what_it_sees_and_hears(tmp_path):
-    metrics = learned(tmp_path, "+experiment=merlot_reserve")
+    metrics = train(tmp_path / "run", "+experiment=merlot_reserve").summary["metrics"]
     for name in ("imgs_to_audio", "text_to_audio", "text2audio", "audio2text"):
         assert metrics[f"eval/{name}_accuracy"] >= 4 * metrics[f"eval/{name}_chance"]
 
@@ -50,7 +45,7 @@ def test_the_small_preset_names_what_it_sees_and_hears(tmp_path):
 @pytest.mark.skipif("TWINSTEP_GRID" not in os.environ, reason="TWINSTEP_GRID names no folder")
 def test_hidden_words_of_grid_are_picked_by_ear(tmp_path):
     root = f"dataset.root={os.path.abspath(os.environ['TWINSTEP_GRID'])}"  # noqa: PTH100
-    metrics = learned(tmp_path, "+experiment=merlot_reserve_grid", root)
+    metrics = train(tmp_path / "run", "+experiment=merlot_reserve_grid", root).summary["metrics"]
     assert metrics["eval/audio2text_chance"] == 1 / 50
     assert metrics["eval/audio2text_accuracy"] >= 0.3
     assert metrics["eval/audio2text_accuracy_silenced"] <= metrics["eval/audio2text_accuracy"] - 0.1

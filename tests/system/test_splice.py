@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from commands import Command, Run, assert_same, train
+from commands import assert_same, train
 
 START = "+experiment=splice", "log.every=1", "eval={samples:101,quick_every:null}"
 CNN = *START, "run.stop_at=20"
@@ -57,9 +57,7 @@ def test_scores_are_pooled_over_ranks(trained, twinstep, tmp_path):
 
 @pytest.mark.learn
 def test_the_fly_preset_reaches_its_targets_on_the_last_megabase(tmp_path):
-    run = Run(tmp_path / "run")
-    Command("+experiment=splice_fly", f"run.dir={run.path}", cwd=tmp_path).wait(timeout=3600)
-    metrics = run.summary["metrics"]
+    metrics = train(tmp_path / "run", "+experiment=splice_fly").summary["metrics"]
     assert (metrics["eval/donor_num_true"], metrics["eval/acceptor_num_true"]) == (357, 372)
     assert metrics["eval/donor_1_accuracy"] >= 0.70
     assert metrics["eval/acceptor_1_accuracy"] >= 0.60

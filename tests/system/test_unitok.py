@@ -9,16 +9,21 @@ from twinstep_zoo.unitok.settings import Discriminator
 from unitok_runs import TINY
 
 SHARDED = "backend={devices:2,sharding:fsdp,activation_checkpointing:true}"
+# In JAX, each layout is minutes of tracing and compiling.
+BACKENDS = [
+    pytest.param("lightning", marks=pytest.mark.system),
+    pytest.param("jax", marks=pytest.mark.learn),
+]
 
 
-@pytest.mark.system
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_two_sharded_devices_match_one_adaptive_weight_included(backend, trained, tmp_path):
     run = train(tmp_path / "run", *TINY, f"backend={backend}", SHARDED)
     assert len(run.curve("train/adaptive")) == 6
     assert_same(run, trained(*TINY, f"backend={backend}"), 1e-4)
 
 
-@pytest.mark.system
+@pytest.mark.learn
 def test_resuming_in_jax_changes_nothing(trained, tmp_path):
     for step in (2, 5, 8):
         train(tmp_path / "run", *TINY, "backend=jax", f"run.stop_at={step}")

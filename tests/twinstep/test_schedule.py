@@ -99,3 +99,20 @@ def test_unrounded_curves_begin_between_steps_and_extension_keeps_the_phases():
     assert values(unrounded(10)) == pytest.approx([0, 0, 0, 0.5, 1.5, 2.5, 3.5, 4, 4, 4])
     assert [phase.end for phase in unrounded(10).phases] == [3, 7, 10]
     assert [phase.end for phase in unrounded(20, {"a": 3, "b": 4}).phases] == [3, 7, 20]
+
+
+@given(
+    st.sampled_from(["linear", "cosine", "exponential"]),
+    st.tuples(st.floats(0.01, 10), st.floats(0.01, 10)),
+    st.tuples(st.integers(1, 20), st.integers(1, 20)),
+)
+def test_any_curve_goes_one_way_from_where_the_knob_stands_and_then_holds(shape, ends, lengths):
+    (first, last), (before, over) = ends, lengths
+    curve = {"shape": shape, "to": last, "over": over}
+    line = timeline(
+        before + over + 3, a={"length": before, "knobs": {"w": first}}, b={"knobs": {"w": curve}}
+    )
+    found = values(line)
+    assert found[: before + 1] == pytest.approx([first] * (before + 1))
+    assert found[-3:] == pytest.approx([last] * 3)
+    assert found == pytest.approx(sorted(found, reverse=last < first))

@@ -14,12 +14,12 @@ from twinstep_zoo.infinity.settings import Settings
 from twinstep_zoo.infinity.text import EncoderName, t5
 from twinstep_zoo.infinity.tokenizer.released import (
     count,
-    read_state,
     read_tokenizer,
     require_shapes,
 )
 from twinstep_zoo.infinity.tokenizer.shape import TokenizerShape
 from twinstep_zoo.infinity.weights import embedded
+from twinstep_zoo.pickles import read_weights
 
 M = TypeVar("M", bound=Settings)
 T = TypeVar("T")
@@ -74,7 +74,7 @@ def read_release(kind: type[M], path: Path) -> tuple[M, Tensors]:
 
 def _read(path: Path) -> Tensors:
     if not path.is_dir():
-        return read_state(path, "trainer/gpt_ema_fsdp", "trainer/gpt_fsdp")
+        return read_weights(path, "trainer/gpt_ema_fsdp", "trainer/gpt_fsdp")
     if not (indexes := sorted(path.glob("*.index.json"))):
         raise UsageError(f"{path} has no *.index.json, so it is not a sharded model.")
     try:
@@ -82,7 +82,7 @@ def _read(path: Path) -> Tensors:
         shards = sorted({path / Path(name).name for name in names})
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         raise UsageError(f"{indexes[0]} is damaged: it should have a weight_map.") from None
-    return {name: each for shard in shards for name, each in read_state(shard).items()}
+    return {name: each for shard in shards for name, each in read_weights(shard).items()}
 
 
 def _tokenizer_beside(path: Path, bits: int) -> tuple[TokenizerShape, Tensors]:

@@ -48,6 +48,10 @@ def layer_norm(width: int, eps: float = 1e-6, *, rngs: nnx.Rngs) -> nnx.LayerNor
     return nnx.LayerNorm(width, epsilon=eps, use_fast_variance=False, rngs=rngs)
 
 
+def group_norm(channels: int, groups: int, eps: float, *, rngs: nnx.Rngs) -> nnx.GroupNorm:
+    return nnx.GroupNorm(channels, groups, epsilon=eps, use_fast_variance=False, rngs=rngs)
+
+
 def float32(*modules: nnx.Module) -> None:
     """Keeps these modules' products in float32, whatever `backend.precision` is."""
     for module in modules:

@@ -17,9 +17,8 @@ def attend(
 ) -> Tensor:
     """On (batch, token, head, channel). `mask` is true where (batch, head, query, key) may look."""
     q, k, v = (each.transpose(1, 2) for each in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale).transpose(
-        1, 2
-    )
+    mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)
+    return mixed.transpose(1, 2)
 
 
 def self_attend(qkv: Tensor, heads: int, causal: bool = False) -> Tensor:

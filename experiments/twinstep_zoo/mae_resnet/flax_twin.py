@@ -7,6 +7,7 @@ from einops import rearrange, repeat
 from flax import nnx
 
 from twinstep import Batch, Knobs
+from twinstep_zoo.layers.flax_ops import group_norm
 from twinstep_zoo.mae_resnet.definition import EPS, MaeResNet, groups
 from twinstep_zoo.vae.flax_twin import VaeEncoder
 
@@ -18,9 +19,7 @@ def conv(c_in: int, c_out: int, rngs: nnx.Rngs, size: int = 3, stride: int = 1) 
 
 
 def norm(channels: int, rngs: nnx.Rngs) -> nnx.GroupNorm:
-    return nnx.GroupNorm(
-        channels, groups(channels), epsilon=EPS, use_fast_variance=False, rngs=rngs
-    )
+    return group_norm(channels, groups(channels), EPS, rngs=rngs)
 
 
 class Block(nnx.Module):

@@ -7,6 +7,7 @@ from flax import nnx
 
 from twinstep import Batch, Knobs
 from twinstep_jax.layers import BatchNorm
+from twinstep_zoo.layers.flax_ops import layer_norm
 from twinstep_zoo.splice.definition import (
     BN_EPS,
     GROUP,
@@ -25,7 +26,7 @@ def conv(c_in: int, c_out: int, rngs: nnx.Rngs, size: int = 1, dilation: int = 1
 
 
 def norm(width: int, rngs: nnx.Rngs) -> nnx.LayerNorm:
-    return nnx.LayerNorm(width, epsilon=LN_EPS, use_fast_variance=False, rngs=rngs)
+    return layer_norm(width, LN_EPS, rngs=rngs)
 
 
 def dropout(rate: float, rngs: nnx.Rngs, shared_axes: tuple[int, ...] = ()) -> nnx.Dropout:

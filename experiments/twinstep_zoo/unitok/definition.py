@@ -38,7 +38,7 @@ class UniTok(Settings, Definition):
     def frozen(self) -> tuple[str, ...]:  # type: ignore[override]
         parts = ("token_embedding", "positional_embedding", "blocks", "norm", "projection")
         locked = {"none": (), "all": parts, "all_but_projection": parts[:-1]}[self.text.lock]
-        return tuple(f"text_encoder.{part}" for part in locked)
+        return "encoder.pos_embed", *(f"text_encoder.{part}" for part in locked)
 
     def flax(self, facts: Facts, rngs: Any) -> Any:
         from twinstep_zoo.unitok.flax_twin.model import Tokenizer
@@ -81,7 +81,8 @@ class UniTok(Settings, Definition):
         towers = released.read_clip(self.clip)
         wanted = [name for name in self._shapes() if name.startswith(("encoder.", "text_encoder."))]
         # A CLIP that pools its tokens has its last norm in the head, which is omitted.
-        if missing := [n for n in wanted if n not in towers and not n.startswith("encoder.norm.")]:
+        optional = "encoder.norm.", "encoder.pos_embed"
+        if missing := [n for n in wanted if n not in towers and not n.startswith(optional)]:
             raise UsageError(f"model.clip={self.clip} lacks {listing(missing)}.")
         return towers
 

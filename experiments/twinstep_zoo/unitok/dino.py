@@ -17,6 +17,7 @@ MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _KEY = "model.discriminator.backbone"
 _FROM_TRANSFORMERS = {
     "cls_token": "embeddings.cls_token",
+    "mask_token": "embeddings.mask_token",
     "pos_embed": "embeddings.position_embeddings",
     "patch_embed": "embeddings.patch_embeddings.projection",
     "blocks": "encoder.layer",
@@ -69,6 +70,7 @@ def _check_heads(settings: Discriminator) -> None:
 
 
 def _from_transformers(stored: Tensors, name: str) -> Lazy:
+    name = f"layer{name}" if name.startswith("norm.") else name
     for ours, theirs in _FROM_TRANSFORMERS.items():
         name = name.replace(ours, theirs)
     if "attn.qkv" not in name:
@@ -89,8 +91,9 @@ def _random(name: str, shape: Shape) -> np.ndarray:
 
 def _shapes(settings: Discriminator) -> dict[str, Shape]:
     w, patch = settings.width, settings.patch
-    layers: dict[str, Shape] = {"patch_embed": (w, 3, patch, patch)}
+    layers: dict[str, Shape] = {"patch_embed": (w, 3, patch, patch), "norm": (w,)}
     shapes: dict[str, Shape] = {"cls_token": (1, 1, w), "pos_embed": (1, 1 + settings.grid**2, w)}
+    shapes["mask_token"] = (1, w)
     block = {"norm1": (w,), "attn.qkv": (3 * w, w), "attn.proj": (w, w)}
     block |= {"norm2": (w,), "mlp.fc1": (4 * w, w), "mlp.fc2": (w, 4 * w)}
     for n in range(settings.depth):

@@ -12,6 +12,8 @@ from twinstep_zoo.unitok.settings import Settings
 def initial(settings: Settings, name: str, shape: Shape, rng: np.random.Generator) -> np.ndarray:
     if bound := _uniform_bound(settings, name, shape):
         return rng.uniform(-bound, bound, shape)
+    if name == "encoder.pos_embed":
+        return np.zeros(shape)
     if len(shape) > 1:
         return _deviation(settings, name, shape) * rng.standard_normal(shape, np.float32)
     if name == "logit_scale":

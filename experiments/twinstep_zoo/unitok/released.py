@@ -18,7 +18,6 @@ _CLIP_FILES = (
     "open_clip_pytorch_model.bin",
     "pytorch_model.bin",
 )
-_ZEROS = r"encoder\.pos_embed|.*\.zero_k_bias"
 _RENAMED = {
     "patch_embed.backbone.": "",
     "shortcut.expand": "expand",
@@ -46,7 +45,9 @@ def canonical_weights(released: Tensors) -> Tensors:
             found["text_encoder.projection.weight"] = tensor.transposed((1, 0))
         elif name == "logit_scale":
             found[name] = Lazy.of(tensor.read().reshape(1))
-        elif not re.fullmatch(_ZEROS, name):
+        elif name == "encoder.pos_embed":
+            found[name] = Lazy.of(np.zeros((1, 1, tensor.shape[-1]), np.float32))
+        elif not name.endswith(".zero_k_bias"):
             found[name] = tensor
     stacked = {name: np.stack([each[n] for n in sorted(each)]) for name, each in stacks.items()}
     return found | {name: Lazy.of(each) for name, each in stacked.items()}
@@ -56,14 +57,11 @@ def read_clip(location: str) -> Tensors:
     """The two towers. Any other tensor keeps its name, and so is reported as not fitting."""
     stored = read_weights(find_file(location, _CLIP_FILES, "model.clip"))
     omitted = r"visual\.(trunk\.)?head\..*|visual\.trunk\.(pos_embed|fc_norm\..*)|logit_scale"
-    names = {name: name.removeprefix("module.") for name in stored}
-    towers = {
-        re.sub(r"^text\.", "text_encoder.", re.sub(r"^visual\.trunk\.", "encoder.", name)): stored[
-            at
-        ]
-        for at, name in names.items()
-        if not re.fullmatch(omitted, name)
-    }
+    towers = {}
+    for name, tensor in stored.items():
+        if not re.fullmatch(omitted, name := name.removeprefix("module.")):
+            name = re.sub(r"^visual\.trunk\.", "encoder.", name)
+            towers[re.sub(r"^text\.", "text_encoder.", name)] = tensor
     return canonical_weights(towers)
 
 

@@ -12,23 +12,18 @@ from flax import nnx
 
 from twinstep.model.tensors import Tensors
 from twinstep_jax.modules import filled
+from twinstep_zoo.layers.flax_ops import attend, group_norm
+from twinstep_zoo.layers.flax_residual import Residual
 from twinstep_zoo.vae.source import EPS, VaeShape
 
 
 def norm(channels: int, shape: VaeShape, rngs: nnx.Rngs) -> nnx.GroupNorm:
-    groups = shape.norm_num_groups
-    return nnx.GroupNorm(channels, groups, epsilon=EPS, use_fast_variance=False, rngs=rngs)
+    return group_norm(channels, shape.norm_num_groups, EPS, rngs=rngs)
 
 
-class Resnet(nnx.Module):
+class Resnet(Residual):
     def __init__(self, c_in: int, c_out: int, shape: VaeShape, rngs: nnx.Rngs) -> None:
-        self.norm1, self.conv1 = norm(c_in, shape, rngs), nnx.Conv(c_in, c_out, (3, 3), rngs=rngs)
-        self.norm2, self.conv2 = norm(c_out, shape, rngs), nnx.Conv(c_out, c_out, (3, 3), rngs=rngs)
-        self.conv_shortcut = nnx.Conv(c_in, c_out, (1, 1), rngs=rngs) if c_in != c_out else None
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        branch = self.conv2(nnx.silu(self.norm2(self.conv1(nnx.silu(self.norm1(x))))))
-        return branch + (x if self.conv_shortcut is None else self.conv_shortcut(x))
+        super().__init__(c_in, c_out, shape.norm_num_groups, EPS, "conv_shortcut", rngs)
 
 
 class Downsample(nnx.Module):
@@ -59,9 +54,7 @@ class Attention(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         tokens = rearrange(self.group_norm(x), "b h w c -> b (h w) 1 c")
-        mixed = jax.nn.dot_product_attention(
-            self.to_q(tokens), self.to_k(tokens), self.to_v(tokens)
-        )
+        mixed = attend(self.to_q(tokens), self.to_k(tokens), self.to_v(tokens))
         return x + rearrange(self.to_out(mixed), "b (h w) 1 c -> b h w c", h=x.shape[1])
 
 

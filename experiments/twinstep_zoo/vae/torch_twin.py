@@ -11,6 +11,8 @@ from torch.nn import functional as F
 
 from twinstep.model.tensors import Tensors
 from twinstep_lightning.modules import filled
+from twinstep_zoo.layers.torch_ops import attend
+from twinstep_zoo.layers.torch_residual import Residual
 from twinstep_zoo.vae.source import EPS, VaeShape
 
 
@@ -18,16 +20,9 @@ def norm(channels: int, shape: VaeShape) -> nn.GroupNorm:
     return nn.GroupNorm(shape.norm_num_groups, channels, eps=EPS)
 
 
-class Resnet(nn.Module):
+class Resnet(Residual):
     def __init__(self, c_in: int, c_out: int, shape: VaeShape) -> None:
-        super().__init__()
-        self.norm1, self.conv1 = norm(c_in, shape), nn.Conv2d(c_in, c_out, 3, padding=1)
-        self.norm2, self.conv2 = norm(c_out, shape), nn.Conv2d(c_out, c_out, 3, padding=1)
-        self.conv_shortcut = nn.Conv2d(c_in, c_out, 1) if c_in != c_out else None
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        branch = self.conv2(F.silu(self.norm2(self.conv1(F.silu(self.norm1(x))))))
-        return branch + (x if self.conv_shortcut is None else self.conv_shortcut(x))
+        super().__init__(c_in, c_out, shape.norm_num_groups, EPS, "conv_shortcut")
 
 
 class Downsample(nn.Module):
@@ -60,11 +55,9 @@ class Attention(nn.Module):
         self.to_out = nn.Sequential(nn.Linear(c, c))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        tokens = rearrange(self.group_norm(x), "b c h w -> b 1 (h w) c")
-        mixed = F.scaled_dot_product_attention(
-            self.to_q(tokens), self.to_k(tokens), self.to_v(tokens)
-        )
-        return x + rearrange(self.to_out(mixed), "b 1 (h w) c -> b c h w", h=x.shape[2])
+        tokens = rearrange(self.group_norm(x), "b c h w -> b (h w) 1 c")
+        mixed = attend(self.to_q(tokens), self.to_k(tokens), self.to_v(tokens))
+        return x + rearrange(self.to_out(mixed), "b (h w) 1 c -> b c h w", h=x.shape[2])
 
 
 class Middle(nn.Module):

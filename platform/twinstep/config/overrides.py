@@ -38,5 +38,10 @@ def normalised(line: str) -> str:
         if equals and not structured and re.fullmatch(r"[+\w./@-]+", key):
             return literal(key, value)
         reason = str(error).splitlines()[0]
-        raise UsageError(f"{line} is not an override of the form key=value: {reason}") from None
+        hint = (
+            " In a list, text with = needs quotes: ['a=1']." if structured and "=" in value else ""
+        )
+        raise UsageError(
+            f"{line} is not an override of the form key=value: {reason}.{hint}"
+        ) from None
     return line

@@ -5,9 +5,11 @@ way to load state, and no process holds more than one whole tensor at a time.
 """
 
 import functools
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -16,6 +18,10 @@ from twinstep.errors import UsageError, listing
 
 Shape = tuple[int, ...]
 Index = tuple[slice, ...]
+
+_DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "F16": "<f2", "F32": "<f4", "F64": "<f8"} | {
+    f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)
+}
 
 
 @dataclass(frozen=True)
@@ -62,25 +68,33 @@ def require_fit(tensors: Mapping[str, Lazy], shapes: Mapping[str, Shape], subjec
 
 
 def open_safetensors(path: Path) -> tuple[Tensors, dict[str, str]]:
-    """A file's tensors and its metadata."""
+    """A file's tensors and its metadata.
+
+    The library checks the file, but does not read it: it parses the whole header each time that
+    it opens one, and pages of a file that it keeps open count as this process's memory.
+    """
     try:
-        with safe_open(path, framework="numpy") as file:
-            names, metadata = file.keys(), file.metadata() or {}
-            shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+        with safe_open(path, framework="numpy") as checked, path.open("rb") as file:
+            names, metadata = checked.keys(), checked.metadata() or {}
+            header, start = (
+                json.loads(file.read(int.from_bytes(file.read(8), "little"))),
+                file.tell(),
+            )
     except (SafetensorError, OSError) as error:
         raise UsageError(f"{path} is not a readable safetensors file: {error}") from None
+    read = functools.partial(_read_block, path, start)
     tensors = {
-        name: Lazy(shape, functools.partial(_read_block, path, name))
-        for name, shape in shapes.items()
+        n: Lazy(tuple(header[n]["shape"]), functools.partial(read, header[n])) for n in names
     }
     return tensors, metadata
 
 
-def _read_block(path: Path, name: str, index: Index) -> np.ndarray:
+def _read_block(path: Path, start: int, entry: dict[str, Any], index: Index) -> np.ndarray:
     import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 
-    # Opened for each block: pages of a mapping that stays open count as this process's memory.
-    with safe_open(path, framework="numpy") as file:
-        if not index or any(each.start >= each.stop for each in index):
-            return np.asarray(file.get_tensor(name)[index])
-        return np.asarray(file.get_slice(name)[index])
+    if entry["dtype"] not in _DTYPES:
+        raise UsageError(f"{path} has tensors of type {entry['dtype']}, which cannot be read.")
+    dtype, shape = np.dtype(_DTYPES[entry["dtype"]]), tuple(entry["shape"])
+    if 0 in shape:
+        return np.empty(shape, dtype)[index]
+    return np.asarray(np.memmap(path, dtype, "r", start + entry["data_offsets"][0], shape)[index])

@@ -124,7 +124,10 @@ def _show_parameters(counts: Plan | None) -> None:
         for name, part in (*parts, ("all", counts))
     ]
     beside = f", and {counts['fixed']:,} in fixed networks" if counts["fixed"] else ""
-    terminal.say(f"{counts['total']:,} parameters{beside}", style="bold")
+    _, *later = counts["updates"].items()
+    others = "".join(f", plus {count:,} for the update {name}" for name, count in later)
+    own = counts["total"] - sum(count for _, count in later)
+    terminal.say(f"{own:,} parameters{others}{beside}", style="bold")
     _table(["part", *kinds], rows)
 
 

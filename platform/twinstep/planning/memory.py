@@ -22,7 +22,12 @@ def count_parameters(inventory: Inventory, recipe: Recipe) -> dict[str, Any]:
         kind = "trained" if name in trained else "fixed" if name in recipe.fixed else "frozen"
         parts[name.partition(".")[0]][kind] += math.prod(shape)
     counts = {kind: sum(part[kind] for part in parts.values()) for kind in _KINDS}
-    return {"total": counts["trained"] + counts["frozen"], **counts, "parts": dict(parts)}
+    updates = {
+        name: sum(math.prod(inventory.parameters[each]) for each in update.parameters)
+        for name, update in recipe.updates.items()
+    }
+    total = counts["trained"] + counts["frozen"]
+    return {"total": total, **counts, "updates": updates, "parts": dict(parts)}
 
 
 def state_sizes(

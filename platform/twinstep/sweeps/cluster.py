@@ -54,15 +54,25 @@ class SlurmSettings:
     additional_parameters: dict[str, Any] = field(default_factory=dict)
     """Further options for `sbatch`."""
     partition: str | None = None
+    """The queue."""
     account: str | None = None
+    """Who is charged."""
     qos: str | None = None
+    """The quality of service."""
     constraint: str | None = None
+    """Features that the nodes must have."""
     exclude: str | None = None
+    """Nodes to avoid."""
     nodelist: str | None = None
+    """Nodes to use."""
     gres: str | None = None
+    """Generic resources per node, as in `gpu:h100:8`."""
     comment: str | None = None
+    """A note in SLURM's records."""
     mem_per_gpu: str | None = None
+    """Memory per GPU, as in `64G`."""
     mem_per_cpu: str | None = None
+    """Memory per core, as in `4G`."""
 
     set_elsewhere: ClassVar[dict[str, str]] = {
         "nodes": "backend.nodes",

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from pictures import configured, read_all, write
 from twinstep import UsageError
@@ -148,3 +150,11 @@ def test_fashion_mnist():
     assert (len(data.train), batch["image"].shape) == (60_000, (10_000, 28, 28, 1))
     assert np.bincount(batch["label"]).tolist() == [1000] * 10
     assert data.facts["class_names"][batch["label"][0]] == "Ankle boot"
+
+
+@given(st.tuples(st.integers(1, 6), st.integers(1, 9), st.integers(1, 9)), st.booleans())
+def test_any_idx_file_is_read_back(tmp_path_factory, shape, zipped):
+    images = np.random.default_rng(shape).integers(0, 256, shape, np.uint8)
+    files = {"train-images-idx3-ubyte": (gzip.compress if zipped else bytes)(idx(images))}
+    data = Idx(root=str(write(tmp_path_factory.mktemp("idx"), files)), val_fraction=0).open()
+    np.testing.assert_array_equal(read_all(data.train)["image"][..., 0], images)

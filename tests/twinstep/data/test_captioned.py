@@ -254,3 +254,22 @@ def test_shards_train_in_the_local_order(root):
 @given(st.lists(st.text("a \né漢🙂", max_size=8)))
 def test_captions_survive_their_trip_as_bytes(captions):
     assert decode_captions(encode_captions(captions, 32)) == captions
+
+
+@given(
+    st.dictionaries(
+        st.text("aé/ _", min_size=1, max_size=120).map(lambda stem: f"k{stem}k".replace("/", "/k")),
+        st.text("ab é", max_size=600).map(lambda text: f"<{text}>"),
+        min_size=1,
+        max_size=4,
+    ),
+    st.booleans(),
+)
+def test_any_shard_gives_its_pairs(tmp_path_factory, captions, text_first):
+    members = {}
+    for shade, (stem, caption) in enumerate(captions.items()):
+        pair = [(f"{stem}.png", plain(shade)), (f"{stem}.txt", caption)]
+        members |= dict(pair[::-1] if text_first else pair)
+    folder = tmp_path_factory.mktemp("shard")
+    data = opened(write(folder / "data", {"0.tar": tar(members)}), cache=str(folder / "cache"))
+    assert sorted(pairs(data.train)) == list(enumerate(captions.values()))

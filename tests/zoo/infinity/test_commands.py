@@ -119,7 +119,7 @@ def test_the_tokenizer_trains_first_and_then_serves_other_runs(tmp_path):
     need = ",".join(f"'{each}'" for each in TOKENIZER[1:])
     for seed in (0, 1):
         overrides = (
-            f"needs.tokenizer.overrides=[backend=lightning,{need}]",
+            f"needs.tokenizer.overrides=['backend=lightning',{need}]",
             "backend=lightning",
             "run.stop_at=1",
         )

@@ -6,6 +6,7 @@ import pytest
 
 import infinity_cases as cases
 from infinity_cases import CASE, REFERENCE, channels_last, on
+from references import assert_near
 from twinstep import Draws
 from twinstep.config.composer import Composer
 from twinstep.config.writing import plain
@@ -21,13 +22,6 @@ pytestmark = pytest.mark.reference
 STEP, EXTRAS = REFERENCE.tensors("step"), REFERENCE.tensors("extras")
 SIZES = {"0.06M": 7, "0.25M": 10, "0.60M": 12, "1M": 13}
 SCALES = Scales(CASE["batch"]["ratio"], len(CASE["batch"]["scales"]))
-
-
-def assert_near(found, expected, name=""):
-    """Within 1e-4 of the largest magnitude."""
-    assert np.shape(found) == np.shape(expected), name
-    limit = 1e-4 * np.abs(expected).max()
-    np.testing.assert_allclose(found, expected, rtol=0, atol=limit, err_msg=name)
 
 
 def under(prefix):
@@ -71,7 +65,7 @@ def test_tokens_and_logits_match(backend):
     assert_near(decoded.clip(-1, 1), channels_last(STEP["reconstruction"]))
     np.testing.assert_array_equal(found["bits"], STEP["labels"])
     for name in ("inputs", "pooled"):
-        assert_near(found[name], STEP[name], name)
+        assert_near(found[name], STEP[name], name=name)
     assert_near(found["logits"].reshape(STEP["logits"].shape), STEP["logits"])
 
 
@@ -99,7 +93,7 @@ def test_metrics_gradients_and_updates_match(backend, tmp_path):
             check_gradients(bench.state(tmp_path / "first"))
     state = bench.state(tmp_path / "last")
     for name, expected in under("after/").items():
-        assert_near(state[f"model/{name}"], expected, name)
+        assert_near(state[f"model/{name}"], expected, name=name)
 
 
 def check_metrics(found):
@@ -122,7 +116,7 @@ def check_gradients(state):
         norm = np.linalg.norm(state[f"optimizer/exp_avg/{name}"].astype(float))
         assert norm / share == pytest.approx(expected, 1e-4), name
     for name, expected in under("grad/").items():
-        assert_near(state[f"optimizer/exp_avg/{name}"] / share, expected, name)
+        assert_near(state[f"optimizer/exp_avg/{name}"] / share, expected, name=name)
 
 
 @pytest.mark.parametrize("expected", CASE["variants"], ids=lambda each: each["bit_reduction"])
@@ -210,7 +204,7 @@ def test_the_tokenizers_own_loss_and_gradients_match(backend):
     assert loss == pytest.approx(CASE["quantizer"]["loss"], 1e-4)
     assert_near(aux[keep > 0], EXTRAS["quantizer/aux"])
     for found, name in zip(gradients, ("grad_aux", "grad_output"), strict=True):
-        assert_near(found, channels_last(EXTRAS[f"quantizer/{name}"]), name)
+        assert_near(found, channels_last(EXTRAS[f"quantizer/{name}"]), name=name)
 
 
 @pytest.mark.parametrize("expected", CASE["schedules"], ids=lambda each: each["size"])

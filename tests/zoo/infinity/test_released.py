@@ -81,8 +81,11 @@ def test_missing_weights_and_a_missing_tokenizer_are_refused(release):
     )
     with pytest.raises(UsageError, match="do not fit the model: pos_start"):
         Infinity.convert(release / "part.pth")
-    with pytest.raises(UsageError, match="is no transformer"):
+    with pytest.raises(UsageError, match="holds no dictionary of tensors"):
         Infinity.convert(release / "infinity_vae_d8.pth")
+    torch.save(state("tokenizer"), release / "other.pth")
+    with pytest.raises(UsageError, match="is no transformer"):
+        Infinity.convert(release / "other.pth")
     with pytest.raises(UsageError, match="is no tokenizer"):
         BitTokenizer.convert(release / "flat.pth")
     (release / "infinity_vae_d8.pth").unlink()

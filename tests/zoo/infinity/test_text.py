@@ -115,4 +115,4 @@ def test_the_built_in_encoder_ignores_case_and_sees_spelling_and_order():
 
 
 def test_the_built_in_vectors_never_change_under_an_export():
-    assert HashedWords(4, 2).encode("a")[0].tolist() == "PIN"
+    assert HashedWords(4, 2).encode("a")[0].tolist() == [1.25, -0.75, 0.25, 0.25]

@@ -117,8 +117,9 @@ def test_unusable_videos_are_named_and_skipped_only_on_request(root, videos, cap
         videos()
     named = "mute.webm has no sound", "deep/bare.mp4 has no subtitles", "text.mp4 has a broken"
     assert all(each in str(refusal.value) for each in named)
+    alone = len(videos(include=("good.mp4",), max_speed=1).train)
     for _ in ("prepared", "cached"):
-        assert len(videos(skip_damaged=True, max_speed=1).train) == 4
+        assert len(videos(skip_damaged=True, max_speed=1).train) == alone >= 4
         said = "".join(capsys.readouterr())
         assert all(each in said for each in (*named, "cut.mkv", "silent.mkv", "short.mp4"))
     with pytest.raises(UsageError):

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from references import Bench, Reference
+from references import Bench, Reference, assert_near
 from twinstep.config.composer import Composer
 from twinstep.config.reading import read
 from twinstep.config.writing import plain
@@ -47,7 +47,7 @@ def canonical(tensors, prefix=""):
     own = {n[7:]: Lazy.of(t) for n, t in tensors.items() if n.startswith("unitok.")}
     found = {name: each.read() for name, each in canonical_weights(own).items()}
     for name, each in tensors.items():
-        if not re.match(r"unitok\.|disc\.x_|dino\.(norm|mask_token)", name):
+        if not re.match(r"unitok\.|disc\.x_", name):
             for theirs, ours in RENAMED.items():
                 name = re.sub(theirs, ours, name)
             found[name] = each
@@ -116,13 +116,6 @@ def bench(backend, monkeypatch):
         schedule=plain(config.schedule),
         optimizer=plain(config.optimizer),
     )
-
-
-def assert_near(found, expected, share, floor=0.0, name=""):
-    """Within a share of the tensor's largest magnitude."""
-    assert np.shape(found) == np.shape(expected), name
-    tolerance = max(share * np.abs(expected).max(), floor)
-    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance, err_msg=name)
 
 
 def assert_scalars(found, expected, share):

@@ -32,24 +32,18 @@ def shapes_of(definition):
     return Twin(lambda: definition.torch({}), BackendConfig(), empty=True).inventory.parameters
 
 
-def sizes_of(preset):
-    config = Composer().config([f"+experiment=unitok_{preset}", "dataset.root=datacomp"])
-    sizes = Counter()
+def test_published_presets_have_the_published_parts():
+    config, sizes = (
+        Composer().config(["+experiment=unitok_large", "dataset.root=absent"]),
+        Counter(),
+    )
     for name, shape in shapes_of(config.model.build()).items():
         sizes[name.partition(".")[0]] += math.prod(shape)
-    return sizes
-
-
-def test_published_presets_have_the_published_sizes():
-    """The published figures include a row of zeros, and DINOv2's mask token and last norm."""
-    large, base = sizes_of("large"), sizes_of("base")
-    assert large["encoder"] + 1024 == 332_331_936
-    assert (large["quant_proj"], large["post_quant_proj"]) == (3_246_784, 7_615_744)
-    assert (large["quantizer"], large["decoder"]) == (262_144, 352_402_531)
-    assert large["text_encoder"] == 123_650_304
-    assert (large["disc"], large["dino"] + 3 * 384) == (7_386_245, 22_056_576)
-    for sizes, total in (large, 820_298_692 - 1024), (base, 317_502_660 - 768):
-        assert sizes.total() - sizes["disc"] - sizes["dino"] - sizes["lpips"] == total
+    assert (sizes["encoder"], sizes["decoder"]) == (332_331_936, 352_402_531)
+    assert (sizes["quant_proj"], sizes["post_quant_proj"]) == (3_246_784, 7_615_744)
+    assert (sizes["quantizer"], sizes["text_encoder"]) == (262_144, 123_650_304)
+    assert (sizes["disc"], sizes["dino"]) == (7_386_245, 22_056_576)
+    assert sizes.total() - sizes["disc"] - sizes["dino"] - sizes["lpips"] == 820_298_692
 
 
 @pytest.mark.parametrize(

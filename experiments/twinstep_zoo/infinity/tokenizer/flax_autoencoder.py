@@ -5,27 +5,21 @@ from flax import nnx
 from jax import Array
 
 from twinstep_zoo.infinity.tokenizer.shape import EPS, TokenizerShape
-from twinstep_zoo.layers.flax_ops import conv, float32
+from twinstep_zoo.layers.flax_ops import conv, float32, group_norm
+from twinstep_zoo.layers.flax_residual import Residual
 
 
 def norm(channels: int, shape: TokenizerShape, rngs: nnx.Rngs) -> nnx.GroupNorm:
-    return nnx.GroupNorm(channels, shape.groups, epsilon=EPS, use_fast_variance=False, rngs=rngs)
+    return group_norm(channels, shape.groups, EPS, rngs=rngs)
 
 
-class Residual(nnx.Module):
-    def __init__(self, c_in: int, c_out: int, shape: TokenizerShape, rngs: nnx.Rngs) -> None:
-        self.norm1, self.conv1 = norm(c_in, shape, rngs), conv(c_in, c_out, rngs=rngs)
-        self.norm2, self.conv2 = norm(c_out, shape, rngs), conv(c_out, c_out, rngs=rngs)
-        self.nin_shortcut = conv(c_in, c_out, 1, rngs=rngs) if c_in != c_out else None
-
-    def __call__(self, x: Array) -> Array:
-        branch = self.conv2(nnx.silu(self.norm2(self.conv1(nnx.silu(self.norm1(x))))))
-        return branch + (x if self.nin_shortcut is None else self.nin_shortcut(x))
+def residual(c_in: int, c_out: int, shape: TokenizerShape, rngs: nnx.Rngs) -> Residual:
+    return Residual(c_in, c_out, shape.groups, EPS, "nin_shortcut", rngs)
 
 
 class Middle(nnx.Module):
     def __init__(self, c: int, shape: TokenizerShape, rngs: nnx.Rngs) -> None:
-        self.block_1, self.block_2 = Residual(c, c, shape, rngs), Residual(c, c, shape, rngs)
+        self.block_1, self.block_2 = residual(c, c, shape, rngs), residual(c, c, shape, rngs)
 
     def __call__(self, x: Array) -> Array:
         return self.block_2(self.block_1(x))
@@ -36,7 +30,7 @@ class Down(nnx.Module):
         self, c_in: int, c_out: int, halves: bool, shape: TokenizerShape, rngs: nnx.Rngs
     ) -> None:
         widths, after = [c_in] + [c_out] * (shape.res_blocks - 1), ((0, 1), (0, 1))
-        self.block = nnx.List([Residual(c, c_out, shape, rngs) for c in widths])
+        self.block = nnx.List([residual(c, c_out, shape, rngs) for c in widths])
         self.downsample = (
             nnx.Conv(c_out, c_out, (3, 3), 2, padding=after, rngs=rngs) if halves else None
         )
@@ -52,7 +46,7 @@ class Up(nnx.Module):
         self, c_in: int, c_out: int, doubles: bool, shape: TokenizerShape, rngs: nnx.Rngs
     ) -> None:
         widths = [c_in] + [c_out] * shape.res_blocks
-        self.block = nnx.List([Residual(c, c_out, shape, rngs) for c in widths])
+        self.block = nnx.List([residual(c, c_out, shape, rngs) for c in widths])
         self.upsample = conv(c_out, c_out, rngs=rngs) if doubles else None
 
     def __call__(self, x: Array) -> Array:

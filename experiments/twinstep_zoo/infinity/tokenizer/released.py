@@ -7,35 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from twinstep import UsageError
-from twinstep.model.tensors import Lazy, Shape, Tensors, open_safetensors, require_fit
+from twinstep.model.tensors import Shape, Tensors, require_fit
 from twinstep_zoo.infinity.tokenizer.shape import TokenizerShape
-from twinstep_zoo.pickles import as_tensors, read_pickle
+from twinstep_zoo.pickles import read_weights
 
 PARTS = ("encoder.", "decoder.")
-
-
-def read_state(file: Path, *places: str) -> Tensors:
-    """The tensors at the first of `places` that a pickle has, as in `trainer/gpt_fsdp`."""
-    if file.suffix == ".safetensors":
-        return {name: _widened(each) for name, each in open_safetensors(file)[0].items()}
-    whole = read_pickle(file)
-    for place in (*places, ""):
-        state = whole
-        for key in filter(None, place.split("/")):
-            state = state.get(key) if isinstance(state, Mapping) else None
-        if isinstance(state, Mapping) and (found := as_tensors(state)):
-            return found
-    raise UsageError(f"{file} holds no dictionary of tensors.")
-
-
-def _widened(tensor: Lazy) -> Lazy:
-    return Lazy(tensor.shape, lambda index: tensor.load(index).astype("float32"))
 
 
 def read_tokenizer(file: Path) -> tuple[TokenizerShape, Tensors]:
     weights = {
         re.sub(r"(\.conv|\.norm)+(?=\.\w+$)", "", name): each
-        for name, each in read_state(file, "vae").items()
+        for name, each in read_weights(file, "vae").items()
         if name.startswith(PARTS)
     }
     try:

@@ -5,28 +5,21 @@ from torch import Tensor, nn
 
 from twinstep_zoo.infinity.tokenizer.shape import EPS, TokenizerShape
 from twinstep_zoo.layers.torch_ops import conv
+from twinstep_zoo.layers.torch_residual import Residual
 
 
 def norm(channels: int, shape: TokenizerShape) -> nn.GroupNorm:
     return nn.GroupNorm(shape.groups, channels, EPS)
 
 
-class Residual(nn.Module):
-    def __init__(self, c_in: int, c_out: int, shape: TokenizerShape) -> None:
-        super().__init__()
-        self.norm1, self.conv1 = norm(c_in, shape), conv(c_in, c_out)
-        self.norm2, self.conv2 = norm(c_out, shape), conv(c_out, c_out)
-        self.nin_shortcut = conv(c_in, c_out, 1) if c_in != c_out else None
-
-    def forward(self, x: Tensor) -> Tensor:
-        branch = self.conv2(F.silu(self.norm2(self.conv1(F.silu(self.norm1(x))))))
-        return branch + (x if self.nin_shortcut is None else self.nin_shortcut(x))
+def residual(c_in: int, c_out: int, shape: TokenizerShape) -> Residual:
+    return Residual(c_in, c_out, shape.groups, EPS, "nin_shortcut")
 
 
 class Middle(nn.Module):
     def __init__(self, c: int, shape: TokenizerShape) -> None:
         super().__init__()
-        self.block_1, self.block_2 = Residual(c, c, shape), Residual(c, c, shape)
+        self.block_1, self.block_2 = residual(c, c, shape), residual(c, c, shape)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.block_2(self.block_1(x))
@@ -36,7 +29,7 @@ class Down(nn.Module):
     def __init__(self, c_in: int, c_out: int, halves: bool, shape: TokenizerShape) -> None:
         super().__init__()
         widths = [c_in] + [c_out] * (shape.res_blocks - 1)
-        self.block = nn.ModuleList(Residual(c, c_out, shape) for c in widths)
+        self.block = nn.ModuleList(residual(c, c_out, shape) for c in widths)
         self.downsample = nn.Conv2d(c_out, c_out, 3, stride=2) if halves else None
 
     def forward(self, x: Tensor) -> Tensor:
@@ -49,7 +42,7 @@ class Up(nn.Module):
     def __init__(self, c_in: int, c_out: int, doubles: bool, shape: TokenizerShape) -> None:
         super().__init__()
         widths = [c_in] + [c_out] * shape.res_blocks
-        self.block = nn.ModuleList(Residual(c, c_out, shape) for c in widths)
+        self.block = nn.ModuleList(residual(c, c_out, shape) for c in widths)
         self.upsample = conv(c_out, c_out) if doubles else None
 
     def forward(self, x: Tensor) -> Tensor:

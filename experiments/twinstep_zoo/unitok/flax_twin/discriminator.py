@@ -7,6 +7,7 @@ from einops import rearrange
 from flax import nnx
 from jax import Array
 
+from twinstep_zoo.layers.flax_ops import layer_norm
 from twinstep_zoo.unitok.dino import MEAN, STD, position_resampling
 from twinstep_zoo.unitok.flax_twin.blocks import Block, Mlp
 from twinstep_zoo.unitok.settings import Discriminator
@@ -22,6 +23,8 @@ class Dino(nnx.Module):
         self.blocks = nnx.List(
             [Block(width, settings.heads, Mlp, rngs, gains=True) for _ in range(settings.depth)]
         )
+        # The heads read neither, but they are part of the published network.
+        self.mask_token, self.norm = nnx.Param(jnp.zeros((1, width))), layer_norm(width, rngs=rngs)
 
     def __call__(self, image: Array) -> list[Array]:
         """From [−1, 1] to the tokens after each tapped block, the class token first."""

@@ -61,12 +61,13 @@ class Encoder(Transformer):
             stage(c1, c1, 2, rngs, down=True), stage(c1, c2, 4, rngs, down=True)
         )
         self.pool = Pool(c2, width, rngs)
+        self.pos_embed = nnx.Param(jnp.zeros((1, 1, width)))  # frozen at zero, as published
 
     def embed(self, image: Array) -> Array:
         return self.pool(self.stages(self.stem(image)))
 
     def __call__(self, image: Array, paths: Array | None = None) -> Array:
-        return self.transform(self.embed(image), paths)
+        return self.transform(self.embed(image) + self.pos_embed[...], paths)
 
 
 class Decoder(Transformer):

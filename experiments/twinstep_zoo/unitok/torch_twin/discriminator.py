@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from einops import einsum
 from torch import Tensor, nn
 
+from twinstep_zoo.layers.torch_ops import layer_norm
 from twinstep_zoo.unitok.dino import MEAN, STD, position_resampling
 from twinstep_zoo.unitok.settings import Discriminator
 from twinstep_zoo.unitok.torch_twin.blocks import Block, Mlp
@@ -22,6 +23,8 @@ class Dino(nn.Module):
         self.blocks = nn.ModuleList(
             Block(width, settings.heads, Mlp, gains=True) for _ in range(settings.depth)
         )
+        # The heads read neither, but they are part of the published network.
+        self.mask_token, self.norm = nn.Parameter(torch.zeros(1, width)), layer_norm(width)
 
     def forward(self, image: Tensor) -> list[Tensor]:
         """From [−1, 1] to the tokens after each tapped block, the class token first."""

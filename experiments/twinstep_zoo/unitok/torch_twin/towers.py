@@ -58,12 +58,13 @@ class Encoder(Transformer):
         self.stem = ConvPair(Conv(3, c1, stride=2), c1, c1)
         self.stages = nn.Sequential(stage(c1, c1, 2, down=True), stage(c1, c2, 4, down=True))
         self.pool = Pool(c2, width)
+        self.pos_embed = nn.Parameter(torch.zeros(1, 1, width))  # frozen at zero, as published
 
     def embed(self, image: Tensor) -> Tensor:
         return self.pool(self.stages(self.stem(image)))
 
     def forward(self, image: Tensor, paths: Tensor | None = None) -> Tensor:
-        return self.transform(self.embed(image), paths)
+        return self.transform(self.embed(image) + self.pos_embed, paths)
 
 
 class Decoder(Transformer):
