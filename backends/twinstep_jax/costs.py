@@ -62,7 +62,8 @@ def _flattened(
 
     for equation in jaxpr.eqns:
         name, inputs = equation.primitive.name, looked_up(equation.invars)
-        inner, outputs = list(jaxprs_in_params(equation.params)), []
+        inner = list(jaxprs_in_params(equation.params))
+        outputs: list[_Value] = []
         if len(inner) == 1 and name not in _REPEATING and len(inner[0].invars) == len(inputs):
             yield from _flattened(inner[0], inputs, outputs, scale)
         else:

@@ -109,7 +109,7 @@ class _Noting(Step):
 
     def _descend(
         self, update: Update, name: str, gradient: jax.Array, verdict: Verdict, *rest: Any
-    ) -> Any:  # type: ignore[override]
+    ) -> Any:
         self.gradients[name] = gradient * verdict.factor
         return super()._descend(update, name, gradient, verdict, *rest)
 
@@ -117,7 +117,7 @@ class _Noting(Step):
 class _Watched(Twin):
     note: Callable[[str, Any, Any], None] | None = None
 
-    def module(self, *arguments: Any) -> nnx.Module:  # type: ignore[override]
+    def module(self, *arguments: Any) -> nnx.Module:
         module = super().module(*arguments)
         for name, layer in list(_layers(module)):
             if isinstance(layer, nnx.Dropout | nnx.MultiHeadAttention):
@@ -132,7 +132,7 @@ def _telling(kind: Any, name: str, note: Callable[[str, Any, Any], None]) -> typ
         note(name, arguments, result := kind.__call__(self, *arguments, **options))
         return result
 
-    return type(kind)(kind.__name__, (kind,), {"__call__": call})  # type: ignore[no-any-return]
+    return type(kind)(kind.__name__, (kind,), {"__call__": call})
 
 
 def _layers(module: nnx.Module) -> Iterator[tuple[str, Any]]:

@@ -128,7 +128,7 @@ class _Stream(nnx.RngStream):
 
 
 def _rngs(seed: int | jax.Array) -> nnx.Rngs:
-    rngs = nnx.Rngs(0)
+    rngs: Any = nnx.Rngs(0)
     rngs.default = _Stream(jax.random.key(seed), tag="default")
     return rngs
 

@@ -16,7 +16,7 @@ class BatchNorm(nn.Module):
     running_mean: torch.Tensor
     running_var: torch.Tensor
     fused = False
-    """Whether to use torch's kernel, which sees only this device's examples."""
+    """Whether to use torch's kernels, whose gradients see only this device's examples."""
 
     def __init__(self, channels: int, eps: float = 1e-5, momentum: float = 0.99) -> None:
         super().__init__()
@@ -31,24 +31,34 @@ class BatchNorm(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = x.float()
         mean, variance = self.running_mean, self.running_var
-        if self.training and self.fused:
-            return self._in_one_pass(x)
         if self.training:
-            mean, variance, _ = _global_moments(x)
-            self._track(mean, variance)
+            mean, variance, _ = _global_moments(x.detach() if self.fused else x)
+            self.running_mean.lerp_(mean.detach(), 1 - self.momentum)
+            self.running_var.lerp_(variance.detach(), 1 - self.momentum)
+        if self.training and self.fused:
+            maps = x[:, :, None] if x.ndim == 3 else x  # so that kernels notice channels last
+            y = _Fused.apply(maps, self.weight, self.bias, mean, variance, self.eps)
+            return y.squeeze(2) if x.ndim == 3 else y
         return _normalised(self, x, mean, variance)
 
-    def _in_one_pass(self, x: torch.Tensor) -> torch.Tensor:
-        maps = x[:, :, None] if x.ndim == 3 else x  # so that the kernel notices channels last
-        y, mean, scale = torch.native_batch_norm(
-            maps, self.weight, self.bias, None, None, True, 0.0, self.eps
-        )
-        self._track(mean, (scale**-2 - self.eps).clamp(min=0))
-        return y.squeeze(2) if x.ndim == 3 else y
 
-    def _track(self, mean: torch.Tensor, variance: torch.Tensor) -> None:
-        self.running_mean.lerp_(mean.detach(), 1 - self.momentum)
-        self.running_var.lerp_(variance.detach(), 1 - self.momentum)
+class _Fused(torch.autograd.Function):
+    """torch's kernels with our own moments. Its sums lose two digits when channels are last."""
+
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, *rest: Any) -> torch.Tensor:
+        weight, bias, mean, variance, context.eps = rest
+        context.save_for_backward(x, weight, mean, torch.rsqrt(variance + context.eps))
+        return torch.native_batch_norm(x, weight, bias, mean, variance, False, 0.0, context.eps)[0]
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> Any:
+        x, weight, mean, scale = context.saved_tensors
+        wanted = context.needs_input_grad[:3]
+        slopes = torch.ops.aten.native_batch_norm_backward(
+            gradient, x, weight, None, None, mean, scale, True, context.eps, wanted
+        )
+        return *slopes, None, None, None
 
 
 def _per_channel(values: torch.Tensor, x: torch.Tensor) -> torch.Tensor:

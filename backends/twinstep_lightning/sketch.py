@@ -146,7 +146,7 @@ class _Meter(TorchDispatchMode):
 def _flops(operation: Any, args: Any, kwargs: Any, result: Any) -> int:
     """By torch's formulas, which lack attention on a CPU and overlook a convolution's groups."""
     if operation is aten.convolution_backward:
-        gradient, x, weight, transposed, wanted = *args[:3], args[7], args[10]
+        (gradient, x, weight), transposed, wanted = args[:3], args[7], args[10]
         forward = flop_counter.conv_flop_count(x.shape, weight.shape, gradient.shape, transposed)
         return int(forward * sum(wanted[:2]))
     if operation is aten._scaled_dot_product_flash_attention_for_cpu:

@@ -24,5 +24,5 @@ def _along_a_row(layer: Any, x: torch.Tensor) -> torch.Tensor:
     """Only two-dimensional convolutions have kernels for channels that are last."""
     row = x[:, :, None].contiguous(memory_format=torch.channels_last)
     padding = layer.padding if isinstance(layer.padding, str) else (0, *layer.padding)
-    shape = (1, *layer.stride), padding, (1, *layer.dilation), layer.groups
+    shape: Any = (1, *layer.stride), padding, (1, *layer.dilation), layer.groups
     return F.conv2d(row, layer.weight[:, :, None], layer.bias, *shape).squeeze(2)

@@ -45,7 +45,7 @@ def _tokenizer(vocabulary: int) -> Any:
     if not UNMERGED <= vocabulary <= CLIP_VOCABULARY:
         raise ValueError(f"CLIP's encoding has {UNMERGED} to {CLIP_VOCABULARY} ids: {vocabulary}")
     with gzip.open(Path(__file__).with_name("merges.txt.gz"), "rt", encoding="utf-8") as file:
-        merges = [tuple(next(file).split()) for _ in range(vocabulary - UNMERGED)]
+        merges: list[Any] = [tuple(next(file).split()) for _ in range(vocabulary - UNMERGED)]
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokens = [*letters, *(each + _WORD_END for each in letters), *map("".join, merges)]
     ids = {token: number for number, token in enumerate(tokens)}

@@ -23,7 +23,8 @@ def attend(
 
 def self_attend(qkv: Tensor, heads: int, causal: bool = False) -> Tensor:
     """From a fused projection (batch, token, 3·width) to the joined heads (batch, token, width)."""
-    return attend(*qkv.unflatten(-1, (3, heads, -1)).unbind(-3), causal=causal).flatten(-2)
+    q, k, v = qkv.unflatten(-1, (3, heads, -1)).unbind(-3)
+    return attend(q, k, v, causal=causal).flatten(-2)
 
 
 def unit(x: Tensor, dim: int = -1) -> Tensor:

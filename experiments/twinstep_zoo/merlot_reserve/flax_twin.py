@@ -39,7 +39,7 @@ class Reserve(JointEncoder):
         spans, by_stream = self.span_loss(pairs)
         losses = {name: matching_loss(name, pairs, real) for name in LOSSES[:2]}
         losses["stuff_to_span"] = spans
-        scales = {}
+        scales: Outputs = {}
         for name, scale in zip(LOSSES, self.contrastive_scales[...], strict=True):
             temperature = jnp.exp(-jnp.minimum(scale, LARGEST_SCALE))
             scales |= {f"{name}_scale": scale, f"{name}_temperature": temperature}

@@ -17,7 +17,8 @@ _QUERIES_AT_ONCE = 512
 
 def retrieval(evaluation: Evaluation) -> dict[str, float]:
     """Candidates come from all held-out examples, so the batch size does not matter."""
-    count, found = cast(Pretraining, evaluation.definition).retrieval_candidates, {}
+    count = cast(Pretraining, evaluation.definition).retrieval_candidates
+    found: dict[str, float] = {}
     heard, silenced = (_vectors(evaluation, mode) for mode in ("eval", SILENCED))
     for name in ("imgs_to_audio", "text_to_audio"):
         queries = heard[f"{name}/x"]

@@ -36,7 +36,7 @@ class Reserve(JointEncoder):
         spans, by_stream = self.span_loss(pairs)
         losses = {name: matching_loss(name, pairs, real) for name in LOSSES[:2]}
         losses["stuff_to_span"] = spans
-        scales = {}
+        scales: Outputs = {}
         for name, scale in zip(LOSSES, self.contrastive_scales, strict=True):
             temperature = (-scale.clamp(max=LARGEST_SCALE)).exp()
             scales |= {f"{name}_scale": scale, f"{name}_temperature": temperature}

@@ -69,7 +69,7 @@ class Comparison:
         def probe(name: str) -> Probe:
             own = replace(config, backend=replace(config.backend, name=name))  # type: ignore[arg-type]
             devices = connect(own.backend, World())
-            return backend_module(name, "probe").Probe(own, twins[name], data.facts, devices)  # type: ignore[no-any-return]
+            return backend_module(name, "probe").Probe(own, twins[name], data.facts, devices)
 
         self._torch, self._jax = probe("lightning"), probe("jax")
 

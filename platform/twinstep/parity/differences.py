@@ -47,7 +47,7 @@ def of_changes(
     Adam makes a whole step even of a gradient that is only rounding. So elements whose gradients
     differ are left to the comparison of gradients.
     """
-    differences = {}
+    differences: dict[str, float] = {}
     for kind in ("model/", "ema/"):
         changes: tuple[Arrays, Arrays] = {}, {}
         for name in (name for name in before if name.startswith(kind) and name in second):

@@ -108,6 +108,7 @@ class _Forecast:
         plan["parameters"] = count_parameters(sketch.inventory, recipe)
         plan["checkpoint_bytes"] = whole.total() - whole["fixed"]
         plan["export_bytes"] = whole["weights"] * (2 if whole["ema"] else 1)
+        memory: dict[str, Any]
         plan["memory"] = memory = {
             **{kind: held[kind] for kind in ("weights", "optimizer", "ema")},
             "state": state,

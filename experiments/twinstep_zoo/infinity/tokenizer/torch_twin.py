@@ -61,7 +61,7 @@ class TokenizerTwin(Autoencoder):
             if self.critic is not None and CRITIC in knobs.active:
                 terms["adversarial"] = -per_example(self.critic(guess))
         loss = sum(knobs[f"lambda_{name}"] * term for name, term in terms.items())
-        found = {"loss": loss, **terms, "psnr": -10 * (error / 4 + 1e-10).log10()}
+        found: Outputs = {"loss": loss, **terms, "psnr": -10 * (error / 4 + 1e-10).log10()}
         outputs: Outputs = {name: _by_row(each, batch) for name, each in found.items()}
         return outputs | {"guess": Carry(guess.reshape(batch["image"].shape))}
 

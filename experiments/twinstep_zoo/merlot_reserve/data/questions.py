@@ -88,7 +88,8 @@ def watch(
     survey = media.survey(video.path)
     if reads == "sound" and not survey.peak:
         raise Unusable("has no sound. Set `reads` to subtitles or frames")
-    words, wanted = video.words() if reads == "subtitles" else [], {}
+    words = video.words() if reads == "subtitles" else []
+    wanted: dict[int, Cut] = {}
     for number, start in enumerate(starts):
         if start and start >= survey.seconds:
             raise Unusable(f"ends at {survey.seconds:.1f} s, before the start at {start:g} s")

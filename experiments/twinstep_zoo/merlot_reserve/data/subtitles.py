@@ -144,7 +144,8 @@ def _words(cue: _Cue) -> Iterator[Word]:
     """Between two known times, words take time in proportion to their lengths."""
     pieces = _WORD_TIME.split(" ".join(cue.lines))
     times = [cue.start, *(min(max(_seconds(t), cue.start), cue.end) for t in pieces[1::2]), cue.end]
-    text, edges = "", []
+    text = ""
+    edges: list[tuple[float, float]] = []
     for piece, (start, end) in zip(pieces[::2], itertools.pairwise(times), strict=True):
         piece = re.sub(r"\s+", " ", html.unescape(piece))
         first, letters = len(piece) - len(piece.lstrip()), max(1, len(piece.strip()))

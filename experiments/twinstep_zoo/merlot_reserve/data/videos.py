@@ -19,7 +19,7 @@ from twinstep.data.index import Builder, Built, evenly, indexed
 from twinstep.data.tree import composed, walk
 from twinstep_zoo.merlot_reserve.data import media
 from twinstep_zoo.merlot_reserve.data.prose import Prose, open_prose
-from twinstep_zoo.merlot_reserve.data.segments import Segment, cuts, extract
+from twinstep_zoo.merlot_reserve.data.segments import Cut, Segment, cuts, extract
 from twinstep_zoo.merlot_reserve.data.settings import (
     BuiltIn,
     InRoot,
@@ -157,7 +157,7 @@ class _Subtitled(VideoDataset):
         words, survey = video.words(), media.survey(video.path)
         if not survey.peak:
             raise Unusable("has no sound: its track is silent")
-        wanted = {}
+        wanted: dict[int, Cut] = {}
         for take in range(self.takes):
             rng = np.random.default_rng(key("cuts", ascii(name), take))
             found = cuts(words, survey.seconds, self.segment_seconds, self.max_speed, rng)

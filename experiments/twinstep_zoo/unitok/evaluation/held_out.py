@@ -43,7 +43,9 @@ def retrieval(images: np.ndarray, texts: np.ndarray, ids: np.ndarray) -> dict[st
         "recall": _ranks(images, caption_of, texts, captions),
         "text_to_image_recall": _ranks(texts, captions, images, caption_of),
     }
-    return {f"{name}_at_{k}": np.mean(each < k) for name, each in ranks.items() for k in _RANKS}
+    return {
+        f"{name}_at_{k}": float(np.mean(each < k)) for name, each in ranks.items() for k in _RANKS
+    }
 
 
 def _ranks(

@@ -117,7 +117,8 @@ class Tokenizer(nn.Module):
 
         fooling = functools.partial(Tokenizer._fooling, batch=batch, blur=knobs["blur"])
         (results, slope), (fooled, gan_slope) = probe(self, fake, [distances, fooling])
-        gan_weight, extras = self.settings.losses.gan * knobs["gan_ramp"], {"fake": Carry(fake)}
+        gan_weight = self.settings.losses.gan * knobs["gan_ramp"]
+        extras: Outputs = {"fake": Carry(fake)}
         if self.settings.losses.adaptive:
             weight = self._decoded(batch["weight"])[:, None, None, None]
             share = weight / all_sum(weight.sum()).clamp(min=1e-12)

@@ -41,7 +41,7 @@ def slide(name: str) -> Image.Image:
     return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
 
 
-def stamp(sample: int) -> str:
+def stamp(sample: int | np.integer) -> str:
     minutes, seconds = divmod(sample / RATE, 60)
     return f"{minutes:02.0f}:{seconds:06.3f}"
 
@@ -50,7 +50,7 @@ def write_video(path: Path, names: Sequence[str], voice: str, rng: np.random.Gen
     sound, cues = np.zeros(len(names) * SLIDE_SECONDS * RATE, np.int16), ["WEBVTT"]
     turn = SLIDE_SECONDS * RATE // SAYINGS
     for number, name in enumerate(np.repeat(names, SAYINGS)):
-        said = spoken(name, voice, rng.integers(160, 200))[: turn - RATE // 5]
+        said = spoken(name, voice, int(rng.integers(160, 200)))[: turn - RATE // 5]
         # The pause keeps the next cue from looking like a rolling caption's repeat.
         start = number * turn + rng.integers(turn - len(said) - RATE // 6)
         sound[start : start + len(said)] = said
@@ -77,7 +77,8 @@ def questions(video: str, names: Sequence[str], rng: np.random.Generator) -> Ite
 
 
 def assemble(folder: Path) -> None:
-    rng, lines = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    lines: list[str] = []
     for split, voices in VOICES.items():
         (folder / split).mkdir(parents=True, exist_ok=True)
         rounds = [rng.permutation(NAMES) for _ in range(len(voices) * SLIDES // len(NAMES))]
