@@ -22,7 +22,7 @@ def root(tmp_path_factory):
     names = "a.mp4", "b.mkv", "val/c.webm"
     asked = {"question": "w1", "answers": ["w2", "w3", "=w4"], "label": 1}
     rows = [asked | {"video": name, "start": start} for name in names for start in range(3)]
-    rows[0]["answers"] = ["w2", "w3"]
+    rows[0] |= {"answers": ["w2", "w3"], "label": "1", "start": "0.0"}  # as a spreadsheet exports
     for name in names:
         write_subtitled(root / name, 12, fps=1)
     (root / "questions.jsonl").write_text("\n".join(map(json.dumps, rows)))

@@ -125,3 +125,9 @@ def test_any_cue_text_gives_words_inside_their_cues_or_a_message(tmp_path_factor
     else:
         assert all(0 <= word.start <= word.end <= len(texts) for word in words)
         assert all(word.text.split() == [word.text] for word in words)
+
+
+def test_accents_take_no_time_however_they_are_stored(tmp_path):
+    for name, word in {"a.srt": "caf\u00e9", "b.srt": "cafe\u0301"}.items():
+        (tmp_path / name).write_text(f"00:01,000 --> 00:02,000\n{word} noir\n", "utf-8")
+    assert read_words(tmp_path / "a.srt") == read_words(tmp_path / "b.srt")

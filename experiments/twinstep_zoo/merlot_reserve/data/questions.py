@@ -2,7 +2,6 @@
 
 import functools
 import json
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from twinstep import Batch, Data, Draws, UsageError
+from twinstep.config.reading import as_number
 from twinstep.config.types import Within
 from twinstep.data.columns import TextsWriter
 from twinstep.data.draws import key
@@ -63,22 +63,22 @@ def _question(line: str, labelled: bool, origin: str) -> Question:
     except ValueError as error:
         raise UsageError(f"{origin} is not one JSON object: {error}") from None
     row = row if isinstance(row, dict) else {}
-    answers, label, start = row.get("answers"), row.get("label"), row.get("start") or 0
+    answers, label = row.get("answers"), as_number(row.get("label"))
+    start = as_number(row.get("start") or 0)
     count = len(answers) if isinstance(answers, list) else 0
     rules: dict[str, Any] = {
         "`video`, a path": isinstance(row.get("video"), str),
         "`question`, a text": isinstance(row.get("question"), str),
         f"`answers`, a list of 2 to {MOST_ANSWERS} texts": 2 <= count <= MOST_ANSWERS
         and all(type(each) in (str, int, float) for each in row["answers"]),
-        f"`label`, from 0 to {count - 1}": not labelled
-        or (type(label) in (int, float) and label in range(count)),
-        "a `start` in seconds, or none": type(start) in (int, float) and 0 <= start < math.inf,
+        f"`label`, from 0 to {count - 1}": not labelled or label in range(count),
+        "a `start` in seconds, or none": start is not None and start >= 0,
     }
     if broken := next((rule for rule, holds in rules.items() if not holds), None):
         raise UsageError(f"{origin} needs {broken}.")
     video, texts = row["video"].replace("\\", "/"), [str(each) for each in row["answers"]]
-    label = int(row["label"]) if labelled else None
-    return Question(video, row["question"], texts, label, float(start), origin)
+    right = int(label or 0) if labelled else None
+    return Question(video, row["question"], texts, right, float(start or 0), origin)
 
 
 def watch(

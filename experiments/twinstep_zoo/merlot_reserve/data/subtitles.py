@@ -7,6 +7,7 @@ line, and pysubs2 takes a line with two word times for a new cue.
 import html
 import itertools
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -62,7 +63,9 @@ def _lines(path: Path) -> list[str]:
             raise Unusable(f"has subtitles of more than {MOST_BYTES >> 20} MiB: {path.name}")
         with path.open("rb") as file:
             encoding = encoding_of(file)
-        return re.split(r"\r*\n|\r", path.read_bytes().decode(encoding))
+        return re.split(
+            r"\r*\n|\r", unicodedata.normalize("NFC", path.read_bytes().decode(encoding))
+        )
     except (OSError, UnicodeError) as error:
         raise Unusable(f"has subtitles that cannot be read: {path.name}: {error}") from None
 
