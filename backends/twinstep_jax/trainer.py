@@ -124,7 +124,7 @@ class JaxTrainer:
             return state, Packed.of(totals)
 
         shardings = jax.tree.map(lambda leaf: leaf.sharding, self._state), self._layout.replicated
-        options = tuning.compiler_options()
+        options = tuning.compiler_options(self._config.backend)
         return jax.jit(
             train_step, donate_argnums=0, out_shardings=shardings, compiler_options=options
         )

@@ -1,24 +1,40 @@
 """What makes a step quicker on the device at hand, and leaves its maths alone."""
 
+import math
 from typing import Any
 
 import jax
 from flax import nnx
+from jax import lax
 
+from twinstep.config.schema import BackendConfig
 from twinstep_jax import convolution
+from twinstep_jax.norms import GroupNorm
 
 
-def speed_up(module: nnx.Module) -> None:
+def speed_up(module: nnx.Module, training: bool = True) -> None:
+    if jax.default_backend() != "cpu":
+        return
     for _, layer in nnx.iter_modules(module):
         if isinstance(layer, nnx.Conv):
             convolution.speed_up(layer)
+        elif isinstance(layer, nnx.Linear) and layer.dot_general is lax.dot_general:
+            layer.dot_general = _on_rows
+        elif isinstance(layer, GroupNorm):
+            layer.fused = training
 
 
-def compiler_options() -> dict[str, Any] | None:
-    """Left to favour concurrency, XLA on a CPU computes values long before they are used.
+def _on_rows(x: jax.Array, kernel: jax.Array, axes: Any, **options: Any) -> jax.Array:
+    """With one leading axis, the kernel's gradient needs no copy of `x` or of the slope."""
+    if x.ndim <= 2 or options.get("out_sharding") or axes != (((x.ndim - 1,), (0,)), ((), ())):
+        return lax.dot_general(x, kernel, axes, **options)
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    y = lax.dot_general(rows, kernel, (((1,), (0,)), ((), ())), **options)
+    return y.reshape(*x.shape[:-1], kernel.shape[1])
 
-    They have left the cache by then, and recomputing a block saves no memory.
-    """
-    if jax.default_backend() == "cpu":
+
+def compiler_options(settings: BackendConfig) -> dict[str, Any] | None:
+    # Left to favour concurrency, XLA on a CPU recomputes every block early and saves nothing.
+    if settings.activation_checkpointing and jax.default_backend() == "cpu":
         return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
     return None

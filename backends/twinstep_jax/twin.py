@@ -112,7 +112,7 @@ class Twin:
             # As under torch's autocast: only products are narrow. An explicit dtype opts out.
             if isinstance(layer, _PRODUCTS) and layer.dtype is None:
                 layer.dtype = _DTYPES.get(self._settings.precision)
-        tuning.speed_up(module)
+        tuning.speed_up(module, training=frozen is not None)
         if self._settings.activation_checkpointing and frozen is not None:
             for block in blocks(module):
                 object.__setattr__(block, "__class__", _recomputing(type(block)))

@@ -105,7 +105,7 @@ class Fused(Optimizer):
             self._trained = set(gradients)
             self._advances = self._counts.new_tensor([name in gradients for name in self._count_of])
         self._counts += self._advances * verdict.finite
-        gate = {"grad_scale": 1 / verdict.factor, "found_inf": (~verdict.finite).float()}
+        gate = {"grad_scale": verdict.factor.reciprocal(), "found_inf": (~verdict.finite).float()}
         for treatment, group in self._groups.items():
             if names := [name for name in group if name in gradients]:
                 self._descend(names, gradients, self._rates(knobs, treatment) | gate)

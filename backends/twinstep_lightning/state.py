@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,6 +27,10 @@ class State:
     ) -> None:
         self._twin, self._recipe = twin, recipe
         self.parameters = dict(twin.model.named_parameters())
+        paths = {name: name.rpartition(".") for name in twin.inventory.statistics}
+        self._holders: dict[str, Any] = {
+            name: (twin.model.get_submodule(layer), own) for name, (layer, _, own) in paths.items()
+        }
         weights = under("model", stored)
         for name, tensor in (self.parameters | self._statistics()).items():
             if name in weights:
@@ -53,7 +58,7 @@ class State:
 
     def _statistics(self) -> dict[str, torch.Tensor]:
         """Looked up each time, because a layer may replace its buffer."""
-        return {name: self._twin.model.get_buffer(name) for name in self._twin.inventory.statistics}
+        return {name: layer._buffers[own] for name, (layer, own) in self._holders.items()}
 
     def copy_statistics(self) -> dict[str, torch.Tensor]:
         return {name: buffer.clone() for name, buffer in self._statistics().items()}

@@ -117,7 +117,9 @@ class Step:
     def _squares(self, gradients: Tensors) -> Totals:
         """This rank's share of the gradients' squared norm."""
         shards = list(gradients.values()) or [torch.zeros(1, device=self._fabric.device)]
-        squares = torch.stack(torch._foreach_norm(shards)).square() / self._config.backend.mesh[0]
+        squares = torch.stack(torch._foreach_norm(shards)).square_()
+        if (replicas := self._config.backend.mesh[0]) > 1:
+            squares /= replicas
         totals = {"_squares": (total := squares.sum(), total)}
         if self._config.run.check_gradients:
             totals |= {

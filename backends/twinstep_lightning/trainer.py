@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.fabric import Fabric
 
@@ -102,7 +103,7 @@ class LightningTrainer:
     ) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
         for generator in self._generators:
             generator.manual_seed(key(self._config.seed, plan.step, self._fabric.global_rank))
-        knobs = torch.tensor(list(plan.knobs.values()), dtype=torch.float32)
+        knobs = torch.from_numpy(np.fromiter(plan.knobs.values(), np.float32))
         knobs, *columns = self._to_device([knobs, *map(as_tensor, batch.values())])
         tensors = dict(zip(batch, columns, strict=True))
         return tensors, dict(zip(plan.knobs, knobs.unbind(), strict=True))

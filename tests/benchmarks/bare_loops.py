@@ -39,12 +39,14 @@ def jax_loop(work, tuned):
 
     from twinstep_jax import tuning
     from twinstep_jax.twin import Twin
+    from twinstep_zoo.layers import flax_ops
 
     config = work.config
     if tuned:
         connect(config.backend, work.world)
     else:
         jax.config.update("jax_default_matmul_precision", "highest")
+        flax_ops.written_out = jax.nn.dot_product_attention
     build = functools.partial(work.definition.flax, work.facts)
     twin = Twin(build, config.backend)
     weights, plan, updates = _prepared(work, twin.inventory)
@@ -105,7 +107,7 @@ def jax_loop(work, tuned):
     moments = [each.init(own) for each, own in zip(optimizers, owned, strict=True)]
     ema = {n: arrays[n].copy() for own in owned for n in own if config.optimizer.ema}
     state, knobs = (arrays, moments, ema), jax.device_put(jax.tree.map(np.float32, plan.knobs))
-    options = tuning.compiler_options() if tuned else None
+    options = tuning.compiler_options(config.backend) if tuned else None
     step = jax.jit(step, donate_argnums=0, compiler_options=options)
     stream = itertools.cycle(work.batches)
 

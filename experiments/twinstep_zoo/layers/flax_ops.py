@@ -6,6 +6,10 @@ from einops import rearrange
 from flax import nnx
 from jax import Array
 
+from twinstep_jax.norms import GroupNorm
+
+_NEVER = -1e30
+
 
 def attend(
     q: Array,
@@ -17,7 +21,23 @@ def attend(
 ) -> Array:
     """On (batch, token, head, channel). `mask` is true where (batch, head, query, key) may look."""
     q, k = q.astype(v.dtype), k.astype(v.dtype)
-    return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=causal, scale=scale)
+    kernel = written_out if jax.default_backend() == "cpu" else jax.nn.dot_product_attention
+    return kernel(q, k, v, mask=mask, is_causal=causal, scale=scale)
+
+
+def written_out(
+    q: Array, k: Array, v: Array, mask: Array | None, is_causal: bool, scale: float | None
+) -> Array:
+    """JAX's own attention has heads last, and on a CPU keeps transposing the scores."""
+    q, k, v = (each.swapaxes(1, 2) for each in (q * (scale or q.shape[-1] ** -0.5), k, v))
+    scores = jnp.einsum("bhid,bhjd->bhij", q, k, preferred_element_type=jnp.float32)
+    if is_causal:
+        scores = jnp.where(jnp.tri(*scores.shape[2:], dtype=bool), scores, _NEVER)
+    if mask is not None:
+        scores = jnp.where(mask, scores, _NEVER)
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+    mixed = jnp.matmul(weights.astype(v.dtype), v, preferred_element_type=jnp.float32)
+    return (mixed / weights.sum(-1, keepdims=True)).astype(v.dtype).swapaxes(1, 2)
 
 
 def self_attend(qkv: Array, heads: int, causal: bool = False) -> Array:
@@ -49,7 +69,7 @@ def layer_norm(width: int, eps: float = 1e-6, *, rngs: nnx.Rngs) -> nnx.LayerNor
 
 
 def group_norm(channels: int, groups: int, eps: float, *, rngs: nnx.Rngs) -> nnx.GroupNorm:
-    return nnx.GroupNorm(channels, groups, epsilon=eps, use_fast_variance=False, rngs=rngs)
+    return GroupNorm(channels, groups, eps, rngs)
 
 
 def float32(*modules: nnx.Module) -> None:

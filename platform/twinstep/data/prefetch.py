@@ -1,7 +1,8 @@
 """Reads batches ahead of the step that needs them, with Grain."""
 
 import contextlib
-from collections.abc import Iterator
+import time
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 from twinstep.data.dataset import Batch
@@ -10,6 +11,8 @@ from twinstep.data.workers import Batches, in_workers
 from twinstep.errors import RunError, UsageError
 
 _AHEAD = 4
+_WORTH_A_THREAD, _SLOW_READS = 5e-4, 3
+"""Handing a batch over costs a fifth of a millisecond, so quicker reads are made in place."""
 
 
 @contextlib.contextmanager
@@ -17,11 +20,22 @@ def prefetched(batches: Batches, start: int = 0, workers: int = 0) -> Iterator[I
     with contextlib.ExitStack() as stack:
         if workers:
             batches = stack.enter_context(in_workers(batches, workers))
-        grain = import_grain()
-        ahead = max(_AHEAD, 2 * workers)
+        yield stack.enter_context(contextlib.closing(_stream(batches, start, workers)))
+
+
+def _stream(batches: Batches, number: int, workers: int) -> Generator[Batch, None, None]:
+    slow_in_a_row = _SLOW_READS if workers else 0
+    while number < len(batches) and slow_in_a_row < _SLOW_READS:
+        started = time.perf_counter()
+        batch, number = batches[number], number + 1
+        slow_in_a_row = (slow_in_a_row + 1) * (time.perf_counter() - started > _WORTH_A_THREAD)
+        yield batch
+    if number < len(batches):
+        grain, ahead = import_grain(), max(_AHEAD, 2 * workers)
         threads = grain.ReadOptions(num_threads=workers or 1, prefetch_buffer_size=ahead)
-        stream = grain.MapDataset.source(_Guarded(batches))[start:].to_iter_dataset(threads)
-        yield map(_unguarded, stack.enter_context(contextlib.closing(iter(stream))))
+        stream = grain.MapDataset.source(_Guarded(batches))[number:].to_iter_dataset(threads)
+        with contextlib.closing(iter(stream)) as reading:
+            yield from map(_unguarded, reading)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 `xp` is `jax.numpy` or `torch`. Nothing here waits for the device.
 """
 
+import math
 from typing import Any, NamedTuple
 
 from twinstep.data.dataset import Batch
@@ -33,9 +34,9 @@ def judge(
     squared norm. Dividing by the count only now lets micro-batches have unequal counts.
     """
     loss, count = totals["loss"]
-    factor = 1 / (gain * xp.where(count > 0, count, 1.0))
+    factor = xp.reciprocal(gain * xp.where(count > 0, count, 1.0))
     norm = xp.sqrt(squares) * factor
-    finite = xp.isfinite(loss) & xp.isfinite(norm)
+    finite = abs(loss) + norm < math.inf
     if clip is not None:
         factor = factor * xp.clip(clip / (norm + 1e-6), max=1.0)
     diverged = ~finite
