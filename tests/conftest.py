@@ -3,6 +3,9 @@ import os
 from importlib import metadata
 
 import pytest
+
+# First, since importing it closes all logging handlers, and Abseil's would close pytest's stream.
+import submitit  # noqa: F401
 from hypothesis import settings
 
 from commands import BACKENDS, CHECKOUT, Command, train

@@ -131,6 +131,12 @@ def test_another_dataset_keeps_only_the_experiments_settings_that_it_has():
     )
 
 
+@pytest.mark.parametrize("experiment", ["mae_resnet_latent_256", "splice_paper_80", "unitok_large"])
+def test_declared_facts_lapse_with_the_settings_that_they_repeat(experiment):
+    facts = compose(f"+experiment={experiment}", "dataset=digits").declared.facts
+    assert not {"image_size", "window"} & set(facts)
+
+
 def test_a_key_at_its_default_is_not_part_of_the_hash():
     assert "model.dropout_prob" not in training_settings(compose(MAE, "model.dropout_prob=0"))
 

@@ -32,7 +32,7 @@ def written_out(
     q, k, v = (each.swapaxes(1, 2) for each in (q * (scale or q.shape[-1] ** -0.5), k, v))
     scores = jnp.einsum("bhid,bhjd->bhij", q, k, preferred_element_type=jnp.float32)
     if is_causal:
-        scores = jnp.where(jnp.tri(*scores.shape[2:], dtype=bool), scores, _NEVER)
+        scores = jnp.where(jnp.tri(q.shape[2], k.shape[2], dtype=bool), scores, _NEVER)
     if mask is not None:
         scores = jnp.where(mask, scores, _NEVER)
     weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))

@@ -1,9 +1,10 @@
 """Composition. Hydra picks and merges the groups; values are checked against our own schemas."""
 
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
@@ -147,8 +148,13 @@ class Composer(ConfigLoaderImpl):
             return
         own = self.repository.load_config(f"{group}/{option}")
         known = {*slots(locate(composed[group]["_target_"])), *slots(DatasetConfig), "_target_"}
-        for key in set(composed[group]) - known - set(own.config if own else ()):
+        known |= set(own.config if own else ())
+        for key in set(composed[group]) - known:
             del composed[group][key]
+        facts = OmegaConf.select(composed, "declared.facts") or OmegaConf.create()
+        for name, value in cast(dict, OmegaConf.to_container(facts)).items():
+            if set(re.findall(rf"\$\{{{group}\.(\w+)", str(value))) - known:
+                del facts[name]
 
 
 class _SavedByPeople(FileConfigSource):
