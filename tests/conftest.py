@@ -31,6 +31,8 @@ QUICK_XLA = "--xla_backend_optimization_level=0"
 if metadata.version("jaxlib").startswith("0.10."):
     QUICK_XLA += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", QUICK_XLA)
+# Two tests share the cores, and a thread that spins would hold up the one that it waits for.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # Tolerances and exact repeats are a CPU's. Only the tests marked `gpu` get the GPUs back.
 GPUS = os.environ.setdefault("TWINSTEP_TEST_GPUS", ",".join(visible_gpus()))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""

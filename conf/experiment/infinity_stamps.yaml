@@ -1,4 +1,7 @@
 # @package _global_
+# A short run with Flan-T5 and five aspect ratios, on Debian's tuxpaint-stamps-default.
+#   python -m platform +experiment=infinity_stamps
+# RESULT
 defaults:
   - infinity
   - override /backend: lightning

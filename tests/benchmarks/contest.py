@@ -4,6 +4,7 @@ A contender is a function and its arguments. It prepares itself, and then calls 
 `report` each time that it has finished a turn.
 """
 
+import contextlib
 import multiprocessing
 import os
 import re
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 
 from twinstep.launch.order import thread_share
 from twinstep.launch.world import World, free_port
@@ -57,7 +59,10 @@ class Contender:
 
     def close(self):
         for process in self._processes:
-            process.kill()
+            workers = psutil.Process(process.pid).children(True) if process.is_alive() else []
+            for each in (process, *workers):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    each.kill()
             process.join()
 
 

@@ -1,7 +1,8 @@
 """Runs the command as a user would, in a process of its own.
 
 Importing a framework takes longer than training the toy model, so commands are forked from a
-server that has imported both and has used neither. `Command(..., cold=True)` starts from nothing.
+server that has imported both and has used neither, and so are their ranks and trials.
+`Command(..., cold=True)` starts from nothing, as jobs on SLURM and ranks under torchrun do.
 """
 
 import json
@@ -17,6 +18,8 @@ from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import load_file
+
+import spares
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 PROJECT = CHECKOUT / "tests/support/project"
@@ -48,6 +51,8 @@ def _forked(arguments, cwd, env, output):
     os.dup2(descriptor, 2)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     multiprocessing.set_start_method(None, force=True)
+    if any(word == "-m" or "devices" in word for word in arguments):
+        spares.keep(4)
     from twinstep.cli.main import run
 
     sys.exit(run(arguments))

@@ -86,7 +86,7 @@ def test_ranks_started_by_torchrun_share_one_run(backend, trained, tmp_path):
 )
 def test_one_failing_rank_ends_them_all(backend, fault, shown, tmp_path):
     arguments = toy(f"backend={backend}", "backend={devices:2,processes:2}", f"model.fault={fault}")
-    command = Command(*arguments, "run.dir=run", cwd=tmp_path)
+    command = Command(*arguments, "run.dir=run", cwd=tmp_path, cold=True)
     parent = psutil.Process(command.pid)
     wait_until(lambda: len(parent.children()) == 2)
     ranks = parent.children()
@@ -100,7 +100,7 @@ def test_one_failing_rank_ends_them_all(backend, fault, shown, tmp_path):
 def test_ranks_listen_on_loopback_agree_on_a_stop_and_die_with_their_parent(backend, tmp_path):
     arguments = toy(f"backend={backend}", "backend={devices:2,processes:2}", "model.delay=0.05")
     arguments += ["schedule.steps=5000", "run.dir=run"]
-    run, command = Run(tmp_path / "run"), Command(*arguments, cwd=tmp_path)
+    run, command = Run(tmp_path / "run"), Command(*arguments, cwd=tmp_path, cold=True)
     command.wait_for(lambda: run.step >= 3)
     ranks = psutil.Process(command.pid).children()
     sockets = [each for rank in ranks for each in rank.net_connections() if each.status == "LISTEN"]
@@ -113,7 +113,7 @@ def test_ranks_listen_on_loopback_agree_on_a_stop_and_die_with_their_parent(back
     stopped = run.step
     assert run.checkpoints == [stopped]
 
-    command = Command(*arguments, cwd=tmp_path).wait_for(lambda: run.step > stopped)
+    command = Command(*arguments, cwd=tmp_path, cold=True).wait_for(lambda: run.step > stopped)
     ranks = psutil.Process(command.pid).children()
     command.signal(signal.SIGKILL)
     wait_until(lambda: not any(map(alive, ranks)), timeout=30)

@@ -61,7 +61,8 @@ def test_a_killed_sweep_redoes_nothing_and_ignores_later_edits(tmp_path):
     project = shutil.copytree(PROJECT, tmp_path / "project")
     source = (project / "toy_flax.py").read_text()
     arguments = "-m", f"--config-dir={project}", "+experiment=toy", "seed=0,1,2", "model.delay=0.05"
-    command = Command(*arguments, cwd=tmp_path).wait_for(lambda: len(runs(tmp_path)) == 3)
+    command = Command(*arguments, cwd=tmp_path, cold=True)
+    command.wait_for(lambda: len(runs(tmp_path)) == 3)
     (project / "toy_flax.py").write_text("raise SystemExit('edited')")
     command.wait_for(lambda: statuses(tmp_path) == ["finished", "queued", "running"])
     command.signal(signal.SIGKILL)
@@ -71,7 +72,8 @@ def test_a_killed_sweep_redoes_nothing_and_ignores_later_edits(tmp_path):
     output = Command(*arguments, cwd=tmp_path).wait().output
     assert statuses(tmp_path) == ["finished"] * 3
     assert done.summary == summary
-    assert output.splitlines()[-5].split()[:4] == ["seed", "status", "step", "train/loss"]
+    *_, header, _, _, _, _, report = output.splitlines()
+    assert header.split()[:4] == ["seed", "status", "step", "train/loss"] and "Report" in report
 
 
 @pytest.mark.system
