@@ -11,6 +11,7 @@ import pytest
 from commands import Command, Run, toy
 from folders import make_run
 from twinstep.cli.main import run as main
+from twinstep.results.comparison import headline
 from twinstep.runs.lock import Lock
 
 
@@ -168,6 +169,11 @@ def test_a_queued_run_lives_while_slurm_or_its_sweep_has_it(runs, tmp_path, monk
         assert statuses(runs("--json")) == {"listed": "queued", "gone": "dead", "local": "queued"}
     root.rename(tmp_path / "moved")
     assert list(statuses(runs("--json", "moved/sweeps/toy-1"))) == ["local"]
+
+
+def test_the_parts_of_a_metric_crowd_out_no_other_metric():
+    names = ["eval/bits", *(f"eval/bits_{n}" for n in range(9)), "eval/loss", "eval/peak_ratio"]
+    assert headline(names)[:4] == ["eval/loss", "eval/bits", "eval/peak_ratio", "eval/bits_0"]
 
 
 def test_text_stays_text(runs, tmp_path):

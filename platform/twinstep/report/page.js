@@ -158,20 +158,24 @@ function marks() {
   const shades = phases.map(([name, start, end], n) => ({
     ...upright, type: "rect", layer: "below", x0: start, x1: end, line: { width: 0 }, name: "phase",
     fillcolor: n % 2 ? "rgba(0, 0, 0, 0)" : "rgba(70, 100, 150, 0.09)",
-    label: {
-      text: literal(name), font: { size: 10, color: "#5f6b7a" }, padding: 1, yanchor: "bottom",
-      // A short phase's name needs more room than the phase has, so it leans outwards.
-      textposition: end - start < 0.15 * whole && n === 0 ? "top right" : "top left",
-      xanchor: end - start < 0.15 * whole && n === 0 ? "right" : "left",
-    },
   }));
+  // A short phase's name needs more room than the phase has: it leans outwards, or steps down.
+  const annotations = phases.map(([name, start, end], n) => {
+    const short = end - start < 0.15 * whole;
+    const leans = short && n === 0;
+    return {
+      text: literal(name), font: { size: 10, color: "#5f6b7a" }, showarrow: false, borderpad: 2,
+      xref: "x", x: leans ? end : start, xanchor: leans ? "right" : "left",
+      yref: "paper", y: 1, yanchor: short && n > 0 ? "top" : "bottom",
+    };
+  });
   const restarts = shownRuns().flatMap((run) =>
     distinct(run.restarts).map((step) => ({
       ...upright, type: "line", x0: step, x1: step, name: "restart",
       line: { color: run.colour, width: 1.5, dash: "dot" },
     })),
   );
-  return [...shades, ...restarts];
+  return { shapes: [...shades, ...restarts], annotations };
 }
 
 function curve(name) {
@@ -186,7 +190,7 @@ function curve(name) {
       };
     });
   const xaxis = { exponentformat: "SI", rangemode: "tozero", uirevision: name };
-  return { traces, xaxis, shapes: marks(), hovermode: traces.length > 6 ? "closest" : "x unified" };
+  return { traces, xaxis, ...marks(), hovermode: traces.length > 6 ? "closest" : "x unified" };
 }
 
 function drawCurves() {

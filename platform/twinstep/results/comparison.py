@@ -32,6 +32,8 @@ def metric_names(records: Iterable[Record]) -> list[str]:
 def headline(names: Sequence[str], first: str | None = None) -> list[str]:
     """The few metrics that a table has room for."""
     evaluated = [name for name in names if name.startswith("eval/") and name != "eval/examples"]
+    # A part, such as accuracy_01, waits until every whole, such as accuracy, has its place.
+    evaluated.sort(key=lambda name: name.rpartition("_")[0] in names)
     leading = [name for name in (first, "train/loss", "eval/loss") if name and name in names]
     return list(dict.fromkeys([*leading, *evaluated]))[:_MOST_RESULTS]
 
