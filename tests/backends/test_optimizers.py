@@ -73,9 +73,13 @@ def test_narrow_moments_and_anchors_continue_on_either_backend(backend, trained,
 def test_a_run_starts_from_the_moments_behind_another_runs_export(backend, trained, tmp_path):
     first = trained(*toy("backend=jax", *NARROW))
     # With these betas and no rate, a step leaves all that it started from as it was.
-    still = "optimizer={betas:[1,1],bias_correction:false,lr:0}", "run.stop_at=1"
-    start = f"init_from={first.path / 'export'}", "init={moments:true,skip:[blocks.0]}"
-    second = train(tmp_path / "run", *toy(f"backend={backend}", *NARROW, *still, *start))
+    still = "optimizer={betas:[0.999999999,0.999999999],bias_correction:false,lr:0}"
+    start = (
+        f"init_from={first.path / 'export'}",
+        "init={moments:true,skip:[blocks.0]}",
+        "run.stop_at=1",
+    )
+    second = train(tmp_path / "run", *toy(f"backend={backend}", *NARROW, still, *start))
     before, after = (
         {name: each.read().astype(float) for name, each in Checkpoint(path).state().items()}
         for path in (first.path / "checkpoints/20", second.path / "checkpoints/1")
@@ -84,8 +88,13 @@ def test_a_run_starts_from_the_moments_behind_another_runs_export(backend, train
         for kind in ("model", "optimizer/exp_avg", "optimizer/exp_avg_sq_code"):
             if not name.startswith("blocks.0"):
                 np.testing.assert_array_equal(after[f"{kind}/{name}"], before[f"{kind}/{name}"])
-        assert after[f"optimizer/exp_avg/{name}"].any() != name.startswith("blocks.0")
+        fresh = np.abs(after[f"optimizer/exp_avg/{name}"]).max() < 1e-8
+        assert fresh == name.startswith(("blocks.0", "critic"))  # the critic has had no gradient
         np.testing.assert_array_equal(after[f"optimizer/anchor/{name}"], after[f"model/{name}"])
+
+
+def test_a_beta_of_one_is_refused(twinstep):
+    assert "optimizer.betas" in twinstep(*toy("optimizer.betas=[0.9,1]"), expect=2)
 
 
 def test_moments_that_are_absent_or_of_another_optimizer_are_refused(trained, twinstep):

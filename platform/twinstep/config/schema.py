@@ -171,6 +171,8 @@ class RuleConfig:
             raise SettingError(f"name={self.name} is not known. {hint}")
         if self.clip == 0:
             raise SettingError("clip=0 would erase every gradient. Use null for no clipping.")
+        if 1 in self.betas:
+            raise SettingError(f"betas={list(self.betas)} would never learn. Keep both below 1.")
         used = _KEYS_READ.get(self.name, ("options",))
         for key in (*_ADAM_KEYS, "momentum", "options"):
             if key not in used and getattr(self, key) != getattr(RuleConfig, key, {}):

@@ -61,6 +61,14 @@ def test_picture_and_sound_keep_their_time_and_level_in_any_format(tmp_path, nam
         assert np.mean(segment.frame) == pytest.approx(brightness(start + speed), abs=5)
 
 
+def test_tags_that_are_not_utf8_do_no_harm(tmp_path):
+    path = write_film(tmp_path / "a.mp4")
+    clean, data = media.survey(path), path.read_bytes()
+    assert b"VideoHandler" in data
+    path.write_bytes(data.replace(b"VideoHandler", b"Vid\xe9oHandler"))
+    assert media.survey(path) == clean
+
+
 def test_a_frame_is_upright_trimmed_and_shrunk(tmp_path):
     def size(name, **options):
         return segments_of(write_film(tmp_path / name, 3, 1, **options), Cut(0))[0].frame.size

@@ -35,7 +35,9 @@ def _opened(path: Path) -> Iterator[Any]:
     av = import_extra("av", "video")
     try:
         options = {"format_whitelist": _FORMATS, "pattern_type": "none"}
-        with av.open(f"file:{path}", container_options=options, metadata_errors="ignore") as file:
+        # Before PyAV 19, a title that is not UTF-8 is an error by default.
+        lenient = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+        with av.open(f"file:{path}", container_options=options, **lenient) as file:
             yield file
     except (av.FFmpegError, OSError) as error:
         raise Unusable(f"has a broken stream: {error.strerror}") from None
