@@ -47,7 +47,7 @@ def test_a_report_works_offline_and_keeps_text_as_text(tmp_path):
         assert shapes == [["phase", 0, 5], ["phase", 5, 20], ["restart", 7, 7]]
 
         page.locator("#curves .plot").first.hover()
-        expect(page.locator(".hoverlayer").first).to_contain_text(MARKUP, timeout=60_000)
+        expect(page.locator("#curves .hoverlayer").first).to_contain_text(MARKUP, timeout=60_000)
         expect(page.locator("#runs tbody label").first).to_have_text(MARKUP)
         expect(page.locator("#pictures figcaption")).to_contain_text(CAPTION)
         page.locator("#pictures input").fill("0")
