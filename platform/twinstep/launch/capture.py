@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 _TALKATIVE = ("lightning", "lightning.fabric", "lightning.pytorch", "torch", "jax", "absl")
 
@@ -34,7 +35,14 @@ def captured(log: Path | None, visible: bool) -> Iterator[None]:
             stack.callback(logger.removeHandler, handler)
         logging.captureWarnings(True)
         stack.callback(logging.captureWarnings, False)
+        stack.callback(setattr, sys, "unraisablehook", sys.unraisablehook)
+        sys.unraisablehook = _log_unraisable
         yield
+
+
+def _log_unraisable(event: Any) -> None:
+    """Such as those of TensorStore's other writes, once one has failed and been reported."""
+    logging.getLogger("unraisable").warning(event.err_msg or "", exc_info=event.exc_value)
 
 
 def hush_frameworks() -> None:
