@@ -135,6 +135,9 @@ def test_another_dataset_keeps_only_the_experiments_settings_that_it_has():
 def test_declared_facts_lapse_with_the_settings_that_they_repeat(experiment):
     facts = compose(f"+experiment={experiment}", "dataset=digits").declared.facts
     assert not {"image_size", "window"} & set(facts)
+    kept = compose(f"+experiment={experiment}", "dataset=captioned", "dataset.root=x").declared
+    assert ("image_size" in kept.facts) == (experiment != "splice_paper_80")
+    assert ("channels" in facts) == (experiment == "unitok_large"), "a plain value stays"
 
 
 def test_a_key_at_its_default_is_not_part_of_the_hash():
