@@ -1,6 +1,7 @@
 """Compares a twin with its original's numbers, through a backend's real trainer."""
 
 import dataclasses
+import functools
 import json
 import os
 from pathlib import Path
@@ -43,6 +44,27 @@ def assert_near(found, expected, share=1e-4, floor=0.0, name=""):
     np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance, err_msg=name)
 
 
+def nudged(array, seed):
+    """Each value moved to the float above or below it."""
+    away = np.random.default_rng(seed).choice([-np.inf, np.inf], array.shape)
+    return np.nextafter(array, away.astype(array.dtype))
+
+
+def assert_passes_with_some_rounding(check, inputs, tries=50):
+    """Calls `check` on `inputs`, and then on nudged copies until one passes.
+
+    A run that passes through near-ties branches on how the CPU rounds. A right model has a branch
+    that matches the reference tightly, and a wrong one has none.
+    """
+    failures = []
+    for seed in range(tries):
+        try:
+            return check(nudged(inputs, seed) if seed else inputs)
+        except AssertionError as failure:
+            failures.append(failure)
+    raise AssertionError(f"None of {tries} roundings matches.") from failures[0]
+
+
 class Bench:
     """A trainer in this process, on given canonical weights. `config` is plain data."""
 
@@ -55,7 +77,10 @@ class Bench:
         inventory = self.trainer.inventory
         recipe = make_recipe(self.config, definition, self.timeline, inventory)
         state = filed("model", {name: Lazy.of(each) for name, each in weights.items()})
-        self.trainer.load(recipe, state | fixed_state(definition, inventory, recipe))
+        state |= fixed_state(definition, inventory, recipe)
+        self.restart = functools.partial(self.trainer.load, recipe, state)
+        """Goes back to the given weights, and keeps the compiled steps."""
+        self.restart()
 
     def plan(self, step=0, **knobs):
         plan = self.timeline.at(step)

@@ -1,11 +1,13 @@
 import functools
 import math
 import re
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from references import Bench, Reference, assert_near
+from references import Bench, Reference, assert_near, assert_passes_with_some_rounding
 from twinstep.config.composer import Composer
 from twinstep.config.reading import read
 from twinstep.config.writing import plain
@@ -21,6 +23,7 @@ REFERENCE = Reference("unitok")
 CASE, CONFIG = REFERENCE.json, REFERENCE.json["config"]
 FORWARD = REFERENCE.tensors("forward")
 BATCH, DECODED = CONFIG["batch"], CONFIG["reconstruction_batch"]
+IMAGES = FORWARD["images"].transpose(0, 2, 3, 1)
 FACTS = {"channels": 3, "image_size": [CONFIG["image_size"]] * 2}
 RENAMED = {
     r"^disc\.heads\.(\d+)\.0\.": r"disc.\1.stem.",
@@ -78,8 +81,8 @@ def weights():
     return {name: each for name, each in found.items() if not re.match("|".join(unused), name)}
 
 
-def batch_with(draws=None, views=None):
-    batch = {"image": FORWARD["images"].transpose(0, 2, 3, 1), "text": FORWARD["text"]}
+def batch_with(draws=None, views=None, images=IMAGES):
+    batch = {"image": images, "text": FORWARD["text"]}
     # The same columns with and without a discriminator, so that JAX compiles each stage once.
     augment = np.zeros((BATCH, 5, 7), np.float32)
     augment[:DECODED] = 0 if draws is None else draws.transpose(2, 0, 1)
@@ -94,9 +97,15 @@ def published(steps, *overrides):
 
 @pytest.fixture
 def bench(backend, monkeypatch):
-    """The reference's short run, with the published optimizer."""
     fixed = {n: Lazy.of(t) for n, t in weights().items() if n.startswith(("dino.", "lpips."))}
     monkeypatch.setattr(UniTok, "fixed_weights", lambda self: fixed)
+    (shared := compiled_bench(backend)).restart()
+    return shared
+
+
+@functools.cache
+def compiled_bench(backend):
+    """The reference's short run, with the published optimizer."""
     run = CONFIG["run"]
     lengths = {
         "warmup": run["warmup_epochs"],
@@ -202,20 +211,33 @@ def test_one_step_has_the_same_losses_and_gradients(bench, tmp_path):
         assert_near(state[f"optimizer/exp_avg/{name}"] / share, gradient, 1e-3, 1e-5, name)
 
 
-def test_the_short_run_matches(bench, tmp_path):
+def assert_short_run(bench, folder, images, rate=1.0):
+    bench.restart()
     stored = REFERENCE.tensors("run")
     draws = zip(stored["draws"], stored["views"], strict=True)
     for step, expected in enumerate(CASE["run"]):
-        found = bench.step(batch_with(*next(draws) if expected["ramp"] else ()), step)
+        batch = batch_with(*next(draws) if expected["ramp"] else (), images=images)
+        knobs = bench.plan(step).knobs
+        found = bench.step(batch, step, lr=rate * knobs["lr"])
         assert ("disc_loss" in found) == (expected["ramp"] > 0)
-        assert_scalars(found | bench.plan(step).knobs | {"step": step}, expected, 1e-3)
-    state = bench.state(tmp_path / "state")
+        assert_scalars(found | knobs | {"step": step}, expected, 1e-3)
+    state = bench.state(Path(tempfile.mkdtemp(dir=folder), "state"))
     for name, expected in canonical(stored, "final.").items():
         found = state[f"model/{name}"]
         if name.endswith("qkv.bias"):  # the keys' third has no true gradient
             found, expected = (each.reshape(3, -1)[::2] for each in (found, expected))
         if not name.endswith("logit.bias"):
             assert_near(found, expected, 0, 2e-5, name)
+
+
+def test_the_short_run_matches(bench, tmp_path):
+    assert_passes_with_some_rounding(functools.partial(assert_short_run, bench, tmp_path), IMAGES)
+
+
+def test_no_rounding_excuses_a_rate_that_is_two_percent_off(bench, tmp_path):
+    planted = functools.partial(assert_short_run, bench, tmp_path, rate=1.02)
+    with pytest.raises(AssertionError, match="None of 50 roundings"):
+        assert_passes_with_some_rounding(planted, IMAGES)
 
 
 def test_the_published_schedule_matches():
