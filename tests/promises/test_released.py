@@ -1,0 +1,78 @@
+"""What each release recorded in its folder here still holds. The records are never rewritten."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import released
+from twinstep.config.stored import check_trusted
+from twinstep.config.types import locate
+from twinstep.data.buckets import Buckets
+from twinstep.data.order import shuffled_locally
+
+
+def recorded(kind):
+    files = sorted(Path(__file__).parent.glob(f"*/{kind}.json"))
+    assert files
+    return [entry for file in files for entry in json.loads(file.read_text()).items()]
+
+
+def assert_takes(now, before, name):
+    """Every call that was valid before still is."""
+    required = {each.strip("*") for each in now if not each.endswith("=")}
+    assert required <= {each.strip("*") for each in before}, f"{name} needs more than it did"
+    assert {each.strip("*=") for each in before} <= {each.strip("*=") for each in now}, name
+    old, new = ([n.strip("=") for n in each if n[0] != "*"] for each in (before, now))
+    assert new[: len(old)] == old, f"{name} has moved a positional argument"
+
+
+def test_every_released_name_imports_and_takes_its_arguments():
+    for name, before in recorded("names"):
+        now = released.interface(released.imported(name))
+        for member, arguments in before.items():
+            assert member in now, f"{name} has lost {member}"
+            assert_takes(now[member], arguments, f"{name}.{member}")
+
+
+def test_every_stored_target_resolves_without_being_trusted():
+    for target, before in recorded("targets"):
+        check_trusted(target, (), ())
+        assert_takes(released.arguments(locate(target)), before, target)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(
+    ("preset", "pinned"), [pytest.param(*each, id=each[0]) for each in recorded("presets")]
+)
+def test_a_preset_keeps_its_folder_and_its_order(preset, pinned):
+    assert released.folders(preset) == pinned["folders"]
+    assert released.order(preset) == pinned["order"]
+
+
+class Shards:
+    epoch_order = staticmethod(shuffled_locally)
+
+    def __len__(self):
+        return 100_000
+
+
+class Bucketed:
+    buckets = Buckets(np.arange(1000) % 3)
+
+    def __len__(self):
+        return 1000
+
+
+def test_shards_and_buckets_keep_their_order():
+    assert released.first_indices(Shards(), 4) == [
+        [70265, 48517, 35654, 20801],
+        [8639, 3965, 15637, 42628],
+        [34416, 51943, 80613, 9513],
+    ]
+    assert released.first_indices(Bucketed(), 4) == [
+        [563, 41, 371, 623],
+        [113, 731, 689, 548],
+        [344, 584, 356, 836],
+    ]
