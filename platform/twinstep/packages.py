@@ -1,7 +1,9 @@
 """Where Twinstep's own code lies, in a checkout or installed."""
 
+import csv
 import functools
 import sysconfig
+from importlib import metadata
 from pathlib import Path
 
 CORE = Path(__file__).resolve().parent
@@ -24,5 +26,20 @@ def is_own(dotted_name: str) -> bool:
 
 def is_library(path: Path) -> bool:
     """Whether a file came with Python or from an installed package."""
-    installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-    return installed or path.is_relative_to(sysconfig.get_path("stdlib"))
+    if not {"site-packages", "dist-packages"}.isdisjoint(path.parts):
+        return True
+    if path.is_relative_to(sysconfig.get_path("stdlib")):
+        return True
+    return any(map(is_installed, (path, *path.parents)))
+
+
+def is_installed(path: Path) -> bool:
+    """Whether pip put this package or module here, as `pip install --target` does anywhere."""
+    return path.name in _installed_in(path.parent)
+
+
+@functools.cache
+def _installed_in(folder: Path) -> frozenset[str]:
+    records = (each.read_text("RECORD") for each in metadata.distributions(path=[str(folder)]))
+    lines = (line for record in records if record for line in record.splitlines())
+    return frozenset(Path(row[0]).parts[0] for row in csv.reader(lines) if row)

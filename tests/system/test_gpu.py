@@ -22,6 +22,7 @@ def gan(backend, accelerator, *overrides):
 def test_each_precision_follows_the_cpus_curve(backend, precision, tolerance, trained, tmp_path):
     run = train(tmp_path / "run", *gan(backend, "gpu", f"backend.precision={precision}"))
     assert run.summary["attempts"][0]["devices"] != ["cpu"]
+    assert "Tensor Cores" not in run.output, "Fabric's advice would override backend.precision"
     np.testing.assert_allclose(run.curve(), trained(*gan(backend, "cpu")).curve(), tolerance)
     assert 0 < run.curve("time/peak_memory")[-1] < 2**29, "the device's, and not the host's"
 

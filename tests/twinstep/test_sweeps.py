@@ -1,9 +1,12 @@
 """Sweeps on this machine, searches, and what trackers record."""
 
+import importlib
 import json
 import shlex
 import shutil
 import signal
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +14,7 @@ from commands import PROJECT, Command, Run, toy, train, wait_until
 from twinstep import UsageError
 from twinstep.config.composer import Composer
 from twinstep.sweeps.grid import GridSettings, expand
+from twinstep.sweeps.snapshot import snapshot
 from twinstep.sweeps.trials import plan_grid
 
 
@@ -213,3 +217,18 @@ def test_tensorboard_shows_each_step_once(tmp_path):
     assert [each.step for each in events.Scalars("train/loss")] == list(range(1, 21))
     assert [each.value for each in events.Scalars("train/loss")] == pytest.approx(run.curve())
     assert {"eval/dot", "config", "result"} <= {*events.Tags()["images"], *events.Tags()["tensors"]}
+
+
+def test_libraries_installed_in_any_folder_stay_out_of_the_copy(tmp_path, monkeypatch):
+    """A partial copy, without its compiled parts, would hide the real one from the trials."""
+    for name in ("site/wheeled/__init__.py", "project/vendored/__init__.py", "project/mine.py"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    for root, name in (("site", "wheeled"), ("project", "vendored")):
+        (info := tmp_path / root / f"{name}-1.0.dist-info").mkdir()
+        (info / "RECORD").write_text(f"{name}/__init__.py,,\n")
+        monkeypatch.syspath_prepend(tmp_path / root)
+        monkeypatch.setitem(sys.modules, name, importlib.import_module(name))
+    copy = Path(snapshot(tmp_path / "code", [str(tmp_path / "project")])[0])
+    assert (copy / "mine.py").exists()
+    assert not (copy / "wheeled").exists() and not (copy / "vendored").exists()

@@ -12,7 +12,7 @@ from twinstep.launch.signals import Signals
 from twinstep.launch.world import World
 from twinstep.runs.folder import RunFolder
 from twinstep.training import runner
-from twinstep.training.backend import Backend, connect
+from twinstep.training.backend import Backend, backend_module, connect
 
 
 def run_rank(
@@ -26,8 +26,9 @@ def run_rank(
     with captured(run.logs / f"rank-{world.rank}.log", visible=world.rank == 0):
         try:
             config = config_of(run)
-            backend = backend or connect(config.backend, world)
+            backend_module(config.backend.name, "backend")  # imports the framework
             hush_frameworks()
+            backend = backend or connect(config.backend, world)
             complete = _task(work)(config, run, world, backend, signals)
             # Also keeps every rank alive until rank 0 has finished writing.
             received = {number for each in backend.gather(signals.received) for number in each}

@@ -54,7 +54,7 @@ def _user_roots(folders: Iterable[str]) -> list[Path]:
 def _code_below(folder: Path) -> Iterator[Path]:
     """Follows only folders that hold Python files, and so never walks a dataset or a run."""
     for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") or path.name == "platform":
+        if path.name.startswith(".") or path.name == "platform" or packages.is_installed(path):
             continue
         if path.is_dir():
             if path.name.isidentifier() and not path.is_symlink() and any(path.glob("*.py")):
