@@ -9,7 +9,7 @@ import submitit  # noqa: F401
 from hypothesis import settings
 
 from commands import BACKENDS, CHECKOUT, Command, train
-from twinstep.launch.world import visible_gpus
+from twinstep.host.gpus import visible_gpus
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

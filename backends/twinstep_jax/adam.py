@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from twinstep.config.schema import RuleConfig
-from twinstep.training.narrow import HALF_STEP, LARGEST
+from twinstep.contracts.optimizer_config import RuleConfig
+from twinstep.training.adam_bf16 import HALF_STEP, LARGEST
 
 
 class Moments(NamedTuple):
@@ -16,7 +16,7 @@ class Moments(NamedTuple):
     nu: jax.Array
 
 
-class NarrowMoments(NamedTuple):
+class Bf16Moments(NamedTuple):
     count: Any
     mu: jax.Array
     nu_code: jax.Array
@@ -37,11 +37,11 @@ def decode(code: jax.Array) -> jax.Array:
 
 def scale_by_adam(rule: RuleConfig) -> optax.GradientTransformation:
     """For one parameter."""
-    narrow, (beta1, beta2) = rule.name == "adam_bf16", rule.betas
+    in_16_bits, (beta1, beta2) = rule.name == "adam_bf16", rule.betas
 
     def stored(count: Any, mean: jax.Array, square: jax.Array) -> Any:
-        if narrow:
-            return NarrowMoments(count, mean.astype(jnp.bfloat16), encode(square))
+        if in_16_bits:
+            return Bf16Moments(count, mean.astype(jnp.bfloat16), encode(square))
         return Moments(count, mean, square)
 
     def init(weight: Any) -> Any:
@@ -50,7 +50,9 @@ def scale_by_adam(rule: RuleConfig) -> optax.GradientTransformation:
     def update(gradient: Any, state: Any, weight: Any = None) -> Any:
         count = state.count + 1
         mean = beta1 * state.mu.astype(gradient.dtype) + (1 - beta1) * gradient
-        square = beta2 * (decode(state.nu_code) if narrow else state.nu) + (1 - beta2) * gradient**2
+        square = (
+            beta2 * (decode(state.nu_code) if in_16_bits else state.nu) + (1 - beta2) * gradient**2
+        )
         state = stored(count, mean, square)
         if rule.bias_correction:
             mean, square = mean / (1 - beta1**count), square / (1 - beta2**count)

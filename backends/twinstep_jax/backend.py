@@ -10,11 +10,11 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from twinstep.config.schema import BackendConfig, Config
-from twinstep.data.dataset import Facts
+from twinstep.contracts.backend import TrainerSpec
+from twinstep.contracts.backend_config import BackendConfig
+from twinstep.contracts.ranks import LOOPBACK, World, check_devices
 from twinstep.errors import UsageError
-from twinstep.launch.world import LOOPBACK, World, check_devices
-from twinstep.model.definition import Definition
+from twinstep.host.cache import cache_folder
 from twinstep_jax.layout import Layout
 from twinstep_jax.trainer import JaxTrainer
 
@@ -40,8 +40,8 @@ class JaxBackend:
     def tracing(self, folder: Path) -> AbstractContextManager[object]:
         return jax.profiler.trace(folder)
 
-    def trainer(self, config: Config, definition: Definition, facts: Facts) -> JaxTrainer:
-        return JaxTrainer(config, definition, facts, self.layout)
+    def trainer(self, spec: TrainerSpec) -> JaxTrainer:
+        return JaxTrainer(spec, self.layout)
 
 
 def connect(settings: BackendConfig, world: World) -> JaxBackend:
@@ -74,8 +74,7 @@ def _configure(settings: BackendConfig, per_process: int) -> None:
     products = {"fp32": "highest", "tf32": "tensorfloat32"}.get(settings.precision)
     jax.config.update("jax_default_matmul_precision", products)
     if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(cache / "twinstep" / "jax"))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from jax.extend.core import Literal, jaxprs_in_params
 
-from twinstep.planning.sketch import Cost, Scale
+from twinstep.contracts.cost_model import Cost, DeviceShare
 
 
 def _names(text: str) -> frozenset[str]:
@@ -44,7 +44,7 @@ class _Operation:
     """Its FLOPs, and the memory that it needs inside."""
 
 
-def cost_of(jaxpr: Any, scale: Scale) -> Cost:
+def cost_of(jaxpr: Any, scale: DeviceShare) -> Cost:
     results: list[_Value] = []
     arguments = [_Value() for _ in jaxpr.invars]
     operations = _needed(list(_flattened(jaxpr, arguments, results, scale)), results)
@@ -52,7 +52,7 @@ def cost_of(jaxpr: Any, scale: Scale) -> Cost:
 
 
 def _flattened(
-    jaxpr: Any, arguments: list[_Value], results: list[_Value], scale: Scale
+    jaxpr: Any, arguments: list[_Value], results: list[_Value], scale: DeviceShare
 ) -> Iterator[_Operation]:
     """The operations, with those of called functions in place. Fills `results`."""
     values = dict(zip(jaxpr.invars, arguments, strict=True))
@@ -77,7 +77,7 @@ def _flattened(
     results += looked_up(jaxpr.outvars)
 
 
-def _size(aval: Any, scale: Scale) -> int:
+def _size(aval: Any, scale: DeviceShare) -> int:
     return scale(aval.shape, aval.dtype.itemsize) if hasattr(aval, "dtype") else 0
 
 

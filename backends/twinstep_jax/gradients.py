@@ -9,7 +9,7 @@ from flax import nnx
 from jax import Array
 from jax.lax import stop_gradient
 
-from twinstep.model.outputs import Outputs
+from twinstep.contracts.outputs import Outputs
 
 _GAIN = 2.0**10
 """Keeps a probe's backward pass out of float16's underflow."""

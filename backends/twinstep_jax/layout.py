@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from twinstep.model.tensors import Lazy, Shape
+from twinstep.contracts.tensors import Lazy, Shape
 
 _ALL = ("replica", "shard")
 

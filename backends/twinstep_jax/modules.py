@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from twinstep.config.schema import BackendConfig
-from twinstep.data.dataset import Facts
-from twinstep.model.definition import Definition
-from twinstep.model.tensors import Shape, Tensors, require_fit
+from twinstep.contracts.backend_config import BackendConfig
+from twinstep.contracts.data import Facts
+from twinstep.contracts.model import Definition
+from twinstep.contracts.tensors import Shape, Tensors, require_fit
 from twinstep_jax.twin import Twin
 
 Build = Callable[[nnx.Rngs], nnx.Module]
@@ -19,13 +19,13 @@ Build = Callable[[nnx.Rngs], nnx.Module]
 
 def parameter_shapes(build: Build) -> dict[str, Shape]:
     """Allocates nothing."""
-    return Twin(build, BackendConfig()).inventory.parameters
+    return Twin(build, BackendConfig()).module_spec.parameters
 
 
 def filled(build: Build, weights: Tensors, spare: bool = False) -> nnx.Module:
     """The module in evaluation mode. With `spare`, tensors that it lacks are passed over."""
     twin = Twin(build, BackendConfig())
-    shapes = twin.inventory.parameters | twin.inventory.statistics
+    shapes = twin.module_spec.shapes
     weights = {name: each for name, each in weights.items() if name in shapes or not spare}
     require_fit(weights, shapes, "The weights")
     arrays = {

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from twinstep.model.tensors import Lazy, Shape
+from twinstep.contracts.tensors import Lazy, Shape
 
 _NORMS = (nnx.LayerNorm, nnx.GroupNorm, nnx.RMSNorm, nnx.BatchNorm, nnx.InstanceNorm)
 _NORM_NAMES = {"scale": "weight", "mean": "running_mean", "var": "running_var"}

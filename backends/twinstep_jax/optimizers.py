@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from twinstep.config.schema import ANCHOR, RuleConfig
+from twinstep.contracts.optimizer_config import ANCHOR, RuleConfig
 from twinstep.errors import UsageError, suggest
 from twinstep_jax.adam import scale_by_adam
 

@@ -8,16 +8,15 @@ import jax
 import numpy as np
 from flax import nnx
 
-from twinstep.config.schema import Config
-from twinstep.data.dataset import Batch, Facts
-from twinstep.model.definition import Definition
-from twinstep.model.outputs import Knobs, Totals, reduce
-from twinstep.model.tensors import Lazy, Tensors
-from twinstep.parity.probe import Arrays, Call, epsilon_of, leaves
-from twinstep.schedule.timeline import Plan
-from twinstep.training.backend import Pending
-from twinstep.training.recipe import Recipe, Update
-from twinstep.training.verdict import Verdict
+from twinstep.contracts.backend import TrainerSpec
+from twinstep.contracts.data import Batch
+from twinstep.contracts.optimization import OptimizationPlan, Update
+from twinstep.contracts.outputs import Knobs, Totals, reduce
+from twinstep.contracts.probe import Arrays, Call, epsilon_of, leaves
+from twinstep.contracts.step import StepPlan
+from twinstep.contracts.tensors import Lazy, Tensors
+from twinstep.contracts.trainer import Pending
+from twinstep.training.grad_scaling import GradScaling
 from twinstep_jax import state as states
 from twinstep_jax.backend import JaxBackend
 from twinstep_jax.naming import canonical
@@ -27,24 +26,22 @@ from twinstep_jax.twin import Twin
 
 
 class Probe(JaxTrainer):
-    def __init__(
-        self, config: Config, definition: Definition, facts: Facts, backend: JaxBackend
-    ) -> None:
-        super().__init__(config, definition, facts, backend.layout)
+    def __init__(self, spec: TrainerSpec, backend: JaxBackend) -> None:
+        super().__init__(spec, backend.layout)
         self._twin = self._watched = _Watched(
-            functools.partial(definition.flax, facts), config.backend
+            functools.partial(spec.definition.flax, spec.facts), spec.backend
         )
         self._constants: Tensors = {}
 
-    def load(self, recipe: Recipe, state: Tensors) -> None:
-        super().load(recipe, state | self._constants)
+    def load(self, optimization: OptimizationPlan, state: Tensors) -> None:
+        super().load(optimization, state | self._constants)
         # Kept, or each load would compile the module's initialisers for them again.
         self._constants = {
             f"model/{n}": Lazy.of(np.array(self._fixed[n])) for n in self._twin.constants
         }
 
-    def step(self, batch: Batch, plan: Plan) -> Pending:
-        stage = self._recipe.stages[plan.phase.name]
+    def step(self, batch: Batch, plan: StepPlan) -> Pending:
+        stage = self._optimization.stages[plan.phase.name]
         if stage not in self._programs:
             self._programs[stage] = jax.jit(functools.partial(self._noted_step, plan))
         self._state, totals, self._gradients = self._programs[stage](
@@ -53,10 +50,10 @@ class Probe(JaxTrainer):
         return lambda: jax.tree.map(float, totals)
 
     def _noted_step(
-        self, plan: Plan, state: State, fixed: Any, batch: Any, values: Any, moment: Any
+        self, plan: StepPlan, state: State, fixed: Any, batch: Any, values: Any, moment: Any
     ) -> tuple[State, Totals, Any]:
-        stage = self._recipe.stages[plan.phase.name]
-        step = _Noting(self._config, self._twin, self._recipe, self._layout)
+        stage = self._optimization.stages[plan.phase.name]
+        step = _Noting(self._spec, self._twin, self._optimization, self._layout)
         knobs = Knobs(dict(zip(plan.knobs, values, strict=True)), stage.active)
         key = jax.random.wrap_key_data(moment)
         return *step(stage, state, fixed, batch, knobs, key), step.gradients
@@ -66,7 +63,7 @@ class Probe(JaxTrainer):
         return {name: _canonical(each, axes[name]) for name, each in self._gradients.items()}
 
     def tensors(self) -> Arrays:
-        arrays, layout = states.flatten(self._state, self._twin, self._recipe)
+        arrays, layout = states.flatten(self._state, self._twin, self._optimization)
         return {name: _canonical(each, layout["axes"].get(name)) for name, each in arrays.items()}
 
     def epsilons(self) -> dict[str, float]:
@@ -75,13 +72,13 @@ class Probe(JaxTrainer):
             n: value for n, layer in _layers(module) if (value := epsilon_of(layer)) is not None
         }
 
-    def calls(self, batch: Batch, plan: Plan) -> list[Call]:
-        stage, calls = self._recipe.stages[plan.phase.name], []
+    def calls(self, batch: Batch, plan: StepPlan) -> list[Call]:
+        stage, calls = self._optimization.stages[plan.phase.name], []
 
         def forward(arrays: Any, batch: Any, values: Any) -> None:
             knobs = Knobs(dict(zip(plan.knobs, values, strict=True)), stage.active)
             for update in stage.active:
-                method, key = self._recipe.updates[update].method, jax.random.key(0)
+                method, key = self._optimization.updates[update].method, jax.random.key(0)
                 outputs, _ = self._twin.call(method, arrays, key, stage.frozen, batch, knobs)
                 batch = batch | reduce(outputs, batch["weight"])[1]
 
@@ -108,10 +105,10 @@ class _Noting(Step):
         self.gradients: dict[str, jax.Array] = {}
 
     def _descend(
-        self, update: Update, name: str, gradient: jax.Array, verdict: Verdict, *rest: Any
+        self, update: Update, name: str, gradient: jax.Array, scaling: GradScaling, *rest: Any
     ) -> Any:
-        self.gradients[name] = gradient * verdict.factor
-        return super()._descend(update, name, gradient, verdict, *rest)
+        self.gradients[name] = gradient * scaling.factor
+        return super()._descend(update, name, gradient, scaling, *rest)
 
 
 class _Watched(Twin):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorstore as ts
 
-from twinstep.model.tensors import Index, Lazy, Tensors
+from twinstep.contracts.tensors import Lazy, Slices, Tensors
 
 _HEADER = "/zarr.json"
 
@@ -29,5 +29,5 @@ def read(folder: Path, layout: dict[str, Any]) -> Tensors:
     return tensors
 
 
-def _read_block(array: Any, index: Index) -> np.ndarray:
+def _read_block(array: Any, index: Slices) -> np.ndarray:
     return np.asarray(array[index].read().result())

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from twinstep.config.schema import ANCHOR, Config
-from twinstep.model.tensors import Lazy, Tensors
-from twinstep.training.recipe import Recipe
-from twinstep.training.verdict import FIRST_SCALER
+from twinstep.contracts.backend import TrainerSpec
+from twinstep.contracts.optimization import OptimizationPlan
+from twinstep.contracts.optimizer_config import ANCHOR
+from twinstep.contracts.tensors import Lazy, Tensors
+from twinstep.training.grad_scaling import FIRST_SCALER
 from twinstep_jax import optimizers
 from twinstep_jax.layout import Layout, place
 from twinstep_jax.step import State
@@ -18,24 +19,26 @@ from twinstep_jax.twin import Arrays, Twin
 
 
 def load(
-    config: Config, twin: Twin, recipe: Recipe, layout: Layout, stored: Tensors
+    spec: TrainerSpec, twin: Twin, optimization: OptimizationPlan, layout: Layout, stored: Tensors
 ) -> tuple[State, Arrays]:
     """The state that steps change, and the arrays that they only read."""
     loader = _Loader(twin, layout, stored)
-    arrays = loader.model(config.seed)
-    fixed = {name: arrays.pop(name) for name in (*sorted(recipe.fixed), *twin.constants)}
+    arrays = loader.model(spec.seed)
+    fixed = {name: arrays.pop(name) for name in (*sorted(optimization.fixed), *twin.constants)}
     optimizer: dict[str, Any] = {}
-    for update in recipe.updates.values():
+    for update in optimization.updates.values():
         optimizers.check(update.rule)
         optimizer |= loader.optimizer(
             update.rule, {name: arrays[name] for name in update.parameters}
         )
-    averaged = [n for n in twin.inventory.parameters if recipe.ema is not None and n not in fixed]
-    ema = {name: loader.average(name, arrays[name], config.backend.ema_on_cpu) for name in averaged}
+    averaged = [
+        n for n in twin.module_spec.parameters if optimization.ema is not None and n not in fixed
+    ]
+    ema = {name: loader.average(name, arrays[name], spec.backend.ema_on_cpu) for name in averaged}
     first = Lazy.of(np.array(FIRST_SCALER))
     scaler = {
         name: place(stored.get(f"scaler/{name}", first), layout.replicated, np.dtype(np.float32))
-        for name in (recipe.updates if config.backend.precision == "fp16" else ())
+        for name in (optimization.updates if spec.backend.precision == "fp16" else ())
     }
     return State(arrays, optimizer, ema, scaler), fixed
 
@@ -45,12 +48,12 @@ class _Loader:
         self._twin, self._layout, self._stored = twin, layout, stored
 
     def model(self, seed: int) -> Arrays:
-        twin, inventory = self._twin, self._twin.inventory
+        twin, module_spec = self._twin, self._twin.module_spec
         shardings = {
-            n: self._layout.of_parameter(twin.abstract[n].shape) for n in inventory.parameters
+            n: self._layout.of_parameter(twin.abstract[n].shape) for n in module_spec.parameters
         }
         shardings |= dict.fromkeys(
-            [*inventory.statistics, *twin.constants], self._layout.replicated
+            [*module_spec.statistics, *twin.constants], self._layout.replicated
         )
         own = {
             name: each for name, each in shardings.items() if f"model/{name}" not in self._stored
@@ -106,11 +109,13 @@ def _zeros(like: Any, sharding: Any) -> jax.Array:
     return jax.make_array_from_callback(like.shape, sharding, lambda _: np.zeros(shape, like.dtype))
 
 
-def flatten(state: State, twin: Twin, recipe: Recipe) -> tuple[Arrays, dict[str, Any]]:
+def flatten(
+    state: State, twin: Twin, optimization: OptimizationPlan
+) -> tuple[Arrays, dict[str, Any]]:
     """The arrays by their canonical names, and the transpositions that make them canonical."""
     named = [("model", *item) for item in state.model.items()]
     named += [("ema", *item) for item in state.ema.items()]
-    for update in recipe.updates.values():
+    for update in optimization.updates.values():
         for name in update.parameters:
             slots = state.optimizer[name]
             pairs = zip(

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from twinstep.config.schema import Config, RuleConfig
-from twinstep.model.outputs import Knobs, Totals, reduce
-from twinstep.schedule.timeline import prefixed
-from twinstep.training.monitor import NO_GRADIENT
-from twinstep.training.recipe import Recipe, Stage, Treatment, Update
-from twinstep.training.verdict import Verdict, count_flags, judge
+from twinstep.contracts.backend import TrainerSpec
+from twinstep.contracts.optimization import OptimizationPlan, ParamOptions, Stage, Update
+from twinstep.contracts.optimizer_config import RuleConfig, prefixed
+from twinstep.contracts.outputs import Knobs, Totals, reduce
+from twinstep.training.grad_scaling import GradScaling, unscale_and_clip
+from twinstep.training.totals import NO_GRADIENT, count_flags
 from twinstep_jax.layout import Layout
 from twinstep_jax.optimizers import transformation
 from twinstep_jax.twin import Arrays, Twin
@@ -27,12 +27,15 @@ class State(NamedTuple):
 
 
 class Step:
-    def __init__(self, config: Config, twin: Twin, recipe: Recipe, layout: Layout) -> None:
-        self._config, self._twin, self._recipe, self._layout = config, twin, recipe, layout
+    def __init__(
+        self, spec: TrainerSpec, twin: Twin, optimization: OptimizationPlan, layout: Layout
+    ) -> None:
+        self._spec, self._twin, self._layout = spec, twin, layout
+        self._optimization = optimization
         # Under a jit of its own, the rule is traced once for each shape and not for each parameter.
         self._descents = {
             name: jax.jit(functools.partial(_descended, update.rule), static_argnums=0)
-            for name, update in recipe.updates.items()
+            for name, update in optimization.updates.items()
         }
 
     def __call__(
@@ -40,7 +43,7 @@ class Step:
     ) -> tuple[State, Totals]:
         totals = count_flags(batch)
         for number, name in enumerate(stage.active):
-            update, own_key = self._recipe.updates[name], jax.random.fold_in(key, number)
+            update, own_key = self._optimization.updates[name], jax.random.fold_in(key, number)
             state, measured, carried = self._update(
                 update, stage, state, fixed, batch, knobs, own_key
             )
@@ -58,7 +61,7 @@ class Step:
         key: jax.Array,
     ) -> tuple[State, Totals, Arrays]:
         scaler = state.scaler.get(update.name)
-        gain = (1.0 if scaler is None else scaler[0]) / self._config.schedule.batch_size
+        gain = (1.0 if scaler is None else scaler[0]) / self._spec.batch_size
 
         def objective(trained: Arrays, statistics: Arrays, part: Arrays, key: jax.Array) -> Any:
             arrays = fixed | state.model | statistics | trained
@@ -66,9 +69,11 @@ class Step:
             totals, carried = reduce(outputs, part["weight"])
             return totals["loss"][0] * gain, (moved, totals, carried)
 
-        trained = {name: state.model[name] for name in self._recipe.trained(update.name, stage)}
+        trained = {
+            name: state.model[name] for name in self._optimization.trained(update.name, stage)
+        }
         statistics = {
-            n: state.model[n] for n in self._twin.inventory.statistics if n not in stage.frozen
+            n: state.model[n] for n in self._twin.module_spec.statistics if n not in stage.frozen
         }
         gradients, statistics, totals, carried = self._accumulate(
             objective, trained, statistics, batch, key
@@ -76,22 +81,22 @@ class Step:
 
         squares = {name: jnp.sum(jnp.square(each)) for name, each in gradients.items()}
         clip = knobs[prefixed(update.name, "clip")] if update.rule.clip else None
-        verdict = judge(
+        scaling = unscale_and_clip(
             jnp, update.name, totals, sum(squares.values(), jnp.zeros(())), gain, clip, scaler
         )
         model = state.model | _if(
-            verdict.finite, statistics, {n: state.model[n] for n in statistics}
+            scaling.finite, statistics, {n: state.model[n] for n in statistics}
         )
         optimizer = dict(state.optimizer)
         for name, gradient in gradients.items():
             model[name], optimizer[name] = self._descend(
-                update, name, gradient, verdict, state, knobs
+                update, name, gradient, scaling, state, knobs
             )
-        scalers = state.scaler | ({} if scaler is None else {update.name: verdict.scaler})
+        scalers = state.scaler | ({} if scaler is None else {update.name: scaling.scaler})
         state = State(model, optimizer, state.ema, scalers)
-        if self._config.run.check_gradients:
-            verdict.totals.update({NO_GRADIENT + name: (s, s) for name, s in squares.items()})
-        return state, verdict.totals, carried
+        if self._spec.check_gradients:
+            scaling.totals.update({NO_GRADIENT + name: (s, s) for name, s in squares.items()})
+        return state, scaling.totals, carried
 
     def _accumulate(
         self, objective: Any, trained: Arrays, statistics: Arrays, batch: Arrays, key: jax.Array
@@ -101,7 +106,7 @@ class Step:
             shardings = {name: self._layout.of_parameter(a.shape) for name, a in trained.items()}
             return jax.lax.with_sharding_constraint(gradients, shardings), *rest
 
-        if (microbatches := self._config.backend.microbatches) == 1:
+        if (microbatches := self._spec.backend.microbatches) == 1:
             return tuple(gradients_of(statistics, batch, key))
 
         def add(so_far: tuple[Arrays, Arrays], inputs: tuple[Arrays, jax.Array]) -> Any:
@@ -118,20 +123,20 @@ class Step:
         update: Update,
         name: str,
         gradient: jax.Array,
-        verdict: Verdict,
+        scaling: GradScaling,
         state: State,
         knobs: Knobs,
     ) -> Any:
-        way = update.parameters[name], tuple(self._recipe.limits.get(name, ()))
+        way = update.parameters[name], tuple(self._optimization.limits.get(name, ()))
         rates = (knobs[prefixed(update.name, knob)] for knob in ("lr", "weight_decay"))
         own = state.model[name], state.optimizer[name], gradient
-        return self._descents[update.name](way, *own, *rates, verdict.factor, verdict.finite)
+        return self._descents[update.name](way, *own, *rates, scaling.factor, scaling.finite)
 
     def _averaged(self, state: State) -> Arrays:
-        if (decay := self._recipe.ema) is None:
+        if (decay := self._optimization.ema) is None:
             return {}
         ema = state.ema
-        if self._config.backend.ema_on_cpu:
+        if self._spec.backend.ema_on_cpu:
             ema = jax.device_put(ema, jax.memory.Space.Device)
         # In this form, the average of a weight that never moved stays bit-identical to it.
         return {name: old + (1 - decay) * (state.model[name] - old) for name, old in ema.items()}
@@ -139,7 +144,7 @@ class Step:
 
 def _descended(
     rule: RuleConfig,
-    way: tuple[Treatment, tuple[float, ...]],
+    way: tuple[ParamOptions, tuple[float, ...]],
     weight: jax.Array,
     slots: Any,
     gradient: jax.Array,
@@ -149,8 +154,8 @@ def _descended(
     finite: jax.Array,
 ) -> Any:
     """One parameter and its optimizer's state, after the update."""
-    treatment, limits = way
-    optimizer = transformation(rule, lr * treatment.rate, decay * treatment.decays)
+    param_options, limits = way
+    optimizer = transformation(rule, lr * param_options.rate, decay * param_options.decays)
     change, new_slots = optimizer.update(gradient * factor, slots, weight)
     new = optax.apply_updates(weight, change)
     return _if(finite, (jnp.clip(new, *limits) if limits else new, new_slots), (weight, slots))

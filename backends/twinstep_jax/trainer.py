@@ -10,22 +10,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from twinstep.config.schema import Config
-from twinstep.data.dataset import Batch, Facts
+from twinstep.contracts.backend import TrainerSpec
+from twinstep.contracts.data import Batch
+from twinstep.contracts.optimization import OptimizationPlan, Stage
+from twinstep.contracts.outputs import Knobs, Totals, reduce
+from twinstep.contracts.step import StepPlan
+from twinstep.contracts.tensors import Tensors
+from twinstep.contracts.trainer import Pending, Saving
 from twinstep.errors import UsageError
-from twinstep.model.definition import Definition
-from twinstep.model.outputs import Knobs, Totals, reduce
-from twinstep.model.tensors import Tensors
-from twinstep.schedule.timeline import Plan
-from twinstep.training.backend import Pending, Saving
-from twinstep.training.recipe import Recipe, Stage
-from twinstep.training.verdict import count_flags, pack, unpack
+from twinstep.training.totals import count_flags, pack, unpack
 from twinstep_jax import state as states
 from twinstep_jax import tuning
 from twinstep_jax.layout import Layout
 from twinstep_jax.step import State, Step
 from twinstep_jax.twin import Arrays, Twin
-from twinstep_jax.writer import Writer
+from twinstep_jax.writer import CheckpointWriter
 
 
 @jax.tree_util.register_pytree_node_class
@@ -51,39 +50,37 @@ class Packed:
 
 
 class JaxTrainer:
-    def __init__(
-        self, config: Config, definition: Definition, facts: Facts, layout: Layout
-    ) -> None:
-        self._config, self._layout = config, layout
-        self._twin = Twin(functools.partial(definition.flax, facts), config.backend)
-        self.inventory = self._twin.inventory
+    def __init__(self, spec: TrainerSpec, layout: Layout) -> None:
+        self._spec, self._layout = spec, layout
+        self._twin = Twin(functools.partial(spec.definition.flax, spec.facts), spec.backend)
+        self.module_spec = self._twin.module_spec
         self._programs: dict[Any, Callable[..., Any]] = {}
         self._averaged: Arrays = {}
         self._traces = 0
-        self._writer = Writer()
+        self._writer = CheckpointWriter()
 
-    def load(self, recipe: Recipe, state: Tensors) -> None:
-        self._recipe = recipe
+    def load(self, optimization: OptimizationPlan, state: Tensors) -> None:
+        self._optimization = optimization
         self._state, self._fixed = states.load(
-            self._config, self._twin, recipe, self._layout, state
+            self._spec, self._twin, optimization, self._layout, state
         )
 
-    def step(self, batch: Batch, plan: Plan) -> Pending:
-        stage = self._recipe.stages[plan.phase.name]
+    def step(self, batch: Batch, plan: StepPlan) -> Pending:
+        stage = self._optimization.stages[plan.phase.name]
         if stage not in self._programs:
             self._programs[stage] = self._compile_step(stage, tuple(plan.knobs))
-        placed = self._layout.batch(batch, self._config.backend.microbatches)
+        placed = self._layout.batch(batch, self._spec.backend.microbatches)
         self._state, packed = self._programs[stage](
             self._state, self._fixed, placed, *self._inputs(plan)
         )
         packed.values.copy_to_host_async()
         return packed
 
-    def evaluate(self, batch: Batch, plan: Plan) -> Pending:
+    def evaluate(self, batch: Batch, plan: StepPlan) -> Pending:
         return self._apply(None, batch, plan)
 
-    def predict(self, method: str, batch: Batch, plan: Plan) -> Batch:
-        if method not in self.inventory.methods:
+    def predict(self, method: str, batch: Batch, plan: StepPlan) -> Batch:
+        if method not in self.module_spec.methods:
             raise UsageError(f"The model has no method {method}.")
         return {name: np.asarray(a) for name, a in self._apply(method, batch, plan).items()}
 
@@ -99,21 +96,23 @@ class JaxTrainer:
             self._averaged = {}
 
     def save(self, folder: Path) -> Saving:
-        return self._writer.save(folder, *states.flatten(self._state, self._twin, self._recipe))
+        return self._writer.save(
+            folder, *states.flatten(self._state, self._twin, self._optimization)
+        )
 
     def state_bytes(self) -> int:
         return sum(leaf.addressable_data(0).nbytes for leaf in jax.tree.leaves(self._state))
 
     def compilations(self) -> int:
-        return 0 if self._config.backend.compile is False else self._traces
+        return 0 if self._spec.backend.compile is False else self._traces
 
-    def _inputs(self, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
+    def _inputs(self, plan: StepPlan) -> tuple[np.ndarray, np.ndarray]:
         """Arguments rather than constants, so that one program serves every step and seed."""
         knobs = np.array(list(plan.knobs.values()), np.float32)
-        return knobs, np.array([self._config.seed, plan.step], np.uint32)
+        return knobs, np.array([self._spec.seed, plan.step], np.uint32)
 
     def _compile_step(self, stage: Stage, names: tuple[str, ...]) -> Callable[..., Any]:
-        step = Step(self._config, self._twin, self._recipe, self._layout)
+        step = Step(self._spec, self._twin, self._optimization, self._layout)
 
         def train_step(state: State, fixed: Arrays, batch: Arrays, values: Any, moment: Any) -> Any:
             self._traces += 1
@@ -124,12 +123,12 @@ class JaxTrainer:
             return state, Packed.of(totals)
 
         shardings = jax.tree.map(lambda leaf: leaf.sharding, self._state), self._layout.replicated
-        options = tuning.compiler_options(self._config.backend)
+        options = tuning.compiler_options(self._spec.backend)
         return jax.jit(
             train_step, donate_argnums=0, out_shardings=shardings, compiler_options=options
         )
 
-    def _apply(self, method: str | None, batch: Batch, plan: Plan) -> Any:
+    def _apply(self, method: str | None, batch: Batch, plan: StepPlan) -> Any:
         """A method's outputs or, with no method, the sums of the model's own metrics."""
         names, active = tuple(plan.knobs), plan.phase.active
 

@@ -7,7 +7,7 @@ import jax
 from flax import nnx
 from jax import lax
 
-from twinstep.config.schema import BackendConfig
+from twinstep.contracts.backend_config import BackendConfig
 from twinstep_jax import convolution
 from twinstep_jax.norms import GroupNorm
 

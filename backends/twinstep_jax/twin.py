@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from twinstep.config.schema import BackendConfig
+from twinstep.contracts.backend_config import BackendConfig
+from twinstep.contracts.optimization import ModuleSpec
 from twinstep.errors import UsageError
-from twinstep.training.recipe import Inventory
 from twinstep_jax import tuning
 from twinstep_jax.naming import Canonical, canonical, owner
 
@@ -40,7 +40,7 @@ class Twin:
             name = (found := canonical(module, path, leaf.ndim)).name
             self.abstract[name], self.canonical[name] = leaf, found
             self._kinds[name], self._paths[name] = type(variable), path
-        self.inventory = Inventory(
+        self.module_spec = ModuleSpec(
             parameters=self._shapes(nnx.Param),
             statistics=self._shapes(nnx.BatchStat),
             methods=frozenset(n for n in dir(type(module)) if callable(getattr(type(module), n))),
@@ -76,7 +76,9 @@ class Twin:
         """A method's result, and the statistics that it moved. No `frozen` means evaluation."""
         module = self.module(arrays, key, frozen)
         result = getattr(module, method)(*arguments)
-        moved = [] if frozen is None else [n for n in self.inventory.statistics if n not in frozen]
+        moved = (
+            [] if frozen is None else [n for n in self.module_spec.statistics if n not in frozen]
+        )
         values = self._named(module) if moved else {}
         return result, {name: values[name].astype(arrays[name].dtype) for name in moved}
 
@@ -104,7 +106,7 @@ class Twin:
 
     def _set_mode(self, module: nnx.Module, frozen: Collection[str] | None) -> None:
         module.eval() if frozen is None else module.train()
-        for name in self.inventory.statistics:
+        for name in self.module_spec.statistics:
             layer = owner(module, self._paths[name])
             if name in (frozen or ()) and hasattr(layer, "use_running_average"):
                 layer.use_running_average = True

@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 
-from twinstep.training.backend import Saving
+from twinstep.contracts.trainer import Saving
 
 
-class Writer:
+class CheckpointWriter:
     @functools.cached_property
     def _checkpointer(self) -> Any:
         import orbax.checkpoint as ocp

@@ -15,10 +15,9 @@ from lightning.fabric import Fabric
 from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.fabric.strategies import ModelParallelStrategy
 
-from twinstep.config.schema import BackendConfig, Config
-from twinstep.data.dataset import Facts
-from twinstep.launch.world import LOOPBACK, World, check_devices
-from twinstep.model.definition import Definition
+from twinstep.contracts.backend import TrainerSpec
+from twinstep.contracts.backend_config import BackendConfig
+from twinstep.contracts.ranks import LOOPBACK, World, check_devices
 from twinstep_lightning.sharding import shard
 from twinstep_lightning.trainer import LightningTrainer
 
@@ -47,8 +46,8 @@ class LightningBackend:
             yield
         profiler.export_chrome_trace(str(folder / "steps.pt.trace.json.gz"))
 
-    def trainer(self, config: Config, definition: Definition, facts: Facts) -> LightningTrainer:
-        return LightningTrainer(config, definition, facts, self.fabric)
+    def trainer(self, spec: TrainerSpec) -> LightningTrainer:
+        return LightningTrainer(spec, self.fabric)
 
 
 class _Started(LightningEnvironment):

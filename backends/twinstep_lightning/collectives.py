@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._subclasses.fake_tensor import FakeTensor
+
+from twinstep_lightning import internals
 
 
 def all_gather(rows: torch.Tensor) -> torch.Tensor:
@@ -26,7 +27,7 @@ def own_rows(gathered: torch.Tensor) -> torch.Tensor:
 
 def _has_peers(tensor: torch.Tensor) -> bool:
     """A rank that only counts FLOPs, on fake tensors, does so alone."""
-    return dist.is_initialized() and not isinstance(tensor, FakeTensor)
+    return dist.is_initialized() and not internals.is_fake(tensor)
 
 
 class _AllSum(torch.autograd.Function):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from twinstep.model.outputs import Outputs
+from twinstep.contracts.outputs import Outputs
 from twinstep_lightning.collectives import all_sum
 
 _GAIN = 2.0**10

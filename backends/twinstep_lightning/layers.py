@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from twinstep_lightning import internals
 from twinstep_lightning.collectives import all_sum
 
 
@@ -83,8 +84,8 @@ def _normalised(
 def synchronise_batch_norms(module: nn.Module) -> None:
     """Makes torch's own layers use the global batch. `SyncBatchNorm` would refuse a CPU."""
     for layer in module.modules():
-        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
-            layer.forward = functools.partial(_synchronised, layer)  # type: ignore[method-assign]
+        if internals.is_batch_norm(layer):
+            layer.forward = functools.partial(_synchronised, layer)
 
 
 def _synchronised(layer: Any, x: torch.Tensor) -> torch.Tensor:

@@ -6,18 +6,23 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from twinstep.config.schema import BackendConfig
-from twinstep.data.dataset import Facts
-from twinstep.model.definition import Definition
-from twinstep.model.tensors import Tensors, require_fit
+from twinstep.contracts.backend_config import BackendConfig
+from twinstep.contracts.data import Facts
+from twinstep.contracts.model import Definition
+from twinstep.contracts.tensors import Shape, Tensors, require_fit
 from twinstep_lightning.sharding import allocate, fill
 from twinstep_lightning.twin import Twin
+
+
+def tensor_shapes(build: Callable[[], nn.Module]) -> dict[str, Shape]:
+    """Returns the shape of each parameter and statistic, and allocates no parameter."""
+    return Twin(build, BackendConfig(), empty=True).module_spec.shapes
 
 
 def filled(build: Callable[[], nn.Module], weights: Tensors, spare: bool = False) -> nn.Module:
     """In evaluation mode, on the CPU. With `spare`, tensors that it lacks are passed over."""
     twin = Twin(build, BackendConfig(), empty=True)
-    shapes = twin.inventory.parameters | twin.inventory.statistics
+    shapes = twin.module_spec.shapes
     weights = {name: each for name, each in weights.items() if name in shapes or not spare}
     require_fit(weights, shapes, "The weights")
     allocate(twin, torch.device("cpu"))

@@ -9,23 +9,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from twinstep.config.schema import ANCHOR
+from twinstep.contracts.optimization import ParamOptions, Update
+from twinstep.contracts.optimizer_config import ANCHOR, prefixed
+from twinstep.contracts.tensors import Tensors
 from twinstep.errors import UsageError, suggest
-from twinstep.model.tensors import Tensors
-from twinstep.schedule.timeline import prefixed
-from twinstep.training.recipe import Treatment, Update
-from twinstep.training.verdict import Verdict
-from twinstep_lightning.narrow import decode, encode
-from twinstep_lightning.sharding import fill, local
+from twinstep.training.grad_scaling import GradScaling
+from twinstep_lightning import internals
+from twinstep_lightning.adam_bf16 import decode, encode
+from twinstep_lightning.internals import Shards, local
+from twinstep_lightning.sharding import fill
 
 Parameters = Mapping[str, nn.Parameter]
-Shards = list[torch.Tensor]
 Gradients = Mapping[str, torch.Tensor]
 """This rank's shards, for the parameters that the step trains."""
 
 _DTYPES = {2: torch.bfloat16, 4: torch.float32}
 _WIDENED_AT_ONCE = 2**22
-"""Narrow moments are widened in runs of about so many elements, or they would save no memory."""
+"""16-bit moments are widened in runs of about so many elements, or they would save no memory."""
 
 
 def make_optimizer(update: Update, parameters: Parameters) -> "Optimizer":
@@ -36,14 +36,14 @@ class Optimizer(ABC):
     def __init__(self, update: Update, parameters: Parameters) -> None:
         self._name, self._rule = update.name, update.rule
         self._parameters = {name: parameters[name] for name in update.parameters}
-        self._groups: dict[Treatment, list[str]] = defaultdict(list)
-        for name, treatment in update.parameters.items():
-            self._groups[treatment].append(name)
+        self._groups: dict[ParamOptions, list[str]] = defaultdict(list)
+        for name, param_options in update.parameters.items():
+            self._groups[param_options].append(name)
 
-    def _rates(self, knobs: Mapping[str, float], treatment: Treatment) -> dict[str, Any]:
+    def _rates(self, knobs: Mapping[str, float], param_options: ParamOptions) -> dict[str, Any]:
         return {
-            "lr": knobs[prefixed(self._name, "lr")] * treatment.rate,
-            "weight_decay": knobs[prefixed(self._name, "weight_decay")] * treatment.decays,
+            "lr": knobs[prefixed(self._name, "lr")] * param_options.rate,
+            "weight_decay": knobs[prefixed(self._name, "weight_decay")] * param_options.decays,
         }
 
     @abstractmethod
@@ -54,7 +54,9 @@ class Optimizer(ABC):
     def load(self, stored: Tensors) -> None: ...
 
     @abstractmethod
-    def step(self, knobs: Mapping[str, float], verdict: Verdict, gradients: Gradients) -> None: ...
+    def step(
+        self, knobs: Mapping[str, float], scaling: GradScaling, gradients: Gradients
+    ) -> None: ...
 
 
 class Fused(Optimizer):
@@ -100,15 +102,15 @@ class Fused(Optimizer):
                 fill(tensor, stored[key])
 
     @torch.no_grad()
-    def step(self, knobs: Mapping[str, float], verdict: Verdict, gradients: Gradients) -> None:
+    def step(self, knobs: Mapping[str, float], scaling: GradScaling, gradients: Gradients) -> None:
         if gradients.keys() != self._trained:
             self._trained = set(gradients)
             self._advances = self._counts.new_tensor([name in gradients for name in self._count_of])
-        self._counts += self._advances * verdict.finite
-        gate = {"grad_scale": verdict.factor.reciprocal(), "found_inf": (~verdict.finite).float()}
-        for treatment, group in self._groups.items():
+        self._counts += self._advances * scaling.finite
+        gate = {"grad_scale": scaling.factor.reciprocal(), "found_inf": (~scaling.finite).float()}
+        for param_options, group in self._groups.items():
             if names := [name for name in group if name in gradients]:
-                self._descend(names, gradients, self._rates(knobs, treatment) | gate)
+                self._descend(names, gradients, self._rates(knobs, param_options) | gate)
 
     def _descend(self, names: list[str], gradients: Gradients, options: dict[str, Any]) -> None:
         rule = self._rule
@@ -122,14 +124,11 @@ class Fused(Optimizer):
             counts = [
                 self._count_of[n] if rule.bias_correction else self._late_count for n in names
             ]
-            kernel = _narrow_adamw if rule.name == "adam_bf16" else _adamw
-            kernel([weights, slopes, *moments, counts], options)
+            kernel = _adamw_bf16 if rule.name == "adam_bf16" else internals.fused_adamw
+            kernel([weights, slopes, *moments, counts], **options)
         else:
-            options |= {"momentum": rule.momentum, "dampening": 0.0, "nesterov": False}
             buffers = moments[0] if moments else []
-            torch._fused_sgd_(
-                weights, slopes, buffers, **options, maximize=False, is_first_step=False
-            )
+            internals.fused_sgd(weights, slopes, buffers, **options, momentum=rule.momentum)
 
     def _decay_towards_anchors(
         self, names: list[str], weights: Shards, slopes: Shards, options: dict[str, Any]
@@ -144,21 +143,15 @@ class Fused(Optimizer):
             target.addcmul_(distance, factor, value=options["weight_decay"])
 
 
-def _adamw(lists: list[Shards], options: dict[str, Any]) -> None:
-    """`lists` are the weights, gradients, both moments and the counts."""
-    arguments: Any = *lists[:4], [], lists[4]
-    torch._fused_adamw_(*arguments, **options, amsgrad=False, maximize=False)
-
-
-def _narrow_adamw(lists: list[Shards], options: dict[str, Any]) -> None:
+def _adamw_bf16(lists: list[Shards], **options: Any) -> None:
     for run in _runs(lists[0]):
         weights, slopes, means, codes, counts = (each[run] for each in lists)
         old = _joined(codes)
         mean, square = _joined(means).float(), decode(old)
         wide = [_parted(each, weights) for each in (mean, square)]
-        _adamw([weights, slopes, *wide, counts], options)
+        internals.fused_adamw([weights, slopes, *wide, counts], **options)
         new = torch.where(options["found_inf"] > 0, old, encode(square))
-        torch._foreach_copy_(means + codes, _parted(mean.bfloat16(), means) + _parted(new, codes))
+        internals.copy_each(means + codes, _parted(mean.bfloat16(), means) + _parted(new, codes))
 
 
 def _runs(shards: Shards) -> Iterator[slice]:
@@ -220,9 +213,9 @@ class Named(Optimizer):
             fill(value, tensor)
             self._native.state[parameter][slot] = value
 
-    def step(self, knobs: Mapping[str, float], verdict: Verdict, gradients: Gradients) -> None:
-        if gradients and verdict.finite:
-            for group, treatment in zip(self._native.param_groups, self._groups, strict=True):
-                group.update(self._rates(knobs, treatment))
-            torch._foreach_mul_(list(gradients.values()), verdict.factor)
+    def step(self, knobs: Mapping[str, float], scaling: GradScaling, gradients: Gradients) -> None:
+        if gradients and scaling.finite:
+            for group, param_options in zip(self._native.param_groups, self._groups, strict=True):
+                group.update(self._rates(knobs, param_options))
+            internals.scale_each(list(gradients.values()), scaling.factor)
             self._native.step()

@@ -9,14 +9,13 @@ import torch
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from twinstep.config.schema import Config
-from twinstep.data.dataset import Batch, Facts
-from twinstep.model.definition import Definition
-from twinstep.model.tensors import Tensors
-from twinstep.parity.probe import Arrays, Call, epsilon_of, leaves
-from twinstep.schedule.timeline import Plan
-from twinstep.training.backend import Pending
-from twinstep.training.recipe import Recipe
+from twinstep.contracts.backend import TrainerSpec
+from twinstep.contracts.data import Batch
+from twinstep.contracts.optimization import OptimizationPlan
+from twinstep.contracts.probe import Arrays, Call, epsilon_of, leaves
+from twinstep.contracts.step import StepPlan
+from twinstep.contracts.tensors import Tensors
+from twinstep.contracts.trainer import Pending
 from twinstep_lightning.backend import LightningBackend
 from twinstep_lightning.trainer import LightningTrainer
 
@@ -24,22 +23,20 @@ _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
 
 
 class Probe(LightningTrainer):
-    def __init__(
-        self, config: Config, definition: Definition, facts: Facts, backend: LightningBackend
-    ) -> None:
-        super().__init__(config, definition, facts, backend.fabric)
+    def __init__(self, spec: TrainerSpec, backend: LightningBackend) -> None:
+        super().__init__(spec, backend.fabric)
         self._gradients: Arrays = {}
 
-    def load(self, recipe: Recipe, state: Tensors) -> None:
-        super().load(recipe, state)
+    def load(self, optimization: OptimizationPlan, state: Tensors) -> None:
+        super().load(optimization, state)
         for optimizer in self._state.optimizers.values():
             optimizer.step = functools.partial(self._noting, optimizer.step)  # type: ignore[method-assign]
 
-    def _noting(self, step: Any, knobs: Any, verdict: Any, gradients: Any) -> None:
-        self._gradients |= {name: _array(each * verdict.factor) for name, each in gradients.items()}
-        step(knobs, verdict, gradients)
+    def _noting(self, step: Any, knobs: Any, scaling: Any, gradients: Any) -> None:
+        self._gradients |= {name: _array(each * scaling.factor) for name, each in gradients.items()}
+        step(knobs, scaling, gradients)
 
-    def step(self, batch: Batch, plan: Plan) -> Pending:
+    def step(self, batch: Batch, plan: StepPlan) -> Pending:
         self._gradients = {}
         with _WithoutDropout():
             return super().step(batch, plan)
@@ -54,23 +51,23 @@ class Probe(LightningTrainer):
         layers = self._twin.model.named_modules()
         return {name: value for name, layer in layers if (value := epsilon_of(layer)) is not None}
 
-    def calls(self, batch: Batch, plan: Plan) -> list[Call]:
+    def calls(self, batch: Batch, plan: StepPlan) -> list[Call]:
         calls: list[Call] = []
 
         def note(name: str, layer: Any, inputs: Any, outputs: Any) -> None:
             calls.append(Call(name, *([*map(_array, leaves(each))] for each in (inputs, outputs))))
 
-        stage = self._recipe.stages[plan.phase.name]
+        stage = self._optimization.stages[plan.phase.name]
         self._twin.set_mode(stage.frozen)
         tensors, knobs = self._inputs(batch, plan)
         with contextlib.ExitStack() as hooks, _WithoutDropout():
             for name, layer in list(self._twin.model.named_modules())[1:]:
                 hooks.enter_context(layer.register_forward_hook(functools.partial(note, name)))
             for update in stage.active:
-                trained = set(self._recipe.trained(update, stage))
+                trained = set(self._optimization.trained(update, stage))
                 for name, parameter in self._state.parameters.items():
                     parameter.requires_grad_(name in trained)  # a twin may take gradients itself
-                method = self._recipe.updates[update].method
+                method = self._optimization.updates[update].method
                 _, carried = self._twin(method, tensors, knobs, stage.active)
                 tensors |= {name: value.detach() for name, value in carried.items()}
         return calls

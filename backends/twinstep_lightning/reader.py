@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from twinstep.model.tensors import Index, Lazy, Tensors, open_safetensors
+from twinstep.contracts.tensors import Lazy, Slices, Tensors
+from twinstep.model.tensor_files import open_safetensors
 
 Piece = tuple[int, Lazy]
 """Some rows of a tensor, and the number of the first."""
@@ -29,7 +30,7 @@ def read(folder: Path, layout: dict[str, Any]) -> Tensors:
     }
 
 
-def _joined(pieces: list[Piece], index: Index) -> np.ndarray:
+def _joined(pieces: list[Piece], index: Slices) -> np.ndarray:
     """FSDP splits only the first axis."""
     if len(pieces) == 1:
         return pieces[0][1].load(index)

@@ -9,14 +9,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
+from twinstep.contracts.tensors import Lazy
 from twinstep.errors import UsageError, listing
-from twinstep.model.tensors import Lazy
+from twinstep_lightning.internals import local
 from twinstep_lightning.layers import synchronise_batch_norms
 from twinstep_lightning.twin import blocks
 
 
 def shard(twin: Any, mesh: DeviceMesh) -> Any:
-    if scalars := [name for name, shape in twin.inventory.parameters.items() if not shape]:
+    if scalars := [name for name, shape in twin.module_spec.parameters.items() if not shape]:
         raise UsageError(f"FSDP cannot hold {listing(scalars)}. Give each the shape (1,), not ().")
     synchronise_batch_norms(twin)
     replicas, shards = mesh.shape
@@ -57,19 +58,6 @@ def reshard(twin: nn.Module) -> None:
     for module in twin.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
-
-
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part, sharing its memory."""
-    return tensor._local_tensor if type(tensor) is DTensor else tensor
-
-
-def sharded_like(whole: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
-    """The inverse of `local`."""
-    if not isinstance(whole, DTensor):
-        return shard
-    # Not `from_local`, which would move a shard that is held on the CPU to the mesh's device.
-    return DTensor(shard, whole._spec, requires_grad=False)
 
 
 @torch.no_grad()

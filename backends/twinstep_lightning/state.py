@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from twinstep.config.schema import BackendConfig
-from twinstep.model.tensors import Lazy, Tensors, under
-from twinstep.training.recipe import Recipe
-from twinstep.training.verdict import FIRST_SCALER
+from twinstep.contracts.backend_config import BackendConfig
+from twinstep.contracts.optimization import OptimizationPlan
+from twinstep.contracts.tensors import Lazy, Tensors, strip_prefix
+from twinstep.training.grad_scaling import FIRST_SCALER
+from twinstep_lightning import internals
+from twinstep_lightning.internals import local, sharded_like
 from twinstep_lightning.optimizers import make_optimizer
-from twinstep_lightning.sharding import fill, local, sharded_like
+from twinstep_lightning.sharding import fill
 from twinstep_lightning.twin import Twin
 
 
@@ -21,30 +23,30 @@ class State:
         self,
         twin: Twin,
         settings: BackendConfig,
-        recipe: Recipe,
+        optimization: OptimizationPlan,
         stored: Tensors,
         device: torch.device,
     ) -> None:
-        self._twin, self._recipe = twin, recipe
+        self._twin, self._optimization = twin, optimization
         self.parameters = dict(twin.model.named_parameters())
-        paths = {name: name.rpartition(".") for name in twin.inventory.statistics}
+        paths = {name: name.rpartition(".") for name in twin.module_spec.statistics}
         self._holders: dict[str, Any] = {
             name: (twin.model.get_submodule(layer), own) for name, (layer, _, own) in paths.items()
         }
-        weights = under("model", stored)
+        weights = strip_prefix("model", stored)
         for name, tensor in (self.parameters | self._statistics()).items():
             if name in weights:
                 fill(tensor, weights[name])
 
         self.optimizers = {
-            n: make_optimizer(each, self.parameters) for n, each in recipe.updates.items()
+            n: make_optimizer(each, self.parameters) for n, each in optimization.updates.items()
         }
         for optimizer in self.optimizers.values():
-            optimizer.load(under("optimizer", stored))
+            optimizer.load(strip_prefix("optimizer", stored))
 
         self._ema: dict[str, torch.Tensor] = {}
         for name, parameter in self.parameters.items():
-            if recipe.ema is not None and name not in recipe.fixed:
+            if optimization.ema is not None and name not in optimization.fixed:
                 home = "cpu" if settings.ema_on_cpu else device
                 self._ema[name] = local(parameter).detach().to(home, copy=True)
                 if f"ema/{name}" in stored:
@@ -52,13 +54,13 @@ class State:
         self._ema_elsewhere = settings.ema_on_cpu and device.type != "cpu"
 
         self.scalers: dict[str, torch.Tensor] = {}
-        for name in recipe.updates if settings.precision == "fp16" else ():
+        for name in optimization.updates if settings.precision == "fp16" else ():
             self.scalers[name] = torch.empty(2, device=device)
             fill(self.scalers[name], stored.get(f"scaler/{name}", Lazy.of(np.array(FIRST_SCALER))))
 
     def _statistics(self) -> dict[str, torch.Tensor]:
         """Looked up each time, because a layer may replace its buffer."""
-        return {name: layer._buffers[own] for name, (layer, own) in self._holders.items()}
+        return {name: getattr(layer, own) for name, (layer, own) in self._holders.items()}
 
     def copy_statistics(self) -> dict[str, torch.Tensor]:
         return {name: buffer.clone() for name, buffer in self._statistics().items()}
@@ -79,12 +81,12 @@ class State:
 
     @torch.no_grad()
     def update_average(self) -> None:
-        if self._recipe.ema is None:
+        if self._optimization.ema is None:
             return
         weights = [local(self.parameters[name]) for name in self._ema]
         if self._ema_elsewhere:
             weights = [weight.cpu() for weight in weights]
-        torch._foreach_lerp_(list(self._ema.values()), weights, 1 - self._recipe.ema)
+        internals.lerp_each(list(self._ema.values()), weights, 1 - self._optimization.ema)
 
     @contextlib.contextmanager
     def average_swapped_in(self) -> Iterator[None]:
@@ -104,7 +106,9 @@ class State:
 
     def named(self) -> dict[str, torch.Tensor]:
         model = self.parameters | self._statistics()
-        state = {f"model/{n}": t.detach() for n, t in model.items() if n not in self._recipe.fixed}
+        state = {
+            f"model/{n}": t.detach() for n, t in model.items() if n not in self._optimization.fixed
+        }
         state |= {f"ema/{n}": sharded_like(self.parameters[n], t) for n, t in self._ema.items()}
         state |= {f"scaler/{name}": scaler for name, scaler in self.scalers.items()}
         for optimizer in self.optimizers.values():

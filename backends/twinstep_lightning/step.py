@@ -7,13 +7,16 @@ import torch
 import torch.distributed as dist
 from lightning.fabric import Fabric
 
-from twinstep.config.schema import Config
-from twinstep.model.outputs import Totals
-from twinstep.schedule.timeline import Plan, prefixed
-from twinstep.training.monitor import NO_GRADIENT
-from twinstep.training.recipe import Recipe, Stage
-from twinstep.training.verdict import count_flags, judge, pack, unpack
-from twinstep_lightning.sharding import local, reshard
+from twinstep.contracts.backend import TrainerSpec
+from twinstep.contracts.optimization import OptimizationPlan, Stage
+from twinstep.contracts.optimizer_config import prefixed
+from twinstep.contracts.outputs import Totals
+from twinstep.contracts.step import StepPlan
+from twinstep.training.grad_scaling import unscale_and_clip
+from twinstep.training.totals import NO_GRADIENT, count_flags, pack, unpack
+from twinstep_lightning import internals
+from twinstep_lightning.internals import local
+from twinstep_lightning.sharding import reshard
 from twinstep_lightning.state import State
 
 Tensors = dict[str, torch.Tensor]
@@ -29,15 +32,20 @@ def summed_over_ranks(totals: Totals) -> Totals:
 
 class Step:
     def __init__(
-        self, config: Config, fabric: Fabric, twin: Any, recipe: Recipe, state: State
+        self,
+        spec: TrainerSpec,
+        fabric: Fabric,
+        twin: Any,
+        optimization: OptimizationPlan,
+        state: State,
     ) -> None:
-        self._config, self._fabric, self._twin = config, fabric, twin
-        self._recipe, self._state = recipe, state
+        self._spec, self._fabric, self._twin = spec, fabric, twin
+        self._optimization, self._state = optimization, state
         self._learning: tuple[str, Stage] | None = None
         self._trained: dict[str, torch.nn.Parameter] = {}
 
-    def __call__(self, stage: Stage, batch: Tensors, knobs: Tensors, plan: Plan) -> Totals:
-        count = self._config.backend.microbatches
+    def __call__(self, stage: Stage, batch: Tensors, knobs: Tensors, plan: StepPlan) -> Totals:
+        count = self._spec.backend.microbatches
         parts = (
             [batch]
             if count == 1
@@ -57,13 +65,13 @@ class Step:
         stage: Stage,
         parts: list[Tensors],
         knobs: Tensors,
-        plan: Plan,
+        plan: StepPlan,
         flags: Totals,
     ) -> Totals:
-        state, update = self._state, self._recipe.updates[name]
+        state, update = self._state, self._optimization.updates[name]
         trained = self._let_learn(name, stage)
         scaler = state.scalers.get(name)
-        gain = (1.0 if scaler is None else scaler[0]) / self._config.schedule.batch_size
+        gain = (1.0 if scaler is None else scaler[0]) / self._spec.batch_size
         before = state.copy_statistics()
         totals: Totals = {}
         for part in parts:
@@ -76,22 +84,26 @@ class Step:
         extras = summed_over_ranks(totals | flags | self._squares(gradients))
         totals = {key: extras.pop(key) for key in totals}
         clip = knobs[prefixed(name, "clip")] if update.rule.clip else None
-        verdict = judge(torch, name, totals, extras.pop("_squares")[0], gain, clip, scaler)
-        state.optimizers[name].step(plan.knobs, verdict, gradients)
+        scaling = unscale_and_clip(
+            torch, name, totals, extras.pop("_squares")[0], gain, clip, scaler
+        )
+        state.optimizers[name].step(plan.knobs, scaling, gradients)
         for parameter in trained.values():
             parameter.grad = None
         with torch.no_grad():
-            for each in self._recipe.limits.keys() & trained.keys():
-                local(trained[each]).clamp_(*self._recipe.limits[each])
-        state.revert_statistics(before, stage.frozen, verdict.finite)
+            for each in self._optimization.limits.keys() & trained.keys():
+                local(trained[each]).clamp_(*self._optimization.limits[each])
+        state.revert_statistics(before, stage.frozen, scaling.finite)
         if scaler is not None:
-            state.scalers[name] = verdict.scaler
-        return verdict.totals | extras
+            state.scalers[name] = scaling.scaler
+        return scaling.totals | extras
 
     def _let_learn(self, update: str, stage: Stage) -> dict[str, torch.nn.Parameter]:
         if self._learning != (update, stage):
             self._learning, parameters = (update, stage), self._state.parameters
-            self._trained = {name: parameters[name] for name in self._recipe.trained(update, stage)}
+            self._trained = {
+                name: parameters[name] for name in self._optimization.trained(update, stage)
+            }
             for name, parameter in parameters.items():
                 parameter.requires_grad_(name in self._trained)
         return self._trained
@@ -99,7 +111,7 @@ class Step:
     def _backward(
         self, method: str, part: Tensors, knobs: Tensors, stage: Stage, gain: Any, last: bool
     ) -> Totals:
-        settings, sharded = self._config.backend, self._fabric.world_size > 1
+        settings, sharded = self._spec.backend, self._fabric.world_size > 1
         if sharded:
             # Shards are reduced every time, or whole gradients would pile up. Replicas can wait.
             self._twin.set_requires_all_reduce(last)
@@ -117,11 +129,11 @@ class Step:
     def _squares(self, gradients: Tensors) -> Totals:
         """This rank's share of the gradients' squared norm."""
         shards = list(gradients.values()) or [torch.zeros(1, device=self._fabric.device)]
-        squares = torch.stack(torch._foreach_norm(shards)).square_()
-        if (replicas := self._config.backend.mesh[0]) > 1:
+        squares = internals.norm_of_each(shards).square_()
+        if (replicas := self._spec.backend.mesh[0]) > 1:
             squares /= replicas
         totals = {"_squares": (total := squares.sum(), total)}
-        if self._config.run.check_gradients:
+        if self._spec.check_gradients:
             totals |= {
                 NO_GRADIENT + name: (s, s) for name, s in zip(gradients, squares, strict=False)
             }

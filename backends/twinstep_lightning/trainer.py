@@ -9,70 +9,69 @@ import numpy as np
 import torch
 from lightning.fabric import Fabric
 
-from twinstep.config.schema import Config
-from twinstep.data.dataset import Batch, Facts
-from twinstep.data.draws import key
+from twinstep.contracts.backend import TrainerSpec
+from twinstep.contracts.data import Batch
+from twinstep.contracts.draws import stable_hash
+from twinstep.contracts.optimization import OptimizationPlan
+from twinstep.contracts.outputs import Totals
+from twinstep.contracts.step import StepPlan
+from twinstep.contracts.tensors import Tensors
+from twinstep.contracts.trainer import Pending, Saving
 from twinstep.errors import UsageError
-from twinstep.model.definition import Definition
-from twinstep.model.outputs import Totals
-from twinstep.model.tensors import Tensors
-from twinstep.schedule.timeline import Plan
-from twinstep.training.backend import Pending, Saving
-from twinstep.training.recipe import Recipe
-from twinstep.training.verdict import count_flags, pack, unpack
+from twinstep.training.totals import count_flags, pack, unpack
+from twinstep_lightning import internals
 from twinstep_lightning.collectives import all_gather
-from twinstep_lightning.sharding import allocate, local, reshard
+from twinstep_lightning.internals import local
+from twinstep_lightning.sharding import allocate, reshard
 from twinstep_lightning.state import State
 from twinstep_lightning.step import Step, summed_over_ranks
 from twinstep_lightning.tuning import speed_up
 from twinstep_lightning.twin import Twin, blocks
-from twinstep_lightning.writer import Writer
+from twinstep_lightning.writer import CheckpointWriter
 
 
 class LightningTrainer:
-    def __init__(
-        self, config: Config, definition: Definition, facts: Facts, fabric: Fabric
-    ) -> None:
-        self._config, self._fabric, self._device = config, fabric, fabric.device
-        torch.manual_seed(config.seed)
-        build = functools.partial(definition.torch, facts)
-        self._twin = Twin(build, config.backend, empty=definition.draws_initial_values)
+    def __init__(self, spec: TrainerSpec, fabric: Fabric) -> None:
+        self._spec, self._fabric, self._device = spec, fabric, fabric.device
+        torch.manual_seed(spec.seed)
+        build = functools.partial(spec.definition.torch, spec.facts)
+        self._twin = Twin(build, spec.backend, empty=spec.definition.draws_initial_values)
         speed_up(self._twin, alone=fabric.world_size == 1)
-        self.inventory = self._twin.inventory
-        self._writer = Writer()
+        self.module_spec = self._twin.module_spec
+        self._writer = CheckpointWriter()
         self._generators = [torch.default_generator]
         self._copies: Any = None
         if self._device.type == "cuda":
             self._generators.append(torch.cuda.default_generators[self._device.index])
             self._copies = torch.cuda.Stream(self._device)
 
-    def load(self, recipe: Recipe, state: Tensors) -> None:
+    def load(self, optimization: OptimizationPlan, state: Tensors) -> None:
         alone = self._fabric.world_size == 1
-        if self._config.backend.compile:
+        if self._spec.backend.compile:
             # In place, which keeps the names. FSDP's hooks must stay outside compiled code.
             for module in [self._twin] if alone else blocks(self._twin):
                 module.compile()
         if alone:
             allocate(self._twin, self._device)
         self._fabric.setup_module(self._twin, move_to_device=alone)
-        self._recipe = recipe
-        self._state = State(self._twin, self._config.backend, recipe, state, self._device)
-        self._step = Step(self._config, self._fabric, self._twin, recipe, self._state)
+        self._optimization = optimization
+        self._state = State(self._twin, self._spec.backend, optimization, state, self._device)
+        self._step = Step(self._spec, self._fabric, self._twin, optimization, self._state)
 
-    def step(self, batch: Batch, plan: Plan) -> Pending:
-        stage = self._recipe.stages[plan.phase.name]
+    def step(self, batch: Batch, plan: StepPlan) -> Pending:
+        stage = self._optimization.stages[plan.phase.name]
         self._twin.set_mode(stage.frozen)
         return self._pending(self._step(stage, *self._inputs(batch, plan), plan))
 
     @torch.no_grad()
-    def evaluate(self, batch: Batch, plan: Plan) -> Pending:
+    def evaluate(self, batch: Batch, plan: StepPlan) -> Pending:
         tensors, knobs = self._inputs(batch, plan)
         totals, _ = self._apply("__call__", tensors, knobs, plan.phase.active, True)
         return self._pending(summed_over_ranks(totals | count_flags(tensors)))
 
     @torch.no_grad()
-    def predict(self, method: str, batch: Batch, plan: Plan) -> Batch:
-        if method not in self.inventory.methods:
+    def predict(self, method: str, batch: Batch, plan: StepPlan) -> Batch:
+        if method not in self.module_spec.methods:
             raise UsageError(f"The model has no method {method}.")
         outputs = self._apply(method, *self._inputs(batch, plan), plan.phase.active, False)
         widened = {n: t.float() if t.is_floating_point() else t for n, t in outputs.items()}
@@ -88,9 +87,7 @@ class LightningTrainer:
         return sum(local(tensor).nbytes for tensor in self._state.named().values())
 
     def compilations(self) -> int:
-        if not self._config.backend.compile:
-            return 0
-        return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+        return internals.compiled_graphs() if self._spec.backend.compile else 0
 
     def _apply(self, *arguments: Any) -> Any:
         self._twin.set_mode(None)
@@ -99,10 +96,10 @@ class LightningTrainer:
         return outputs
 
     def _inputs(
-        self, batch: Batch, plan: Plan
+        self, batch: Batch, plan: StepPlan
     ) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
         for generator in self._generators:
-            generator.manual_seed(key(self._config.seed, plan.step, self._fabric.global_rank))
+            generator.manual_seed(stable_hash(self._spec.seed, plan.step, self._fabric.global_rank))
         knobs = torch.from_numpy(np.fromiter(plan.knobs.values(), np.float32))
         knobs, *columns = self._to_device([knobs, *map(as_tensor, batch.values())])
         tensors = dict(zip(batch, columns, strict=True))

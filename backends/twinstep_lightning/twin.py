@@ -10,10 +10,10 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.checkpoint import checkpoint
 
-from twinstep.config.schema import BackendConfig
+from twinstep.contracts.backend_config import BackendConfig
+from twinstep.contracts.optimization import ModuleSpec
+from twinstep.contracts.outputs import Knobs, reduce
 from twinstep.errors import UsageError
-from twinstep.model.outputs import Knobs, reduce
-from twinstep.training.recipe import Inventory
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
@@ -29,7 +29,7 @@ class Twin(nn.Module):
             self.model = build()
         self._dtype = _DTYPES.get(settings.precision)
         kind, persistent = type(self.model), self.model.state_dict()
-        self.inventory = Inventory(
+        self.module_spec = ModuleSpec(
             parameters={name: tuple(p.shape) for name, p in self.model.named_parameters()},
             statistics={
                 n: tuple(b.shape) for n, b in self.model.named_buffers() if n in persistent
@@ -40,6 +40,11 @@ class Twin(nn.Module):
         self._mode: Collection[str] | str | None = "unset"
         if settings.activation_checkpointing:
             self._recompute_blocks()
+
+    @property
+    def inventory(self) -> ModuleSpec:
+        """The name that release 1 has for `module_spec`, and that its zoo reads."""
+        return self.module_spec
 
     def forward(
         self,
@@ -60,7 +65,7 @@ class Twin(nn.Module):
             return
         self._mode = frozen
         self.train(frozen is not None)
-        for name in self.inventory.statistics:
+        for name in self.module_spec.statistics:
             if name in (frozen or ()):
                 self.model.get_submodule(name.rpartition(".")[0]).training = False
 

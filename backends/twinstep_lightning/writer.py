@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from twinstep.training.backend import Saving
-from twinstep_lightning.sharding import local, sharded_like
+from twinstep.contracts.trainer import Saving
+from twinstep_lightning.internals import local, sharded_like
 
 _MOST_FILES, _SMALLEST_FILE = 32, 8 * 2**20
 
 
-class Writer:
+class CheckpointWriter:
     @functools.cached_property
     def _group(self) -> Any:
         # On the training's own group, the writer's collectives would deadlock with the step's.

@@ -13,8 +13,7 @@ import numpy as np
 
 from twinstep import UsageError
 from twinstep.errors import listing
-from twinstep.model.tensors import Index, Lazy, Tensors, open_safetensors
-from twinstep.runs.weights import HUB, download
+from twinstep.weights import HUB, Lazy, Slices, Tensors, download, open_safetensors
 
 
 class Inert:
@@ -52,7 +51,7 @@ def as_tensors(state: Mapping[str, Any]) -> Tensors:
     }
 
 
-def _block(tensor: Any, index: Index) -> np.ndarray:
+def _block(tensor: Any, index: Slices) -> np.ndarray:
     return np.asarray(tensor.detach()[index].float().numpy())
 
 

@@ -29,10 +29,10 @@ class _Configured:
 
     def _read(self, schema: type, key: str) -> Any:
         from twinstep.config.composer import resolved
-        from twinstep.config.reading import read
+        from twinstep.config.validation import from_dict
 
         values = resolved(self._config.hydra, key)
-        return read(schema, {name: values[name] for name in self._settings}, f"hydra.{key}")
+        return from_dict(schema, {name: values[name] for name in self._settings}, f"hydra.{key}")
 
     def _launcher(self) -> Any:
         return Plugins.instance().instantiate_launcher(self._context, self._task, self._config)
@@ -46,10 +46,10 @@ class _Launching(_Configured):
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
     ) -> Sequence[JobReturn]:
         from twinstep.sweeps.driver import run_grid
-        from twinstep.sweeps.trials import plan_grid
+        from twinstep.sweeps.grid import make_trials
 
         executor = self.executor()
-        trials = plan_grid(self._composer, job_overrides)
+        trials = make_trials(self._composer, job_overrides)
         run_grid(trials, executor, self._composer.folders)
         return [JobReturn(working_dir=str(t.run.path), status=JobStatus.COMPLETED) for t in trials]
 

@@ -1,25 +1,56 @@
-"""Twinstep's framework-free core: what models and datasets are written against, and the API."""
+"""What models and datasets are written against, and Twinstep from Python.
 
+The other public modules are `caching`, `datasets`, `errors`, `files`, `images`, `settings`,
+`terminal` and `weights`. Every other module may change in any release.
+"""
+
+import importlib
 from typing import TYPE_CHECKING
 
-from twinstep.data.dataset import Batch, Data, Dataset
-from twinstep.data.draws import Draws
+from twinstep import compat
+from twinstep.contracts.callbacks import Callback, Evaluator
+from twinstep.contracts.capabilities import (
+    Conversion,
+    Converted,
+    CustomMetrics,
+    DataRequirements,
+    Prediction,
+    Predictor,
+    PretrainedWeights,
+    TrainingRules,
+)
+from twinstep.contracts.data import Batch, Data, Dataset, Facts, Source
+from twinstep.contracts.draws import Draws
+from twinstep.contracts.model import Definition
+from twinstep.contracts.outputs import Carry, Knobs, Outputs, Ratio
 from twinstep.errors import RunError, UsageError
-from twinstep.model.definition import Definition
-from twinstep.model.outputs import Carry, Knobs, Ratio
 
 __all__ = [
     "Batch",
+    "Callback",
     "Carry",
+    "Conversion",
+    "Converted",
+    "CustomMetrics",
     "Data",
+    "DataRequirements",
     "Dataset",
     "Definition",
     "Draws",
+    "Evaluation",
+    "Evaluator",
+    "Facts",
     "Knobs",
+    "Outputs",
+    "Prediction",
+    "Predictor",
+    "PretrainedWeights",
     "Ratio",
     "Run",
     "RunError",
     "Series",
+    "Source",
+    "TrainingRules",
     "UsageError",
     "find_runs",
     "load_flax",
@@ -29,18 +60,20 @@ __all__ = [
     "train",
 ]
 
+compat.install()
+
 if TYPE_CHECKING:
     from twinstep.api import Run, find_runs, load_flax, load_torch, open_run, save_report, train
     from twinstep.results.curves import Series
+    from twinstep.training.evaluation import Evaluation
 else:
 
     def __getattr__(name: str) -> object:
-        """The API brings Hydra with it, which loader workers have no use for."""
+        """Imports the rest on demand. It brings Hydra, which loader workers have no use for."""
         if name not in __all__:
             raise AttributeError(f"module 'twinstep' has no attribute {name!r}")
-        from twinstep import api
-
-        return getattr(api, name)
+        home = "training.evaluation" if name == "Evaluation" else "api"
+        return getattr(importlib.import_module(f"twinstep.{home}"), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -1,7 +1,6 @@
 """Twinstep from Python. It imports a framework only to build that framework's module."""
 
 import contextlib
-import importlib
 import os
 import signal
 import subprocess
@@ -16,16 +15,14 @@ from twinstep.config.composer import Composer
 from twinstep.config.overrides import normalised, parse
 from twinstep.errors import RunError, UsageError
 from twinstep.inference.request import member
-from twinstep.model.plain import as_definition
+from twinstep.inference.trained import Trained
+from twinstep.jobs.trials import make_trial
 from twinstep.report.page import write_report
 from twinstep.results.curves import Series, read_curves
 from twinstep.results.query import where as matching
 from twinstep.results.records import DAMAGED, Record, read_records, survey
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.metrics_log import read_rows
-from twinstep.runs.weights import open_weights
-from twinstep.sweeps.trials import plan_trial
-from twinstep.training.backend import backend_module
 
 Location = str | os.PathLike[str]
 Kind = Literal["auto", "raw", "ema"]
@@ -47,17 +44,17 @@ class Run:
 
     @property
     def step(self) -> int:
-        return self._record().step or 0
+        return _record(self.path).step or 0
 
     @property
     def settings(self) -> dict[str, Any]:
         """The config, by dotted key."""
-        return self._record().settings
+        return _record(self.path).settings
 
     @property
     def results(self) -> dict[str, float | None]:
         """The latest value of each metric. None means that it was not finite."""
-        return self._record().metrics
+        return _record(self.path).metrics
 
     def metrics(self) -> dict[str, Series]:
         """Each metric's steps and values, as arrays."""
@@ -70,15 +67,16 @@ class Run:
             merged.setdefault(row["step"], {}).update(row)
         return list(merged.values())
 
-    def _record(self) -> Record:
-        if (record := read_records([RunFolder(self.path)])[0]).status == DAMAGED:
-            raise UsageError(record.problem)
-        return record
+
+def _record(folder: Path) -> Record:
+    if (record := read_records([RunFolder(folder)])[0]).status == DAMAGED:
+        raise UsageError(record.problem)
+    return record
 
 
 def open_run(path: Location) -> Run:
     run = Run(Path(path).expanduser().absolute())
-    run._record()
+    _record(run.path)
     return run
 
 
@@ -90,7 +88,7 @@ def find_runs(root: Location = "runs", *where: str) -> list[Run]:
 
 
 def save_report(runs: Sequence[Location], path: Location) -> None:
-    write_report([open_run(run)._record() for run in runs], Path(path).expanduser())
+    write_report([_record(open_run(run).path) for run in runs], Path(path).expanduser())
 
 
 def train(*overrides: str, config_dir: Location | None = None, quiet: bool = False) -> Run:
@@ -103,7 +101,7 @@ def train(*overrides: str, config_dir: Location | None = None, quiet: bool = Fal
     for line, override in zip(lines, map(parse, lines), strict=True):
         if override.is_sweep_override() or override.is_hydra_override():
             raise UsageError(f"{line} is for a sweep. train() makes one run: call it in a loop.")
-    trial = plan_trial(composer, lines)
+    trial = make_trial(composer, lines)
     if in_notebook := [c for c in (trial.config.model, trial.config.dataset) if _is_in_main(c)]:
         raise UsageError(
             f"{in_notebook[0].target} exists only in this process. Move it to a module, and "
@@ -191,12 +189,9 @@ def _load(
     trusted = [trust] if isinstance(trust, str) else trust
     overrides = [f"backend={backend}", f"run.trust=[{','.join(trusted)}]"]
     where = os.path.expanduser(location)  # noqa: PTH111  (a Path would spoil hf://)
-    config, chosen = member(composer, where, step, overrides, evaluating=False)
-    stored, definition = open_weights(chosen["location"], checked=True), as_definition(config.model)
-    tensors = stored.choose(kind, "weights")[0]
-    return backend_module(backend, "modules").restored(definition, stored.card["facts"], tensors)
+    _, chosen = member(composer, where, step, overrides, evaluating=False)
+    return Trained(chosen).module(kind)
 
 
 def _composer(config_dir: Location | None) -> Composer:
-    importlib.invalidate_caches()  # a notebook may have just written the module
-    return Composer([os.path.expanduser(config_dir)] if config_dir else [])  # noqa: PTH111
+    return Composer([os.fspath(config_dir)] if config_dir else [])

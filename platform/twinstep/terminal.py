@@ -20,14 +20,14 @@ _log.propagate = False  # a library's handler on the root logger would say every
 def console(stderr: bool = False) -> Console:
     """On a terminal everything shares one console, which keeps messages above the progress bar."""
     on_terminal = sys.stdout.isatty() and (not stderr or sys.stderr.isatty())
-    return _shared_console() if on_terminal else _plain_console(stderr)
+    return _shared_console() if on_terminal else _new_console(stderr)
 
 
-def _plain_console(stderr: bool = False) -> Console:
+def _new_console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-_shared_console = functools.cache(_plain_console)
+_shared_console = functools.cache(_new_console)
 
 
 def say(message: str, style: str | None = None) -> None:
@@ -52,7 +52,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         "   ".join(text + " " * (n - cell_len(text)) for text, n in zip(row, widths, strict=False))
         for row in grid
     ]
-    rule = "─" if _plain_console().encoding.startswith("utf") else "-"
+    rule = "─" if _new_console().encoding.startswith("utf") else "-"
     lines.insert(1, rule * cell_len(lines[0]))
     sys.stdout.write("".join(f"{line.rstrip()}\n" for line in lines))
     sys.stdout.flush()

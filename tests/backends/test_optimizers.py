@@ -50,14 +50,14 @@ def test_both_backends_code_the_second_moment_alike_from_underflow_to_overflow()
     import torch
 
     from twinstep_jax import adam
-    from twinstep_lightning import narrow
+    from twinstep_lightning import adam_bf16
 
     squares = np.append(10 ** np.random.default_rng(0).uniform(-16, 16, 10_000), 0).astype("f4")
-    codes = narrow.encode(torch.tensor(squares))
+    codes = adam_bf16.encode(torch.tensor(squares))
     np.testing.assert_array_equal(
         codes.float(), np.asarray(adam.encode(jnp.array(squares)), np.float32)
     )
-    decoded, in_range = narrow.decode(codes).numpy(), (squares > 1e-11) & (squares < 1e12)
+    decoded, in_range = adam_bf16.decode(codes).numpy(), (squares > 1e-11) & (squares < 1e12)
     np.testing.assert_allclose(decoded[in_range], squares[in_range], rtol=2**-8 / 3 + 1e-5)
     assert np.isfinite(decoded).all()
 

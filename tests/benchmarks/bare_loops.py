@@ -11,19 +11,19 @@ import itertools
 import numpy as np
 
 from twinstep import Carry, Knobs
-from twinstep.training import start
-from twinstep.training.backend import connect
-from twinstep.training.recipe import make_recipe
+from twinstep.contracts.backend import connect
+from twinstep.training import initial_state
+from twinstep.training.param_groups import plan_optimization
 
 
-def _prepared(work, inventory):
+def _prepared(work, module_spec):
     """The first weights, the plan of a step, and each update with the names that it trains."""
-    recipe = make_recipe(work.config, work.definition, work.timeline, inventory)
-    state = start.fresh(work.config, work.definition, inventory, recipe).state
-    state |= start.fixed_state(work.definition, inventory, recipe)
+    optimization = plan_optimization(work.config, work.model, work.timeline, module_spec)
+    state = initial_state.fresh_state(work.config, work.model, module_spec, optimization)
+    state |= initial_state.fixed_state(work.model, module_spec, optimization)
     weights = {name.removeprefix("model/"): each for name, each in state.items()}
     plan = work.timeline.at(work.timeline.steps // 2)
-    return weights, plan, [recipe.updates[name] for name in plan.phase.active]
+    return weights, plan, [optimization.updates[name] for name in plan.phase.active]
 
 
 def _carried(outputs):
@@ -47,9 +47,9 @@ def jax_loop(work, tuned):
     else:
         jax.config.update("jax_default_matmul_precision", "highest")
         flax_ops.written_out = jax.nn.dot_product_attention
-    build = functools.partial(work.definition.flax, work.facts)
+    build = functools.partial(work.model.flax, work.facts)
     twin = Twin(build, config.backend)
-    weights, plan, updates = _prepared(work, twin.inventory)
+    weights, plan, updates = _prepared(work, twin.module_spec)
     graph, abstract = nnx.split(nnx.eval_shape(lambda: build(nnx.Rngs(0))))
     names, tree = list(twin.abstract), jax.tree.structure(abstract)
     arrays = {n: twin.canonical[n].to_native(each).read() for n, each in weights.items()}
@@ -80,7 +80,7 @@ def jax_loop(work, tuned):
         outputs = getattr(module, method)(batch, Knobs(knobs, plan.phase.active))
         moved = dict(zip(names, jax.tree.leaves(nnx.state(module)), strict=True))
         return outputs["loss"].mean(), (
-            {n: moved[n] for n in twin.inventory.statistics},
+            {n: moved[n] for n in twin.module_spec.statistics},
             _carried(outputs),
         )
 
@@ -136,8 +136,8 @@ def torch_module(work, tuned):
     else:
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         torch.backends.cudnn.allow_tf32 = False
-    twin = Twin(functools.partial(work.definition.torch, work.facts), work.config.backend, True)
-    weights, plan, updates = _prepared(work, twin.inventory)
+    twin = Twin(functools.partial(work.model.torch, work.facts), work.config.backend, True)
+    weights, plan, updates = _prepared(work, twin.module_spec)
     if tuned:
         tuning.speed_up(twin, alone=work.world.size == 1)
     if work.world.size > 1:

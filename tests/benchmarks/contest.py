@@ -16,8 +16,9 @@ from typing import NamedTuple
 import numpy as np
 import psutil
 
-from twinstep.launch.order import thread_share
-from twinstep.launch.world import World, free_port
+from twinstep.contracts.ranks import World
+from twinstep.launch.process import thread_share
+from twinstep.launch.world import free_port
 
 _SETTLING_SECONDS = 0.03
 """Threads spin for a moment after their work, and would slow the next contender down."""
@@ -47,8 +48,12 @@ class Contender:
             self._processes.append(spawn.Process(target=_enter, args=task))
             self._processes[-1].start()
 
+    def wait(self):
+        """Waits until it has a result or has ended, and says whether it has a result."""
+        return self._pipe in wait([self._pipe, *(each.sentinel for each in self._processes)])
+
     def result(self):
-        if self._pipe not in wait([self._pipe, *(each.sentinel for each in self._processes)]):
+        if not self.wait():
             raise RuntimeError("A contender has ended.")
         return self._pipe.recv()
 

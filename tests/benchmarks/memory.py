@@ -10,7 +10,7 @@ from contest import Contender, Figure, compared, in_turns, report, resident
 from workloads import BACKENDS, PROJECT, Workload, overrides, train
 
 from twinstep.cli.main import run
-from twinstep.launch.world import visible_gpus
+from twinstep.host.gpus import visible_gpus
 
 STEPS, STARTS = 4, 3
 

@@ -4,7 +4,6 @@ The measured peak is the state plus the most that resident memory grows during a
 it leaves out the interpreter, the libraries and the compiler, as the estimate does. Linux only.
 """
 
-import functools
 import multiprocessing
 import os
 import sys
@@ -13,16 +12,14 @@ import time
 
 from sharded_memory import PROJECT, growth
 
-from twinstep.config.checks import make_timeline, with_exports
 from twinstep.config.composer import Composer
-from twinstep.config.writing import plain
-from twinstep.data.batches import Share, TrainBatches
-from twinstep.launch.world import World, free_port
-from twinstep.planning.forecast import forecast
-from twinstep.sweeps.trials import plan_trial
-from twinstep.training import start
-from twinstep.training.backend import connect
-from twinstep.training.recipe import make_recipe
+from twinstep.config.serialization import to_dict
+from twinstep.contracts.ranks import World
+from twinstep.experiment.needs import with_exports
+from twinstep.experiment.stages import Experiment
+from twinstep.jobs.trials import make_trial
+from twinstep.launch.world import free_port
+from twinstep.planning.dry_run import dry_run
 
 MLP = "+experiment=toy model={width:512,hidden:2048,depth:8} dataset.train=1024"
 MLP += " schedule.batch_size=512"
@@ -43,18 +40,12 @@ CASES = {
 def rank_main(case, backend, world, root):
     overrides = [*CASES[case].split(), f"backend={backend}", f"run.root={root}"]
     overrides.append("backend.accelerator=cpu")
-    trial = plan_trial(Composer([str(PROJECT)]), overrides)
-    config = with_exports(plain(trial.config))
-    devices, definition = connect(config.backend, world), config.model.build()
-    data = definition.prepare_data(config.dataset.build().open(), backend)
-    timeline = make_timeline(config, definition, lambda: data)
-    trainer = devices.trainer(config, definition, data.facts)
-    recipe = make_recipe(config, definition, timeline, trainer.inventory)
-    first = start.fresh(config, definition, trainer.inventory, recipe).state
-    trainer.load(recipe, first | start.fixed_state(definition, trainer.inventory, recipe))
-    share = Share(config.schedule.batch_size, world.rank, world.size, config.backend.microbatches)
-    prepare = functools.partial(definition.prepare, mode="train")
-    batch = TrainBatches(data.train, prepare, share, config.seed, 1)[0]
+    trial = make_trial(Composer([str(PROJECT)]), overrides)
+    config = with_exports(to_dict(trial.config))
+    experiment = Experiment(config, world)
+    timeline, trainer = experiment.timeline, experiment.trainer
+    experiment.load(experiment.initial_state())
+    batch = experiment.train_batches()[0]
 
     def step():
         return trainer.step(batch, timeline.at(timeline.steps - 1))()
@@ -63,7 +54,7 @@ def rank_main(case, backend, world, root):
     time.sleep(1)  # XLA frees its scratch memory after the results have arrived
     grown = growth(step)[0] * world.size / config.backend.total_devices
     if world.rank == 0:
-        planned, state = forecast(trial)["memory"], trainer.state_bytes()
+        planned, state = dry_run(trial)["memory"], trainer.state_bytes()
         peak = state + planned["fixed"] + grown
         estimate = planned["peak"]
         print(
@@ -71,7 +62,7 @@ def rank_main(case, backend, world, root):
             f"{estimate / 2**20:5.0f} ÷ {peak / 2**20:5.0f} MiB = {estimate / peak:.2f}",
             flush=True,
         )
-    devices.gather(None)
+    experiment.backend.gather(None)
 
 
 def main(cases):

@@ -12,12 +12,11 @@ from pathlib import Path
 
 from contest import resident
 
-from twinstep.config.checks import make_timeline
 from twinstep.config.composer import Composer
-from twinstep.launch.world import World, free_port
-from twinstep.training import start
-from twinstep.training.backend import connect, read_state
-from twinstep.training.recipe import make_recipe
+from twinstep.contracts.backend import connect, read_state
+from twinstep.contracts.ranks import World
+from twinstep.experiment.stages import Experiment
+from twinstep.launch.world import free_port
 
 RANKS = 4
 PROJECT = Path(__file__).parents[1] / "support/project"
@@ -37,14 +36,9 @@ def rank_main(backend, world, folder, restoring):
         )
 
     def loaded(config, stored=None):
-        definition = config.model.build()
-        trainer = devices.trainer(config, definition, {})
-        timeline = make_timeline(config, definition, lambda: None)
-        recipe = make_recipe(config, definition, timeline, trainer.inventory)
-        trainer.load(
-            recipe, stored or start.fresh(config, definition, trainer.inventory, recipe).state
-        )
-        return trainer
+        experiment = Experiment(config, world, devices)
+        experiment.load(stored or experiment.initial_state())
+        return experiment.trainer
 
     def saved(trainer, name):
         saving = trainer.save(folder / name)
@@ -63,7 +57,7 @@ def rank_main(backend, world, folder, restoring):
         saving, layout = growth(lambda: saved(trainer, "large"))
         found = {"state_per_rank": trainer.state_bytes(), "startup_peak": peak}
         found["save_peak"] = trainer.state_bytes() + saving
-        found["whole"] = 16 * sum(map(math.prod, trainer.inventory.parameters.values()))
+        found["whole"] = 16 * sum(map(math.prod, trainer.module_spec.parameters.values()))
     everyone = devices.gather(found)
     if world.rank == 0:
         if not restoring:

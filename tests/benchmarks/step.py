@@ -14,7 +14,7 @@ from bare_loops import LOOPS, torch_batches, torch_module, torch_optimizer
 from contest import Contender, compared, in_turns, report, take_turns
 from workloads import BACKENDS, SYSTEMS, Workload, overrides, train
 
-from twinstep.launch.world import visible_gpus
+from twinstep.host.gpus import visible_gpus
 
 TURNS = 21
 
@@ -50,15 +50,26 @@ def bare(words, block, tuned, world=None):
     take_turns(lambda: run(block))
 
 
+def started(system, backend):
+    block = 10 if system in ("mae_resnet", "splice") else 5
+    words = overrides(system, backend, f"log.every={block}")
+    Workload(words)  # prepares the data once, and not three times
+    baselines = [Contender(bare, words, block, tuned) for tuned in (True, False)]
+    return system, block, [Contender(ours, words, block), *baselines]
+
+
 def step(systems=SYSTEMS, backends=BACKENDS):
-    for system, backend in itertools.product(systems, backends):
-        block = 10 if system in ("mae_resnet", "splice") else 5
-        words = overrides(system, backend, f"log.every={block}")
-        Workload(words)  # prepares the data once, and not three times
-        baselines = [Contender(bare, words, block, tuned) for tuned in (True, False)]
-        mine, tuned, plain = in_turns([Contender(ours, words, block), *baselines], TURNS) / block
-        yield f"step/{system}/{backend}", compared(mine, tuned)
-        yield f"plain/{system}/{backend}", compared(mine, plain)
+    for backend in backends:
+        contests = (started(system, backend) for system in systems)
+        if visible_gpus():
+            # Compiling takes minutes there, and such a machine has the cores to do it all at once.
+            contests = list(contests)
+            for contender in (each for *_, contenders in contests for each in contenders):
+                contender.wait()
+        for system, block, contenders in contests:
+            mine, tuned, plain = in_turns(contenders, TURNS) / block
+            yield f"step/{system}/{backend}", compared(mine, tuned)
+            yield f"plain/{system}/{backend}", compared(mine, plain)
 
 
 def fsdp(backends=BACKENDS):

@@ -1,14 +1,14 @@
 """What the benchmarks train: each system's last phase, on a few batches that are in memory."""
 
-import functools
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
-from twinstep.config.checks import make_timeline
 from twinstep.config.composer import Composer
 from twinstep.data.batches import Share, TrainBatches
-from twinstep.launch.world import World, visible_gpus
+from twinstep.experiment.stages import Experiment
+from twinstep.host.gpus import visible_gpus
 
 PROJECT = Path(__file__).parent / "project"
 SYSTEMS = "mae_resnet", "splice", "unitok", "infinity", "merlot_reserve"
@@ -45,23 +45,17 @@ def overrides(experiment, backend, *more):
     ]
 
 
-class Workload:
+class Workload(Experiment):
     def __init__(self, words, world=None):
-        self.world = world or World()
-        self.config = config = Composer([str(PROJECT)]).config(words)
-        self.definition = config.model.build()
-        data = self.definition.prepare_data(config.dataset.build().open(), config.backend.name)
-        self.facts = data.facts
-        self.timeline = make_timeline(config, self.definition, lambda: data)
-        share = Share(config.schedule.batch_size, self.world.rank, self.world.size)
-        prepare = functools.partial(self.definition.prepare, mode="train")
-        batches = TrainBatches(data.train, prepare, share, config.seed, HELD)
+        super().__init__(Composer([str(PROJECT)]).config(words), world)
+        share = Share(self.config.schedule.batch_size, self.world.rank, self.world.size)
+        batches = replace(self.train_batches(), share=share)
         self.batches = [batches[step] for step in range(HELD)]
 
 
 def train(words, world=None):
     """The whole product, but for reading data: it is given the baselines' few batches."""
-    from twinstep.launch.direct import join, train_here
+    from twinstep.jobs.foreground import join, train_here
 
     read, held = TrainBatches.__getitem__, {}
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import released
+from twinstep.config.components import locate
 from twinstep.config.stored import check_trusted
-from twinstep.config.types import locate
 from twinstep.data.buckets import Buckets
-from twinstep.data.order import shuffled_locally
+from twinstep.data.shuffling import shuffled_locally
 
 
 def recorded(kind):

@@ -5,8 +5,8 @@ import functools
 import numpy as np
 
 from references import Bench, Reference
-from twinstep.config.reading import read
-from twinstep.model.tensors import Lazy
+from twinstep.config.validation import from_dict
+from twinstep.contracts.tensors import Lazy
 from twinstep_zoo.infinity import Infinity
 from twinstep_zoo.infinity.released import canonical_names
 from twinstep_zoo.infinity.tokenizer.released import read_tokenizer
@@ -35,7 +35,7 @@ def objective_settings(objective):
 
 
 def definition(**changes):
-    return read(Infinity, settings(**changes))
+    return from_dict(Infinity, settings(**changes))
 
 
 @functools.cache

@@ -9,16 +9,12 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file
 
-from twinstep.config.checks import make_timeline
-from twinstep.config.reading import read
 from twinstep.config.schema import Config
-from twinstep.launch.world import World
-from twinstep.model.plain import as_definition
-from twinstep.model.tensors import Lazy, filed
-from twinstep.training.backend import connect, read_state
-from twinstep.training.monitor import means
-from twinstep.training.recipe import make_recipe
-from twinstep.training.start import fixed_state
+from twinstep.config.validation import from_dict
+from twinstep.contracts.backend import read_state
+from twinstep.contracts.tensors import Lazy, with_prefix
+from twinstep.experiment.stages import Experiment
+from twinstep.training.totals import means
 
 
 class Reference:
@@ -70,15 +66,15 @@ class Bench:
 
     def __init__(self, backend, facts, weights, **config):
         config = {"dataset": {"_target_": "twinstep.data.digits.Digits"}, **config}
-        self.config = read(Config, config | {"backend": {"name": backend, "accelerator": "cpu"}})
-        definition = as_definition(self.config.model)
-        self.timeline = make_timeline(self.config, definition, lambda: None)
-        self.trainer = connect(self.config.backend, World()).trainer(self.config, definition, facts)
-        inventory = self.trainer.inventory
-        recipe = make_recipe(self.config, definition, self.timeline, inventory)
-        state = filed("model", {name: Lazy.of(each) for name, each in weights.items()})
-        state |= fixed_state(definition, inventory, recipe)
-        self.restart = functools.partial(self.trainer.load, recipe, state)
+        self.config = from_dict(
+            Config, config | {"backend": {"name": backend, "accelerator": "cpu"}}
+        )
+        experiment = Experiment(self.config)
+        experiment.facts = facts
+        self.timeline, self.trainer = experiment.timeline, experiment.trainer
+        state = with_prefix("model", {name: Lazy.of(each) for name, each in weights.items()})
+        state |= experiment.fixed_state()
+        self.restart = functools.partial(self.trainer.load, experiment.optimization, state)
         """Goes back to the given weights, and keeps the compiled steps."""
         self.restart()
 

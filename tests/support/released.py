@@ -12,12 +12,11 @@ import re
 import sys
 from pathlib import Path
 
-from twinstep.config.writing import flatten, plain
+from twinstep.config.serialization import flatten, to_dict
 from twinstep.data.batches import Share, TrainBatches, steps_per_epoch
-from twinstep.data.plain import as_dataset
-from twinstep.model.plain import as_definition
-from twinstep.planning.assumptions import Lenient
-from twinstep.sweeps.trials import plan_trial
+from twinstep.experiment.stages import Experiment
+from twinstep.jobs.trials import make_trial
+from twinstep.planning.assumptions import LenientComposer
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 PRESETS = sorted(path.stem for path in CHECKOUT.glob("conf/experiment/*.yaml"))
@@ -39,7 +38,7 @@ def imported(dotted):
 
 def trial_of(preset, backend="jax"):
     overrides = [f"+experiment={preset}", f"backend={backend}"]
-    return plan_trial(Lenient(), overrides, inputs_here=False)
+    return make_trial(LenientComposer(), overrides, inputs_here=False)
 
 
 def folders(preset):
@@ -74,8 +73,7 @@ def order(preset):
     config = trial_of(preset).config
     source = range(config.declared.examples or 5000)
     if preset in SYSTEMS:
-        data = as_dataset(config.dataset).open()
-        source = as_definition(config.model).prepare_data(data, "lightning").train
+        source = Experiment(trial_of(preset, "lightning").config).data.train
     return first_indices(source, config.schedule.batch_size, config.seed)
 
 
@@ -138,7 +136,7 @@ def _targets():
     texts = (path.read_text() for path in CHECKOUT.glob("conf/**/*.yaml"))
     named = {each for text in texts for each in re.findall(r"_target_: (twinstep[\w.]+)", text)}
     for preset in PRESETS:
-        stored = flatten(plain(trial_of(preset).config))
+        stored = flatten(to_dict(trial_of(preset).config))
         named |= {value for key, value in stored.items() if key.endswith("_target_")}
     return sorted(named | {f"{each.__module__}.{each.__name__}" for each in map(imported, named)})
 

@@ -1,7 +1,7 @@
 """Ranks and trials that need not import a framework, which is most of what a toy's would do.
 
-A command forks its spares before it has imported Twinstep, and `Order.start` then hands each an
-order instead of starting an interpreter. Any further process is started as usual.
+A command forks its spares before it has imported Twinstep, and `ProcessSpec.start` then hands
+each a spec instead of starting an interpreter. Any further process is started as usual.
 """
 
 import json
@@ -24,8 +24,8 @@ class Spare:
             _serve(reading)
         os.close(reading)
 
-    def obey(self, order, env, stdout):
-        task = order.command()[-2:], {**os.environ, **(env or {})}, stdout == subprocess.DEVNULL
+    def start(self, spec, env, stdout):
+        task = spec.command()[-2:], {**os.environ, **(env or {})}, stdout == subprocess.DEVNULL
         with os.fdopen(self._writing, "w") as pipe:
             json.dump(task, pipe)
         return self
@@ -53,13 +53,13 @@ def _serve(reading):
         with os.fdopen(reading) as pipe:
             text = pipe.read()
         if text:
-            (code, order), env, silent = json.loads(text)
+            (code, spec), env, silent = json.loads(text)
             os.environ.update(env)
             if threads := env.get("OMP_NUM_THREADS"):
                 sys.modules["torch"].set_num_threads(int(threads))
             if silent:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-            sys.argv = ["-c", order]
+            sys.argv = ["-c", spec]
             exec(code, {})
     except BaseException:
         traceback.print_exc()
@@ -71,11 +71,11 @@ def keep(count):
     for _ in range(count):
         spares.append(Spare(spares))
 
-    from twinstep.launch.order import Order
+    from twinstep.launch.process import ProcessSpec
 
-    def start(order, env=None, inherit=(), stdout=None, usual=Order.start):
+    def start(spec, env=None, inherit=(), stdout=None, usual=ProcessSpec.start):
         if spares:
-            return spares.pop().obey(order, env, stdout)
-        return usual(order, env, inherit, stdout=stdout)
+            return spares.pop().start(spec, env, stdout)
+        return usual(spec, env, inherit, stdout=stdout)
 
-    Order.start = start
+    ProcessSpec.start = start

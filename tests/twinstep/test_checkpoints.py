@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 from commands import PROJECT, Run, assert_same, toy, train
 from twinstep.config.schema import CheckpointConfig
-from twinstep.runs import files
+from twinstep.host import files
 from twinstep.training.saver import kept
 
 TORCH = toy("backend=lightning")

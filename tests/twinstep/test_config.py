@@ -11,7 +11,7 @@ from twinstep import UsageError
 from twinstep.cli.main import run
 from twinstep.config.composer import Composer
 from twinstep.config.overrides import normalised
-from twinstep.config.writing import training_settings
+from twinstep.config.serialization import training_settings
 from twinstep.runs.identity import base_folder
 
 MAE = "+experiment=mae_resnet"

@@ -10,8 +10,8 @@ import typing
 import yaml
 
 from commands import CHECKOUT
+from twinstep.config.components import Component, locate
 from twinstep.config.schema import Config
-from twinstep.config.types import Component, locate
 from twinstep.sweeps.cluster import SlurmSettings
 from twinstep.sweeps.grid import GridSettings
 from twinstep.sweeps.local import LocalSettings

@@ -5,7 +5,7 @@ import pytest
 
 from commands import CHECKOUT, PROJECT, toy, train
 from twinstep.cli.main import run as main
-from twinstep.runs.checkpoints import CheckpointStore
+from twinstep.runs.checkpoints import FolderStore
 from twinstep.runs.folder import RunFolder
 
 ABSENT = "dataset.file=/absent"
@@ -29,7 +29,7 @@ def test_state_and_checkpoint_are_those_of_a_real_run(plan, trained, backend, tm
     arguments = toy(f"backend={backend}", experiment="toy_gan")
     found, run = plan(*arguments), trained(*arguments)
     assert found["memory"]["state"] == run.summary["attempts"][0]["state_bytes_per_device"]
-    state = CheckpointStore(RunFolder(run.path)).all()[20].state()
+    state = FolderStore(RunFolder(run.path)).all()[20].state()
     assert found["checkpoint_bytes"] == sum(each.read().nbytes for each in state.values())
     assert found["parameters"]["total"] == sum(each.size for each in run.weights().values())
     spans = {

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from commands import CHECKOUT, PROJECT, Command, Run, assert_same, assert_same_weights, toy, train
+from twinstep.host.formats import FORMAT_VERSION
 from twinstep.runs import lock
-from twinstep.runs.files import FORMAT_VERSION
 
 TORCH = toy("backend=lightning")
 STORED = f"--config-dir={PROJECT}"

@@ -5,13 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from twinstep import UsageError
-from twinstep.config.reading import read
 from twinstep.config.schema import OptimizerConfig, ScheduleConfig
+from twinstep.config.validation import from_dict
 from twinstep.schedule.timeline import Timeline
 
 
 def timeline(steps, kept=None, **phases):
-    schedule = read(ScheduleConfig, {"steps": steps, "phases": phases})
+    schedule = from_dict(ScheduleConfig, {"steps": steps, "phases": phases})
     return Timeline(schedule, OptimizerConfig(lr=2.0), {"w": 0.0}, lambda: 4, kept)
 
 
@@ -93,7 +93,7 @@ def test_unrounded_curves_begin_between_steps_and_extension_keeps_the_phases():
     phases = {"a": {"length": "25%"}, "b": {"length": "40%", "knobs": {"w": {"to": 4}}}, "c": {}}
 
     def unrounded(steps, kept=None):
-        schedule = read(ScheduleConfig, {"steps": steps, "phases": phases, "rounding": "none"})
+        schedule = from_dict(ScheduleConfig, {"steps": steps, "phases": phases, "rounding": "none"})
         return Timeline(schedule, OptimizerConfig(), {"w": 0.0}, int, kept)
 
     assert values(unrounded(10)) == pytest.approx([0, 0, 0, 0.5, 1.5, 2.5, 3.5, 4, 4, 4])

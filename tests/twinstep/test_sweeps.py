@@ -13,9 +13,8 @@ import pytest
 from commands import PROJECT, Command, Run, toy, train, wait_until
 from twinstep import UsageError
 from twinstep.config.composer import Composer
-from twinstep.sweeps.grid import GridSettings, expand
+from twinstep.sweeps.grid import GridSettings, expand, make_trials
 from twinstep.sweeps.snapshot import snapshot
-from twinstep.sweeps.trials import plan_grid
 
 
 def runs(root):
@@ -27,7 +26,7 @@ def statuses(root):
 
 
 def planned(*arguments):
-    return plan_grid(Composer([str(PROJECT)]), expand(arguments, GridSettings()))
+    return make_trials(Composer([str(PROJECT)]), expand(arguments, GridSettings()))
 
 
 def test_only_trials_that_would_share_a_folder_get_a_suffix():

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
-from twinstep.model.tensors import open_safetensors
+from twinstep.model.tensor_files import open_safetensors
 
 DTYPES = "bool", "uint8", "int32", "int64", "float16", ml_dtypes.bfloat16, "float32", "float64"
 kinds = st.tuples(st.sampled_from(DTYPES), st.lists(st.integers(0, 4), max_size=3))

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from twinstep.config.types import Within
+from twinstep.settings import Within
 
 CLIP_VOCABULARY = 49408
 UNMERGED = 514

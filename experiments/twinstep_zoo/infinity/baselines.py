@@ -7,13 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from twinstep import Batch, Draws
-from twinstep.config.types import Positive
-from twinstep.data.buckets import Buckets, buckets_of
-from twinstep.data.captions import encode_captions
-from twinstep.data.dataset import Source
-from twinstep.data.order import shuffled
-from twinstep.training.evaluation import Evaluation
+from twinstep import Batch, Draws, Evaluation, Source
+from twinstep.datasets import Buckets, buckets_of, encode_captions, shuffled
+from twinstep.settings import Positive
 from twinstep_zoo.infinity.text.cache import captions_of
 
 

@@ -8,14 +8,21 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from twinstep import Batch, Data, Definition, Draws, UsageError
-from twinstep.data.captions import decode_captions
-from twinstep.data.dataset import Facts
-from twinstep.data.images.aspects import in_buckets
-from twinstep.data.index import cache_folder
-from twinstep.model.definition import Converted, Predictor
-from twinstep.model.tensors import Tensors
-from twinstep.training.evaluation import Evaluator
+from twinstep import (
+    Batch,
+    Converted,
+    Data,
+    Definition,
+    Draws,
+    Evaluator,
+    Facts,
+    Predictor,
+    UsageError,
+)
+from twinstep.caching import cache_folder
+from twinstep.datasets import decode_captions
+from twinstep.images import in_buckets
+from twinstep.weights import Tensors
 from twinstep_zoo.infinity import sampling, weights
 from twinstep_zoo.infinity.metrics import with_tail
 from twinstep_zoo.infinity.released import read_release

@@ -5,8 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from twinstep import Batch, Knobs
-from twinstep.model.outputs import Outputs
+from twinstep import Batch, Knobs, Outputs
 from twinstep_zoo.infinity.flax_blocks import Block, Cache, Condition, Pooling, modulated
 from twinstep_zoo.infinity.flax_labels import as_bits, cross_entropies, drawn
 from twinstep_zoo.infinity.metrics import by_scale

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from twinstep import Ratio
-from twinstep.model.outputs import Outputs
+from twinstep import Outputs, Ratio
 from twinstep_zoo.infinity.scales import Scales
 
 

@@ -9,18 +9,21 @@ import numpy as np
 from PIL import Image
 
 from twinstep import Data, UsageError
-from twinstep.config.reading import as_number
-from twinstep.config.types import DataPath, Fraction
-from twinstep.data.columns import Mapped, Texts, TextsWriter
-from twinstep.data.images.aspects import nearest
-from twinstep.data.images.captioned.listed import Listed, index_tables
-from twinstep.data.images.decoding import Damaged
-from twinstep.data.images.settings import CaptionBytes, EncodedImages, check_present
-from twinstep.data.images.source import Split
-from twinstep.data.images.transforms import Preprocessing, Resize
-from twinstep.data.index import Builder, Built, indexed
-from twinstep.data.tables import Column, read_table
-from twinstep.data.tree import entries
+from twinstep.caching import IndexBuilder, IndexContents, MappedArray, Texts, TextsWriter, indexed
+from twinstep.datasets import check_present
+from twinstep.files import Column, read_table, visible_entries
+from twinstep.images import (
+    CaptionBytes,
+    Damaged,
+    EncodedImages,
+    Listed,
+    Preprocessing,
+    Resize,
+    Split,
+    index_tables,
+    nearest_ratio,
+)
+from twinstep.settings import DataPath, Fraction, as_number
 from twinstep_zoo.infinity.captions import chosen_caption
 from twinstep_zoo.infinity.scales import RATIOS
 
@@ -66,7 +69,7 @@ class Records(EncodedImages):
         files = [root]
         if root.is_dir():
             files = sorted(
-                root / e.name for e in entries(root) if e.name.lower().endswith(".jsonl")
+                root / e.name for e in visible_entries(root) if e.name.lower().endswith(".jsonl")
             )
         if not files or files[0].suffix.lower() != ".jsonl":
             raise UsageError(f"{root} should be a .jsonl file, or a folder that has some.")
@@ -80,8 +83,8 @@ class Records(EncodedImages):
 @dataclass(frozen=True)
 class _Store(Listed):
     short: Texts
-    aspects: Mapped
-    by_model: Mapped
+    aspects: MappedArray
+    by_model: MappedArray
     settings: Records
 
     def known_aspects(self) -> np.ndarray:
@@ -92,7 +95,7 @@ class _Store(Listed):
         real = image.height / image.width
         if (
             abs(real - stated) > _ROUNDING
-            and len(set(nearest(np.array([real, stated]), RATIOS))) > 1
+            and len(set(nearest_ratio(np.array([real, stated]), RATIOS))) > 1
         ):
             raise Damaged(f"has a height over width of {real:.3f}, but h_div_w says {stated:.3f}")
         return image
@@ -103,7 +106,7 @@ class _Store(Listed):
         return chosen_caption(self.captions[row], self.short[row], brief, cuts, drawn[1])
 
 
-def _index(files: Sequence[Path], images: str | None, builder: Builder) -> Built:
+def _index(files: Sequence[Path], images: str | None, builder: IndexBuilder) -> IndexContents:
     short, aspects, by_model = TextsWriter(), [], []
     for file in files:
         builder.watch(file)

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from twinstep import UsageError, terminal
 from twinstep.errors import listing
-from twinstep.model.tensors import Tensors
+from twinstep.weights import Tensors
 from twinstep_zoo.infinity.settings import Settings
 from twinstep_zoo.infinity.text import EncoderName, t5
 from twinstep_zoo.infinity.tokenizer.released import (

@@ -1,18 +1,12 @@
 """Pictures from prompts, for `predict` and for an evaluation's sheet."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 from PIL import Image
 
-from twinstep import Batch, Draws, UsageError, terminal
-from twinstep.data.dataset import Facts
-from twinstep.inference.loaded import Loaded
-from twinstep.model.definition import Predictor
-from twinstep.training.evaluation import Evaluation
+from twinstep import Batch, Draws, Evaluation, Facts, Predictor, UsageError, terminal
 from twinstep_zoo.infinity.saving import check_suffix, save
 from twinstep_zoo.infinity.scales import Grid
 from twinstep_zoo.infinity.settings import Settings
@@ -61,26 +55,24 @@ def request(model: Settings, encoder: Encoder, prompt: str, size: Grid, draws: D
 
 
 def _pictures(
-    model: Settings, encoder: Encoder, loaded: Loaded, prompt: str, count: int
+    model: Settings, encoder: Encoder, predictor: Predictor, prompt: str, count: int
 ) -> np.ndarray:
     """A picture depends on the seed, its prompt and its number, and on nothing drawn beside it."""
-    draws = Draws(loaded.config.seed, f"samples of {prompt}", 0, np.arange(count))
-    batch = request(model, encoder, prompt, size_of(model, loaded.facts), draws)
-    return to_bytes(loaded.call("generate", batch)["image"])
+    draws = Draws(predictor.seed, f"samples of {prompt}", 0, np.arange(count))
+    batch = request(model, encoder, prompt, size_of(model, predictor.facts), draws)
+    return to_bytes(predictor.call("generate", batch)["image"])
 
 
 def sample_sheet(
     model: Settings, encoder: Encoder, evaluation: Evaluation
 ) -> dict[str, np.ndarray]:
-    config, data, batches = evaluation.config, evaluation.data, evaluation.batches("eval")
-    config = replace(config, eval=replace(config.eval, batch_size=batches.share.batch_size))
-    parts = evaluation.definition, data.facts, evaluation.trainer, evaluation.plan, evaluation.world
-    loaded, count = Loaded("", config, *parts), model.sampling.count or _SHEET_COLUMNS
+    predictor, batches = evaluation.predictor(), evaluation.batches("eval")
+    count = model.sampling.count or _SHEET_COLUMNS
     spread = np.unique(np.arange(_SHEET_ROWS) * len(batches.source) // _SHEET_ROWS)
     prompts = model.sampling.prompts or captions_of(
         batches.source, spread, Draws(0, "eval", 0, spread)
     )
-    rows = [_pictures(model, encoder, loaded, prompt, count) for prompt in prompts]
+    rows = [_pictures(model, encoder, predictor, prompt, count) for prompt in prompts]
     return {"samples": sheet(np.stack(rows))}
 
 
@@ -88,10 +80,10 @@ def predict(
     model: Settings, encoder: Encoder, predictor: Predictor, prompts: Sequence[str], output: Path
 ) -> None:
     """One picture as it is, several as a sheet with a row for each prompt, or each in a folder."""
-    loaded, count = cast(Loaded, predictor), model.sampling.count or 1
+    count = model.sampling.count or 1
     height, width = size_of(model, predictor.facts)
     check_prompts(model, encoder, prompts)
-    rows = (_pictures(model, encoder, loaded, prompt, count) for prompt in prompts)
+    rows = (_pictures(model, encoder, predictor, prompt, count) for prompt in prompts)
     if output.is_dir() or not output.suffix:
         for number, row in enumerate(rows, 1):
             if predictor.writes:

@@ -8,7 +8,9 @@ from typing import Annotated, Literal
 
 import numpy as np
 
-from twinstep.config.types import (
+from twinstep import UsageError
+from twinstep.errors import listing
+from twinstep.settings import (
     OPERATIONAL,
     DataPath,
     Folder,
@@ -17,7 +19,6 @@ from twinstep.config.types import (
     SettingError,
     Within,
 )
-from twinstep.errors import UsageError, listing
 from twinstep_zoo.infinity.scales import RATIOS, SIDES, Grid, Scales, ending_in
 from twinstep_zoo.infinity.text import BUILT_IN, EncoderName, hashed, t5
 from twinstep_zoo.infinity.tokenizer.shape import TokenizerShape

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from twinstep import Batch, Knobs
-from twinstep.model.outputs import Outputs
+from twinstep import Batch, Knobs, Outputs
 from twinstep_zoo.infinity.metrics import by_scale
 from twinstep_zoo.infinity.scales import Scales, rotation
 from twinstep_zoo.infinity.settings import EPS, LEVELS, Settings

@@ -6,13 +6,17 @@ from dataclasses import fields
 import numpy as np
 
 from twinstep import UsageError, terminal
-from twinstep.config.reading import read
-from twinstep.config.writing import plain
 from twinstep.errors import listing
-from twinstep.model.initial import truncated_normal
-from twinstep.model.names import matches
-from twinstep.model.tensors import Lazy, Shape, Tensors
-from twinstep.runs.weights import check_location, open_weights
+from twinstep.settings import from_dict, to_dict
+from twinstep.weights import (
+    Lazy,
+    Shape,
+    Tensors,
+    check_location,
+    name_matches,
+    open_weights,
+    truncated_normal,
+)
 from twinstep_zoo.infinity.settings import Settings
 from twinstep_zoo.infinity.tokenizer.released import PARTS
 from twinstep_zoo.infinity.tokenizer.shape import TokenizerShape
@@ -27,7 +31,7 @@ _REPLACEABLE = ("word_embed", "head", "cfg_uncond", "text_*")
 
 
 def drawn(model: Settings, name: str, shape: Shape, rng: np.random.Generator) -> np.ndarray:
-    if matches(name, TOKENIZER):
+    if name_matches(name, TOKENIZER):
         raise UsageError(f"The model needs a trained tokenizer. Name it with {_KEY}=… {_HOW}")
     if name == "cfg_uncond":
         return 1.2 * truncated_normal(rng, shape, 2 / 1.2) / math.sqrt(shape[1])
@@ -44,7 +48,7 @@ def drawn(model: Settings, name: str, shape: Shape, rng: np.random.Generator) ->
         "head": 0.02,
         "head_ada_lin": 1e-3,
     }
-    factor = next((each for pattern, each in shrunk.items() if matches(name, pattern)), 1.0)
+    factor = next((each for pattern, each in shrunk.items() if name_matches(name, pattern)), 1.0)
     return normal * (factor / math.sqrt(3 * model.width))
 
 
@@ -57,10 +61,10 @@ def trained_tokenizer(location: str, shape: TokenizerShape) -> Tensors:
         raise UsageError(f"The tokenizer cannot be read. {error} {_HOW}") from None
     if not isinstance(stored := source.card.get("model", {}).get(TOKENIZER), dict):
         raise UsageError(f"{_KEY}={location} holds no tokenizer of Infinity. {_HOW}")
-    theirs = read(TokenizerShape, stored, _KEY)
+    theirs = from_dict(TokenizerShape, stored, _KEY)
     if keys := [f.name for f in fields(shape) if getattr(shape, f.name) != getattr(theirs, f.name)]:
         ours, there = (
-            ",".join(f"{key}:{plain(getattr(each, key))}" for key in keys).replace(" ", "")
+            ",".join(f"{key}:{to_dict(getattr(each, key))}" for key in keys).replace(" ", "")
             for each in (shape, theirs)
         )
         raise UsageError(
@@ -81,13 +85,15 @@ def warm_started(model: Settings, offered: Tensors, fresh: Tensors) -> Tensors:
     """Input, head and text layers start anew if their shape has changed."""
     taken = dict(offered)
     if model.tokenizer_from:
-        taken |= {name: each for name, each in fresh.items() if matches(name, TOKENIZER)}
+        taken |= {name: each for name, each in fresh.items() if name_matches(name, TOKENIZER)}
     old, new = offered.get("cfg_uncond"), fresh["cfg_uncond"]
     if old and old.shape != new.shape and old.shape[1:] == new.shape[1:]:
         taken["cfg_uncond"] = Lazy.of(
             np.concatenate([old.read(), new.read()[old.shape[0] :]])[: new.shape[0]]
         )
     changed = [name for name in fresh if name in taken and taken[name].shape != fresh[name].shape]
-    if dropped := [name for name in changed if any(matches(name, each) for each in _REPLACEABLE)]:
+    if dropped := [
+        name for name in changed if any(name_matches(name, each) for each in _REPLACEABLE)
+    ]:
         terminal.warn(f"These start anew, as init_from has other shapes: {listing(dropped)}.")
     return taken | {name: fresh[name] for name in dropped}

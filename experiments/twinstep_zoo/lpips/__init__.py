@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from twinstep import UsageError
-from twinstep.config.types import DataPath, Positive
-from twinstep.model.tensors import Tensors
-from twinstep.runs.weights import HUB
+from twinstep.settings import DataPath, Positive
+from twinstep.weights import HUB, Tensors
 from twinstep_zoo.pickles import find_file, read_weights
 
 DEPTHS = (2, 2, 3, 3, 3)

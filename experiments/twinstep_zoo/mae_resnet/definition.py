@@ -8,14 +8,28 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 
-from twinstep import Batch, Data, Definition, Draws, UsageError
-from twinstep.config.reading import read, slots
-from twinstep.config.types import OPERATIONAL, DataPath, Folder, Fraction, Positive, SettingError
-from twinstep.data.dataset import Facts
-from twinstep.model.definition import Converted, Predictor
-from twinstep.model.initial import lecun_normal
-from twinstep.model.tensors import Lazy, Tensors, require_fit
-from twinstep.training.evaluation import Evaluator
+from twinstep import (
+    Batch,
+    Converted,
+    Data,
+    Definition,
+    Draws,
+    Evaluator,
+    Facts,
+    Predictor,
+    UsageError,
+)
+from twinstep.settings import (
+    OPERATIONAL,
+    DataPath,
+    Folder,
+    Fraction,
+    Positive,
+    SettingError,
+    fields_of,
+    from_dict,
+)
+from twinstep.weights import Lazy, Tensors, lecun_normal, require_fit
 from twinstep_zoo.mae_resnet.pictures import reconstructions
 from twinstep_zoo.mae_resnet.prediction import predict
 from twinstep_zoo.mae_resnet.released import read_release
@@ -146,8 +160,8 @@ class MaeResNet(Definition):
     def convert(cls, file: Path) -> Converted:
         settings, weights = read_release(file)
         channels, latent = settings.get("in_channels", 3), settings.get("in_channels") == 4
-        known = {key: value for key, value in settings.items() if key in slots(cls)}
-        definition = read(
+        known = {key: value for key, value in settings.items() if key in fields_of(cls)}
+        definition = from_dict(
             cls, known | {"input": "online_latent" if latent else "pixel"}, "model_config"
         )
         facts: Facts = {
@@ -157,11 +171,11 @@ class MaeResNet(Definition):
         }
         tensors = {name: Lazy.of(each) for name, each in weights.items()}
         require_fit(
-            tensors, definition._shapes(channels, facts["num_classes"]), f"The weights in {file}"
+            tensors, definition.shapes(channels, facts["num_classes"]), f"The weights in {file}"
         )
         return Converted(definition, facts, tensors)
 
-    def _shapes(self, channels: int, num_classes: int) -> dict[str, tuple[int, ...]]:
+    def shapes(self, channels: int, num_classes: int) -> dict[str, tuple[int, ...]]:
         from twinstep_jax.modules import parameter_shapes
 
         facts = {"channels": channels, "num_classes": num_classes}

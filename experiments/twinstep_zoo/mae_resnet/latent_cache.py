@@ -10,12 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from twinstep import Batch, Data, Draws, UsageError
-from twinstep.data.dataset import Source
-from twinstep.data.index import cache_folder, locked
-from twinstep.data.meter import Meter
-from twinstep.runs import files
-from twinstep.runs.identity import short_hash
+from twinstep import Batch, Data, Draws, Source, UsageError, files
+from twinstep.caching import Meter, cache_folder, locked, short_hash
 from twinstep_zoo.vae.source import read_weights, weights_file
 
 if TYPE_CHECKING:

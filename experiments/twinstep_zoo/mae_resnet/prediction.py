@@ -7,19 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from twinstep import Batch, UsageError, terminal
-from twinstep.model.definition import Predictor
-from twinstep.model.tensors import Lazy
-from twinstep.results.spreadsheets import as_text
-from twinstep.runs import files
-from twinstep.runs.exports import write_safetensors
+from twinstep import Batch, Predictor, UsageError, files, terminal
+from twinstep.files import spreadsheet_text
+from twinstep.weights import Lazy, write_safetensors
 
 _AT_ONCE = 256
 MOST_FEATURE_BYTES = 8 * 2**30
 
 
 def predict(predictor: Predictor, inputs: Sequence[str], output: Path) -> None:
-    from twinstep.data.images import find_images
+    from twinstep.images import find_images
 
     writers = {".csv": _classes, ".npz": _pooled_features, ".safetensors": _feature_maps}
     if output.suffix.lower() not in writers:
@@ -33,7 +30,7 @@ def predict(predictor: Predictor, inputs: Sequence[str], output: Path) -> None:
 
 
 def _outputs(predictor: Predictor, method: str, paths: Sequence[Path]) -> Iterator[Batch]:
-    from twinstep.data.images import read_for_prediction
+    from twinstep.images import read_for_prediction
 
     for first in range(0, len(paths), _AT_ONCE):
         images = read_for_prediction(paths[first : first + _AT_ONCE], predictor.facts)
@@ -51,7 +48,9 @@ def _classes(predictor: Predictor, paths: Sequence[Path], output: Path) -> None:
     table = csv.writer(text := io.StringIO())
     table.writerow(["path", "class", "probability"])
     for path, label, chance in zip(paths, labels, chances, strict=True):
-        table.writerow([as_text(str(path)), as_text(str(names[label])), f"{chance:.6f}"])
+        table.writerow(
+            [spreadsheet_text(str(path)), spreadsheet_text(str(names[label])), f"{chance:.6f}"]
+        )
     if predictor.writes:
         files.write_text(output, text.getvalue())
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from twinstep import UsageError
-from twinstep.config.writing import flatten
+from twinstep.settings import flatten
 
 WEIGHTS, METADATA = "ema_params.msgpack", "metadata.json"
 _UP_BLOCKS = {"43": 0, "32": 1, "21": 2, "10": 3}

@@ -8,10 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from twinstep import Batch, Data, Draws, UsageError
-from twinstep.data.dataset import Facts
-from twinstep.data.draws import key
-from twinstep.model.definition import Predictor
+from twinstep import Batch, Data, Draws, Facts, Predictor, UsageError
+from twinstep.datasets import stable_hash
 from twinstep_zoo.merlot_reserve import reports, tokens
 from twinstep_zoo.merlot_reserve.data.questions import Question, Questions, read_questions
 from twinstep_zoo.merlot_reserve.data.segments import Segment
@@ -49,7 +47,7 @@ class MultipleChoice(Backbone):
         for split in filter(None, (train, val)):  # now, and not hours into the run
             for number in range(len(split)):
                 self._sequences(split.questions.question(number), [], 0, tokenizer)
-        fingerprint = f"{key(data.fingerprint, tokenizer.json):016x}"
+        fingerprint = f"{stable_hash(data.fingerprint, tokenizer.json):016x}"
         return replace(data, train=train, val=val, fingerprint=fingerprint, facts=facts)
 
     def example(

@@ -7,12 +7,19 @@ from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
-from twinstep import Batch, Data, Draws, UsageError, terminal
-from twinstep.config.types import OPERATIONAL
-from twinstep.data.dataset import Facts
-from twinstep.data.draws import key
-from twinstep.model.definition import Converted, Predictor
-from twinstep.training.evaluation import Evaluator
+from twinstep import (
+    Batch,
+    Converted,
+    Data,
+    Draws,
+    Evaluator,
+    Facts,
+    Predictor,
+    UsageError,
+    terminal,
+)
+from twinstep.datasets import stable_hash
+from twinstep.settings import OPERATIONAL
 from twinstep_zoo.merlot_reserve import released, zero_shot
 from twinstep_zoo.merlot_reserve.data.videos import Segments
 from twinstep_zoo.merlot_reserve.examples.records import Records
@@ -61,7 +68,7 @@ class MerlotReserve(Pretraining):
             data,
             train=Records(self, data.train, tokenizer, seconds),
             val=val or None,
-            fingerprint=f"{key(data.fingerprint, tokenizer.json):016x}",
+            fingerprint=f"{stable_hash(data.fingerprint, tokenizer.json):016x}",
             facts={**data.facts, "tokenizer": tokenizer.json},
         )
 

@@ -7,8 +7,7 @@ from flax import nnx
 from jax import Array
 from jax.nn import logsumexp
 
-from twinstep import Batch, Knobs
-from twinstep.model.outputs import Outputs
+from twinstep import Batch, Knobs, Outputs
 from twinstep_jax.collectives import all_gather, all_sum, own_rows
 from twinstep_zoo.layers.flax_losses import contrastive, similarities
 from twinstep_zoo.merlot_reserve.examples.routing import INVALID_BELOW

@@ -8,11 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from twinstep import UsageError, terminal
-from twinstep.config.reading import read
-from twinstep.config.writing import flatten
-from twinstep.model.definition import Converted
-from twinstep.model.tensors import Lazy, require_fit
+from twinstep import Converted, UsageError, terminal
+from twinstep.settings import flatten, from_dict
+from twinstep.weights import Lazy, require_fit
 from twinstep_zoo.merlot_reserve import tokens
 from twinstep_zoo.merlot_reserve.data.settings import PUBLISHED, facts_of
 from twinstep_zoo.merlot_reserve.settings import Pretraining
@@ -65,7 +63,9 @@ def convert(kind: type[Pretraining], file: Path) -> Converted:
             f"{type(error).__name__}: {error}"
         ) from None
     # Nothing in the weights tells the grid, but the released files' names do.
-    definition = read(kind, settings | (_SECOND_STAGE if "resadapt" in file.name else {}), "model")
+    definition = from_dict(
+        kind, settings | (_SECOND_STAGE if "resadapt" in file.name else {}), "model"
+    )
     facts = facts_of(PUBLISHED) | {"prose": False}
     if (beside := file.with_name(TOKENIZER)).exists():
         facts["tokenizer"] = tokens.load(str(beside), definition.vocab_size).json

@@ -8,11 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from twinstep import UsageError, terminal
-from twinstep.data.dataset import Facts
-from twinstep.model.definition import Predictor
-from twinstep.results.spreadsheets import as_text
-from twinstep.runs import files
+from twinstep import Facts, Predictor, UsageError, files, terminal
+from twinstep.files import spreadsheet_text
 from twinstep_zoo.merlot_reserve.data.questions import watch
 from twinstep_zoo.merlot_reserve.data.segments import Format, Segment
 from twinstep_zoo.merlot_reserve.data.siblings import Folder
@@ -48,7 +45,7 @@ def require_csv(output: Path) -> None:
 def write(predictor: Predictor, output: Path, header: list[str], rows: list[list[Any]]) -> None:
     table = csv.writer(text := io.StringIO())
     table.writerow([*header, "rank", "probability", "logit"])
-    table.writerows([as_text(c) if isinstance(c, str) else c for c in row] for row in rows)
+    table.writerows([spreadsheet_text(c) if isinstance(c, str) else c for c in row] for row in rows)
     if predictor.writes:
         files.write_text(output, text.getvalue())
     terminal.say(f"Wrote {len(rows)} scores to {terminal.pasteable(output)}")

@@ -4,8 +4,7 @@ from typing import cast
 
 import numpy as np
 
-from twinstep import Batch
-from twinstep.training.evaluation import Evaluation
+from twinstep import Batch, Evaluation
 from twinstep_zoo.merlot_reserve.examples.routing import INVALID_BELOW
 from twinstep_zoo.merlot_reserve.settings import SPAN_STREAMS, Pretraining
 

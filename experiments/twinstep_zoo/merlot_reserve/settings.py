@@ -9,10 +9,9 @@ from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 
-from twinstep import Batch, Definition, UsageError
-from twinstep.config.types import Amount, Count, DataPath, Fraction, Positive, SettingError, Within
-from twinstep.data.dataset import Facts
-from twinstep.model.initial import lecun_normal, truncated_normal
+from twinstep import Batch, Definition, Facts, UsageError
+from twinstep.settings import Amount, Count, DataPath, Fraction, Positive, SettingError, Within
+from twinstep.weights import lecun_normal, truncated_normal
 from twinstep_zoo.merlot_reserve.positions import CHANNELS
 from twinstep_zoo.merlot_reserve.tokens import SMALLEST_TRAINED
 

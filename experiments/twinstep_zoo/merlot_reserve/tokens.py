@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from twinstep import UsageError
-from twinstep.runs.weights import HUB, check_location, open_weights
+from twinstep.weights import HUB, check_location, open_weights
 
 PAD, START, END, MASK, MASKAUDIO, AUDIOSPAN, LTOVPOOL = range(7)
 _MARKERS = ("PAD", "START", "END", "MASK", "MASKAUDIO", "AUDIOSPAN", "LTOVPOOL")

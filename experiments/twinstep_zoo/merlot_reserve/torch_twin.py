@@ -4,8 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from twinstep import Batch, Knobs
-from twinstep.model.outputs import Outputs
+from twinstep import Batch, Knobs, Outputs
 from twinstep_lightning.collectives import all_gather, all_sum, own_rows
 from twinstep_zoo.layers.torch_losses import contrastive, similarities
 from twinstep_zoo.merlot_reserve.examples.routing import INVALID_BELOW

@@ -8,11 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from twinstep import UsageError
-from twinstep.config.types import Amount, Count, SettingError
-from twinstep.data.tables import encoding_of
-from twinstep.data.tree import walk
-from twinstep.model.definition import Predictor
+from twinstep import Predictor, UsageError
+from twinstep.files import encoding_of, walk
+from twinstep.settings import Amount, Count, SettingError
 from twinstep_zoo.merlot_reserve import reports, tokens
 from twinstep_zoo.merlot_reserve.data.siblings import is_video
 from twinstep_zoo.merlot_reserve.examples import prompts

@@ -8,13 +8,9 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from twinstep import Batch, Definition, Draws, UsageError
-from twinstep.config.types import OPERATIONAL, Count, Fraction, Positive, SettingError
-from twinstep.data.dataset import Facts
-from twinstep.model.definition import Converted, Predictor
-from twinstep.model.initial import lecun_normal
-from twinstep.model.tensors import Lazy
-from twinstep.training.evaluation import Evaluator
+from twinstep import Batch, Converted, Definition, Draws, Evaluator, Facts, Predictor, UsageError
+from twinstep.settings import OPERATIONAL, Count, Fraction, Positive, SettingError
+from twinstep.weights import Lazy, lecun_normal
 from twinstep_zoo.splice import released
 from twinstep_zoo.splice.metrics import ranking
 from twinstep_zoo.splice.pictures import along_a_gene

@@ -6,8 +6,7 @@ from typing import IO
 
 import numpy as np
 
-from twinstep import Batch
-from twinstep.training.evaluation import Evaluation
+from twinstep import Batch, Evaluation
 from twinstep_zoo.splice.data.genes import SITES
 
 MULTIPLES = (0.5, 1, 2, 4)

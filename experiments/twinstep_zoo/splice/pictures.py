@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from twinstep.data.dataset import Arrays
-from twinstep.training.evaluation import Evaluation
+from twinstep import Evaluation
+from twinstep.datasets import Arrays
 from twinstep_zoo.splice.data.genes import SITES
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _MIDDLE, _BAR = 1200, 340, 90, 1170, 175, 110

@@ -12,8 +12,7 @@ from typing import NamedTuple, TextIO
 
 import numpy as np
 
-from twinstep import UsageError, terminal
-from twinstep.model.definition import Predictor
+from twinstep import Predictor, UsageError, terminal
 from twinstep_zoo.splice.data.fasta import Bases, unpack
 from twinstep_zoo.splice.data.genes import SITES, window
 

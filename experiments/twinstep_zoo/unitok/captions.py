@@ -6,11 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from twinstep import Batch, Data, Draws, UsageError
-from twinstep.data.buckets import Buckets, buckets_of
-from twinstep.data.captions import decode_captions
-from twinstep.data.dataset import Source
-from twinstep.data.order import shuffled
+from twinstep import Batch, Data, Draws, Source, UsageError
+from twinstep.datasets import Buckets, buckets_of, decode_captions, shuffled
 from twinstep_zoo import bpe
 from twinstep_zoo.unitok.settings import TextTower
 

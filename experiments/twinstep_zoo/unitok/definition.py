@@ -9,13 +9,20 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from twinstep import Batch, Data, Definition, Draws, UsageError
-from twinstep.config.reading import read
-from twinstep.data.dataset import Facts
+from twinstep import (
+    Batch,
+    Converted,
+    Data,
+    Definition,
+    Draws,
+    Evaluator,
+    Facts,
+    Predictor,
+    UsageError,
+)
 from twinstep.errors import listing
-from twinstep.model.definition import Converted, Predictor
-from twinstep.model.tensors import Shape, Tensors, require_fit
-from twinstep.training.evaluation import Evaluator
+from twinstep.settings import from_dict
+from twinstep.weights import Shape, Tensors, require_fit
 from twinstep_zoo.unitok import captions, dino, evaluation, prediction, released
 from twinstep_zoo.unitok.initial import initial
 from twinstep_zoo.unitok.settings import CALLS, STRIDE, LossWeights, Settings
@@ -79,7 +86,7 @@ class UniTok(Settings, Definition):
         if not self.clip:
             return {}
         towers = released.read_clip(self.clip)
-        wanted = [name for name in self._shapes() if name.startswith(("encoder.", "text_encoder."))]
+        wanted = [name for name in self.shapes() if name.startswith(("encoder.", "text_encoder."))]
         # A CLIP that pools its tokens has its last norm in the head, which is omitted.
         optional = "encoder.norm.", "encoder.pos_embed"
         if missing := [n for n in wanted if n not in towers and not n.startswith(optional)]:
@@ -136,16 +143,13 @@ class UniTok(Settings, Definition):
     @classmethod
     def convert(cls, file: Path) -> Converted:
         settings, side, weights = released.read_release(file)
-        definition = read(cls, settings | {"discriminator": None, "lpips": None}, "model")
-        require_fit(weights, definition._shapes(), f"The weights in {file}")
+        definition = from_dict(cls, settings | {"discriminator": None, "lpips": None}, "model")
+        require_fit(weights, definition.shapes(), f"The weights in {file}")
         preprocessing = {"height": side, "width": side, "channels": 3, "resize": "bicubic"}
         facts = {"image_size": [side, side], "channels": 3, "preprocessing": preprocessing}
         return Converted(definition, facts, weights)
 
-    def _shapes(self) -> dict[str, Shape]:
-        from twinstep.config.schema import BackendConfig
-        from twinstep_lightning.twin import Twin
+    def shapes(self) -> dict[str, Shape]:
+        from twinstep_lightning.modules import tensor_shapes
 
-        build = functools.partial(self.for_prediction().torch, {})
-        inventory = Twin(build, BackendConfig(), empty=True).inventory
-        return inventory.parameters | inventory.statistics
+        return tensor_shapes(functools.partial(self.for_prediction().torch, {}))

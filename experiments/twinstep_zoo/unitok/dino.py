@@ -6,9 +6,8 @@ import math
 import numpy as np
 
 from twinstep import UsageError
-from twinstep.data.draws import key
-from twinstep.model.initial import lecun_normal
-from twinstep.model.tensors import Lazy, Shape, Tensors
+from twinstep.datasets import stable_hash
+from twinstep.weights import Lazy, Shape, Tensors, lecun_normal
 from twinstep_zoo.layers import resampling
 from twinstep_zoo.pickles import find_file, read_weights
 from twinstep_zoo.unitok.settings import Discriminator
@@ -81,7 +80,7 @@ def _from_transformers(stored: Tensors, name: str) -> Lazy:
 
 def _random(name: str, shape: Shape) -> np.ndarray:
     """The same in every run, since `fixed` weights are in no checkpoint."""
-    rng = np.random.default_rng(key("random backbone", name))
+    rng = np.random.default_rng(stable_hash("random backbone", name))
     if len(shape) == 1:
         return np.full(shape, 0.0 if name.endswith("bias") else 1.0, np.float32)
     if name.endswith("weight"):

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from twinstep.model.tensors import Shape
+from twinstep.weights import Shape
 from twinstep_zoo.unitok.settings import Settings
 
 

@@ -6,12 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from twinstep import UsageError, terminal
-from twinstep.data.images import find_images, read_for_prediction
-from twinstep.data.images.decoding import is_image
+from twinstep import Predictor, UsageError, terminal
 from twinstep.errors import listing
-from twinstep.model.definition import Predictor
-from twinstep.runs.media import save_picture
+from twinstep.images import find_images, is_image, read_for_prediction, save_picture
 from twinstep_zoo.sheets import to_bytes
 from twinstep_zoo.unitok.settings import Settings
 

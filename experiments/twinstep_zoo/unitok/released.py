@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from twinstep import UsageError
-from twinstep.model.tensors import Lazy, Tensors
+from twinstep.weights import Lazy, Tensors
 from twinstep_zoo.pickles import as_tensors, find_file, read_pickle, read_weights
 
 _HEAD_WIDTH = 64

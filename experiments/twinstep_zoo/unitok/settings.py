@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from twinstep import UsageError
-from twinstep.config.types import (
+from twinstep.settings import (
     OPERATIONAL,
     Amount,
     Count,
@@ -14,7 +14,7 @@ from twinstep.config.types import (
     SettingError,
     Within,
 )
-from twinstep.runs.weights import HUB
+from twinstep.weights import HUB
 from twinstep_zoo.bpe import CLIP_VOCABULARY
 from twinstep_zoo.lpips import Lpips
 

@@ -10,7 +10,7 @@ import numpy as np
 from einops import rearrange
 from flax import nnx
 
-from twinstep.model.tensors import Tensors
+from twinstep.weights import Tensors
 from twinstep_jax.modules import filled
 from twinstep_zoo.layers.flax_ops import attend, group_norm
 from twinstep_zoo.layers.flax_residual import Residual

@@ -5,9 +5,8 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 from twinstep import UsageError
-from twinstep.config.reading import read
-from twinstep.model.tensors import Tensors, open_safetensors
-from twinstep.runs.weights import HUB, download
+from twinstep.settings import from_dict
+from twinstep.weights import HUB, Tensors, download, open_safetensors
 
 STABLE_DIFFUSION_VAE = f"{HUB}stabilityai/sd-vae-ft-mse"
 EPS = 1e-6
@@ -40,7 +39,7 @@ def read_shape(location: str) -> VaeShape:
         raise UsageError(f"{path} is not a JSON object: {error}") from None
     if config.get("act_fn", "silu") != "silu":
         raise UsageError(f"{path} has act_fn={config['act_fn']}, and only silu is supported.")
-    return read(
+    return from_dict(
         VaeShape, {f.name: config[f.name] for f in fields(VaeShape) if f.name in config}, str(path)
     )
 

@@ -9,7 +9,7 @@ from einops import rearrange
 from torch import nn
 from torch.nn import functional as F
 
-from twinstep.model.tensors import Tensors
+from twinstep.weights import Tensors
 from twinstep_lightning.modules import filled
 from twinstep_zoo.layers.torch_ops import attend
 from twinstep_zoo.layers.torch_residual import Residual

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from twinstep import terminal
 from twinstep.errors import UsageError
-from twinstep.launch import slurm
+from twinstep.host import slurm
+from twinstep.runs import lifecycle
 from twinstep.runs.folder import SWEEP_FILE, RunFolder, runs_of_sweep
 from twinstep.runs.lock import live_owner
 
@@ -24,18 +25,19 @@ def main(arguments: Sequence[str]) -> int:
     for folder in folders:
         if (folder / SWEEP_FILE).exists():
             _stop_owner(folder)
-    summaries = {run: run.summary() for run in runs}
-    queue = slurm.queued_jobs() if any(each["job"] for each in summaries.values()) else {}
-    slurm.cancel([each["job"] for each in summaries.values() if each["job"] in queue])
-    for run, summary in summaries.items():
-        running = queue.get(summary["job"]) == "RUNNING" and summary["status"] == "running"
-        if running or (summary["job"] not in queue and _stop_owner(run.path)):
+    states = {run: run.state() for run in runs}
+    jobs = [state.job for state in states.values() if state.job]
+    queue = slurm.queued_jobs() if jobs else {}
+    slurm.cancel([job for job in jobs if job in queue])
+    for run, state in states.items():
+        running = queue.get(state.job or "") == "RUNNING" and state.status == "running"
+        if running or (state.job not in queue and _stop_owner(run.path)):
             terminal.say(f"Told {run} to save and stop.")
-        elif run.summary()["status"] in ("queued", "running"):
-            run.update(status="stopped")
+        elif run.state().active:
+            lifecycle.stop(run)
             terminal.say(f"Cancelled {run}")
         else:
-            terminal.say(f"{run} is {run.summary()['status']}.")
+            terminal.say(f"{run} is {run.state().status}.")
     return 0
 
 

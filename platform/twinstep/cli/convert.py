@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from twinstep import terminal
+from twinstep.cli import options
+from twinstep.config.components import Component, locate
 from twinstep.config.composer import Composer
-from twinstep.config.types import Component, locate
-from twinstep.config.writing import plain
+from twinstep.config.serialization import to_dict
 from twinstep.errors import UsageError
 from twinstep.runs.exports import write_export
 from twinstep.runs.weights import check_location
@@ -20,7 +21,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("model", metavar="MODEL", help="a name in the config group `model`")
     parser.add_argument("file", metavar="FILE", type=Path)
     parser.add_argument("-o", "--output", metavar="DIR", type=Path, required=True)
-    parser.add_argument("--config-dir", "-cd", action="append", default=[], help="your own project")
+    options.add_config_dir(parser)
     flags = parser.parse_args(arguments)
     check_location(str(flags.file), "FILE")
     kind = locate(Composer(flags.config_dir).target("model", flags.model))
@@ -34,7 +35,7 @@ def main(arguments: Sequence[str]) -> int:
             each.name: getattr(definition, each.name) for each in dataclasses.fields(definition)
         },
     )
-    card = {"model": plain(model), "facts": dict(converted.facts)}
+    card = {"model": to_dict(model), "facts": dict(converted.facts)}
     write_export(flags.output.absolute(), card, converted.weights, None)
     terminal.say(
         f"Converted {len(converted.weights)} tensors to {terminal.pasteable(flags.output)}"

@@ -5,18 +5,19 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from twinstep.cli import options
 from twinstep.config.composer import Composer
 from twinstep.errors import UsageError
+from twinstep.inference.launch import submit
 from twinstep.inference.request import Request, member
-from twinstep.inference.serving import submit
 
 
 def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("twinstep eval", description="Evaluates runs or exports.")
     parser.add_argument("words", metavar="RUN_OR_OVERRIDE", nargs="+")
     parser.add_argument("-o", "--output", metavar="DIR", type=Path, help="for results and pictures")
-    parser.add_argument("--step", metavar="N", type=int, help="by default the newest checkpoint")
-    parser.add_argument("--config-dir", "-cd", action="append", default=[], help="your own project")
+    options.add_step(parser)
+    options.add_config_dir(parser)
     flags = parser.parse_intermixed_args(arguments)
     overrides = [word for word in flags.words if "=" in word and not os.path.lexists(word)]
     if not (locations := [word for word in flags.words if word not in overrides]):
@@ -27,5 +28,7 @@ def main(arguments: Sequence[str]) -> int:
         strict=True,
     )
     for each in members:  # one process has one framework
-        each["config"]["backend"]["name"] = configs[0].backend.name
-    return submit(configs[0], Request(list(members), flags.output and str(flags.output.absolute())))
+        each.config["backend"]["name"] = configs[0].backend.name
+    return submit(
+        configs[0], Request(members=list(members), output=flags.output and flags.output.absolute())
+    )

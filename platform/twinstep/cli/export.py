@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from twinstep import terminal
+from twinstep.cli import options
 from twinstep.errors import RunError
 from twinstep.runs.exports import write_export
 from twinstep.runs.weights import check_location, open_weights
@@ -14,7 +15,7 @@ def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("twinstep export", description="A run's weights as an export.")
     parser.add_argument("run", metavar="RUN")
     parser.add_argument("-o", "--output", metavar="DIR", type=Path, required=True)
-    parser.add_argument("--step", metavar="N", type=int, help="by default the newest checkpoint")
+    options.add_step(parser)
     flags = parser.parse_args(arguments)
     check_location(flags.run, "RUN")
     weights = open_weights(flags.run, flags.step)

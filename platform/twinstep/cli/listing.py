@@ -4,25 +4,27 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from twinstep import packages, terminal
+from twinstep import terminal
+from twinstep.cli import options
 from twinstep.config.composer import Composer
+from twinstep.host import packages
 
 
 def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("twinstep list", description="Experiments and config groups.")
-    parser.add_argument("--config-dir", "-cd", action="append", default=[], help="your own configs")
+    options.add_config_dir(parser)
     composer = Composer(parser.parse_args(arguments).config_dir)
-    roots = [*map(Path, composer.folders), packages.CONF]
+    roots = [*map(Path, reversed(composer.folders)), packages.CONF]
     experiments = composer.get_group_options("experiment")
     terminal.table(["+experiment=", ""], [[name, _purpose(roots, name)] for name in experiments])
     terminal.say("")
     groups = sorted(set(composer.list_groups("")) - {"experiment", "hydra", "__pycache__"})
-    options = {group: composer.get_group_options(group) for group in groups}
+    choices = {group: composer.get_group_options(group) for group in groups}
     for group in ("hydra/launcher", "hydra/sweeper"):
-        options[group] = sorted(
+        choices[group] = sorted(
             path.stem for root in roots for path in root.glob(f"{group}/*.yaml")
         )
-    terminal.table(["group", "options"], [[g, ", ".join(o)] for g, o in options.items() if o])
+    terminal.table(["group", "options"], [[g, ", ".join(o)] for g, o in choices.items() if o])
     return 0
 
 

@@ -11,17 +11,20 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from twinstep import terminal
-from twinstep.config.checks import with_exports
+from twinstep.cli import options
 from twinstep.config.composer import Composer
-from twinstep.config.overrides import normalised, parse
-from twinstep.config.schema import BackendConfig, Config
-from twinstep.config.writing import plain
+from twinstep.config.overrides import parse
+from twinstep.config.schema import Config
+from twinstep.config.serialization import to_dict
+from twinstep.contracts.backend_config import BackendConfig
+from twinstep.contracts.model import Definition
 from twinstep.errors import UsageError
-from twinstep.model.definition import Definition
+from twinstep.experiment.needs import with_exports
+from twinstep.experiment.stages import Experiment
+from twinstep.jobs.trials import make_trial
 from twinstep.model.plain import as_definition
-from twinstep.parity.comparison import LIMITS, Comparison, Outcome, by_phase, typical
+from twinstep.parity.comparison import LIMITS, Comparison, Outcome, by_phase, exceeded, typical
 from twinstep.sweeps.driver import train_needs
-from twinstep.sweeps.trials import plan_trial
 
 _BACKEND_KEYS = ("backend.accelerator", "backend.activation_checkpointing")
 
@@ -29,38 +32,34 @@ _BACKEND_KEYS = ("backend.accelerator", "backend.activation_checkpointing")
 def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("twinstep parity", description="Compares the two backends.")
     add = parser.add_argument
-    add("overrides", metavar="OVERRIDE", nargs="+", help="as for training")
+    options.add_training_arguments(parser)
     add("--steps", metavar="N", type=int, default=5, help="steps in each phase (5)")
     add("--twin", metavar="TARGET", help="the other framework's module, if the model is just one")
     add("--json", action="store_true")
-    add("--config-dir", "-cd", metavar="DIR", help="your own configs and modules")
-    add("--config-name", "-cn", metavar="NAME", default="config")
     flags = parser.parse_intermixed_args(arguments)
     if flags.steps < 1:
         raise UsageError(f"--steps {flags.steps} should be at least 1.")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs the GPU too
     with contextlib.redirect_stdout(sys.stderr if flags.json else sys.stdout):
-        composer = Composer([flags.config_dir] if flags.config_dir else [], flags.config_name)
-        trial = plan_trial(composer, _checked(flags.overrides))
-        _twins(trial.config, flags.twin)  # refuses before any need is trained
+        composer = Composer(flags.config_dir, flags.config_name)
+        trial = make_trial(composer, _checked(flags.overrides))
+        _ports(trial.config, flags.twin)  # This refuses before any need is trained.
         train_needs(trial, composer.folders)
-        config = _on_one_device(with_exports(plain(trial.config)))
+        config = _on_one_device(with_exports(to_dict(trial.config)))
         terminal.say(
             f"{config.run.experiment}: Lightning against JAX from seed {config.seed}, on one "
             "device, in fp32, without dropout",
             style="bold",
         )
-        outcome = Comparison(config, _twins(config, flags.twin), flags.steps).run()
+        outcome = Comparison(Experiment(config), _ports(config, flags.twin), flags.steps).run()
     print(json.dumps(_as_data(outcome), indent=1)) if flags.json else _show(outcome)
     return 1 if outcome.findings else 0
 
 
 def _checked(overrides: Sequence[str]) -> list[str]:
-    lines = [normalised(line) for line in overrides]
+    lines = options.single_values(overrides, "Compare one setting at a time.")
     for line, override in zip(lines, map(parse, lines), strict=True):
         key = override.key_or_group
-        if override.is_sweep_override():
-            raise UsageError(f"{line} has several values. Compare one setting at a time.")
         if key.startswith(("backend.", "hydra")) and key not in _BACKEND_KEYS:
             raise UsageError(f"{line} has no effect: parity runs here, on one device, in fp32.")
     return lines
@@ -71,11 +70,12 @@ def _on_one_device(config: Config) -> Config:
     return replace(config, backend=BackendConfig(**{k: getattr(config.backend, k) for k in kept}))
 
 
-def _twins(config: Config, other: str | None) -> dict[str, Definition]:
+def _ports(config: Config, other: str | None) -> dict[str, Definition]:
+    """Returns the model's definition for each backend."""
     for rule in config.optimizer.rules.values():
         if rule.backend:
             raise UsageError(f"Only backend={rule.backend} has {rule.name}. Use optimizer=adamw.")
-    own = as_definition(config.model)
+    own = Experiment(config).model
     twins = dict.fromkeys(own.backends(), own)
     if other:
         twin = as_definition(replace(config.model, target=other))
@@ -105,9 +105,10 @@ def _show(outcome: Outcome) -> None:
     if outcome.findings:
         terminal.say("The backends disagree.", style="bold red")
         return
-    if any(each.worst(kind) > limit for each in outcome.steps for kind, limit in LIMITS.items()):
+    if off := sum(bool(exceeded(each)) for each in outcome.steps):
         terminal.say(
-            "! Too few steps differ for a fault. A near-tie in a ReLU or an argmax does so."
+            f"{off} of {len(outcome.steps)} steps exceed the tolerance (!). That is usually "
+            "rounding at a ReLU or an argmax, and not a bug."
         )
     terminal.say(
         f"Each step began from the same state. Left to itself, JAX's loss drifts from Lightning's "

@@ -11,30 +11,29 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from twinstep import terminal
+from twinstep.cli import options
 from twinstep.config.composer import resolved
 from twinstep.config.overrides import normalised, parse
-from twinstep.config.reading import read
+from twinstep.config.validation import from_dict
 from twinstep.errors import UsageError
-from twinstep.planning.assumptions import Lenient
+from twinstep.jobs.trials import Trial, with_needs
+from twinstep.planning.assumptions import LenientComposer
 from twinstep.planning.display import show_plan, show_sweep
-from twinstep.planning.forecast import forecast
-from twinstep.planning.standing import standing
+from twinstep.planning.dry_run import dry_run
+from twinstep.planning.run_status import run_status
 from twinstep.sweeps.cluster import SlurmExecutor, SlurmSettings
 from twinstep.sweeps.driver import grid_folder
-from twinstep.sweeps.grid import GridSettings, expand
+from twinstep.sweeps.grid import GridSettings, expand, make_trials
 from twinstep.sweeps.local import LocalSettings
-from twinstep.sweeps.trials import Trial, plan_grid, with_needs
 
 
 def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("twinstep plan", description="What a run would do and need.")
     add = parser.add_argument
-    add("overrides", metavar="OVERRIDE", nargs="+", help="as for training")
+    options.add_training_arguments(parser)
     add("--json", action="store_true")
     add("--declared", action="store_true", help="do not open the data, even if it is here")
     add("--multirun", "-m", action="store_true", help="plan every trial of a grid")
-    add("--config-dir", "-cd", metavar="DIR", help="your own configs and modules")
-    add("--config-name", "-cn", metavar="NAME", default="config")
     flags = parser.parse_intermixed_args(arguments)
     # Datasets and users' modules may print, and the standard output is the plan's alone.
     with contextlib.redirect_stdout(sys.stderr):
@@ -50,7 +49,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _plans(flags: argparse.Namespace) -> tuple[list[dict[str, Any]], list[str], bool]:
-    composer = Lenient([flags.config_dir] if flags.config_dir else [], flags.config_name)
+    composer = LenientComposer(flags.config_dir, flags.config_name)
     lines = [normalised(line) for line in flags.overrides]
     composed = composer.load_configuration(composer.config_name, lines, RunMode.MULTIRUN)
     if not composed.hydra.sweeper["_target_"].endswith(".GridSweeper"):
@@ -58,9 +57,9 @@ def _plans(flags: argparse.Namespace) -> tuple[list[dict[str, Any]], list[str], 
     overrides = [line for line in lines if not parse(line).is_hydra_override()]
     grid = expand(overrides, _settings(GridSettings, composed, "sweeper"))
     many = flags.multirun or len(grid) > 1
-    trials = plan_grid(composer, grid, inputs_here=False)
+    trials = make_trials(composer, grid, inputs_here=False)
     scripts = _batch_scripts(composed, trials)
-    plans = [forecast(trial, flags.declared) for trial in trials]
+    plans = [dry_run(trial, flags.declared) for trial in trials]
     if many:
         plans = [{"varied": t.varied, **plan} for t, plan in zip(trials, plans, strict=True)]
     return plans, scripts, many
@@ -68,7 +67,7 @@ def _plans(flags: argparse.Namespace) -> tuple[list[dict[str, Any]], list[str], 
 
 def _settings(schema: Any, composed: DictConfig, key: str) -> Any:
     values = {name: v for name, v in resolved(composed.hydra, key).items() if name != "_target_"}
-    return read(schema, values, f"hydra.{key}")
+    return from_dict(schema, values, f"hydra.{key}")
 
 
 def _batch_scripts(composed: DictConfig, trials: list[Trial]) -> list[str]:
@@ -77,5 +76,5 @@ def _batch_scripts(composed: DictConfig, trials: list[Trial]) -> list[str]:
         return []
     executor = SlurmExecutor(_settings(SlurmSettings, composed, "launcher"))
     idle = ("done", "busy", "refused")
-    due = [trial for trial in with_needs(trials) if standing(trial)["action"] not in idle]
+    due = [trial for trial in with_needs(trials) if run_status(trial)["action"] not in idle]
     return executor.scripts(due, grid_folder(trials))

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 
+from twinstep.cli import options
 from twinstep.config.composer import Composer
 from twinstep.config.schema import Config
 from twinstep.errors import UsageError
+from twinstep.inference.launch import submit
 from twinstep.inference.request import Request, member
-from twinstep.inference.serving import submit
 
 # An input can be any text, so only what starts with one of the config's keys is an override.
 _OVERRIDE = re.compile(rf"[+~]*({'|'.join(each.name for each in fields(Config))})[\w.]*=")
@@ -22,9 +23,9 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("run", metavar="RUN")
     parser.add_argument("words", metavar="INPUT_OR_OVERRIDE", nargs="+")
     parser.add_argument("-o", "--output", metavar="PATH", type=Path, required=True)
-    parser.add_argument("--step", metavar="N", type=int, help="by default the newest checkpoint")
+    options.add_step(parser)
     parser.add_argument("--weights", choices=["auto", "raw", "ema"], default="auto")
-    parser.add_argument("--config-dir", "-cd", action="append", default=[], help="your own project")
+    options.add_config_dir(parser)
     flags = parser.parse_intermixed_args(arguments)
     overrides = [
         each for each in flags.words if _OVERRIDE.match(each) and not os.path.lexists(each)
@@ -34,4 +35,6 @@ def main(arguments: Sequence[str]) -> int:
     if flags.output.resolve() in {Path(each).resolve() for each in inputs if os.path.lexists(each)}:
         raise UsageError(f"-o {flags.output} would overwrite an input.")
     config, chosen = member(Composer(flags.config_dir), flags.run, flags.step, overrides, False)
-    return submit(config, Request([chosen], str(flags.output.absolute()), inputs, flags.weights))
+    output = flags.output.absolute()
+    request = Request(members=[chosen], output=output, inputs=inputs, weights=flags.weights)
+    return submit(config, request)

@@ -16,7 +16,7 @@ from twinstep.errors import UsageError, suggest
 from twinstep.results import query
 from twinstep.results.comparison import Group, differing, headline, metric_names, over_seeds
 from twinstep.results.records import DAMAGED, DEAD, Record, survey
-from twinstep.results.spreadsheets import as_text
+from twinstep.results.spreadsheets import spreadsheet_text
 
 Row = dict[str, Any]
 """Facts by name, and then `settings` and `metrics`."""
@@ -141,8 +141,8 @@ def _cells(row: Row) -> dict[str, Any]:
         spreads = {name: _plus_minus(each) for name, each in row["metrics"].items()}
         return settings | {"seeds": f"{len(row['seeds'])}{mark}"} | spreads
     progress = f"{row['step']}/{row['steps']}" if row["steps"] else row["step"]
-    standing = {"status": row["status"] + mark, "step": progress}
-    return settings | standing | row["metrics"] | {"folder": terminal.pasteable(row["folder"])}
+    status = {"status": row["status"] + mark, "step": progress}
+    return settings | status | row["metrics"] | {"folder": terminal.pasteable(row["folder"])}
 
 
 def _plus_minus(spread: dict[str, Any] | None) -> str | None:
@@ -169,7 +169,7 @@ def _write_csv(rows: Sequence[Row]) -> None:
 
 def _cell(value: Any) -> str:
     if isinstance(value, str):
-        return as_text(value)
+        return spreadsheet_text(value)
     return "" if value is None else query.text_of(value)
 
 

@@ -4,13 +4,13 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import get_args_parser
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+from twinstep.cli import options
+from twinstep.config import hydra_internals
 from twinstep.config.composer import Composer
 from twinstep.config.overrides import normalised, parse
 from twinstep.errors import UsageError
@@ -20,16 +20,21 @@ _PLUGINS = "hydra_plugins.twinstep_plugins."
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = get_args_parser()
-    parser.prog = "twinstep"
+    parser = argparse.ArgumentParser(
+        "twinstep",
+        parents=[hydra_internals.argument_parser()],
+        conflict_handler="resolve",
+        add_help=False,
+    )
+    options.add_config_dir(parser)
     flags = parser.parse_intermixed_args(arguments)
     if flags.experimental_rerun:
         raise UsageError("--experimental-rerun would unpickle a file. Use run.dir=RUN instead.")
-    folders = [folder for folder in (flags.config_dir, flags.config_path) if folder]
+    folders = [folder for folder in (flags.config_path, *flags.config_dir) if folder]
     composer = Composer(folders, flags.config_name or "config")
     if not flags.shell_completion:
         flags.overrides = [normalised(line) for line in flags.overrides]
-    if _inform(Hydra("twinstep", composer), composer.config_name, parser, flags):
+    if _inform(composer, parser, flags):
         return 0
 
     composed = composer.load_configuration(composer.config_name, flags.overrides, RunMode.MULTIRUN)
@@ -48,10 +53,9 @@ def main(arguments: Sequence[str]) -> int:
     return _train_one(composer, overrides)
 
 
-def _inform(
-    hydra: Hydra, name: str, parser: argparse.ArgumentParser, flags: argparse.Namespace
-) -> bool:
+def _inform(composer: Composer, parser: argparse.ArgumentParser, flags: argparse.Namespace) -> bool:
     """Serves the flags that only print something, if there is one."""
+    hydra, name = hydra_internals.application(composer), composer.config_name
     try:
         if flags.help:
             hydra.app_help(name, parser, flags)
@@ -75,11 +79,11 @@ def _inform(
 
 def _asks_for_launcher(composed: DictConfig) -> bool:
     """Hydra itself would ignore these settings without `-m`."""
-    plain = {
+    defaults = {
         "launcher": {"_target_": f"{_PLUGINS}LocalLauncher"},
         "sweeper": {"_target_": f"{_PLUGINS}GridSweeper"},
     }
-    return any(composed.hydra[kind] != settings for kind, settings in plain.items())
+    return any(composed.hydra[kind] != settings for kind, settings in defaults.items())
 
 
 def _sweep(composer: Composer, composed: DictConfig, overrides: list[str]) -> None:
@@ -94,11 +98,11 @@ def _sweep(composer: Composer, composed: DictConfig, overrides: list[str]) -> No
 
 
 def _train_one(composer: Composer, overrides: list[str]) -> int:
-    from twinstep.launch.direct import join, train_here
+    from twinstep.jobs.foreground import join, train_here
+    from twinstep.jobs.trials import make_trial
     from twinstep.sweeps.driver import train_needs
-    from twinstep.sweeps.trials import plan_trial
 
-    trial, place = plan_trial(composer, overrides), world.detect()
+    trial, place = make_trial(composer, overrides), world.detect()
     if place and (unmet := trial.unmet_needs()):
         raise UsageError(f"This experiment needs another. First run: {unmet[0].command}")
     train_needs(trial, composer.folders)

@@ -1,5 +1,6 @@
 """Composition. Hydra picks and merges the groups; values are checked against our own schemas."""
 
+import importlib
 import re
 import sys
 from collections.abc import Sequence
@@ -7,26 +8,22 @@ from pathlib import Path
 from typing import Any, cast
 
 import yaml
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
-from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from twinstep import packages
 from twinstep.config import stored
+from twinstep.config.components import locate
+from twinstep.config.fields import fields_of
+from twinstep.config.hydra_internals import ConfigLoader, delete_key
 from twinstep.config.overrides import parse
-from twinstep.config.reading import is_url, read, slots
 from twinstep.config.schema import Config, DatasetConfig
-from twinstep.config.types import locate
-from twinstep.config.writing import add_defaults
+from twinstep.config.serialization import add_defaults
+from twinstep.config.validation import from_dict, is_url
 from twinstep.errors import UsageError, suggest
-from twinstep.runs.folder import RunFolder
+from twinstep.host import packages
 
 _HYDRA_KEYS = ("hydra.launcher.", "hydra.sweeper.", "hydra.help.", "hydra.mode", "hydra.searchpath")
 _NAMED_ENTRIES = ("schedule.phases", "optimizer.updates", "needs")
@@ -34,21 +31,18 @@ _NAMED_ENTRIES = ("schedule.phases", "optimizer.updates", "needs")
 OmegaConf.register_new_resolver("ratio", lambda a, b: float(a) / float(b), replace=True)
 
 
-class Composer(ConfigLoaderImpl):
+class Composer(ConfigLoader):
     def __init__(self, folders: Sequence[str] = (), config_name: str = "config") -> None:
-        """`folders` hold a user's configs and modules."""
-        search_path = create_config_search_path(str(packages.CONF))
-        self.folders, self.config_name = [str(Path(f).absolute()) for f in folders], config_name
+        """`folders` hold a user's configs and modules. Of several, the last is searched first."""
+        self.folders = [str(Path(each).expanduser().absolute()) for each in folders]
+        self.config_name = config_name
         for folder in self.folders:
             if not Path(folder).is_dir():
                 raise UsageError(f"--config-dir {folder} is not a folder.")
-            search_path.prepend("user", f"file://{folder}", SearchPathQuery(provider="main"))
             if folder not in sys.path:
                 sys.path.insert(0, folder)
-        super().__init__(search_path)
-        for source in self.get_sources():
-            if source.provider == "user":
-                source.__class__ = _SavedByPeople
+        importlib.invalidate_caches()  # A notebook may have just written a module.
+        super().__init__(packages.CONF, self.folders[::-1], _read_yaml)
 
     @property
     def flags(self) -> list[str]:
@@ -60,7 +54,7 @@ class Composer(ConfigLoaderImpl):
         """`base` is stored data that takes the place of an experiment."""
         lines = list(overrides)
         composed = self.load_configuration(self.config_name, lines, RunMode.RUN, base=base)
-        return read(Config, {key: resolved(composed, key) for key in _own_keys(composed)})
+        return from_dict(Config, {key: resolved(composed, key) for key in _own_keys(composed)})
 
     def target(self, group: str, option: str) -> str:
         composed = self.load_configuration(self.config_name, [f"{group}={option}"], RunMode.RUN)
@@ -122,7 +116,7 @@ class Composer(ConfigLoaderImpl):
         named = {*composed, *(each.key_or_group.removesuffix("._target_") for each in values)}
         if folder and not is_url(str(folder)) and not {"model", "dataset"} <= named:
             path = Path(OmegaConf.create({"dir": str(folder)}).dir).expanduser().absolute()
-            base = stored.continuable(RunFolder(path))
+            base = stored.continuable(path)
         untrusted = _start_from(base, composed, choices) if base else set()
         for choice in choices:
             self._drop_leftovers(composed, choice)
@@ -130,7 +124,7 @@ class Composer(ConfigLoaderImpl):
             _apply(composed, override)
 
         raw: Any = OmegaConf.to_container(composed, resolve=False)
-        trusted = read(tuple[str, ...], raw.get("run", {}).get("trust"), "run.trust")
+        trusted = from_dict(tuple[str, ...], raw.get("run", {}).get("trust"), "run.trust")
         for target in untrusted.intersection(stored.targets(raw)):
             stored.check_trusted(target, trusted, self.folders)
         add_defaults(Config, raw)
@@ -147,7 +141,11 @@ class Composer(ConfigLoaderImpl):
         ):
             return
         own = self.repository.load_config(f"{group}/{option}")
-        known = {*slots(locate(composed[group]["_target_"])), *slots(DatasetConfig), "_target_"}
+        known = {
+            *fields_of(locate(composed[group]["_target_"])),
+            *fields_of(DatasetConfig),
+            "_target_",
+        }
         known |= set(own.config if own else ())
         for key in set(composed[group]) - known:
             del composed[group][key]
@@ -157,21 +155,15 @@ class Composer(ConfigLoaderImpl):
                 del facts[name]
 
 
-class _SavedByPeople(FileConfigSource):
+def _read_yaml(path: Path) -> tuple[str, DictConfig | ListConfig]:
     """Hydra reads only UTF-8, and misses a `# @package` line behind a byte-order mark."""
-
-    def load_config(self, config_path: str) -> ConfigResult:
-        path = Path(self.path, self._normalize_file_name(config_path))
-        data = path.read_bytes()
-        try:
-            text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-            text = "\n".join(text.splitlines()).lstrip("\n").removeprefix("---\n")
-            config = OmegaConf.create(text)
-        except (UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
-            raise UsageError(f"{path} is not valid YAML in UTF-8 or UTF-16: {error}") from None
-        return ConfigResult(
-            self.provider, f"file://{self.path}", config, self._get_header_dict(text)
-        )
+    data = path.read_bytes()
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = "\n".join(text.splitlines()).lstrip("\n").removeprefix("---\n")
+        return text, OmegaConf.create(text)
+    except (UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
+        raise UsageError(f"{path} is not valid YAML in UTF-8 or UTF-16: {error}") from None
 
 
 def _own_keys(config: Any) -> list[str]:
@@ -211,7 +203,7 @@ def _apply(composed: DictConfig, override: Override) -> None:
             "See run.root and run.dir."
         )
     if override.is_delete():
-        ConfigLoaderImpl._apply_overrides_to_config([override], composed)
+        delete_key(composed, override)
         return
     adding = override.is_add() or override.is_force_add()
     for parent in _NAMED_ENTRIES:

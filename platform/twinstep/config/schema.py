@@ -1,101 +1,25 @@
 """Every config key outside models and datasets, with its default and its meaning."""
 
-import re
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from twinstep.config.types import (
+from twinstep.config.components import Component
+from twinstep.config.curves import Curve
+from twinstep.config.lengths import REST, Length
+from twinstep.contracts.backend_config import BackendConfig
+from twinstep.contracts.optimizer_config import MAIN, RuleConfig
+from twinstep.contracts.settings import (
     OPERATIONAL,
     Amount,
-    Component,
     Count,
     DataPath,
     Folder,
     Fraction,
+    Patterns,
     Positive,
     SettingError,
     Within,
 )
-from twinstep.errors import suggest
-from twinstep.schedule.curves import Curve
-from twinstep.schedule.lengths import REST, Length
-
-Patterns = tuple[str, ...]
-"""Shell-style patterns for canonical names. `encoder` also matches everything under it."""
-
-MAIN = "main"
-"""The name of a step's first update."""
-
-ANCHOR = "anchor"
-"""The optimizer's slot for what a weight decays towards."""
-
-_ADAM_KEYS = ("betas", "eps", "bias_correction", "decay_to")
-_KEYS_READ = {"adamw": _ADAM_KEYS, "adam_bf16": _ADAM_KEYS, "sgd": ("momentum", "decay_to")}
-
-
-@dataclass(frozen=True, kw_only=True)
-class BackendConfig:
-    name: Annotated[Literal["jax", "lightning"], OPERATIONAL] = "jax"
-    """Set by `backend=`."""
-    accelerator: Annotated[Literal["auto", "cpu", "gpu", "tpu"], OPERATIONAL] = "auto"
-    """`auto` takes an accelerator if the framework sees one."""
-    devices: Annotated[Positive, OPERATIONAL] = 1
-    """Devices per node. On a CPU they are virtual (JAX) or processes (Lightning)."""
-    nodes: Annotated[Positive, OPERATIONAL] = 1
-    """Machines."""
-    processes: Annotated[Positive | None, OPERATIONAL] = None
-    """Processes per node. By default JAX has one, and Lightning always has one per device."""
-    sharding: Annotated[Literal["ddp", "fsdp", "hsdp"], OPERATIONAL] = "ddp"
-    """State is copied to all devices, split over all, or split within groups."""
-    shards: Annotated[Positive | None, OPERATIONAL] = None
-    """The size of a group under `hsdp`. By default a node, or half of a single node."""
-    precision: Literal["fp32", "tf32", "bf16", "fp16"] = "fp32"
-    """The precision of matrix products. Weights stay float32; `fp16` scales the loss."""
-    deterministic: Annotated[bool | None, OPERATIONAL] = None
-    """Use only kernels that repeat bit for bit. By default on a CPU, where they cost little."""
-    microbatches: Annotated[Positive, OPERATIONAL] = 1
-    """Gradient accumulation. The global batch stays the same."""
-    activation_checkpointing: Annotated[bool, OPERATIONAL] = False
-    """Recompute each block in the backward pass, to save memory."""
-    compile: Annotated[bool | None, OPERATIONAL] = None
-    """`torch.compile` or `jax.jit`. By default JAX compiles and Lightning does not."""
-    ema_on_cpu: Annotated[bool, OPERATIONAL] = False
-    """Hold the EMA in host memory."""
-
-    def __post_init__(self) -> None:
-        if self.shards and self.sharding != "hsdp":
-            raise SettingError(f"shards={self.shards} needs backend.sharding=hsdp.")
-        if self.shards and self.total_devices % self.shards:
-            raise SettingError(
-                f"shards={self.shards} does not divide {self.total_devices} devices."
-            )
-        if self.name == "lightning" and self.accelerator == "tpu":
-            raise SettingError("accelerator=tpu needs backend=jax.")
-        if self.name == "lightning" and self.processes not in (None, self.devices):
-            raise SettingError(
-                f"processes={self.processes} differs from backend.devices={self.devices}, "
-                "but Lightning runs one process per device."
-            )
-        if self.devices % self.processes_per_node:
-            raise SettingError(
-                f"processes={self.processes} does not divide backend.devices={self.devices}."
-            )
-
-    @property
-    def total_devices(self) -> int:
-        return self.devices * self.nodes
-
-    @property
-    def processes_per_node(self) -> int:
-        return self.processes or (1 if self.name == "jax" else self.devices)
-
-    @property
-    def mesh(self) -> tuple[int, int]:
-        """The numbers of replicas and of shards."""
-        halves = self.nodes == 1 and self.devices > 2 and self.devices % 2 == 0
-        group = self.shards or (self.devices // 2 if halves else self.devices)
-        shards = {"ddp": 1, "fsdp": self.total_devices, "hsdp": group}[self.sharding]
-        return self.total_devices // shards, shards
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,68 +56,6 @@ class ScheduleConfig:
             raise SettingError(
                 f"steps={self.steps} should be steps or epochs, as in 100 or 2epochs."
             )
-
-
-@dataclass(frozen=True, kw_only=True)
-class RuleConfig:
-    """How one update turns gradients into new weights."""
-
-    name: str = "adamw"
-    """`adamw`, `adam_bf16`, `sgd`, or one framework's own: `optax.lion`, `torch.optim.RMSprop`."""
-    lr: Amount = 1e-3
-    """The peak rate. The knob `lr` multiplies it."""
-    weight_decay: Amount = 0.0
-    """Decoupled under Adam. The knob `weight_decay` multiplies it."""
-    decay_to: Literal["zero", "initial"] = "zero"
-    """What weights decay towards. `initial` keeps a copy of those that the run began with."""
-    clip: Amount | None = None
-    """The limit of the global gradient norm. The knob `clip` multiplies it."""
-    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
-    """For `adamw` and `adam_bf16`."""
-    eps: Amount = 1e-8
-    """For `adamw` and `adam_bf16`."""
-    bias_correction: bool = True
-    """For `adamw` and `adam_bf16`: allow for moments that start at zero."""
-    momentum: Fraction = 0.0
-    """For `sgd`."""
-    options: dict[str, Any] = field(default_factory=dict)
-    """Further arguments for a framework's own optimizer."""
-    no_decay: Patterns = ()
-    """Parameters without weight decay."""
-    decay_min_axes: Count = 0
-    """Parameters with fewer axes have no weight decay; 2 spares biases and norms."""
-    lr_scales: dict[str, Amount] = field(default_factory=dict)
-    """Multipliers of the rate, by pattern. The last match counts."""
-
-    def __post_init__(self) -> None:
-        if self.name not in _KEYS_READ and not self.backend:
-            hint = suggest(self.name, [*_KEYS_READ, "optax.NAME", "torch.optim.NAME"])
-            raise SettingError(f"name={self.name} is not known. {hint}")
-        if self.clip == 0:
-            raise SettingError("clip=0 would erase every gradient. Use null for no clipping.")
-        if 1 in self.betas:
-            raise SettingError(f"betas={list(self.betas)} would never learn. Keep both below 1.")
-        used = _KEYS_READ.get(self.name, ("options",))
-        for key in (*_ADAM_KEYS, "momentum", "options"):
-            if key not in used and getattr(self, key) != getattr(RuleConfig, key, {}):
-                raise SettingError(f"{key} has no effect on {self.name}, which reads {used}.")
-
-    @property
-    def slots(self) -> dict[str, int]:
-        """The state that is shaped like a parameter, in bytes an element, as far as it is known."""
-        moments = {
-            "adamw": {"exp_avg": 4, "exp_avg_sq": 4},
-            "adam_bf16": {"exp_avg": 2, "exp_avg_sq_code": 2},
-            "sgd": {"momentum_buffer": 4} if self.momentum else {},
-        }
-        return moments.get(self.name, {}) | ({ANCHOR: 4} if self.decay_to == "initial" else {})
-
-    @property
-    def backend(self) -> str | None:
-        """The only backend that has this optimizer, if it is a framework's own."""
-        if re.fullmatch(r"optax(\.contrib)?\.[a-z]\w*", self.name):
-            return "jax"
-        return "lightning" if re.fullmatch(r"torch\.optim\.[A-Z]\w*", self.name) else None
 
 
 @dataclass(frozen=True, kw_only=True)

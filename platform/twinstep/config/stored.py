@@ -3,20 +3,21 @@
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping
 from importlib.machinery import PathFinder
+from pathlib import Path
 from typing import Any
 
-from twinstep import packages
+from twinstep.config.components import locate
 from twinstep.config.overrides import escaped
-from twinstep.config.types import locate
 from twinstep.errors import UsageError
-from twinstep.runs.folder import RunFolder
+from twinstep.host import formats, packages
 
 _FOR_ONE_COMMAND = ("dir", "stop_at", "accept_changes", "resume_from", "fresh", "trust")
 
 
-def continuable(run: RunFolder) -> dict[str, Any]:
-    run.summary()
-    config = run.stored_config()
+def continuable(folder: Path) -> dict[str, Any]:
+    """Reads a run's config, without the keys that were meant for one command only."""
+    formats.read_summary(folder)  # This refuses what is no run, or is in a newer format.
+    config = formats.read_config(folder)
     config["run"] = {k: v for k, v in config.get("run", {}).items() if k not in _FOR_ONE_COMMAND}
     return config
 

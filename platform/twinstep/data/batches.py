@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from twinstep.contracts.data import Batch, Source
+from twinstep.contracts.draws import Draws
 from twinstep.data.buckets import buckets_of
-from twinstep.data.dataset import Batch, Source
-from twinstep.data.draws import Draws
-from twinstep.data.order import shuffled
+from twinstep.data.shuffling import shuffled
 from twinstep.errors import UsageError
 
 Prepare = Callable[[Batch, Draws], Batch]

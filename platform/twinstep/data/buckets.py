@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from twinstep.data.order import shuffled
+from twinstep.data.shuffling import shuffled
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from twinstep.errors import UsageError
 
 
 @dataclass(frozen=True)
-class Mapped:
+class MappedArray:
     """A .npy file."""
 
     path: Path
@@ -28,13 +28,13 @@ class Mapped:
             ) from None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Mapped, (self.path,)
+        return MappedArray, (self.path,)
 
 
 @dataclass(frozen=True)
 class Texts:
-    content: Mapped
-    bounds: Mapped
+    content: MappedArray
+    bounds: MappedArray
 
     def __len__(self) -> int:
         return len(self.bounds.array) - 1

@@ -5,8 +5,9 @@ from typing import Annotated
 
 import numpy as np
 
-from twinstep.config.types import Within
-from twinstep.data.dataset import Arrays, Data, Dataset, fingerprint
+from twinstep.contracts.data import Data, Dataset
+from twinstep.contracts.settings import Within
+from twinstep.data.in_memory import Arrays, fingerprint
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,42 +5,37 @@ changed or removed, because a running job may still read those of an earlier sta
 """
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from twinstep.data.columns import Mapped, Texts
-from twinstep.data.draws import key
-from twinstep.data.meter import Meter
+from twinstep.contracts.draws import stable_hash
+from twinstep.data.columns import MappedArray, Texts
 from twinstep.errors import UsageError
-from twinstep.runs import files
+from twinstep.host import files
+from twinstep.host.cache import cache_folder, locked
+from twinstep.host.progress import Meter
 
 _LAYOUT = 1
 """Raise this when the contents of any index change, so that all are built again."""
 _CLOCK_TICK = 0.02
 
 Stamp = list[int] | None
-Built = tuple[Mapping[str, np.ndarray], dict[str, Any]]
+IndexContents = tuple[Mapping[str, np.ndarray], dict[str, Any]]
 """Columns, and notes as JSON."""
-
-
-def cache_folder(setting: str | None = None) -> Path:
-    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(setting) if setting else Path(base, "twinstep").absolute()
 
 
 @dataclass(frozen=True)
 class Index:
-    columns: Mapping[str, Mapped]
+    columns: Mapping[str, MappedArray]
     notes: Mapping[str, Any]
     digest: str
     """Of all that `Builder.digest` was given."""
@@ -49,7 +44,7 @@ class Index:
         return Texts(self.columns[name], self.columns[f"{name}_bounds"])
 
 
-class Builder:
+class IndexBuilder:
     """What the function that builds an index is given."""
 
     def __init__(self, journal: IO[bytes], meter: Meter) -> None:
@@ -91,12 +86,12 @@ class Builder:
 def indexed(
     cache: str | None,
     place: Path,
-    build: Callable[[Builder], Built],
+    build: Callable[[IndexBuilder], IndexContents],
     *settings: object,
     task: str = "Indexing",
 ) -> Index:
     """The index of `place`, built first if need be. `settings` are all else that shapes it."""
-    folder = cache_folder(cache) / "indexes" / f"{key(_LAYOUT, place, *settings):016x}"
+    folder = cache_folder(cache) / "indexes" / f"{stable_hash(_LAYOUT, place, *settings):016x}"
     if index := _current(folder):
         return index
     try:
@@ -106,7 +101,7 @@ def indexed(
                 return index
             journal = folder / "journal"
             with journal.open("a+b") as file, Meter(f"{task} {place}", "files") as meter:
-                builder = Builder(file, meter)
+                builder = IndexBuilder(file, meter)
                 try:
                     index = _publish(folder, builder, *build(builder))
                 except UsageError:
@@ -121,7 +116,7 @@ def indexed(
         ) from None
 
 
-def evenly(count: int, most: int) -> Sequence[int]:
+def evenly_spaced(count: int, most: int) -> Sequence[int]:
     """Up to `most` rows, spread over all."""
     return np.linspace(0, count - 1, min(most, count)).round().astype(int).tolist()
 
@@ -145,12 +140,12 @@ def _current(folder: Path) -> Index | None:
 
 
 def _described(folder: Path, record: dict[str, Any]) -> Index:
-    columns = {column: Mapped(folder / name) for column, (name, _) in record["files"].items()}
+    columns = {column: MappedArray(folder / name) for column, (name, _) in record["files"].items()}
     return Index(columns, record["notes"], record["digest"])
 
 
 def _publish(
-    folder: Path, builder: Builder, columns: Mapping[str, np.ndarray], notes: dict[str, Any]
+    folder: Path, builder: IndexBuilder, columns: Mapping[str, np.ndarray], notes: dict[str, Any]
 ) -> Index:
     written = {}
     for column, values in columns.items():
@@ -167,13 +162,3 @@ def _publish(
     record = {"files": written, "notes": notes, "digest": digest, "stamps": builder.stamps}
     files.write_text(folder / "index.json", json.dumps(record))
     return _described(folder, record)
-
-
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Waits until no other process builds in `folder`."""
-    with (folder / "lock").open("a") as file:
-        # On a file system without locks, ranks merely do the same work twice.
-        with contextlib.suppress(OSError):
-            fcntl.flock(file, fcntl.LOCK_EX)
-        yield

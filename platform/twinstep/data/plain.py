@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from twinstep.config.reading import slots
-from twinstep.config.types import Component, locate
-from twinstep.data.dataset import Batch, Data, Dataset, fingerprint
-from twinstep.data.draws import Draws
+from twinstep.config.components import Component, locate
+from twinstep.config.fields import fields_of
+from twinstep.contracts.data import Batch, Data, Dataset
+from twinstep.contracts.draws import Draws
+from twinstep.data.in_memory import fingerprint
 from twinstep.errors import UsageError
 
 _SAMPLED = 32
@@ -19,7 +20,7 @@ def as_dataset(component: Component) -> Dataset:
     target = locate(component.target)
     if isinstance(target, type) and issubclass(target, Dataset):
         return component.build()
-    if "split" not in slots(target):
+    if "split" not in fields_of(target):
         raise UsageError(
             f"dataset._target_={component.target} is not a twinstep.Dataset, so it must take "
             "the argument `split`, which is 'train' or 'val'."

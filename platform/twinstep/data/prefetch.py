@@ -5,9 +5,9 @@ import time
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
-from twinstep.data.dataset import Batch
-from twinstep.data.order import import_grain
-from twinstep.data.workers import Batches, in_workers
+from twinstep.contracts.data import Batch, Batches
+from twinstep.data.shuffling import import_grain
+from twinstep.data.workers import in_workers
 from twinstep.errors import RunError, UsageError
 
 _AHEAD = 4

@@ -32,8 +32,8 @@ class Column:
     """JSON Lines may lack a column that is not needed. Its values are then None."""
 
     def find(self, header: Sequence[str]) -> int | None:
-        plain = [_plain(name) for name in header]
-        return next((plain.index(n) for n in map(_plain, self.names) if n in plain), None)
+        plain = [_simplified(name) for name in header]
+        return next((plain.index(n) for n in map(_simplified, self.names) if n in plain), None)
 
     def absent(self, where: object, header: Sequence[str]) -> UsageError:
         return UsageError(
@@ -77,7 +77,7 @@ def read_table(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def _plain(name: str) -> str:
+def _simplified(name: str) -> str:
     return re.sub(r"[\W_]", "", name).casefold()
 
 

@@ -17,7 +17,7 @@ class Listing(NamedTuple):
     sizes: list[int]
 
 
-def composed(name: str) -> str:
+def normalised_name(name: str) -> str:
     """macOS stores accents apart from their letters."""
     return unicodedata.normalize("NFC", name)
 
@@ -26,7 +26,7 @@ def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in _LITTER
 
 
-def entries(folder: Path) -> Iterator[os.DirEntry[str]]:
+def visible_entries(folder: Path) -> Iterator[os.DirEntry[str]]:
     """Those that are not hidden, in no order."""
     try:
         with os.scandir(folder) as found:
@@ -38,7 +38,7 @@ def entries(folder: Path) -> Iterator[os.DirEntry[str]]:
 def list_folder(folder: Path, tick: Callable[[], None] = lambda: None) -> Listing:
     """Links are followed. A broken one is a file of size 0, so that it is not lost in silence."""
     folders, sizes = [], {}
-    for entry in entries(folder):
+    for entry in visible_entries(folder):
         try:
             if entry.is_dir():
                 folders.append(entry.name)
@@ -47,8 +47,8 @@ def list_folder(folder: Path, tick: Callable[[], None] = lambda: None) -> Listin
                 sizes[entry.name] = entry.stat().st_size
         except OSError:
             sizes[entry.name] = 0
-    files = sorted(sizes, key=composed)
-    return Listing(sorted(folders, key=composed), files, [sizes[name] for name in files])
+    files = sorted(sizes, key=normalised_name)
+    return Listing(sorted(folders, key=normalised_name), files, [sizes[name] for name in files])
 
 
 def walk(

@@ -15,25 +15,19 @@ import threading
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from twinstep.data.dataset import Batch
+from twinstep.contracts.data import Batch, Batches
+from twinstep.contracts.signals import die_with_parent, signals_held
 from twinstep.errors import RunError, UsageError
-from twinstep.launch.signals import die_with_parent, signals_held
 
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[3:]; "
     "from twinstep.data.workers import serve; serve(*map(int, sys.argv[1:3]))"
 )
-
-
-class Batches(Protocol):
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, number: int, /) -> Batch: ...
 
 
 @contextlib.contextmanager

@@ -1,18 +1,19 @@
 """What `eval` and `predict` ask for: weights, and a config made from their card and overrides."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+from pydantic import BaseModel
 
 from twinstep.config.composer import Composer
 from twinstep.config.overrides import normalised, parse
 from twinstep.config.schema import Config
-from twinstep.config.writing import plain
-from twinstep.data.dataset import Data, Dataset
-from twinstep.data.plain import as_dataset
+from twinstep.config.serialization import to_dict
+from twinstep.contracts.data import Data, Dataset
 from twinstep.errors import UsageError, listing
-from twinstep.model.plain import as_definition
+from twinstep.experiment.stages import Experiment
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.weights import check_location, open_weights
 
@@ -31,21 +32,28 @@ class NoData(Dataset):
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
-class Request:
-    """Plain data, since ranks read it from a file."""
+class Member(BaseModel):
+    """One set of weights, with the config that it is used under."""
 
-    members: list[dict[str, Any]]
-    """For each set of weights: its `name`, its checked `location` and its `config`."""
-    output: str | None = None
-    inputs: list[str] = field(default_factory=list)
+    name: str
+    location: str
+    """A checkpoint or an export, which has been checked."""
+    config: dict[str, Any]
+
+
+class Request(BaseModel):
+    """What the ranks read from a file."""
+
+    members: list[Member]
+    output: Path | None = None
+    inputs: list[str] = []
     """What to predict from. With none, the members are evaluated."""
     weights: str = "auto"
 
 
 def member(
     composer: Composer, location: str, step: int | None, overrides: Sequence[str], evaluating: bool
-) -> tuple[Config, dict[str, Any]]:
+) -> tuple[Config, Member]:
     overrides = [normalised(line) for line in overrides]
     allowed = _FOR_EVALUATION if evaluating else _FOR_PREDICTION
     for override in map(parse, overrides):
@@ -60,14 +68,15 @@ def member(
     base = _base(weights.card, RunFolder(Path(location)), evaluating)
     config = composer.config(overrides, base)
 
-    available = as_definition(config.model).backends()
+    experiment = Experiment(config)
+    available = experiment.model.backends()
     if config.backend.name not in available:
         if any(line.startswith("backend=") for line in overrides):
             raise UsageError(f"{config.model.target} is written only for backend={available[0]}.")
         config = replace(config, backend=replace(config.backend, name=available[0]))  # type: ignore[arg-type]
     if evaluating:
-        as_dataset(config.dataset).check()
-    return config, {"name": weights.origin, "location": str(weights.path), "config": plain(config)}
+        experiment.dataset.check()
+    return config, Member(name=weights.origin, location=str(weights.path), config=to_dict(config))
 
 
 def _base(card: dict[str, Any], run: RunFolder, evaluating: bool) -> dict[str, Any]:

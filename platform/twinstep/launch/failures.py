@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 
 from twinstep import terminal
 from twinstep.errors import RunError, UsageError
-from twinstep.runs import files
+from twinstep.host import files
 from twinstep.runs.folder import RunFolder
 
 _OUT_OF_MEMORY = ("out of memory", "resource_exhausted", "can't allocate memory")
@@ -58,8 +58,3 @@ def first_noted(run: RunFolder) -> Failure | None:
 def clear_notes(run: RunFolder) -> None:
     for note in run.path.glob(".failure-*.json"):
         note.unlink(missing_ok=True)
-
-
-def mark_failed(run: RunFolder, message: str) -> None:
-    with contextlib.suppress(OSError):  # on a full disk, the message is still shown
-        run.update(status="failed", error=message)

@@ -1,36 +1,36 @@
-"""The life of one rank."""
+"""Runs a task on one rank, with its log, its connection and its record of failure."""
 
+import pkgutil
 import signal
 from collections.abc import Callable
+from typing import Any
 
-from twinstep.config.checks import with_exports
 from twinstep.config.schema import Config
+from twinstep.contracts.backend import Backend, backend_module, connect
+from twinstep.contracts.ranks import World
+from twinstep.contracts.signals import Signals
+from twinstep.experiment.needs import with_exports
 from twinstep.launch import failures
 from twinstep.launch.capture import captured, hush_frameworks
 from twinstep.launch.failures import Failure
-from twinstep.launch.signals import Signals
-from twinstep.launch.world import World
 from twinstep.runs.folder import RunFolder
-from twinstep.training import runner
-from twinstep.training.backend import Backend, backend_module, connect
+
+Task = Callable[[Config, RunFolder, World, Backend, Signals], bool]
+"""A top-level function that every rank calls. It returns False if a signal cut it short."""
 
 
 def run_rank(
-    run: RunFolder,
-    world: World,
-    signals: Signals,
-    backend: Backend | None = None,
-    work: str = "train",
+    task: Task, run: RunFolder, world: World, signals: Signals, backend: Backend | None = None
 ) -> int | Failure:
-    """Returns 0, or 128 + the signal that stopped the run, or what went wrong."""
+    """Returns 0, or 128 + the signal that stopped the task, or what went wrong."""
     with captured(run.logs / f"rank-{world.rank}.log", visible=world.rank == 0):
         try:
             config = config_of(run)
-            backend_module(config.backend.name, "backend")  # imports the framework
+            backend_module(config.backend.name, "backend")  # This imports the framework.
             hush_frameworks()
             backend = backend or connect(config.backend, world)
-            complete = _task(work)(config, run, world, backend, signals)
-            # Also keeps every rank alive until rank 0 has finished writing.
+            complete = task(config, run, world, backend, signals)
+            # This also keeps every rank alive until rank 0 has finished writing.
             received = {number for each in backend.gather(signals.received) for number in each}
         except Exception as error:
             failure = failures.from_exception(error, world.rank, world.size)
@@ -43,12 +43,12 @@ def run_rank(
     return 128 + (signal.SIGTERM if signal.SIGTERM in received else min(received))
 
 
-def _task(work: str) -> Callable[[Config, RunFolder, World, Backend, Signals], bool]:
-    from twinstep.inference.serving import serve
-
-    return {"train": runner.train, "serve": serve}[work]
+def supervised_rank(run: RunFolder, signals: Signals, task: str, world: dict[str, Any]) -> int:
+    """Is the function of a process that a supervisor has started."""
+    outcome = run_rank(pkgutil.resolve_name(task), run, World(**world), signals)
+    return outcome.status if isinstance(outcome, Failure) else outcome
 
 
 def config_of(run: RunFolder) -> Config:
-    """The config that the command stored for its ranks, with the exports it needs filled in."""
+    """Reads the config that the command stored for its ranks, with its needs as paths."""
     return with_exports(run.stored_config())

@@ -7,30 +7,35 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from twinstep.contracts.ranks import World
+from twinstep.contracts.signals import Signals
 from twinstep.launch import failures
 from twinstep.launch.failures import Failure
-from twinstep.launch.order import Order, thread_share
-from twinstep.launch.signals import Signals
-from twinstep.launch.world import World, free_port
+from twinstep.launch.process import ProcessSpec, name_of, thread_share
+from twinstep.launch.rank import Task, run_rank, supervised_rank
+from twinstep.launch.world import free_port
 from twinstep.runs.folder import RunFolder
 
 _GRACE_SECONDS = 15.0
 """For the other ranks to notice a failure, and to close their trackers."""
 
 
-def supervise(
-    run: RunFolder, ranks: int, signals: Signals, locks: Sequence[int] = (), work: str = "train"
+def run_on_ranks(
+    task: Task, run: RunFolder, ranks: int, signals: Signals, locks: Sequence[int] = ()
 ) -> int | Failure:
-    port = free_port()
-    worlds = [World(rank, ranks, rank, ranks, port=port) for rank in range(ranks)]
-    # The ranks share the lock, so that the folder is free only when the last of them is gone.
-    processes = [
-        Order(str(run.path), parent=os.getpid(), world=asdict(world), work=work).start(
-            thread_share(ranks), inherit=locks
-        )
-        for world in worlds
-    ]
+    """Runs a task in this process if it has one rank, and otherwise in a new process for each."""
+    if ranks == 1:
+        return run_rank(task, run, World(), signals)
+    port, processes = free_port(), []
     try:
+        for rank in range(ranks):
+            world = World(rank, ranks, rank, ranks, port=port)
+            arguments = {"task": name_of(task), "world": asdict(world)}
+            spec = ProcessSpec(
+                name_of(supervised_rank), str(run.path), arguments, parent=os.getpid()
+            )
+            # The ranks share the lock, so that the folder is free only when the last is gone.
+            processes.append(spec.start(thread_share(ranks), inherit=locks))
         return _watch(run, processes, signals)
     finally:
         for process in processes:

@@ -4,40 +4,13 @@ import os
 import socket
 import subprocess
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 
-from twinstep.config.schema import BackendConfig
+from twinstep.contracts.backend_config import BackendConfig
+from twinstep.contracts.ranks import LOOPBACK, World
 from twinstep.errors import UsageError
 
-LOOPBACK = "127.0.0.1"
 _SLURM_SPECIAL_STEPS = 0xFFFFFFF0
-
-
-@dataclass(frozen=True)
-class World:
-    rank: int = 0
-    size: int = 1
-    local_rank: int = 0
-    local_size: int = 1
-    address: str = LOOPBACK
-    port: int = 0
-    launcher: str = "twinstep"
-    """What started the ranks: `twinstep`, `torchrun` or `srun`."""
-
-    @property
-    def nodes(self) -> int:
-        return self.size // self.local_size
-
-
-def installed_gpus() -> int:
-    return len(list(Path("/dev").glob("nvidia[0-9]*")))
-
-
-def visible_gpus() -> list[str]:
-    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [each for each in listed.split(",") if each]
-    return [str(number) for number in range(installed_gpus())]
 
 
 def free_port() -> int:
@@ -95,13 +68,4 @@ def check_one_machine(settings: BackendConfig) -> None:
         raise UsageError(
             f"backend.nodes={settings.nodes}, but this command runs on 1. Add "
             "hydra/launcher=slurm, or start it on each node with srun or torchrun."
-        )
-
-
-def check_devices(settings: BackendConfig, found: int, kind: str) -> None:
-    if found < settings.devices:
-        raise UsageError(
-            f"backend.devices={settings.devices} asks for more than the {found} {kind}(s) that "
-            f"{settings.name} sees on {socket.gethostname()}. Use fewer, or "
-            "backend.accelerator=cpu."
         )

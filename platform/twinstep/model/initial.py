@@ -6,16 +6,16 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from twinstep.data.draws import key
-from twinstep.model.definition import Definition
-from twinstep.model.tensors import Index, Lazy, Shape, Tensors
+from twinstep.contracts.draws import stable_hash
+from twinstep.contracts.model import Definition
+from twinstep.contracts.tensors import Lazy, Shape, Slices, Tensors
 
 _DEVIATION_WHEN_CUT_AT_TWO = 0.87962566
 
 
 def initial_values(definition: Definition, shapes: Mapping[str, Shape], seed: int) -> Tensors:
-    def draw(name: str, index: Index) -> np.ndarray:
-        rng = np.random.default_rng(key(seed, "initial", name))
+    def draw(name: str, index: Slices) -> np.ndarray:
+        rng = np.random.default_rng(stable_hash(seed, "initial", name))
         return np.asarray(definition.initial(name, shapes[name], rng), np.float32)[index]
 
     if not definition.draws_initial_values:

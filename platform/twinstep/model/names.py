@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from twinstep.errors import UsageError, suggest
 
 
-def matches(name: str, pattern: str) -> bool:
+def name_matches(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
@@ -14,7 +14,7 @@ def select(names: Collection[str], patterns: Iterable[str], key: str) -> frozens
     """The names that match any pattern. A pattern that matches none is a mistake in `key`."""
     chosen: set[str] = set()
     for pattern in patterns:
-        if not (found := {name for name in names if matches(name, pattern)}):
+        if not (found := {name for name in names if name_matches(name, pattern)}):
             hint = suggest(pattern.rstrip(".*"), _prefixes(names))
             raise UsageError(f"{key}: {pattern!r} matches no tensor of the model. {hint}")
         chosen |= found

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from twinstep.config.reading import REQUIRED, slots
-from twinstep.config.types import Component, locate
-from twinstep.data.dataset import Facts
+from twinstep.config.components import Component, locate
+from twinstep.config.fields import REQUIRED, fields_of
+from twinstep.contracts.data import Facts
+from twinstep.contracts.model import Definition
 from twinstep.errors import UsageError, listing
-from twinstep.model.definition import Definition
 
 _BACKENDS = {"flax.nnx.module": "jax", "torch.nn.modules.module": "lightning"}
 
@@ -45,12 +45,12 @@ class PlainModule(Definition):
 
     def _build(self, known: Facts) -> Any:
         supplied = {}
-        for key, slot in slots(locate(self._component.target)).items():
-            if slot.name in self._component.settings:
+        for key, field in fields_of(locate(self._component.target)).items():
+            if field.name in self._component.settings:
                 continue
             if key in known:
-                supplied[slot.name] = known[key]
-            elif slot.default is REQUIRED:
+                supplied[field.name] = known[key]
+            elif field.default is REQUIRED:
                 raise UsageError(
                     f"model.{key} is needed, and is not among the dataset's facts "
                     f"({listing(known) or 'it has none'}). Add model.{key}=…"

@@ -4,28 +4,24 @@ Left alone, two runs drift apart by rounding, and at once if a discrete choice f
 So each step starts both twins from torch's state, and is judged by itself.
 """
 
-import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
-from twinstep.config.checks import make_timeline
-from twinstep.config.schema import Config
-from twinstep.data.batches import Share, TrainBatches
-from twinstep.data.plain import as_dataset
+from twinstep.contracts.backend import backend_module
+from twinstep.contracts.model import Definition
+from twinstep.contracts.optimization import ModuleSpec
+from twinstep.contracts.optimizer_config import prefixed
+from twinstep.contracts.probe import Arrays, Probe
+from twinstep.contracts.step import Phase, StepPlan
+from twinstep.contracts.tensors import Lazy, Tensors
 from twinstep.errors import listing
-from twinstep.launch.world import World
-from twinstep.model.definition import Definition
-from twinstep.model.tensors import Lazy, Tensors
-from twinstep.parity import culprit, differences
-from twinstep.parity.culprit import Finding
-from twinstep.parity.probe import Arrays, Probe
-from twinstep.schedule.timeline import Phase, Plan, prefixed
-from twinstep.training import start
-from twinstep.training.backend import backend_module, connect
-from twinstep.training.monitor import means
-from twinstep.training.recipe import Inventory, make_recipe
+from twinstep.experiment.stages import Experiment
+from twinstep.parity import differences, divergence
+from twinstep.parity.divergence import Finding
+from twinstep.training.totals import means
 
 LIMITS = {"loss": 3e-6, "gradients": 1e-4, "weights": 1e-2}
 _NO_TIE_EXPLAINS = 3e-2
@@ -34,7 +30,7 @@ _NO_TIE_EXPLAINS = 3e-2
 
 @dataclass(frozen=True)
 class Measured:
-    plan: Plan
+    plan: StepPlan
     losses: dict[str, tuple[float, float]]
     """Lightning's and JAX's, for each update."""
     differences: dict[str, dict[str, float]]
@@ -53,42 +49,44 @@ class Outcome:
     """The largest difference in the loss when each twin keeps its own state."""
 
 
+class _Probed(Experiment):
+    """An experiment whose trainer is a probe of one backend's twin."""
+
+    def __init__(self, original: Experiment, backend: str, twin: Definition) -> None:
+        settings = replace(original.config.backend, name=backend)  # type: ignore[arg-type]
+        super().__init__(replace(original.config, backend=settings))
+        self.data, self.model, self._twin = original.data, original.model, twin
+
+    @cached_property
+    def trainer(self) -> Probe:
+        kind = backend_module(self.config.backend.name, "probe").Probe
+        probe: Probe = kind(replace(self._trainer_spec(), definition=self._twin), self.backend)
+        return probe
+
+
 class Comparison:
-    def __init__(self, config: Config, twins: Mapping[str, Definition], steps: int) -> None:
-        """`twins` has a definition for each backend, and `steps` is for each phase."""
-        definition, data = twins[config.backend.name], as_dataset(config.dataset).open()
-        definition.check(data.facts)
-        data = definition.prepare_data(data, config.backend.name)
-        timeline = make_timeline(config, definition, lambda: data)
-        prepare = functools.partial(definition.prepare, mode="train")
-        share = Share(config.schedule.batch_size)
-        self._batches = TrainBatches(data.train, prepare, share, config.seed, timeline.steps)
+    def __init__(self, experiment: Experiment, twins: Mapping[str, Definition], steps: int) -> None:
+        """`twins` has a definition for each backend, and `steps` is the number in each phase."""
+        timeline, self._batches = experiment.timeline, experiment.train_batches()
         self._plans = [timeline.at(n) for each in timeline.phases for n in _spread(each, steps)]
-        self._config, self._definition, self._timeline = config, definition, timeline
-
-        def probe(name: str) -> Probe:
-            own = replace(config, backend=replace(config.backend, name=name))  # type: ignore[arg-type]
-            devices = connect(own.backend, World())
-            return backend_module(name, "probe").Probe(own, twins[name], data.facts, devices)
-
-        self._torch, self._jax = probe("lightning"), probe("jax")
+        self._leading = _Probed(experiment, "lightning", twins["lightning"])
+        self._torch, self._jax = (
+            self._leading.trainer,
+            _Probed(experiment, "jax", twins["jax"]).trainer,
+        )
 
     def run(self) -> Outcome:
-        if unlike := _unlike(self._torch.inventory, self._jax.inventory):
+        if unlike := _unlike(self._torch.module_spec, self._jax.module_spec):
             return Outcome(findings=[unlike])
-        config, definition, inventory = self._config, self._definition, self._torch.inventory
-        self._recipe = recipe = make_recipe(config, definition, self._timeline, inventory)
-        self._fixed = start.fixed_state(definition, inventory, recipe)
-        self._torch.load(
-            recipe, start.fresh(config, definition, inventory, recipe).state | self._fixed
-        )
+        self._optimization, self._fixed = self._leading.optimization, self._leading.fixed_state()
+        self._torch.load(self._optimization, self._leading.initial_state() | self._fixed)
         first = state = self._torch.tensors()
         steps: list[Measured] = []
         suspects: dict[int, Arrays] = {}
         for plan in self._plans:
             measured, after = self._step(plan, state)
             steps.append(measured)
-            if _exceeded(measured):
+            if exceeded(measured):
                 suspects[plan.step] = {n: a for n, a in state.items() if n.startswith("model/")}
             state = after
         findings = list(self._unlike_epsilons())
@@ -99,8 +97,8 @@ class Comparison:
     def _stored(self, state: Arrays) -> Tensors:
         return {name: Lazy.of(array) for name, array in state.items()} | self._fixed
 
-    def _step(self, plan: Plan, before: Arrays) -> tuple[Measured, Arrays]:
-        self._jax.load(self._recipe, self._stored(before))
+    def _step(self, plan: StepPlan, before: Arrays) -> tuple[Measured, Arrays]:
+        self._jax.load(self._optimization, self._stored(before))
         probes, batch = (self._torch, self._jax), self._batches[plan.step]
         one, other = (means(each.step(dict(batch), plan)()) for each in probes)
         gradients = self._unclipped(self._torch, one, plan), self._unclipped(self._jax, other, plan)
@@ -118,18 +116,18 @@ class Comparison:
         pairs = {name: (one.get(name, 0.0), other.get(name, 0.0)) for name in losses}
         return Measured(plan, pairs, found), after
 
-    def _unclipped(self, probe: Probe, metrics: dict[str, float], plan: Plan) -> Arrays:
+    def _unclipped(self, probe: Probe, metrics: dict[str, float], plan: StepPlan) -> Arrays:
         """Through the clip's factor, one wrong gradient would make all the others look wrong."""
         gradients = dict(probe.gradients())
         for name in plan.phase.active:
             if clip := plan.knobs[prefixed(name, "clip")]:
                 factor = max(1.0, (metrics[prefixed(name, "grad_norm")] + 1e-6) / clip)
-                for each in gradients.keys() & self._recipe.updates[name].parameters.keys():
+                for each in gradients.keys() & self._optimization.updates[name].parameters.keys():
                     gradients[each] = gradients[each] * factor
         return gradients
 
     def _drift(self, first: Arrays, steps: list[Measured]) -> float:
-        self._jax.load(self._recipe, self._stored(first))
+        self._jax.load(self._optimization, self._stored(first))
         largest = 0.0
         for each in steps:
             own = means(self._jax.step(self._batches[each.plan.step], each.plan)())
@@ -147,16 +145,16 @@ class Comparison:
             yield Finding(name, f"The first layer whose settings disagree is {name}. {said}{more}")
 
     def _locate(self, step: Measured, state: Arrays) -> Finding:
-        traces, exceeded = [], _exceeded(step)
+        traces, beyond = [], exceeded(step)
         for probe in (self._torch, self._jax):
-            probe.load(self._recipe, self._stored(state))
+            probe.load(self._optimization, self._stored(state))
             traces.append(probe.calls(self._batches[step.plan.step], step.plan))
         if not np.isfinite(list(step.losses.values())).all():
             said = f"A loss is not finite. Lightning's and JAX's are: {step.losses}."
             finding = Finding(None, said)
-        elif found := culprit.in_forward_pass(*traces):
+        elif found := divergence.in_forward_pass(*traces):
             finding = found
-        elif "loss" in exceeded:
+        elif "loss" in beyond:
             off = [n for n, each in step.differences["metrics"].items() if each > LIMITS["loss"]]
             last = traces[0][-1].layer if traces[0] else None
             finding = Finding(
@@ -165,14 +163,14 @@ class Comparison:
                 + (f", after {last}." if last else ".")
                 + (f" These metrics differ too: {listing(off)}." if off else ""),
             )
-        elif "gradients" in exceeded:
+        elif "gradients" in beyond:
             gradients = step.differences["gradients"]
-            finding = culprit.in_backward_pass(gradients, LIMITS["gradients"], traces[0])
+            finding = divergence.in_backward_pass(gradients, LIMITS["gradients"], traces[0])
         else:
             changes = step.differences["weights"]
             name = next(name for name, each in changes.items() if each > LIMITS["weights"])
             said = f"Outputs and gradients agree, but the step changes {name} differently"
-            finding = Finding(culprit.layer_of(name), f"{said}, by {changes[name]:.1e}.")
+            finding = Finding(divergence.layer_of(name), f"{said}, by {changes[name]:.1e}.")
         where = f"At step {step.plan.step + 1}, in {step.plan.phase.name}"
         return replace(finding, explanation=f"{where}: {finding.explanation}")
 
@@ -182,7 +180,7 @@ def _spread(phase: Phase, count: int) -> list[int]:
     return sorted(set(np.linspace(phase.end - 1, phase.start, count).round().astype(int).tolist()))
 
 
-def _exceeded(step: Measured) -> list[str]:
+def exceeded(step: Measured) -> list[str]:
     return [kind for kind, limit in LIMITS.items() if step.worst(kind) > limit]
 
 
@@ -203,12 +201,12 @@ def _failures(steps: list[Measured]) -> Iterator[Measured]:
     for some in by_phase(steps).values():
         kinds = [kind for kind, limit in LIMITS.items() if typical(some, kind) > limit]
         for each in some:
-            if each.worst("loss") > _NO_TIE_EXPLAINS or set(kinds) & set(_exceeded(each)):
+            if each.worst("loss") > _NO_TIE_EXPLAINS or set(kinds) & set(exceeded(each)):
                 yield each
 
 
-def _unlike(torch: Inventory, flax: Inventory) -> Finding | None:
-    ours, theirs = (each.parameters | each.statistics for each in (torch, flax))
+def _unlike(torch: ModuleSpec, flax: ModuleSpec) -> Finding | None:
+    ours, theirs = (each.shapes for each in (torch, flax))
     # torch's own batch norm counts its batches, and Flax's does not.
     names = [
         n for n in ours | theirs if ours.get(n) != theirs.get(n) and "num_batches_tracked" not in n
@@ -219,7 +217,7 @@ def _unlike(torch: Inventory, flax: Inventory) -> Finding | None:
         f"\n  {n}: {ours.get(n, 'absent')} in torch, {theirs.get(n, 'absent')} in Flax"
         for n in names[:12]
     ]
-    layer = culprit.layer_of(names[0])
+    layer = divergence.layer_of(names[0])
     said = (
         f"The first layer that disagrees is {layer}. {len(names)} tensors differ in name or shape:"
     )

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from twinstep.parity.probe import Arrays
+from twinstep.contracts.probe import Arrays
 
 _NEGLIGIBLE = 1e-2
 """A tensor is taken to be at least this share of the usual one. Less may be all rounding."""

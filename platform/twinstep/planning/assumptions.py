@@ -1,25 +1,30 @@
 """What stands in for whatever a planned run lacks here: paths, data and other runs' exports."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
+from twinstep.config.components import locate
 from twinstep.config.composer import Composer
+from twinstep.config.fields import REQUIRED, fields_of, marks_of
 from twinstep.config.overrides import literal
-from twinstep.config.reading import REQUIRED, marks, slots
 from twinstep.config.schema import Config
-from twinstep.config.types import Mark, locate
-from twinstep.config.writing import flatten, plain
-from twinstep.data.batches import Share, TrainBatches, steps_per_epoch
-from twinstep.data.dataset import Batch, Data, Facts
-from twinstep.data.draws import Draws
-from twinstep.data.plain import as_dataset
+from twinstep.config.serialization import flatten, to_dict
+from twinstep.contracts.backend import make_cost_model
+from twinstep.contracts.cost_model import CostModel
+from twinstep.contracts.data import Batch, Facts
+from twinstep.contracts.draws import Draws
+from twinstep.contracts.model import is_overridden
+from twinstep.contracts.optimization import ModuleSpec
+from twinstep.contracts.settings import Mark
+from twinstep.data.batches import Share, steps_per_epoch
 from twinstep.errors import UsageError
-from twinstep.model.definition import Definition
+from twinstep.experiment.stages import Experiment
 
 _NOT_GIVEN = "/path/not/given"
 
@@ -28,7 +33,7 @@ class Unknown(Exception):
     """Only something absent could tell. The message says what."""
 
 
-class Lenient(Composer):
+class LenientComposer(Composer):
     """Composes a published preset although the paths that it asks for are not given."""
 
     def config(self, overrides: Sequence[str], base: dict[str, Any] | None = None) -> Config:
@@ -39,9 +44,9 @@ class Lenient(Composer):
             if "${" not in (target := raw.get(group, {}).get("_target_", "${")):
                 blanks += [
                     f"{group}.{key}"
-                    for key, slot in slots(locate(target)).items()
-                    if slot.default is REQUIRED
-                    and Mark.LOCATION in marks(slot.hint)
+                    for key, field in fields_of(locate(target)).items()
+                    if field.default is REQUIRED
+                    and Mark.LOCATION in marks_of(field.hint)
                     and key not in raw[group]
                 ]
         try:
@@ -53,58 +58,71 @@ class Lenient(Composer):
 
 
 def blank_keys(config: Config) -> list[str]:
-    return [key for key, value in flatten(plain(config)).items() if _NOT_GIVEN in str(value)]
+    return [key for key, value in flatten(to_dict(config)).items() if _NOT_GIVEN in str(value)]
 
 
-@dataclass(frozen=True)
-class Supply:
-    """The data if it is here, and else what the experiment declares of it."""
+class Assumed(Experiment):
+    """An experiment with no weights, and with declared data if the real data is absent."""
 
-    config: Config
-    data: Data | None
-    absence: str | None = None
+    def __init__(
+        self, config: Config, declared_only: bool, kept_lengths: Mapping[str, int]
+    ) -> None:
+        super().__init__(config, kept_lengths=kept_lengths)
+        self.absence = "--declared was given." if declared_only else self._try_to_open()
+        """Why the data is taken as declared, or None if it is here."""
 
-    @classmethod
-    def of(cls, config: Config, declared_only: bool) -> "Supply":
-        if declared_only:
-            return cls(config, None, "--declared was given.")
-        if blanks := [key for key in blank_keys(config) if key.startswith("dataset.")]:
-            return cls(config, None, f"{blanks[0]} is not set.")
-        dataset = as_dataset(config.dataset)
+    def _try_to_open(self) -> str | None:
+        if blanks := [key for key in blank_keys(self.config) if key.startswith("dataset.")]:
+            return f"{blanks[0]} is not set."
+        dataset = self.dataset
         try:
             dataset.check()
-            return cls(config, dataset.open())
+            self.data = self.raw_data  # It is not prepared, since that may take hours.
         except (UsageError, OSError) as error:
-            return cls(config, None, str(error))
+            return str(error)
+        return None
 
     @property
     def examples(self) -> int | None:
-        return len(self.data.train) if self.data else self.config.declared.examples
+        return self.config.declared.examples if self.absence else len(self.data.train)
 
-    @property
-    def facts(self) -> Facts:
-        return self.data.facts if self.data else _Declared(self.config.declared.facts)
-
+    @cached_property
     def steps_per_epoch(self) -> int:
         if not self.examples:
             raise Unknown("An epoch's length needs the data, or declared.examples.")
-        source: Any = self.data.train if self.data else range(self.examples)
+        source: Any = range(self.examples) if self.absence else self.data.train
         return steps_per_epoch(source, self.config.schedule.batch_size)
 
-    def outline(self, definition: Definition) -> tuple[Facts, Batch | None]:
+    def guess_timeline(self) -> None:
+        """Replaces a timeline that cannot be known by one with its phases and made-up epochs."""
+        in_epochs = self.config.schedule.steps.unit == "epochs"
+        self.timeline = self._lay_out(lambda: 10**9 if in_epochs else 1)
+
+    @cached_property
+    def outline(self) -> tuple[Facts, Batch | None]:
         """The facts that the twin is built from, and a batch like those it gets, if known."""
-        definition.check(self.facts)
-        draws = Draws(self.config.seed, "train", 0, np.arange(1))
-        if outlined := definition.outline(self.facts, draws):
+        config, model = self.config, self.model
+        facts = _Declared(config.declared.facts) if self.absence else self.data.facts
+        model.check(facts)
+        if outlined := model.outline(facts, Draws(config.seed, "train", 0, np.arange(1))):
             return outlined
-        if not self.data or type(definition).prepare_data is not Definition.prepare_data:
-            return self.facts, None
+        if self.absence or is_overridden(model, "prepare_data"):
+            return facts, None
+        share = Share(config.schedule.batch_size, ranks=config.backend.total_devices)
+        return facts, replace(self.train_batches(), share=share)[0]
 
-        def prepare(batch: Batch, draws: Draws) -> Batch:
-            return definition.prepare(batch, draws, "train")
+    @cached_property
+    def facts(self) -> Facts:
+        return self.outline[0]
 
-        share = Share(self.config.schedule.batch_size, ranks=self.config.backend.total_devices)
-        return self.facts, TrainBatches(self.data.train, prepare, share, self.config.seed, 1)[0]
+    @cached_property
+    def cost_model(self) -> CostModel:
+        """The twin without values, which takes the trainer's place."""
+        return make_cost_model(self.config.backend, self.model, self.facts)
+
+    @property
+    def module_spec(self) -> ModuleSpec:
+        return self.cost_model.module_spec
 
 
 class _Declared(dict[str, Any]):

@@ -5,7 +5,7 @@ from typing import Any
 
 from twinstep import terminal
 
-Plan = dict[str, Any]
+Estimate = dict[str, Any]
 
 _BARS = "▁▂▃▄▅▆▇█"
 _MOST_PARTS = 12
@@ -19,7 +19,7 @@ _ACTIONS = {
 }
 
 
-def show_plan(plan: Plan) -> None:
+def show_plan(plan: Estimate) -> None:
     backend, data = plan["backend"], plan["data"]
     devices = backend["nodes"] * backend["devices"]
     layout = f"{devices} devices on {backend['nodes']} node(s), {backend['sharding']}"
@@ -49,7 +49,7 @@ def show_plan(plan: Plan) -> None:
         terminal.say(f"Unknown: {reason}", style="yellow")
 
 
-def show_sweep(plans: list[Plan]) -> None:
+def show_sweep(plans: list[Estimate]) -> None:
     keys = list(dict.fromkeys(key for plan in plans for key in plan["varied"]))
     rows = [
         [
@@ -68,13 +68,13 @@ def show_sweep(plans: list[Plan]) -> None:
         terminal.say(f"Unknown: {reason}", style="yellow")
 
 
-def _action(run: Plan) -> str:
+def _action(run: Estimate) -> str:
     folder = run["folder"] and terminal.pasteable(run["folder"])
     return _ACTIONS[run["action"]].format(**run | {"folder": folder})
 
 
-def _show_phases(phases: list[Plan]) -> None:
-    def span(phase: Plan) -> str:
+def _show_phases(phases: list[Estimate]) -> None:
+    def span(phase: Estimate) -> str:
         if phase["steps"] is None:
             return f"unknown ({phase['length']})"
         return f"{phase['start'] + 1:,}–{phase['start'] + phase['steps']:,}"
@@ -110,7 +110,7 @@ def _courses(curves: list[list[list[float]]]) -> list[str]:
     return [course([value for _, value in curve]) for curve in curves]
 
 
-def _show_parameters(counts: Plan | None) -> None:
+def _show_parameters(counts: Estimate | None) -> None:
     if not counts:
         terminal.say("Parameters: unknown")
         return
@@ -131,7 +131,7 @@ def _show_parameters(counts: Plan | None) -> None:
     _table(["part", *kinds], rows)
 
 
-def _show_sizes(plan: Plan) -> None:
+def _show_sizes(plan: Estimate) -> None:
     if memory := plan["memory"]:
         names = {
             "weights": "weights",

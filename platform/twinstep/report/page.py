@@ -11,11 +11,11 @@ from pathlib import Path
 from string import Template
 
 from twinstep import terminal
-from twinstep.data.index import cache_folder
 from twinstep.errors import UsageError
+from twinstep.host import files
+from twinstep.host.cache import cache_folder
 from twinstep.report.content import content
 from twinstep.results.records import Record, read_records
-from twinstep.runs import files
 from twinstep.runs.folder import SWEEPS, RunFolder, runs_of_sweep
 
 REPORT = "report.html"
@@ -53,10 +53,10 @@ def write_own_report(runs: Sequence[RunFolder], folder: Path) -> None:
 def write_sweep_report_if_last(run: RunFolder, root: str) -> None:
     """A sweep whose command has returned gets its report from the job that ends last."""
     with contextlib.suppress(UsageError):
-        if sweep := run.summary().get("sweep"):
+        if sweep := run.state().sweep:
             runs = runs_of_sweep(folder := Path(root, SWEEPS, sweep))
-            if all(each.summary()["status"] not in ("queued", "running") for each in runs):
-                write_own_report([each for each in runs if each.summary().get("sweep")], folder)
+            if not any(each.state().active for each in runs):
+                write_own_report([each for each in runs if each.state().sweep], folder)
 
 
 def _packed_library() -> str:

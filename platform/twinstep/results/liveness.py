@@ -8,9 +8,10 @@ from typing import Any
 
 from twinstep import terminal
 from twinstep.errors import RunError, UsageError
-from twinstep.launch import slurm
+from twinstep.host import slurm
 from twinstep.runs.folder import SWEEPS, RunFolder, runs_of_sweep
 from twinstep.runs.lock import seems_held
+from twinstep.runs.state import RunState
 
 
 class Watch:
@@ -19,11 +20,11 @@ class Watch:
     def __init__(self) -> None:
         self._awaited = functools.cache(_awaited_by_sweeps)
 
-    def alive(self, run: RunFolder, summary: dict[str, Any], settings: dict[str, Any]) -> bool:
+    def alive(self, run: RunFolder, state: RunState, settings: dict[str, Any]) -> bool:
         if seems_held(run.path):
             return True
-        waiting = summary["status"] == "queued"
-        if job := summary.get("job"):
+        waiting = state.status == "queued"
+        if job := state.job:
             # A waiting job holds no lock, so away from its cluster the summary must be believed.
             return waiting if self._jobs is None else job in self._jobs
         return waiting and run.path.resolve() in self._awaited(settings.get("run.root", "runs"))

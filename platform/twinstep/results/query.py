@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
-from twinstep.config.reading import as_number
+from twinstep.config.validation import as_number
 from twinstep.errors import UsageError, suggest
 from twinstep.results.records import DAMAGED, Record
 

@@ -12,11 +12,12 @@ from typing import Any
 import yaml
 
 from twinstep import terminal
-from twinstep.config.writing import flatten
+from twinstep.config.serialization import flatten
 from twinstep.errors import UsageError
 from twinstep.results.liveness import Watch
 from twinstep.runs import provenance
 from twinstep.runs.folder import SWEEP_FILE, RunFolder, runs_of_sweep
+from twinstep.runs.state import RunState
 
 DEAD, DAMAGED = "dead", "damaged"
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -98,28 +99,28 @@ class _Reader:
         return Record(run, DAMAGED, " ".join(problem.split()))
 
     def _read(self, run: RunFolder) -> Record:
-        summary, settings = run.summary(), self._settings(run)
-        status, problem = summary["status"], summary.get("error")
-        if status in ("queued", "running") and not self._watch.alive(run, summary, settings):
+        state, settings = run.state(), self._settings(run)
+        status: str = state.status
+        problem = state.error
+        if state.active and not self._watch.alive(run, state, settings):
             # It may have ended in good order while we looked.
-            if (now := run.summary()) != summary:
-                summary, status, problem = now, now["status"], now.get("error")
+            if (now := run.state()) != state:
+                state, status, problem = now, now.status, now.error
             else:
                 status, problem = DEAD, f"It was {status}, and its process or job is gone."
-        attempts = summary.get("attempts", [])
         return Record(
             run,
-            str(status),
-            problem and str(problem),
+            status,
+            problem,
             experiment=str(settings.get("run.experiment", "")),
-            step=int(summary["step"]),
-            steps=summary.get("steps") and int(summary["steps"]),
-            started=str(attempts[0]["time"]) if attempts else None,
-            code_changed=self._code_changed(run, summary),
+            step=state.step,
+            steps=state.steps,
+            started=state.attempts[0].time if state.attempts else None,
+            code_changed=self._code_changed(run, state),
             settings=settings,
-            metrics={name: _finite(value) for name, value in summary["metrics"].items()},
-            phases={name: (int(a), int(b)) for name, (a, b) in summary.get("phases", {}).items()},
-            restarts=tuple(int(attempt["first_step"]) for attempt in attempts[1:]),
+            metrics={name: _finite(value) for name, value in state.metrics.items()},
+            phases=state.phases,
+            restarts=tuple(attempt.first_step for attempt in state.attempts[1:]),
         )
 
     def _settings(self, run: RunFolder) -> dict[str, Any]:
@@ -130,11 +131,11 @@ class _Reader:
         except (OSError, ValueError, AttributeError, yaml.YAMLError):
             return flatten(run.stored_config())  # which reads any YAML, or says what is wrong
 
-    def _code_changed(self, run: RunFolder, summary: dict[str, Any]) -> bool:
-        if summary.get("changed_source") or not summary.get("attempts"):
-            return bool(summary.get("changed_source"))
-        if (source := summary["attempts"][-1].get("source")) not in self._changed:
-            self._changed[source] = bool(source and provenance.changed_source(run, summary))
+    def _code_changed(self, run: RunFolder, state: RunState) -> bool:
+        if state.changed_source or not state.attempts or not (source := state.attempts[-1].source):
+            return bool(state.changed_source)
+        if source not in self._changed:
+            self._changed[source] = bool(provenance.changed_source(run, state))
         return self._changed[source]
 
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from twinstep.model.tensors import Tensors
-from twinstep.runs import files
+from twinstep import terminal
+from twinstep.contracts.backend import read_state
+from twinstep.contracts.tensors import Tensors
+from twinstep.host import files, formats
 from twinstep.runs.folder import RunFolder
-from twinstep.training.backend import read_state
 
 MANIFEST = "manifest.json"
 STATE = "state"
@@ -21,7 +22,7 @@ class Checkpoint:
     path: Path
 
     def manifest(self) -> dict[str, Any]:
-        manifest = files.read_versioned(self.path / MANIFEST)
+        manifest = formats.read_versioned(self.path / MANIFEST)
         if manifest.pop("checksum", None) != _checksum(manifest):
             raise ValueError(f"{MANIFEST} fails its checksum")
         return manifest
@@ -54,7 +55,7 @@ def _describe(path: Path) -> dict[str, Any]:
     return {"bytes": path.stat().st_size, "sha256": digest}
 
 
-class CheckpointStore:
+class FolderStore:
     """A run's checkpoints. New ones go to its home, which is the run folder or `checkpoint.dir`.
 
     Earlier homes are inherited up to some step. They are read but never changed, because a copy
@@ -63,9 +64,9 @@ class CheckpointStore:
 
     def __init__(self, run: RunFolder) -> None:
         self._run = run
-        summary = run.summary()
-        self._home: Path = run.path / summary["checkpoint_home"]
-        self._inherited: dict[str, int] = summary["inherited_checkpoints"]
+        state = run.state()
+        self._home = run.path / state.checkpoint_home
+        self._inherited = state.inherited_checkpoints
         self.published = self._home / "checkpoints"
         self._partial = self._home / "checkpoints.partial"
 
@@ -95,7 +96,7 @@ class CheckpointStore:
             files.sync(path)
         listed = {str(p.relative_to(staged)): _describe(p) for p in written if p.is_file()}
         manifest = {
-            "format_version": files.FORMAT_VERSION,
+            "format_version": formats.FORMAT_VERSION,
             "step": step,
             **contents,
             "files": listed,
@@ -105,7 +106,18 @@ class CheckpointStore:
         self.published.mkdir(exist_ok=True)
         staged.rename(self.published / str(step))
         files.sync(self.published)
-        self._run.update(checkpoint=step)
+        with self._run.editing() as state:
+            state.checkpoint = step
+
+    def deletable(self) -> list[int]:
+        return list(self.own())
+
+    def describe(self, step: int | None = None) -> str:
+        if step is None:
+            return terminal.pasteable(self.published)
+        # Rank 0 may still be publishing what the other ranks have finished writing.
+        found = self.all().get(step)
+        return terminal.pasteable(found.path if found else self.published / str(step))
 
     def delete(self, step: int) -> None:
         # Renamed first, so that a kill leaves no half of a checkpoint among the whole ones.
@@ -117,7 +129,8 @@ class CheckpointStore:
     def set_aside(self, after: int) -> Path:
         """Moves later checkpoints out of the run's way, and returns where to."""
         self._inherited = {home: min(last, after) for home, last in self._inherited.items()}
-        self._run.update(checkpoint=after, inherited_checkpoints=self._inherited)
+        with self._run.editing() as state:
+            state.checkpoint, state.inherited_checkpoints = after, self._inherited
         parent = self._home / "checkpoints.aside"
         parent.mkdir(parents=True, exist_ok=True)
         aside = Path(tempfile.mkdtemp(prefix=f"after-{after}-", dir=parent))

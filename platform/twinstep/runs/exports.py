@@ -1,16 +1,12 @@
 """Exports: safetensors and JSON, the same from either backend."""
 
-import json
-import math
-import struct
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from twinstep.contracts.tensors import Tensors, strip_prefix
 from twinstep.errors import UsageError
-from twinstep.model.tensors import Tensors, under
-from twinstep.runs import files
+from twinstep.host import files, formats
+from twinstep.model.tensor_files import write_safetensors
 from twinstep.runs.checkpoints import Checkpoint
 from twinstep.terminal import pasteable
 
@@ -19,7 +15,7 @@ CARD, RAW, EMA = "model.json", "model.safetensors", "ema.safetensors"
 
 def split_weights(state: Tensors) -> tuple[Tensors, Tensors | None]:
     """The raw and the averaged weights. Statistics are not averaged, so both have the same."""
-    raw, averaged = under("model", state), under("ema", state)
+    raw, averaged = strip_prefix("model", state), strip_prefix("ema", state)
     return raw, raw | averaged if averaged else None
 
 
@@ -43,32 +39,7 @@ def write_export(target: Path, card: dict[str, Any], raw: Tensors, ema: Tensors 
         write_safetensors(partial / RAW, raw)
         if ema:
             write_safetensors(partial / EMA, ema)
-        files.write_json(partial / CARD, {"format_version": files.FORMAT_VERSION, **card})
+        files.write_json(partial / CARD, {"format_version": formats.FORMAT_VERSION, **card})
         files.replace_folder(partial, target)
     finally:
         files.remove(partial)
-
-
-def write_safetensors(path: Path, tensors: Tensors) -> None:
-    """Holds one tensor at a time. The library's writer wants them all in memory at once."""
-    header: dict[str, Any] = {}
-    names = sorted(tensors)
-    # Types are known only once a tensor is read, so the header gets room and is written last.
-    longest = {"dtype": "BOOL", "data_offsets": [2**63] * 2}
-    room = len(json.dumps({name: longest | {"shape": tensors[name].shape} for name in names}))
-    room = 8 * math.ceil(room / 8)
-    with path.open("wb") as file:
-        file.seek(8 + room)
-        for name in names:
-            array, start = tensors[name].read(), file.tell() - 8 - room
-            file.write(array.reshape(-1).view(np.uint8).data)
-            offsets = [start, start + array.nbytes]
-            header[name] = {"dtype": _code(array), "data_offsets": offsets, "shape": array.shape}
-        file.seek(0)
-        file.write(struct.pack("<Q", room) + json.dumps(header).encode().ljust(room))
-    files.sync(path)
-
-
-def _code(array: np.ndarray) -> str:
-    special = {"bool": "BOOL", "bfloat16": "BF16"}
-    return special.get(array.dtype.name, f"{array.dtype.kind.upper()}{8 * array.itemsize}")

@@ -1,34 +1,39 @@
 """A run folder's config and summary."""
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import yaml
+from pydantic import ValidationError
 
 from twinstep import terminal
 from twinstep.errors import UsageError
-from twinstep.runs import files
+from twinstep.host import files, formats
+from twinstep.runs.state import RunState
 
 SWEEPS, SWEEP_FILE = "sweeps", "sweep.json"
-_updating = threading.RLock()
 
 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+    updating: ClassVar = threading.RLock()
+    """Keeps the loop and the thread that saves from overwriting each other's changes."""
 
     def __str__(self) -> str:
         return terminal.pasteable(self.path)
 
     @property
     def summary_file(self) -> Path:
-        return self.path / "summary.json"
+        return self.path / formats.SUMMARY
 
     @property
     def config_file(self) -> Path:
-        return self.path / "config.yaml"
+        return self.path / formats.CONFIG
 
     @property
     def metrics_file(self) -> Path:
@@ -45,27 +50,26 @@ class RunFolder:
     def exists(self) -> bool:
         return self.summary_file.is_file()
 
-    def summary(self) -> dict[str, Any]:
-        if not self.exists():
-            raise UsageError(f"{self} is not a run folder: it has no summary.json.")
+    def state(self) -> RunState:
         try:
-            return files.read_versioned(self.summary_file)
-        except (OSError, ValueError) as error:
-            raise UsageError(f"{self.summary_file} is damaged: {error}") from None
+            return RunState.model_validate(formats.read_summary(self.path))
+        except ValidationError as failure:
+            error = failure.errors()[0]
+        key = ".".join(map(str, error["loc"]))
+        raise UsageError(f"{self.summary_file} is damaged: {key}: {error['msg']}.")
 
-    def update(self, **changes: Any) -> None:
-        with _updating:
-            files.write_json(self.summary_file, self.summary() | changes)
+    def write_state(self, state: RunState) -> None:
+        files.write_json(self.summary_file, state.model_dump())
+
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[RunState]:
+        """Yields the state, and writes it back. Its status is for `lifecycle` to change."""
+        with self.updating:
+            yield (state := self.state())
+            self.write_state(state)
 
     def stored_config(self) -> dict[str, Any]:
-        """Plain data: nothing in it is interpolated, constructed or imported."""
-        try:
-            config = yaml.safe_load(self.config_file.read_bytes())
-        except (OSError, yaml.YAMLError) as error:
-            raise UsageError(f"{self.config_file} cannot be read: {error}") from None
-        if not isinstance(config, dict):
-            raise UsageError(f"{self.config_file} holds no config.")
-        return config
+        return formats.read_config(self.path)
 
     def store_config(self, config: dict[str, Any]) -> None:
         text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
@@ -75,7 +79,7 @@ class RunFolder:
 def runs_of_sweep(folder: Path) -> list[RunFolder]:
     """Those that exist. A tree that was moved or copied as a whole has its own."""
     try:
-        listed = [Path(each) for each in files.read_versioned(folder / SWEEP_FILE)["runs"]]
+        listed = [Path(each) for each in formats.read_versioned(folder / SWEEP_FILE)["runs"]]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UsageError(f"{folder / SWEEP_FILE} is damaged: {error}") from None
     root = folder.resolve().parent.parent

@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from twinstep.config.schema import Config
-from twinstep.config.writing import flatten, location_keys, plain, training_settings
+from twinstep.config.serialization import flatten, location_keys, to_dict, training_settings
 from twinstep.errors import UsageError
 from twinstep.runs.folder import RunFolder
+from twinstep.runs.state import Differences, RunState
 
 LENGTH_KEY = "schedule.steps"
-Differences = dict[str, list[Any]]
-"""The old and the new value, by key."""
 
 
 def short_hash(value: Any) -> str:
@@ -45,8 +44,8 @@ def choose_folder(config: Config, suffix: str = "") -> RunFolder:
     return RunFolder(Path(f"{base}-{newest + 1}") if config.run.fresh else generations[newest])
 
 
-def changed_keys(config: Config, summary: dict[str, Any]) -> list[str]:
-    old, new = summary["settings"], training_settings(config)
+def changed_keys(config: Config, state: RunState) -> list[str]:
+    old, new = state.settings, training_settings(config)
     return [key for key in old | new if old.get(key) != new.get(key)]
 
 
@@ -56,12 +55,12 @@ def movable_keys(config: Config) -> set[str]:
 
 def differences(config: Config, run: RunFolder) -> Differences:
     """Changed training settings. Where data lies is none: its fingerprint is compared instead."""
-    summary, movable = run.summary(), movable_keys(config)
-    keys = [key for key in changed_keys(config, summary) if key not in movable]
+    state, movable = run.state(), movable_keys(config)
+    keys = [key for key in changed_keys(config, state) if key not in movable]
     if not keys:
         return {}
-    old = flatten(run.stored_config()) | summary["settings"]
-    new = flatten(plain(config)) | training_settings(config)
+    old = flatten(run.stored_config()) | state.settings
+    new = flatten(to_dict(config)) | training_settings(config)
     return {key: [old.get(key), new.get(key)] for key in keys}
 
 
@@ -74,10 +73,10 @@ def near_relative(config: Config, run: RunFolder) -> tuple[RunFolder, list[str]]
     tolerated = movable_keys(config) | {LENGTH_KEY}
     for other in (RunFolder(path.parent) for path in run.path.parent.glob("*/summary.json")):
         try:
-            summary = other.summary()
-            keys = changed_keys(config, summary)
-        except (UsageError, KeyError):
+            state = other.state()
+        except UsageError:
             continue
-        if keys and tolerated.issuperset(keys) and summary["checkpoint"]:
+        keys = changed_keys(config, state)
+        if keys and tolerated.issuperset(keys) and state.checkpoint:
             return other, keys
     return None

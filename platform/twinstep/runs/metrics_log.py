@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from twinstep.runs import files
+from twinstep.host import files
 
 Row = dict[str, Any]
 

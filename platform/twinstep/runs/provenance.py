@@ -7,12 +7,12 @@ import sys
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
-from twinstep import packages, terminal
+from twinstep import terminal
 from twinstep.errors import listing
-from twinstep.runs import files
+from twinstep.host import files, packages
 from twinstep.runs.folder import RunFolder
+from twinstep.runs.state import RunState
 
 _VERSIONED = "twinstep numpy grain jax flax optax orbax-checkpoint torch lightning".split()  # noqa: SIM905
 
@@ -69,10 +69,10 @@ def store_source(run: RunFolder) -> str:
     return fingerprint
 
 
-def changed_source(run: RunFolder, summary: dict[str, Any]) -> list[str]:
+def changed_source(run: RunFolder, state: RunState) -> list[str]:
     """The files of the last attempt that an import would now find with other contents."""
     try:
-        fingerprint = summary["attempts"][-1]["source"]
+        fingerprint = state.attempts[-1].source
         digests = json.loads((run.path / "source" / f"{fingerprint}.json").read_text())
     except (IndexError, OSError, ValueError):
         return []
@@ -85,8 +85,8 @@ def changed_source(run: RunFolder, summary: dict[str, Any]) -> list[str]:
     return changed
 
 
-def warn_of_changed_source(run: RunFolder, summary: dict[str, Any]) -> list[str]:
-    if changed := changed_source(run, summary):
+def warn_of_changed_source(run: RunFolder, state: RunState) -> list[str]:
+    if changed := changed_source(run, state):
         terminal.warn(
             f"THE CODE HAS CHANGED since {run} last ran: {listing(changed, 20)}. "
             "For a result of the present code alone, add run.fresh=true."

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from twinstep import terminal
-from twinstep.config.reading import is_url
+from twinstep.config.validation import is_url
+from twinstep.contracts.tensors import Tensors
 from twinstep.errors import UsageError, import_extra, listing
-from twinstep.model.tensors import Tensors, open_safetensors
-from twinstep.runs import exports, files
-from twinstep.runs.checkpoints import MANIFEST, Checkpoint, CheckpointStore
+from twinstep.host import files, formats
+from twinstep.model.tensor_files import open_safetensors
+from twinstep.runs import exports
+from twinstep.runs.checkpoints import MANIFEST, Checkpoint, FolderStore
 from twinstep.runs.folder import RunFolder
 
 HUB = "hf://"
@@ -48,7 +50,7 @@ def open_weights(location: str, step: int | None = None, checked: bool = False) 
     """`checked` spares the checksums of a checkpoint that was opened a moment ago."""
     wanted = exports.CARD, exports.RAW, exports.EMA
     path = download(location, wanted) if location.startswith(HUB) else Path(location)
-    if (run := RunFolder(path)).exists() and (step or CheckpointStore(run).all()):
+    if (run := RunFolder(path)).exists() and (step or FolderStore(run).all()):
         return _from_checkpoint(readable_checkpoint(run, step))
     if step is not None:
         raise UsageError(f"{location} is not a run folder, so it has no step {step} to choose.")
@@ -69,7 +71,7 @@ def open_weights(location: str, step: int | None = None, checked: bool = False) 
 
 def readable_checkpoint(run: RunFolder, step: int | None = None) -> Checkpoint:
     """That of `step`, or else the newest that is whole."""
-    found = CheckpointStore(run).all()
+    found = FolderStore(run).all()
     if step is not None and step not in found:
         raise UsageError(
             f"{run} has no checkpoint at step {step}, only: {listing(found) or 'none'}."
@@ -94,7 +96,7 @@ def _from_checkpoint(checkpoint: Checkpoint) -> Weights:
 def _from_export(folder: Path) -> Weights:
     try:
         has_card = (folder / exports.CARD).exists()
-        card = files.read_versioned(folder / exports.CARD) if has_card else {}
+        card = formats.read_versioned(folder / exports.CARD) if has_card else {}
     except ValueError as error:
         raise UsageError(f"{folder / exports.CARD} is damaged: {error}") from None
     ema = open_safetensors(folder / exports.EMA)[0] if (folder / exports.EMA).exists() else None

@@ -2,43 +2,8 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
 
-from twinstep.config.types import Fraction, SettingError
-from twinstep.schedule.lengths import Length
-
-
-@dataclass(frozen=True, kw_only=True)
-class Curve:
-    shape: Literal["linear", "constant", "cosine", "exponential", "staircase"] = "linear"
-    """The way from `from` to `to`."""
-    from_: float | None = None
-    """The first value. By default, wherever the knob stands."""
-    to: float | None = None
-    """The value reached after `over`, and then held."""
-    over: Length | None = None
-    """By default the phase. A longer curve spans phases, and `rest` is the rest of the run."""
-    factor: float | None = None
-    """For `staircase`: what each stair multiplies by."""
-    every: Length | None = None
-    """For `staircase`: the width of a stair."""
-    stretch: int | None = None
-    """Steps added to `over`. With -1, the curve arrives on its last step and not just after it."""
-    hold: Fraction | None = None
-    """The share of `over` for which the first value is held, before the curve moves."""
-    plus: float | None = None
-    """A constant that is added to the whole curve, such as a floor under an exponential."""
-
-    def __post_init__(self) -> None:
-        needed = ("factor", "every") if self.shape == "staircase" else ("to",)
-        moving = ("from_", "over", "stretch", "hold", "plus")
-        allowed = needed if self.shape == "constant" else (*needed, *moving)
-        for name in ("to", "factor", "every", *moving):
-            key, given = name.removesuffix("_"), getattr(self, name) is not None
-            if name in needed and not given:
-                raise SettingError(f"{key} is needed for a {self.shape} curve.")
-            if given and name not in allowed:
-                raise SettingError(f"{key} has no effect on a {self.shape} curve.")
+from twinstep.config.curves import Curve
 
 
 @dataclass(frozen=True)

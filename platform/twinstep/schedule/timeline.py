@@ -2,40 +2,17 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
-from twinstep.config.schema import MAIN, OptimizerConfig, PhaseConfig, ScheduleConfig
+from twinstep.config.curves import Curve
+from twinstep.config.lengths import REST, Length
+from twinstep.config.schema import OptimizerConfig, PhaseConfig, ScheduleConfig
+from twinstep.contracts.optimizer_config import prefixed
+from twinstep.contracts.step import Phase, StepPlan
 from twinstep.errors import UsageError, suggest
-from twinstep.schedule.curves import Curve, Segment
-from twinstep.schedule.lengths import REST, Length
+from twinstep.schedule.curves import Segment
 
 MULTIPLIERS = ("lr", "weight_decay", "clip")
 """The knobs that every update has. Each scales the optimizer's setting of the same name."""
-
-
-def prefixed(update: str, name: str) -> str:
-    """The name of an update's knob or metric: `lr` for the main one, `critic_lr` for another."""
-    return name if update == MAIN else f"{update}_{name}"
-
-
-@dataclass(frozen=True)
-class Phase:
-    name: str
-    start: int
-    end: int
-    freeze: tuple[str, ...]
-    active: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What one step does."""
-
-    step: int
-    phase: Phase
-    knobs: dict[str, float]
-    last: bool = True
-    """Whether no training follows."""
 
 
 class Timeline:
@@ -66,14 +43,14 @@ class Timeline:
         }
         self.scheduled = [knob for knob, segments in self._segments.items() if len(segments) > 1]
 
-    def at(self, step: int) -> Plan:
+    def at(self, step: int) -> StepPlan:
         """The plan of the update that follows `step` completed ones. Rates in it are absolute."""
         phase = next((each for each in self.phases if step < each.end), self.phases[-1])
         knobs = {
             knob: _value(segments, step) * self._scales.get(knob, 1.0)
             for knob, segments in self._segments.items()
         }
-        return Plan(step, phase, knobs, last=step + 1 >= self.steps)
+        return StepPlan(step, phase, knobs, last=step + 1 >= self.steps)
 
     def interval(self, length: Length | None, key: str) -> int | None:
         """A length between recurring events, in steps."""

@@ -17,14 +17,17 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from twinstep import terminal
-from twinstep.config.schema import BackendConfig
-from twinstep.config.types import Amount, Count, Positive, SettingError
+from twinstep.contracts.backend_config import BackendConfig
+from twinstep.contracts.settings import Amount, Count, Positive, SettingError
 from twinstep.errors import RunError, UsageError
-from twinstep.launch import failures, slurm
-from twinstep.launch.order import Order
+from twinstep.host import slurm
+from twinstep.jobs.background import slurm_job
+from twinstep.jobs.trials import Trial
+from twinstep.launch.process import ProcessSpec, name_of
+from twinstep.runs import lifecycle
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.lock import Busy, Lock, live_owner
-from twinstep.sweeps.trials import Trial
+from twinstep.sweeps.internals import batch_script
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,14 +145,16 @@ class SlurmExecutor:
             for trial, job in zip(array, self._sbatch(array, wanted, import_path), strict=True):
                 self._jobs[trial.run] = job
                 # A job that has already taken the lock records its own id.
-                with contextlib.suppress(Busy), Lock(trial.run.path, patience=0):
-                    trial.run.update(job=job)
+                with (
+                    contextlib.suppress(Busy),
+                    Lock(trial.run.path, patience=0),
+                    trial.run.editing() as state,
+                ):
+                    state.job = job
                 terminal.say(f"Queued job {job}: {trial.run}")
 
     def scripts(self, trials: Sequence[Trial], folder: Path) -> list[str]:
         """What `submit` would hand to `sbatch`. This needs no cluster, and writes nothing."""
-        from submitit.slurm.slurm import _make_sbatch_string
-
         if self._settings.gpus is None and any(
             t.config.backend.accelerator == "auto" for t in trials
         ):
@@ -162,7 +167,7 @@ class SlurmExecutor:
         command = shlex.join([sys.executable, "-u", "-m", "submitit.core._submit", str(logs)])
         for array, wanted in self._arrays(trials):
             count = len(array) if len(array) > 1 else None
-            scripts.append(_make_sbatch_string(command, logs, **wanted, map_count=count))
+            scripts.append(batch_script(command, logs, **wanted, map_count=count))
             self._jobs |= {t.run: f"JOB_OF_{t.config.run.experiment}" for t in array}
         return scripts
 
@@ -179,7 +184,7 @@ class SlurmExecutor:
     def follow(self, trial: Trial) -> bool:
         if self._queue is None:
             self._queue = slurm.queued_jobs()
-        if trial.run.exists() and (job := trial.run.summary()["job"]) in self._queue:
+        if trial.run.exists() and (job := trial.run.state().job) and job in self._queue:
             self._jobs[trial.run] = job
         elif trial.run not in self._jobs and live_owner(trial.run.path):
             raise UsageError(f"{trial.run} is running outside SLURM. Wait for it, or cancel it.")
@@ -194,9 +199,9 @@ class SlurmExecutor:
         for run, job in list(self._jobs.items()):
             if job not in self._queue:
                 del self._jobs[run]
-                if run.summary()["status"] in ("queued", "running"):
+                if run.state().active:
                     logs = terminal.pasteable(self._logs or run.logs)
-                    failures.mark_failed(run, f"Job {job} ended without a result. See {logs}")
+                    lifecycle.fail(run, f"Job {job} ended without a result. See {logs}")
         return set(self._jobs)
 
     def stop(self, run: RunFolder) -> None:
@@ -226,8 +231,11 @@ class SlurmExecutor:
 
         executor = submitit.SlurmExecutor(self._logs or "")
         executor.update_parameters(**parameters)
-        restarts = self._settings.max_num_timeout
-        commands = [Order(str(t.run.path), path, max_restarts=restarts).command() for t in trials]
+        arguments = {"max_restarts": self._settings.max_num_timeout}
+        commands = [
+            ProcessSpec(name_of(slurm_job), str(t.run.path), arguments, path).command()
+            for t in trials
+        ]
         try:
             jobs: list[Any] = executor.map_array(os.execv, [each[0] for each in commands], commands)
         except submitit.core.utils.FailedJobError as error:

@@ -7,17 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from twinstep import terminal
+from twinstep.contracts.signals import Signals
 from twinstep.errors import RunError, UsageError
-from twinstep.launch.signals import Signals
+from twinstep.host import files, formats
+from twinstep.jobs.trials import Trial, label, with_needs
 from twinstep.report.page import write_own_report
 from twinstep.results.comparison import headline
-from twinstep.runs import admission, files, identity, provenance
+from twinstep.runs import continuation, identity, lifecycle, provenance
 from twinstep.runs.folder import SWEEP_FILE, SWEEPS, RunFolder
 from twinstep.runs.lock import Lock
 from twinstep.sweeps.executor import Executor
 from twinstep.sweeps.local import LocalExecutor, LocalSettings
 from twinstep.sweeps.snapshot import snapshot
-from twinstep.sweeps.trials import Trial, label, with_needs
 
 
 class Sweep:
@@ -29,40 +30,40 @@ class Sweep:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        admission.make_folder(self.folder)
+        files.make_folder(self.folder)
         with Lock(self.folder), self._signals:
             if (self.folder / SWEEP_FILE).exists():
-                self._runs = files.read_versioned(self.folder / SWEEP_FILE)["runs"]
+                self._runs = formats.read_versioned(self.folder / SWEEP_FILE)["runs"]
             yield
 
     def submit(self, trials: Sequence[Trial]) -> None:
         everything = with_needs(trials)
         self.executor.check(everything, self.folder)
         idle = [trial for trial in everything if not self.executor.follow(trial)]
-        due = [trial for trial in idle if admission.review(trial.config, trial.run)]
+        due = [trial for trial in idle if continuation.has_work_left(trial.config, trial.run)]
         if len(due) < len(everything):
             done, busy = len(idle) - len(due), len(everything) - len(idle)
             terminal.say(f"{done} done, {busy} already queued or running, {len(due)} to submit.")
         self._runs |= {str(trial.run.path): trial.varied for trial in everything}
-        record = {"format_version": files.FORMAT_VERSION, "runs": self._runs}
+        record = {"format_version": formats.FORMAT_VERSION, "runs": self._runs}
         files.write_json(self.folder / SWEEP_FILE, record)
         if due and not self._import_path:
             self._import_path = snapshot(self.folder / "code", self._user_folders)
-        made = [admission.make_folder(trial.run.path) for trial in due]
-        admitted = [self._admit(trial) for trial in due]
+        made = [files.make_folder(trial.run.path) for trial in due]
+        queued = [self._queue(trial) for trial in due]
         try:
             self.executor.submit(due, self.folder, self._import_path or [])
         except UsageError:
-            for each, folders in reversed(list(zip(admitted, made, strict=True))):
-                if not each.run.summary()["job"]:
+            for each, folders in reversed(list(zip(queued, made, strict=True))):
+                if not each.run.state().job:
                     each.undo()
-                    admission.remove_if_empty(folders)
+                    files.remove_if_empty(folders)
             raise
 
-    def _admit(self, trial: Trial) -> admission.Admission:
+    def _queue(self, trial: Trial) -> lifecycle.Queued:
         group = self.folder.name if trial.varied else None
         with Lock(trial.run.path):
-            return admission.admit(trial.config, trial.run, trial.command, group)
+            return lifecycle.queue(trial.config, trial.run, trial.command, group)
 
     def wait(self, until: Callable[[set[RunFolder]], bool] = lambda active: not active) -> None:
         """Calls `until` with the active trials, now and then. A signal ends the command."""
@@ -108,15 +109,13 @@ def run_grid(trials: Sequence[Trial], executor: Executor, user_folders: Sequence
         sweep.say_how_to_return()
     elif len(trials) > 1:
         write_own_report([trial.run for trial in trials], folder)
-    summaries = {trial: trial.run.summary() for trial in with_needs(trials)}
-    if failed := [trial for trial, summary in summaries.items() if summary["status"] == "failed"]:
-        causes = [
-            f"{label(trial.varied) or trial.run}: {summaries[trial]['error']}" for trial in failed
-        ]
-        raise RunError("\n  ".join([f"{len(failed)} of {len(summaries)} trials failed.", *causes]))
-    cut_short = (admission.review(trial.config, trial.run) for trial in summaries)
+    states = {trial: trial.run.state() for trial in with_needs(trials)}
+    if failed := [trial for trial, state in states.items() if state.status == "failed"]:
+        causes = [f"{label(trial.varied) or trial.run}: {states[trial].error}" for trial in failed]
+        raise RunError("\n  ".join([f"{len(failed)} of {len(states)} trials failed.", *causes]))
+    cut_short = (continuation.has_work_left(trial.config, trial.run) for trial in states)
     if not executor.detached and (count := sum(cut_short)):
-        raise RunError(f"{count} of {len(summaries)} trials were stopped. Repeat to continue them.")
+        raise RunError(f"{count} of {len(states)} trials were stopped. Repeat to continue them.")
 
 
 def train_needs(trial: Trial, user_folders: Sequence[str]) -> None:
@@ -127,18 +126,18 @@ def train_needs(trial: Trial, user_folders: Sequence[str]) -> None:
 def show_table(
     trials: Sequence[Trial], first: str | None = None, notes: Sequence[str] = ()
 ) -> None:
-    summaries = [trial.run.summary() for trial in trials]
+    states = [trial.run.state() for trial in trials]
     keys = list(dict.fromkeys(key for trial in trials for key in trial.varied))
-    metrics = headline(list(dict.fromkeys(n for each in summaries for n in each["metrics"])), first)
+    metrics = headline(list(dict.fromkeys(n for each in states for n in each.metrics)), first)
     rows, marked = [], False
-    for number, (trial, summary) in enumerate(zip(trials, summaries, strict=True)):
-        changed = summary["changed_source"] or provenance.changed_source(trial.run, summary)
+    for number, (trial, state) in enumerate(zip(trials, states, strict=True)):
+        changed = state.changed_source or provenance.changed_source(trial.run, state)
         marked |= bool(changed)
-        status = (notes[number] if any(notes) and notes[number] else summary["status"]) + (
+        status = (notes[number] if any(notes) and notes[number] else state.status) + (
             "*" if changed else ""
         )
-        values = map(summary["metrics"].get, metrics)
-        rows.append([*map(trial.varied.get, keys), status, summary["step"], *values, trial.run])
+        values = map(state.metrics.get, metrics)
+        rows.append([*map(trial.varied.get, keys), status, state.step, *values, trial.run])
     terminal.table([*keys, "status", "step", *metrics, "folder"], rows)
     if marked:
         terminal.warn("* The code has changed during or since this run.")

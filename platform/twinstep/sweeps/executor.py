@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
+from twinstep.jobs.trials import Trial
 from twinstep.runs.folder import RunFolder
-from twinstep.sweeps.trials import Trial
 
 
 class Executor(Protocol):
@@ -21,7 +21,7 @@ class Executor(Protocol):
         """Raises `UsageError` if a trial cannot run here."""
 
     def submit(self, trials: Sequence[Trial], folder: Path, import_path: list[str]) -> None:
-        """Takes admitted trials, each after those that it needs."""
+        """Takes queued trials, each after those that it needs."""
 
     def follow(self, trial: Trial) -> bool:
         """Whether the trial is already queued or running. If so, it counts as active."""

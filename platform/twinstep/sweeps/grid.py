@@ -1,14 +1,19 @@
 """Every combination of the swept values."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.types import Override
 
+from twinstep.config.composer import Composer
+from twinstep.config.hydra_internals import combinations
 from twinstep.config.overrides import parse
 from twinstep.errors import UsageError
+from twinstep.jobs.trials import Trial, label, make_trial
+from twinstep.runs import identity
 
 MOST_TRIALS = 1000
 
@@ -37,4 +42,27 @@ def expand(arguments: Sequence[str], settings: GridSettings) -> list[list[str]]:
     if not 0 < size <= MOST_TRIALS:
         raise UsageError(f"The grid has {size} trials, and must have 1 to {MOST_TRIALS}.")
     fixed = [each.input_line or "" for each in overrides if not each.is_sweep_override()]
-    return [[*fixed, *lines] for lines in BasicSweeper.split_arguments(swept, None)[0]]
+    return [[*fixed, *lines] for lines in combinations(swept)]
+
+
+def make_trials(
+    composer: Composer, grid: Sequence[Sequence[str]], inputs_here: bool = True
+) -> list[Trial]:
+    grid = list(dict.fromkeys(map(tuple, grid)))
+    common = set.intersection(*map(set, grid))
+    trials = []
+    for overrides in grid:
+        varied = dict(line.partition("=")[::2] for line in overrides if line not in common)
+        try:
+            trial = make_trial(composer, overrides, inputs_here=inputs_here)
+            trials.append(replace(trial, varied=varied))
+        except UsageError as error:
+            where = f"In the trial {label(varied)}: " if varied else ""
+            raise UsageError(f"{where}{error}") from None
+    uses: Counter[Path] = Counter(identity.base_folder(trial.config) for trial in trials)
+    return [_apart(t) if uses[identity.base_folder(t.config)] > 1 else t for t in trials]
+
+
+def _apart(trial: Trial) -> Trial:
+    suffix = f"_{identity.short_hash(trial.varied)}"
+    return replace(trial, run=identity.choose_folder(trial.config, suffix))

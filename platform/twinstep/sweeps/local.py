@@ -8,13 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from twinstep import terminal
-from twinstep.config.types import Positive
-from twinstep.launch import failures, slurm, world
-from twinstep.launch.order import Order, thread_share
+from twinstep.contracts.settings import Positive
+from twinstep.host import slurm
+from twinstep.host.gpus import visible_gpus
+from twinstep.jobs.background import local_job
+from twinstep.jobs.trials import Trial, label
+from twinstep.launch import world
+from twinstep.launch.process import ProcessSpec, name_of, thread_share
 from twinstep.launch.supervisor import describe_exit
+from twinstep.runs import lifecycle
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.lock import live_owner
-from twinstep.sweeps.trials import Trial, label
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,8 +54,8 @@ class LocalExecutor:
         for run, process in list(self._running.items()):
             if (code := process.poll()) is not None:
                 del self._running[run], self._gpus_of[run]
-                if code and run.summary()["status"] in ("queued", "running"):
-                    failures.mark_failed(run, f"The trial {describe_exit(code)}")
+                if code and run.state().active:
+                    lifecycle.fail(run, f"The trial {describe_exit(code)}")
         for trial, import_path in list(self._waiting):
             busy = self._ours() | self._elsewhere
             if len(self._running) < self.at_once and busy.isdisjoint(n.run for n in trial.needs):
@@ -65,7 +69,7 @@ class LocalExecutor:
             self._running[run].send_signal(number)
         elif run in self._ours():
             self._waiting = [each for each in self._waiting if each[0].run != run]
-            run.update(status="stopped")
+            lifecycle.stop(run)
 
     def interrupt(self, number: int) -> bool:
         self._elsewhere.clear()
@@ -80,30 +84,30 @@ class LocalExecutor:
         if (gpus := self._free_gpus(trial)) is None:
             return
         self._waiting.remove((trial, import_path))
-        if unmet := [
-            need.run for need in trial.needs if need.run.summary()["status"] != "finished"
-        ]:
-            failures.mark_failed(trial.run, f"It needs {unmet[0]}, which did not finish.")
+        if unmet := [need.run for need in trial.needs if need.run.state().status != "finished"]:
+            lifecycle.fail(trial.run, f"It needs {unmet[0]}, which did not finish.")
             return
-        if trial.run.summary()["status"] != "queued":
+        if trial.run.state().status != "queued":
             return  # cancelled, or trained by another command, while it waited
         terminal.say(f"Starting {label(trial.varied) or trial.config.run.experiment}", style="bold")
         stdout = subprocess.DEVNULL if self.at_once > 1 else None
-        order = Order(str(trial.run.path), import_path, parent=os.getpid())
+        spec = ProcessSpec(
+            name_of(local_job), str(trial.run.path), path=import_path, parent=os.getpid()
+        )
         env = thread_share(self.at_once * trial.config.backend.processes_per_node)
         env |= {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
-        self._running[trial.run], self._gpus_of[trial.run] = order.start(env, stdout=stdout), gpus
+        self._running[trial.run], self._gpus_of[trial.run] = spec.start(env, stdout=stdout), gpus
 
     def _free_gpus(self, trial: Trial) -> list[str] | None:
         """None means that the trial must wait for some."""
         backend = trial.config.backend
-        if self.at_once == 1 or backend.accelerator == "cpu" or not world.visible_gpus():
+        if self.at_once == 1 or backend.accelerator == "cpu" or not visible_gpus():
             return []
         taken = {gpu for gpus in self._gpus_of.values() for gpu in gpus}
-        free = [gpu for gpu in world.visible_gpus() if gpu not in taken]
+        free = [gpu for gpu in visible_gpus() if gpu not in taken]
         return free[: backend.devices] if len(free) >= backend.devices or not taken else None
 
 
 def _runs_elsewhere(run: RunFolder) -> bool:
-    job = run.exists() and run.summary()["job"]
+    job = run.exists() and run.state().job
     return bool((job and job in slurm.queued_jobs()) or live_owner(run.path))

@@ -9,15 +9,16 @@ from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 
 from twinstep import terminal
 from twinstep.config.composer import Composer
-from twinstep.config.types import Count, Positive
+from twinstep.contracts.settings import Count, Positive
 from twinstep.errors import RunError, UsageError, import_extra, suggest
+from twinstep.jobs.trials import Trial, label, make_trial
 from twinstep.report.page import write_own_report
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.metrics_log import read_rows
 from twinstep.sweeps.driver import Sweep, show_table, sweep_folder
 from twinstep.sweeps.executor import Executor
 from twinstep.sweeps.grid import GridSettings, all_overrides
-from twinstep.sweeps.trials import Trial, label, plan_trial
+from twinstep.sweeps.internals import running_trial
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +66,7 @@ class Search:
         # Every choice and both ends of every range are checked before anything is queued.
         lowest = {key: _extremes(each)[0] for key, each in self._space.items()}
         probes = [lowest | {k: v} for k, each in self._space.items() for v in _extremes(each)]
-        first, *_ = [self._plan(params) for params in probes]
+        first, *_ = [self._trial(params) for params in probes]
         goal = self._settings.metric, self._settings.direction
         folder = sweep_folder(first, first.run.path.name, repr(self._space), goal)
         self._sweep = Sweep(folder, self._executor, self._composer.folders)
@@ -88,10 +89,10 @@ class Search:
         except ValueError as error:
             raise UsageError(f"{override.input_line} cannot be searched: {error}") from None
 
-    def _plan(self, params: dict[str, Any]) -> Trial:
+    def _trial(self, params: dict[str, Any]) -> Trial:
         varied = {key: str(params[key]) for key in self._space}
         overrides = [*self._fixed, *map("=".join, varied.items())]
-        trial = plan_trial(self._composer, overrides)
+        trial = make_trial(self._composer, overrides)
         if trial.config.run.dir or trial.config.run.fresh:
             raise UsageError(
                 "A search names its own folders. Use run.root, not run.dir or run.fresh."
@@ -101,9 +102,8 @@ class Search:
     def _open_study(self) -> None:
         optuna, settings = self._optuna, self._settings
         path = self._sweep.folder / "study.log"
-        path.with_suffix(".log.lock").unlink(
-            missing_ok=True
-        )  # a killed launcher's; we hold the sweep
+        # This command holds the sweep, so a lock can only be that of a killed one.
+        path.with_suffix(".log.lock").unlink(missing_ok=True)
         storage = optuna.storages.JournalStorage(
             optuna.storages.journal.JournalFileBackend(str(path))
         )
@@ -145,13 +145,13 @@ class Search:
         return sum(each.state != waiting for each in self._study.get_trials(deepcopy=False))
 
     def _start(self, number: int, params: dict[str, Any]) -> None:
-        self._going[number] = self._plan(params)
+        self._going[number] = self._trial(params)
         self._sweep.submit([self._going[number]])
 
     def _relay(self, number: int, trial: Trial) -> Any:
         """Gives Optuna the values that the trial has logged since the last look."""
         record = self._study.get_trials(deepcopy=False)[number]
-        handle = self._optuna.trial.Trial(self._study, record._trial_id)
+        handle = running_trial(self._study, record)
         for row in read_rows(trial.run.metrics_file):
             if self._settings.metric in row and row["step"] not in record.intermediate_values:
                 value = row[self._settings.metric]
@@ -164,26 +164,26 @@ class Search:
             self._executor.stop(trial.run)
 
     def _conclude(self, number: int, trial: Trial) -> None:
-        states, metric, summary = (
+        states, metric, state = (
             self._optuna.trial.TrialState,
             self._settings.metric,
-            trial.run.summary(),
+            trial.run.state(),
         )
         self._relay(number, trial)
-        complete = summary["status"] == "finished" or summary["step"] == trial.config.run.stop_at
-        if complete and metric not in summary["metrics"]:
-            hint = suggest(metric, summary["metrics"])
+        complete = state.status == "finished" or state.step == trial.config.run.stop_at
+        if complete and metric not in state.metrics:
+            hint = suggest(metric, state.metrics)
             raise UsageError(f"hydra.sweeper.metric={metric} is not logged. {hint}")
-        if complete and (value := summary["metrics"][metric]) is not None:
+        if complete and (value := state.metrics[metric]) is not None:
             self._study.tell(number, value)
         else:
-            pruned = number in self._pruned and summary["status"] != "failed"
+            pruned = number in self._pruned and state.status != "failed"
             self._study.tell(number, state=states.PRUNED if pruned else states.FAIL)
 
     def _report(self) -> None:
         states = self._optuna.trial.TrialState
         records = [each for each in self._study.trials if each.params.keys() == self._space.keys()]
-        trials = [self._plan(record.params) for record in records]
+        trials = [self._trial(record.params) for record in records]
         shown = [(t, r) for t, r in zip(trials, records, strict=True) if t.run.exists()]
         notes = ["pruned" if record.state == states.PRUNED else "" for _, record in shown]
         show_table([trial for trial, _ in shown], self._settings.metric, notes)
@@ -192,7 +192,7 @@ class Search:
             raise RunError(
                 f"None of the {len(records)} trials gave a value of {self._settings.metric}."
             )
-        best = self._plan(self._study.best_params)
+        best = self._trial(self._study.best_params)
         terminal.say(
             f"Best {self._settings.metric}: {self._study.best_value:.5g}, with "
             f"{label(best.varied)}, in {best.run}\n"

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from twinstep import packages
 from twinstep.errors import UsageError
-from twinstep.runs import files, provenance
+from twinstep.host import files, packages
+from twinstep.runs import provenance
 
 LIMIT_BYTES = 200 * 2**20
 _RESOURCES = (".json", ".yaml", ".yml", ".toml", ".txt", ".csv", ".tsv")

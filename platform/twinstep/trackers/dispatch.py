@@ -4,24 +4,14 @@ import logging
 import queue
 import threading
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 from twinstep import terminal
 from twinstep.config.schema import Config
+from twinstep.contracts.callbacks import Tracker
 from twinstep.runs.folder import RunFolder
 
 _SECONDS_TO_CLOSE = 60.0
-
-
-class Tracker(Protocol):
-    def open(self) -> None: ...
-
-    def log(self, step: int, metrics: Mapping[str, float]) -> None: ...
-
-    def picture(self, step: int, name: str, path: Path) -> None: ...
-
-    def close(self, status: str, metrics: Mapping[str, float | None]) -> None: ...
 
 
 class Trackers:

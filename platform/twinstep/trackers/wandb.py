@@ -54,10 +54,10 @@ class WandbTracker:
             self._run.log_code(root, f"source-{self._run.id}")
 
     def _init(self, mode: Any) -> Any:
-        settings, summary, env = self._config.tracker, self._folder.summary(), os.environ
+        settings, state, env = self._config.tracker, self._folder.state(), os.environ
         own_name = f"{self._config.run.experiment}/{self._folder.path.name}"
         return wandb.init(
-            id=summary["id"],
+            id=state.id,
             resume="allow" if mode == "online" else None,
             mode=mode,
             dir=self._folder.path,
@@ -66,7 +66,7 @@ class WandbTracker:
             name=settings.name or env.get("WANDB_NAME", own_name),
             notes=settings.notes,
             tags=settings.tags or None,
-            group=env.get("WANDB_RUN_GROUP", summary["sweep"]),
+            group=env.get("WANDB_RUN_GROUP", state.sweep),
             config=self._folder.stored_config(),
             allow_val_change=True,
             settings=wandb.Settings(silent=True, console="off", init_timeout=30, save_code=False),

@@ -4,19 +4,21 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from twinstep.config.schema import Config
+from twinstep.contracts.capabilities import Predictor
+from twinstep.contracts.data import Batch, Data
+from twinstep.contracts.model import Definition
+from twinstep.contracts.ranks import World
+from twinstep.contracts.step import StepPlan
+from twinstep.contracts.trainer import Trainer
 from twinstep.data.batches import EvalBatches, Share
-from twinstep.data.dataset import Batch, Data
 from twinstep.data.prefetch import prefetched
-from twinstep.launch.world import World
-from twinstep.model.definition import Definition
-from twinstep.schedule.timeline import Plan
-from twinstep.training.backend import Trainer
-from twinstep.training.monitor import add_to, means
+from twinstep.training.predictor import LoadedModel
+from twinstep.training.totals import add_to, means
 
 Results = dict[str, Any]
 """Numbers, and pictures as uint8 arrays of shape (height, width, 1 or 3)."""
@@ -24,12 +26,6 @@ Results = dict[str, Any]
 
 class Interrupted(Exception):
     pass
-
-
-class Evaluator(Protocol):
-    """Called on every rank, for the raw and then the averaged weights."""
-
-    def __call__(self, evaluation: "Evaluation") -> Mapping[str, Any]: ...
 
 
 @dataclass(frozen=True)
@@ -41,7 +37,7 @@ class Evaluation:
     data: Data
     trainer: Trainer
     world: World
-    plan: Plan
+    plan: StepPlan
     should_stop: Callable[[], bool]
 
     def outputs(
@@ -78,6 +74,13 @@ class Evaluation:
             min(filter(None, (len(source), config.eval.samples, samples))),
         )
 
+    def predictor(self) -> Predictor:
+        """Returns the weights under evaluation, to be called on examples of your own."""
+        size = self.batches("eval").share.batch_size
+        config = replace(self.config, eval=replace(self.config.eval, batch_size=size))
+        parts = self.definition, self.data.facts, self.trainer, self.plan, self.world
+        return LoadedModel("", config, *parts)
+
     def _read(self, batches: EvalBatches) -> Iterator[Batch]:
         # Starting workers takes seconds, which only a long pass repays.
         workers = (
@@ -105,7 +108,7 @@ class Evaluations:
     def batch_count(self) -> int:
         return len(self._template.batches("eval")) * len(self._weights) * (1 + len(self._variants))
 
-    def run_quick(self, plan: Plan) -> Results:
+    def run_quick(self, plan: StepPlan) -> Results:
         """The raw weights on fixed samples of both splits. Pictures wait for a full evaluation."""
         config, data = self._template.config, self._template.data
         results: Results = {}
@@ -117,7 +120,7 @@ class Evaluations:
             results |= self.run_evaluators(prefix, evaluation)
         return {name: value for name, value in results.items() if not np.ndim(value)}
 
-    def run(self, plan: Plan) -> Results:
+    def run(self, plan: StepPlan) -> Results:
         evaluation = replace(self._template, plan=plan)
         results: Results = {}
         for prefix in self._weights:

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from twinstep.config.schema import Config
-from twinstep.data.dataset import Batch
+from twinstep.contracts.backend import Backend
+from twinstep.contracts.data import Stream
+from twinstep.contracts.signals import Signals
+from twinstep.contracts.step import StepPlan
+from twinstep.contracts.trainer import Trainer
 from twinstep.errors import RunError
-from twinstep.launch.signals import Signals
-from twinstep.schedule.timeline import Plan, Timeline
-from twinstep.training.backend import Backend, Trainer
+from twinstep.schedule.timeline import Timeline
 from twinstep.training.evaluation import Evaluations, Interrupted
 from twinstep.training.monitor import Diverged, Monitor
 from twinstep.training.profiling import Profiler
@@ -36,7 +38,7 @@ class Loop:
     _interrupted: bool = False
     _eval_seconds: float | None = None
 
-    def fit(self, batches: Iterator[Batch]) -> bool:
+    def fit(self, batches: Stream) -> bool:
         """Trains until the end, `run.stop_at` or a signal. Returns False after a signal."""
         last = min(self.timeline.steps, self.config.run.stop_at or self.timeline.steps)
         try:
@@ -63,7 +65,7 @@ class Loop:
         self.saver.finish()
         return self.step >= last and not self._interrupted
 
-    def _train(self, plan: Plan, batches: Iterator[Batch]) -> None:
+    def _train(self, plan: StepPlan, batches: Stream) -> None:
         started = time.perf_counter()
         batch = next(batches)
         waited = time.perf_counter() - started
@@ -71,10 +73,10 @@ class Loop:
             batch, stop=bool(self.signals.received), save=self.saver.overdue()
         )
         pending = self.trainer.step(batch, plan)
-        self.monitor.record(plan, pending, self.monitor.pace.stepped(plan, batch, waited))
+        self.monitor.record(plan, pending, self.monitor.throughput.stepped(plan, batch, waited))
         self.step += 1
 
-    def _checkpoint_due(self, plan: Plan) -> bool:
+    def _checkpoint_due(self, plan: StepPlan) -> bool:
         return self.monitor.save or self.step == plan.phase.end or self._due("checkpoint.every")
 
     def _due(self, key: str) -> bool:
@@ -115,7 +117,7 @@ class Loop:
         self.monitor.catch_up()
         started = time.perf_counter()
         yield
-        self.monitor.pace.discount(time.perf_counter() - started)
+        self.monitor.throughput.discount(time.perf_counter() - started)
 
     def _agreed(self, wish: bool) -> bool:
         return any(self.backend.gather(wish))

@@ -2,18 +2,22 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 
 from twinstep import terminal
 from twinstep.config.schema import Config
-from twinstep.launch.world import installed_gpus
-from twinstep.model.definition import Definition
+from twinstep.contracts.backend import Backend
+from twinstep.contracts.model import Definition
+from twinstep.contracts.optimization import ModuleSpec, OptimizationPlan
+from twinstep.contracts.optimizer_config import prefixed
+from twinstep.host.gpus import installed_gpus
 from twinstep.runs.folder import RunFolder
-from twinstep.schedule.timeline import Timeline, prefixed
-from twinstep.training.backend import Backend
-from twinstep.training.recipe import Inventory, Recipe
+from twinstep.schedule.timeline import Timeline
 
 
-def show_setup(config: Config, backend: Backend, inventory: Inventory, recipe: Recipe) -> None:
+def show_setup(
+    config: Config, backend: Backend, module_spec: ModuleSpec, optimization: OptimizationPlan
+) -> None:
     settings = config.backend
     layout = f", {settings.sharding}" if settings.total_devices > 1 else ""
     terminal.say(
@@ -22,9 +26,9 @@ def show_setup(config: Config, backend: Backend, inventory: Inventory, recipe: R
         style="bold",
     )
     parts: Counter[str] = Counter()
-    for name, shape in inventory.parameters.items():
-        parts[name.partition(".")[0] + (" (fixed)" if name in recipe.fixed else "")] += math.prod(
-            shape
+    for name, shape in module_spec.parameters.items():
+        parts[name.partition(".")[0] + (" (fixed)" if name in optimization.fixed else "")] += (
+            math.prod(shape)
         )
     largest = ", ".join(f"{part} {count:,}" for part, count in parts.most_common(6))
     terminal.say(f"{parts.total():,} parameters: {largest}{', …' if len(parts) > 6 else ''}")
@@ -69,17 +73,17 @@ def show_schedule(timeline: Timeline) -> None:
 
 
 def show_result(run: RunFolder) -> None:
-    summary = run.summary()
-    show_metrics(summary["metrics"])
-    if summary["status"] == "finished":
-        terminal.say(f"Finished at step {summary['step']}: {run}", style="bold green")
+    state = run.state()
+    show_metrics(state.metrics)
+    if state.status == "finished":
+        terminal.say(f"Finished at step {state.step}: {run}", style="bold green")
     else:
-        terminal.say(f"Stopped at step {summary['step']}: {run}")
+        terminal.say(f"Stopped at step {state.step}: {run}")
         terminal.say("To continue, repeat the command, without run.stop_at or run.fresh.")
 
 
-def show_metrics(metrics: dict[str, float]) -> None:
-    grid: dict[str, dict[str, float]] = {}
+def show_metrics(metrics: Mapping[str, float | None]) -> None:
+    grid: dict[str, dict[str, float | None]] = {}
     for key, value in metrics.items():
         prefix, _, name = key.partition("/")
         if prefix != "time" and key not in ("train/examples", "train/epoch"):

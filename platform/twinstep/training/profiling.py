@@ -4,8 +4,8 @@ import contextlib
 from pathlib import Path
 
 from twinstep import terminal
+from twinstep.contracts.backend import Backend
 from twinstep.errors import UsageError
-from twinstep.training.backend import Backend
 
 
 class Profiler(contextlib.ExitStack):

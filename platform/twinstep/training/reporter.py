@@ -4,18 +4,22 @@ import contextlib
 import math
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from twinstep import terminal
 from twinstep.config.schema import Config
+from twinstep.contracts.optimizer_config import prefixed
+from twinstep.contracts.outputs import Totals
+from twinstep.contracts.step import StepPlan
 from twinstep.errors import UsageError, suggest
-from twinstep.model.outputs import Totals
+from twinstep.runs import lifecycle
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.media import save_picture, split_results
 from twinstep.runs.metrics_log import MetricsLog, jsonable
-from twinstep.schedule.timeline import Plan, prefixed
 from twinstep.trackers.dispatch import Trackers
-from twinstep.training.progress import ProgressDisplay
+from twinstep.training.progress import TrainingProgress
+
+Ending = Literal["finished", "stopped", "interrupted", "failed"]
 
 _SECONDS_BETWEEN_SUMMARIES = 5.0
 
@@ -25,7 +29,7 @@ class Reporter:
 
     writes = False
 
-    def advance(self, plan: Plan, totals: Totals) -> None:
+    def advance(self, plan: StepPlan, totals: Totals) -> None:
         """A step's results have arrived."""
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -44,11 +48,11 @@ class Reporter:
     def sync(self) -> None:
         """Makes what was logged durable."""
 
-    def close(self, status: str, step: int, unlogged: Mapping[str, float]) -> None:
-        """`status` is `finished`, `stopped`, `interrupted` or `failed`."""
+    def close(self, ending: Ending, step: int, unlogged: Mapping[str, float]) -> None:
+        """Records how the attempt ended, and closes the files and the trackers."""
 
 
-class Writer(Reporter):
+class MainReporter(Reporter):
     writes = True
 
     def __init__(self, config: Config, run: RunFolder, start: int, steps: int) -> None:
@@ -56,13 +60,13 @@ class Writer(Reporter):
         self._callbacks = [each.build() for each in config.callbacks.values()]
         self._log = MetricsLog(run.metrics_file, start)
         self._summarised_at = -math.inf
-        run.update(step=start, metrics=self._log.latest)
+        self._summarise(start)
         self._trackers = Trackers(config, run, start)
-        self._progress = ProgressDisplay(start, steps, config.schedule.batch_size)
+        self._progress = TrainingProgress(steps, config.schedule.batch_size)
 
-    def advance(self, plan: Plan, totals: Totals) -> None:
+    def advance(self, plan: StepPlan, totals: Totals) -> None:
         total, count = totals[prefixed(plan.phase.active[0], "loss")]
-        self._progress.show(plan.step + 1, plan.phase.name, total / count if count else 0.0)
+        self._progress.advance(plan.step + 1, plan.phase.name, total / count if count else 0.0)
         if self._callbacks:
             metrics = {n: t / c for n, (t, c) in totals.items() if c and not n.startswith("_")}
             for callback in self._callbacks:
@@ -72,8 +76,12 @@ class Writer(Reporter):
         self._log.append({"step": step, **jsonable(metrics)})
         self._trackers.send("log", step, dict(metrics))
         if time.monotonic() - self._summarised_at > _SECONDS_BETWEEN_SUMMARIES:
-            self._run.update(step=step, metrics=self._log.latest)
+            self._summarise(step)
             self._summarised_at = time.monotonic()
+
+    def _summarise(self, step: int) -> None:
+        with self._run.editing() as state:
+            state.step, state.metrics = step, self._log.latest
 
     def evaluated(self, step: int, results: Mapping[str, Any]) -> None:
         numbers, pictures = split_results(results)
@@ -99,14 +107,18 @@ class Writer(Reporter):
     def sync(self) -> None:
         self._log.sync()
 
-    def close(self, status: str, step: int, unlogged: Mapping[str, float]) -> None:
+    def close(self, ending: Ending, step: int, unlogged: Mapping[str, float]) -> None:
         self._progress.close()
         self._log.close()
         metrics = self._log.latest | jsonable(unlogged)
         try:
-            stored = "stopped" if status == "interrupted" else status
             # On a full disk, this write's error must not hide the one that ended the run.
-            with contextlib.suppress(*[OSError] * (status == "failed")):
-                self._run.update(status=stored, step=step, metrics=metrics)
+            with (
+                contextlib.suppress(*[OSError] * (ending == "failed")),
+                lifecycle.ending(
+                    self._run, "stopped" if ending == "interrupted" else ending
+                ) as state,
+            ):
+                state.step, state.metrics = step, metrics
         finally:
-            self._trackers.close(status, metrics)
+            self._trackers.close(ending, metrics)

@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from twinstep.config.schema import CheckpointConfig
+from twinstep.contracts.store import CheckpointStore
+from twinstep.contracts.trainer import Saving, Trainer
 from twinstep.errors import RunError
-from twinstep.runs.checkpoints import STATE, CheckpointStore
-from twinstep.terminal import pasteable
-from twinstep.training.backend import Saving, Trainer
+from twinstep.runs.checkpoints import STATE
 from twinstep.training.reporter import Reporter
 
 
@@ -38,7 +38,7 @@ class Saver:
         minutes = self._settings.every_minutes
         return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
 
-    def save(self, step: int, tally: dict[str, Any]) -> None:
+    def save(self, step: int, metric_state: dict[str, Any]) -> None:
         if step == self._started:
             return
         self.wait()
@@ -47,7 +47,7 @@ class Saver:
             saving = self._trainer.save(self._store.staging(step) / STATE)
         except OSError as error:
             raise self._failure(error) from error
-        contents = self._contents(step) | {"layout": saving.layout, "tally": tally}
+        contents = self._contents(step) | {"layout": saving.layout, "tally": metric_state}
         self._thread = threading.Thread(target=self._publish, args=(saving, step, contents))
         self._thread.daemon = True
         self._thread.start()
@@ -62,10 +62,7 @@ class Saver:
     def last_good(self) -> str:
         if not self._whole:
             return "There is no checkpoint yet."
-        # Rank 0 may still be publishing what the other ranks have finished writing.
-        found = self._store.all().get(self._whole)
-        path = found.path if found else self._store.published / str(self._whole)
-        return f"The last good checkpoint is {pasteable(path)}"
+        return f"The last good checkpoint is {self._store.describe(self._whole)}"
 
     def finish(self) -> None:
         """Prunes once more, now that the last evaluation is known."""
@@ -77,7 +74,7 @@ class Saver:
 
     def _prune(self) -> None:
         if self._reporter.writes:
-            steps = list(self._store.own())
+            steps = self._store.deletable()
             scores = self._reporter.scores(self._settings.keep_best)
             for step in set(steps) - kept(steps, self._settings, self._phase_ends, scores):
                 self._store.delete(step)
@@ -102,7 +99,7 @@ class Saver:
         cause = "the disk is full (free some space, or set checkpoint.dir)" if full else repr(error)
         return RunError(
             f"The checkpoint at step {self._started} could not be saved in "
-            f"{pasteable(self._store.published)}: {cause}. {self.last_good()}"
+            f"{self._store.describe()}: {cause}. {self.last_good()}"
         )
 
 

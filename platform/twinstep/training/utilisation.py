@@ -8,12 +8,12 @@ import numpy as np
 
 from twinstep import terminal
 from twinstep.config.schema import Config
-from twinstep.data.dataset import Batch, Facts
-from twinstep.model.definition import Definition
-from twinstep.planning.sketch import Sketch
-from twinstep.schedule.timeline import Plan
-from twinstep.training.backend import backend_module
-from twinstep.training.recipe import Recipe, Stage
+from twinstep.contracts.backend import make_cost_model
+from twinstep.contracts.cost_model import CostModel
+from twinstep.contracts.data import Batch, Facts
+from twinstep.contracts.model import Definition
+from twinstep.contracts.optimization import OptimizationPlan, Stage
+from twinstep.contracts.step import StepPlan
 
 _TERAFLOPS = {
     # Dense, in fp32, tf32 and 16 bits. An H200 has an H100's processor.
@@ -40,16 +40,21 @@ class IdealTime:
     """Counts as `plan` does, once for each stage and shape. Recomputation is not useful work."""
 
     def __init__(
-        self, config: Config, definition: Definition, facts: Facts, recipe: Recipe, peak: float
+        self,
+        config: Config,
+        definition: Definition,
+        facts: Facts,
+        optimization: OptimizationPlan,
+        peak: float,
     ) -> None:
         self._config, self._definition, self._facts = config, definition, facts
-        self._recipe, self._peak = recipe, peak
+        self._optimization, self._peak = optimization, peak
         self._known: dict[object, float] = {}
         self._countable = True
 
-    def __call__(self, plan: Plan, batch: Batch) -> float:
+    def __call__(self, plan: StepPlan, batch: Batch) -> float:
         """In seconds, or NaN if the model cannot be traced without values."""
-        stage = self._recipe.stages[plan.phase.name]
+        stage = self._optimization.stages[plan.phase.name]
         case = stage, *(column.shape for column in batch.values())
         if self._countable and case not in self._known:
             try:
@@ -59,17 +64,15 @@ class IdealTime:
                 terminal.warn(f"time/mfu is not logged: counting FLOPs met {type(error).__name__}.")
         return self._known.get(case, np.nan)
 
-    def _flops(self, stage: Stage, plan: Plan, batch: Batch) -> float:
+    def _flops(self, stage: Stage, plan: StepPlan, batch: Batch) -> float:
         """Of one device."""
         settings = self._config.backend
         rows = self._config.schedule.batch_size // settings.microbatches
         columns = {name: ((rows, *each.shape[1:]), each.dtype) for name, each in batch.items()}
-        cost = self._sketch.rehearse(self._recipe, stage, columns, plan.knobs)
+        cost = self._cost_model.trace_cost(self._optimization, stage, columns, plan.knobs)
         return cost.flops * settings.microbatches / settings.total_devices
 
     @functools.cached_property
-    def _sketch(self) -> Sketch:
+    def _cost_model(self) -> CostModel:
         settings = replace(self._config.backend, activation_checkpointing=False, accelerator="auto")
-        kind = backend_module(settings.name, "sketch").Sketch
-        sketch: Sketch = kind(settings, self._definition, self._facts)
-        return sketch
+        return make_cost_model(settings, self._definition, self._facts)

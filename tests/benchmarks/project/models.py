@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from twinstep import Data, Dataset, Definition
-from twinstep.data.dataset import Arrays
+from twinstep.datasets import Arrays
 from twinstep_zoo.infinity import BitTokenizer, Infinity
 
 

@@ -10,8 +10,8 @@ from typing import Annotated, ClassVar
 import numpy as np
 
 from twinstep import Data, Dataset, Definition, UsageError
-from twinstep.config.types import OPERATIONAL, DataPath
-from twinstep.data.dataset import Arrays, fingerprint
+from twinstep.datasets import Arrays, fingerprint
+from twinstep.settings import OPERATIONAL, DataPath
 
 FEATURES, TARGETS = 6, 5
 

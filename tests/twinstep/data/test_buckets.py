@@ -12,7 +12,7 @@ from twinstep import Draws, UsageError
 from twinstep.data.batches import EvalBatches, Share, TrainBatches, steps_per_epoch
 from twinstep.data.buckets import Buckets
 from twinstep.data.captions import decode_captions
-from twinstep.data.images.aspects import in_buckets, nearest
+from twinstep.data.images.aspects import in_buckets, nearest_ratio
 from twinstep.data.images.decoding import decode, upright_size
 
 SIZES = {1.0: (8, 8), 0.5: (4, 8), 2.0: (8, 4)}
@@ -96,7 +96,7 @@ def test_evaluation_weighs_the_same_sample_once_with_buckets_as_without(counts, 
 
 def test_a_picture_goes_to_the_nearest_ratio():
     aspects = np.array([0.01, 0.74, 0.76, 1.49, 1.51, 90])
-    assert nearest(aspects, list(SIZES)).tolist() == [1, 1, 0, 0, 2, 2]
+    assert nearest_ratio(aspects, list(SIZES)).tolist() == [1, 1, 0, 0, 2, 2]
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])

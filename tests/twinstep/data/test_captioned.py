@@ -16,7 +16,7 @@ from twinstep import UsageError
 from twinstep.data.batches import Share, TrainBatches
 from twinstep.data.captions import decode_captions, encode_captions
 from twinstep.data.images.captioned.dataset import Captioned
-from twinstep.data.order import shuffled_locally
+from twinstep.data.shuffling import shuffled_locally
 from twinstep.data.tables import Column, read_table
 
 PICTURES = {"a.png": plain(1), "é b.PNG": plain(2)}

@@ -9,9 +9,9 @@ from PIL import Image, ImageFile
 
 from pictures import encoded, noise, plain, read_all, write
 from twinstep import UsageError
-from twinstep.data.images import find_images, read_for_prediction
 from twinstep.data.images.decoding import Damaged, decode
 from twinstep.data.images.folder import ImageFolder
+from twinstep.images import find_images, read_for_prediction
 
 ORANGE, GREY, WHITE = (250, 120, 10), (100, 100, 100), (255, 255, 255)
 

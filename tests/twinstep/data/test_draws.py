@@ -2,7 +2,7 @@ import numpy as np
 from scipy import stats
 
 from twinstep import Draws
-from twinstep.data.draws import random_bits
+from twinstep.contracts.draws import random_bits
 
 
 def draws(seed=0, step=0, rows=200):

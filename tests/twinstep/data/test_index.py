@@ -8,9 +8,9 @@ import pytest
 from pictures import noise_folder, plain, shades, write
 from twinstep import UsageError
 from twinstep.cli.main import run
-from twinstep.data import meter
 from twinstep.data.images import files
 from twinstep.data.images.folder import ImageFolder
+from twinstep.host import progress
 
 
 @pytest.fixture
@@ -92,7 +92,7 @@ def test_a_cache_that_cannot_be_written_names_the_way_out(opened, root):
 def test_prepare_shows_progress_and_then_has_nothing_to_do(on_terminal, root, capsys, monkeypatch):
     monkeypatch.setenv("TTY_COMPATIBLE", str(int(on_terminal)))
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(meter, "_SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
     command = ["prepare", "+experiment=mae_resnet", "dataset=image_folder"]
     command += [f"dataset.root={noise_folder(root)}", "dataset.image_size=16"]
     assert run(command) == 0

@@ -12,8 +12,8 @@ import pytest
 from pictures import noise_folder
 from twinstep import UsageError
 from twinstep.data.batches import Share, TrainBatches
-from twinstep.data.dataset import Arrays
 from twinstep.data.images.folder import ImageFolder
+from twinstep.data.in_memory import Arrays
 from twinstep.data.prefetch import prefetched
 from twinstep.errors import RunError
 

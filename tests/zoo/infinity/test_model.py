@@ -11,11 +11,11 @@ import infinity_cases as cases
 from infinity_cases import on
 from twinstep import Draws, UsageError
 from twinstep.config.composer import Composer
-from twinstep.config.reading import read
+from twinstep.config.validation import from_dict
+from twinstep.contracts.tensors import Lazy
 from twinstep.data.captions import encode_captions
 from twinstep.data.twemoji import Twemoji
 from twinstep.model.plain import as_definition
-from twinstep.model.tensors import Lazy
 from twinstep_zoo.infinity import BitTokenizer, Infinity
 from twinstep_zoo.infinity.metrics import with_tail
 from twinstep_zoo.infinity.sampling import request
@@ -34,7 +34,7 @@ SMALL = {
 
 
 def small(**changes):
-    return read(Infinity, SMALL | changes, "model")
+    return from_dict(Infinity, SMALL | changes, "model")
 
 
 def shapes(model):
@@ -190,8 +190,8 @@ def test_padding_of_the_text_changes_nothing():
 
 
 def test_narrow_precision_reaches_the_blocks_and_nothing_else(backend):
-    from twinstep.config.schema import BackendConfig
-    from twinstep.model.outputs import Knobs
+    from twinstep.contracts.backend_config import BackendConfig
+    from twinstep.contracts.outputs import Knobs
 
     model, settings = small(depth=1), BackendConfig(precision="bf16")
     batch, weights = prepared(model) | {"weight": np.ones(2, np.float32)}, random_weights(model)
@@ -210,18 +210,18 @@ def test_narrow_precision_reaches_the_blocks_and_nothing_else(backend):
         twin = Twin(functools.partial(model.flax, {}), settings)
         arrays = {n: twin.canonical[n].to_native(Lazy.of(a)).read() for n, a in weights.items()}
         key = jax.random.key(0)
-        narrow = jax.jit(lambda a, b: twin.call("teacher_forced", a, key, None, b, Knobs({}))[0])(
+        rounded = jax.jit(lambda a, b: twin.call("teacher_forced", a, key, None, b, Knobs({}))[0])(
             arrays, batch
         )
     else:
-        narrow = on(backend, outputs, batch, model=model, tensors=weights)
+        rounded = on(backend, outputs, batch, model=model, tensors=weights)
     exact = on(
         "lightning", lambda t, b: t.teacher_forced(b, {}), batch, model=model, tensors=weights
     )
     for name in ("features", "inputs", "pooled"):
-        np.testing.assert_allclose(narrow[name], exact[name], atol=2e-5, err_msg=name)
-    assert narrow["logits"].dtype == np.float32
-    assert 1e-4 < np.abs(narrow["logits"] - exact["logits"]).max() < 0.5
+        np.testing.assert_allclose(rounded[name], exact[name], atol=2e-5, err_msg=name)
+    assert rounded["logits"].dtype == np.float32
+    assert 1e-4 < np.abs(rounded["logits"] - exact["logits"]).max() < 0.5
 
 
 @pytest.mark.parametrize("length", [2, 6])

@@ -9,7 +9,7 @@ from infinity_cases import CASE, REFERENCE, channels_last, on
 from references import assert_near
 from twinstep import Draws
 from twinstep.config.composer import Composer
-from twinstep.config.writing import plain
+from twinstep.config.serialization import to_dict
 from twinstep.schedule.timeline import Timeline
 from twinstep_zoo.infinity import Infinity
 from twinstep_zoo.infinity.captions import chosen_caption
@@ -72,12 +72,12 @@ def test_tokens_and_logits_match(backend):
 def test_metrics_gradients_and_updates_match(backend, tmp_path):
     rates = CASE["optimizer"]
     config = published(rates, rates["schedule"], rates["total_steps"])
-    optimizer = plain(config.optimizer) | {key: rates[key] for key in ("clip", "betas", "eps")}
-    schedule = plain(config.schedule)
+    optimizer = to_dict(config.optimizer) | {key: rates[key] for key in ("clip", "betas", "eps")}
+    schedule = to_dict(config.schedule)
     schedule["phases"]["warmup"]["knobs"].pop("clip")
     bench, batch = cases.bench(backend, schedule=schedule, optimizer=optimizer), cases.batch()
-    trained = bench.trainer._recipe.updates["main"].parameters
-    shapes = bench.trainer.inventory.parameters
+    trained = bench.trainer._optimization.updates["main"].parameters
+    shapes = bench.trainer.module_spec.parameters
     assert sum(math.prod(shapes[name]) for name in trained) == CASE["model"]["parameters"]
     decayed = canonical_names(dict.fromkeys(CASE["grad_norms"]) | dict.fromkeys(CASE["decayed"], 1))
     assert {n: each.decays for n, each in trained.items()} == {

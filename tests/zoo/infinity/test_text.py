@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from twinstep import UsageError
-from twinstep.config.reading import read
+from twinstep.config.validation import from_dict
+from twinstep.contracts.data import Data
 from twinstep.data.captions import encode_captions
-from twinstep.data.dataset import Arrays, Data
+from twinstep.data.in_memory import Arrays
 from twinstep_zoo.infinity import Infinity
 from twinstep_zoo.infinity.sampling import check_prompts
 from twinstep_zoo.infinity.text import padded, t5
@@ -34,7 +35,7 @@ def folder(tmp_path_factory):
 
 
 def model_with(encoder, **changes):
-    return read(Infinity, {"text_encoder": str(encoder), "text_length": 6, **changes}, "model")
+    return from_dict(Infinity, {"text_encoder": str(encoder), "text_length": 6, **changes}, "model")
 
 
 def test_features_are_those_of_transformers_on_a_padded_batch(folder):

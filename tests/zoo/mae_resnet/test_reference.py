@@ -5,7 +5,7 @@ import pytest
 
 from references import Bench, Reference, assert_close
 from twinstep.config.composer import Composer
-from twinstep.model.tensors import Lazy
+from twinstep.contracts.tensors import Lazy
 from twinstep.schedule.timeline import Timeline
 from twinstep_zoo.mae_resnet import MaeResNet
 from twinstep_zoo.mae_resnet.released import canonical_name, canonical_weights
@@ -91,7 +91,7 @@ def test_results_and_gradients_match(name, backend, tmp_path):
     case = Case(name)
     # After one step from rest, SGD's momentum is the gradient.
     bench = case.bench(backend, optimizer={"name": "sgd", "momentum": 0.5, "lr": 0})
-    shapes = bench.trainer.inventory.parameters
+    shapes = bench.trainer.module_spec.parameters
     assert sum(map(math.prod, shapes.values())) == case.json["parameters"]
     knobs = {"lambda_cls": case.json["forward"]["lambda_cls"]}
     results = bench.step(case.batch, **knobs)

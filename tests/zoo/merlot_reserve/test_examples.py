@@ -13,7 +13,7 @@ from films import write_subtitled
 from references import Bench
 from twinstep import Draws, UsageError
 from twinstep.config.composer import Composer
-from twinstep.config.writing import plain
+from twinstep.config.serialization import to_dict
 from twinstep.model.plain import as_definition
 from twinstep_zoo.merlot_reserve import MerlotReserve, Videos, tokens
 from twinstep_zoo.merlot_reserve.examples import streams, views
@@ -193,7 +193,7 @@ def bench_of(backend, **changes):
     shapes = {name: tuple(each.shape) for name, each in model.torch({}).named_parameters()}
     weights = {n: np.float32(model.initial(n, shape, rng)) for n, shape in shapes.items()}
     settings = {"_target_": "twinstep_zoo.merlot_reserve.MerlotReserve", **SETTINGS, **changes}
-    return Bench(backend, {}, weights, model=plain(settings))
+    return Bench(backend, {}, weights, model=to_dict(settings))
 
 
 def test_duplicate_invalid_and_padding_spans_are_no_negatives(records, backend):

@@ -7,9 +7,9 @@ from einops import rearrange
 
 from references import Bench, Reference, weighted
 from twinstep.config.composer import Composer
-from twinstep.config.reading import slots
-from twinstep.config.writing import plain
-from twinstep.model.tensors import Lazy
+from twinstep.config.fields import fields_of
+from twinstep.config.serialization import to_dict
+from twinstep.contracts.tensors import Lazy
 from twinstep.schedule.timeline import Timeline
 from twinstep_zoo.merlot_reserve import MerlotReserve
 from twinstep_zoo.merlot_reserve.data.spectrogram import log_mel
@@ -24,7 +24,7 @@ CASE = REFERENCE.json
 RELEASED, COMPONENTS = REFERENCE.tensors("weights"), REFERENCE.tensors("components")
 WEIGHTS = canonical_weights(RELEASED)
 THEIRS = CASE["config"]["model"] | CASE["config"]["data"]
-SETTINGS = {key: value for key, value in THEIRS.items() if key in slots(MerlotReserve)} | {
+SETTINGS = {key: value for key, value in THEIRS.items() if key in fields_of(MerlotReserve)} | {
     "output_grid": tuple(THEIRS["output_grid"]),
     "span_group_size": CASE["examples_per_device"],
     "clean_negatives": False,
@@ -70,7 +70,7 @@ def published():
 
 def bench_of(backend, **config):
     model = {"_target_": "twinstep_zoo.merlot_reserve.MerlotReserve", **SETTINGS}
-    return Bench(backend, {}, WEIGHTS, model=plain(model), **config)
+    return Bench(backend, {}, WEIGHTS, model=to_dict(model), **config)
 
 
 def as_stored(released_name, canonical):
@@ -135,7 +135,7 @@ def test_outputs_match(backend):
 def test_gradients_match(backend, tmp_path):
     # After one step from rest, SGD's momentum is the gradient.
     bench = bench_of(backend, optimizer={"name": "sgd", "momentum": 0.5, "lr": 0})
-    shapes = bench.trainer.inventory.parameters
+    shapes = bench.trainer.module_spec.parameters
     assert sum(map(math.prod, shapes.values())) == CASE["parameter_count"]
     found = bench.step(route(MODEL, streams()))
     assert found["grad_norm"] == pytest.approx(CASE["grad_norm"], rel=1e-4)
@@ -149,7 +149,9 @@ def test_gradients_match(backend, tmp_path):
 
 def test_training_steps_match(backend, tmp_path):
     config = published()
-    bench = bench_of(backend, schedule=plain(config.schedule), optimizer=plain(config.optimizer))
+    bench = bench_of(
+        backend, schedule=to_dict(config.schedule), optimizer=to_dict(config.optimizer)
+    )
     for step, expected in enumerate(CASE["steps"]):
         assert_metrics(bench.step(route(MODEL, streams()), step), expected)
     state, training = bench.state(tmp_path / "state"), REFERENCE.tensors("training")
@@ -178,7 +180,7 @@ def test_adam_matches(backend, tmp_path):
     def part(kind):
         return {name: COMPONENTS[f"adam/{name}/{kind}"] for name in ("matrix", "vector")}
 
-    optimizer = plain(published().optimizer) | {"no_decay": ["vector"]}
+    optimizer = to_dict(published().optimizer) | {"no_decay": ["vector"]}
     bench = slopes_bench(backend, part("initial"), optimizer=optimizer)
     slots = {"param": "model", "m": "optimizer/exp_avg", "v_code": "optimizer/exp_avg_sq_code"}
     for step, lr in enumerate(CASE["learning_rates"]):

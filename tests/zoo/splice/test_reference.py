@@ -8,7 +8,7 @@ import pytest
 
 from references import Bench, Reference, assert_close
 from twinstep.config.composer import Composer
-from twinstep.config.writing import plain
+from twinstep.config.serialization import to_dict
 from twinstep_zoo.splice import Genome, SpliceCnn, released
 from twinstep_zoo.splice.data.fasta import Bases, unpack
 from twinstep_zoo.splice.data.genes import window
@@ -78,9 +78,9 @@ class Case:
 
     def bench(self, backend, **config):
         bench = Bench(backend, self.facts, self.weights, model=self.model, **config)
-        inventory = bench.trainer.inventory
-        assert self.weights.keys() == {*inventory.parameters, *inventory.statistics}
-        assert sum(map(math.prod, inventory.parameters.values())) == self.json["parameters"]
+        module_spec = bench.trainer.module_spec
+        assert self.weights.keys() == {*module_spec.parameters, *module_spec.statistics}
+        assert sum(map(math.prod, module_spec.parameters.values())) == self.json["parameters"]
         return bench
 
     def with_stored_statistics(self, backend):
@@ -94,7 +94,7 @@ def assert_results(found, expected):
 
 
 def probabilities_in_training(case, backend):
-    from twinstep.model.tensors import Lazy
+    from twinstep.contracts.tensors import Lazy
 
     model = SpliceCnn(**{key: each for key, each in case.model.items() if key != "_target_"})
     weights = {name: Lazy.of(each) for name, each in case.weights.items()}
@@ -125,7 +125,7 @@ def test_the_papers_cnn_matches_in_both_modes(name, backend, tmp_path):
     assert_results(bench.step(case.batch), case.json["train_mode"])
     assert_close(np.asarray(probabilities_in_training(case, backend)), expected.pop("probs"))
     state = bench.state(tmp_path / "state")
-    assert len(expected) == len(bench.trainer.inventory.statistics)
+    assert len(expected) == len(bench.trainer.module_spec.statistics)
     for key, values in expected.items():
         assert_close(state[f"model/{case.name(key)}"], values, name=key)
 
@@ -137,7 +137,7 @@ def test_the_ports_logits_and_gradients_match(name, backend, tmp_path):
     assert_close(bench.predict("classify", case.batch)["logits"], case.io["logits"])
     assert_results(bench.step(case.batch), case.json)
     state, norms = bench.state(tmp_path / "state"), case.under("grad_norm/")
-    assert len(norms) == len(bench.trainer.inventory.parameters)
+    assert len(norms) == len(bench.trainer.module_spec.parameters)
     for key, expected in norms.items():
         gradient = state[f"optimizer/momentum_buffer/{case.name(key)}"]
         assert_close(np.linalg.norm(gradient), expected.item(), name=key)
@@ -148,7 +148,7 @@ def test_training_with_the_presets_decay_mask_and_staircase_matches(name, backen
     case = Case(name)
     s, steps = case.json["train"]["settings"], case.json["train"]["steps"]
     preset = "splice_port_80" if case.variant else "splice_transformer"
-    config = plain(Composer().config([f"+experiment={preset}", "dataset=genome_fly"]))
+    config = to_dict(Composer().config([f"+experiment={preset}", "dataset=genome_fly"]))
     steady, decay = config["schedule"]["phases"].values()
     steady["length"] = s["lr_decay_begin_epochs"] * s["steps_per_epoch"]
     rate = s["lr_decay_rate"]

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 from commands import train
 from references import Reference
 from twinstep import UsageError
-from twinstep.data.twemoji import entries
+from twinstep.data.twemoji import twemoji_pictures
 from twinstep_zoo.pickles import read_pickle
 from twinstep_zoo.unitok import UniTok
 from twinstep_zoo.unitok.evaluation.held_out import retrieval
@@ -29,7 +29,7 @@ def pictures(tmp_path_factory):
     root = tmp_path_factory.mktemp("pictures")
     for word in ("heart", "flag"):
         (root / word).mkdir()
-        for file, _, content in [each for each in entries() if word in each[1]][:6]:
+        for file, _, content in [each for each in twemoji_pictures() if word in each[1]][:6]:
             (root / word / file).write_bytes(content)
     return root
 
@@ -145,7 +145,7 @@ def test_a_release_is_converted_and_can_be_trained_further(twinstep, tmp_path):
     weights = load_file(tmp_path / "export/model.safetensors")
     expected = stored["unitok.quantizer.codebooks.1.codebook.weight"]
     np.testing.assert_array_equal(weights["quantizer.codebooks"][1], expected)
-    (tmp_path / "heart.png").write_bytes(entries()[0][2])
+    (tmp_path / "heart.png").write_bytes(twemoji_pictures()[0][2])
     twinstep("predict", "export", "heart.png", "-o", "again.png", "backend=lightning")
     assert Image.open(tmp_path / "again.png").size == (48, 48)
     assert UniTok().adopt({"logit_scale": 1}, {"disc.0": 2, "logit_scale": 3}) == {

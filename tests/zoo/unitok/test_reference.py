@@ -9,9 +9,9 @@ import pytest
 
 from references import Bench, Reference, assert_near, assert_passes_with_some_rounding
 from twinstep.config.composer import Composer
-from twinstep.config.reading import read
-from twinstep.config.writing import plain
-from twinstep.model.tensors import Lazy
+from twinstep.config.serialization import to_dict
+from twinstep.config.validation import from_dict
+from twinstep.contracts.tensors import Lazy
 from twinstep.schedule.timeline import Timeline
 from twinstep_zoo import bpe
 from twinstep_zoo.unitok import UniTok
@@ -122,8 +122,8 @@ def compiled_bench(backend):
         FACTS,
         weights(),
         model={"_target_": "twinstep_zoo.unitok.UniTok", **settings()},
-        schedule=plain(config.schedule),
-        optimizer=plain(config.optimizer),
+        schedule=to_dict(config.schedule),
+        optimizer=to_dict(config.optimizer),
     )
 
 
@@ -156,7 +156,7 @@ def forward_values(module, augment, given):
 
 
 def test_forward_values_match(backend):
-    definition, lazy = read(UniTok, settings()), {n: Lazy.of(t) for n, t in weights().items()}
+    definition, lazy = from_dict(UniTok, settings()), {n: Lazy.of(t) for n, t in weights().items()}
     given = batch_with() | {
         "prompts": FORWARD["prompts"].reshape(-1, FORWARD["prompts"].shape[-1]),
         "draws": FORWARD["augment_draws"].T,

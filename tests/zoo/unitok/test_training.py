@@ -12,9 +12,9 @@ from commands import BACKENDS, assert_same, train
 from references import Bench
 from twinstep import UsageError
 from twinstep.config.composer import Composer
-from twinstep.config.reading import read
-from twinstep.config.schema import BackendConfig
-from twinstep.config.writing import plain
+from twinstep.config.serialization import to_dict
+from twinstep.config.validation import from_dict
+from twinstep.contracts.backend_config import BackendConfig
 from twinstep.data.batches import Share, TrainBatches
 from twinstep.data.twemoji import Twemoji
 from twinstep.model.initial import initial_values
@@ -29,7 +29,7 @@ LIGHTNING = *TINY, "backend=lightning"
 def shapes_of(definition):
     from twinstep_lightning.twin import Twin
 
-    return Twin(lambda: definition.torch({}), BackendConfig(), empty=True).inventory.parameters
+    return Twin(lambda: definition.torch({}), BackendConfig(), empty=True).module_spec.parameters
 
 
 def test_published_presets_have_the_published_parts():
@@ -88,7 +88,7 @@ def test_short_runs_and_no_ramp_still_reach_the_full_weight(steps, ramp):
 )
 def test_unfit_settings_are_refused(settings, message):
     with pytest.raises(UsageError, match=message):
-        read(UniTok, settings, "model")
+        from_dict(UniTok, settings, "model")
 
 
 @pytest.mark.parametrize(("side", "message"), [(40, "multiples of 16"), (32, "model.lpips=null")])
@@ -201,7 +201,7 @@ def test_the_backends_agree_when_given_the_same_codes():
     data = definition.prepare_data(Twemoji().open())
     first = initial_values(definition, shapes_of(definition), 0)
     weights = {name: each.read() for name, each in first.items() if not name.startswith("dino.")}
-    settings = {key: plain(getattr(config, key)) for key in ("model", "schedule", "optimizer")}
+    settings = {key: to_dict(getattr(config, key)) for key in ("model", "schedule", "optimizer")}
     benches = [Bench(backend, data.facts, weights, **settings) for backend in BACKENDS]
     batches = TrainBatches(
         data.train, lambda b, d: definition.prepare(b, d, "train"), Share(32), 0, 20

@@ -8,12 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from twinstep import Data, Draws, UsageError
-from twinstep.data.captions import decode_captions
-from twinstep.data.dataset import Source
-from twinstep.data.images.source import ImageSource
-from twinstep.data.index import locked
-from twinstep.data.meter import Meter
+from twinstep import Data, Draws, Source, UsageError
+from twinstep.caching import Meter, locked
+from twinstep.datasets import decode_captions
+from twinstep.images import ImageSource
 from twinstep_zoo.infinity.text import Encoder
 
 _AT_ONCE = 256

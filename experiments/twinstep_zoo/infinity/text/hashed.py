@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from twinstep.data.draws import Draws
+from twinstep import Draws
 
 WIDTH = 128
 _SPELLING, _PLACE = 0.5, 0.25

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from twinstep import UsageError
-from twinstep.data.draws import key
+from twinstep.datasets import stable_hash
 from twinstep.errors import import_extra
-from twinstep.runs.weights import HUB, download
+from twinstep.weights import HUB, download
 
 WIDTHS = {
     f"google/flan-t5-{size}": width
@@ -59,7 +59,7 @@ class T5:
         """Changes when the features would."""
         files = sorted(each for kind in _FILES for each in _folder(self.name).glob(kind))
         stamps = [(each.name, each.stat().st_size, each.stat().st_mtime_ns) for each in files]
-        return f"{key(self.name, stamps, self.length):016x}"
+        return f"{stable_hash(self.name, stamps, self.length):016x}"
 
 
 @functools.cache

@@ -8,12 +8,19 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from twinstep import Batch, Data, Definition, Draws, UsageError
-from twinstep.config.types import Fraction, Positive, SettingError
-from twinstep.data.dataset import Facts
-from twinstep.model.definition import Converted, Predictor
-from twinstep.model.tensors import Tensors
-from twinstep.training.evaluation import Evaluator
+from twinstep import (
+    Batch,
+    Converted,
+    Data,
+    Definition,
+    Draws,
+    Evaluator,
+    Facts,
+    Predictor,
+    UsageError,
+)
+from twinstep.settings import Fraction, Positive, SettingError
+from twinstep.weights import Tensors
 from twinstep_zoo.infinity.scales import SIDES, Grid
 from twinstep_zoo.infinity.tokenizer.mixed_sizes import MixedSizes
 from twinstep_zoo.infinity.tokenizer.pictures import predict, reconstructions

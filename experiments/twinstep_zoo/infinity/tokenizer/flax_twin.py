@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from twinstep import Batch, Carry, Knobs
-from twinstep.model.outputs import Outputs
+from twinstep import Batch, Carry, Knobs, Outputs
 from twinstep_jax.collectives import all_sum
 from twinstep_jax.layers import BatchNorm
 from twinstep_zoo.infinity.tokenizer.definition import CRITIC, BitTokenizer, training_grids

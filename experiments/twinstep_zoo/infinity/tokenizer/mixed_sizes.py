@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from twinstep import Batch, Draws, UsageError
-from twinstep.data.dataset import Source
-from twinstep.data.images.source import ImageSource
+from twinstep import Batch, Draws, Source, UsageError
+from twinstep.images import ImageSource
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from twinstep import Batch, Definition, Draws, UsageError
-from twinstep.data.images import find_images, read_for_prediction
-from twinstep.model.definition import Predictor
-from twinstep.training.evaluation import Evaluation
+from twinstep import Batch, Definition, Draws, Evaluation, Predictor, UsageError
+from twinstep.images import find_images, read_for_prediction
 from twinstep_zoo.infinity.saving import check_suffix, save
 from twinstep_zoo.sheets import sheet
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from twinstep import UsageError
-from twinstep.model.tensors import Shape, Tensors, require_fit
+from twinstep.weights import Shape, Tensors, require_fit
 from twinstep_zoo.infinity.tokenizer.shape import TokenizerShape
 from twinstep_zoo.pickles import read_weights
 

@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass
 
-from twinstep.config.types import Positive, SettingError
+from twinstep.settings import Positive, SettingError
 
 EPS = 1e-6
 

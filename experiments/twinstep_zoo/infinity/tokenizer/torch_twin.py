@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from twinstep import Batch, Carry, Knobs
-from twinstep.model.outputs import Outputs
+from twinstep import Batch, Carry, Knobs, Outputs
 from twinstep_lightning.collectives import all_sum
 from twinstep_lightning.layers import BatchNorm
 from twinstep_zoo.infinity.tokenizer.definition import CRITIC, BitTokenizer, training_grids

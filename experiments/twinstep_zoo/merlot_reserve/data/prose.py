@@ -8,11 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from twinstep import UsageError
-from twinstep.data.columns import Mapped, Texts, TextsWriter
-from twinstep.data.images.files import listed
-from twinstep.data.index import Builder, Built, indexed
-from twinstep.data.tables import encoding_of
-from twinstep.data.tree import walk
+from twinstep.caching import (
+    IndexBuilder,
+    IndexContents,
+    MappedArray,
+    Texts,
+    TextsWriter,
+    indexed,
+    indexed_listing,
+)
+from twinstep.files import encoding_of, walk
 
 _HELD_OUT = 0.05
 _PASSAGE = 2**14
@@ -24,7 +29,7 @@ class Prose:
 
     paths: Texts
     encodings: Texts
-    bounds: Mapped
+    bounds: MappedArray
     start: int
     end: int
     digest: str
@@ -61,10 +66,10 @@ def open_prose(location: str, cache: str | None) -> tuple[Prose, Prose]:
     return part(0, turn, index.digest), part(turn, size, index.digest)
 
 
-def _build(root: Path, builder: Builder) -> Built:
+def _build(root: Path, builder: IndexBuilder) -> IndexContents:
     found = [root]
     if root.is_dir():
-        folders = walk(root, functools.partial(listed, builder))
+        folders = walk(root, functools.partial(indexed_listing, builder))
         found = [root / prefix / name for prefix, each in folders for name in each.files]
     paths, encodings, bounds = TextsWriter(), TextsWriter(), [0]
     for path in found:

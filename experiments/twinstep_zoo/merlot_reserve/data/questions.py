@@ -10,13 +10,10 @@ from typing import Annotated, Any
 import numpy as np
 
 from twinstep import Batch, Data, Draws, UsageError
-from twinstep.config.reading import as_number
-from twinstep.config.types import Within
-from twinstep.data.columns import TextsWriter
-from twinstep.data.draws import key
-from twinstep.data.index import Builder, Built, indexed
-from twinstep.data.tables import encoding_of
-from twinstep.data.tree import composed
+from twinstep.caching import IndexBuilder, IndexContents, TextsWriter, indexed
+from twinstep.datasets import stable_hash
+from twinstep.files import encoding_of, normalised_name
+from twinstep.settings import Within, as_number
 from twinstep_zoo.merlot_reserve.data import media
 from twinstep_zoo.merlot_reserve.data.segments import Cut, Format, Segment, extract
 from twinstep_zoo.merlot_reserve.data.settings import (
@@ -151,10 +148,10 @@ class _Asked(VideoDataset):
         store = Store(store_folder(self.cache), index)
         train, val = (Questions(store, np.flatnonzero(rows)) for rows in (~held, held))
         facts = facts_of(self.format) | {"segments": self.segments, "reads": self.reads}
-        fingerprint = f"{key(index.digest, ascii(sorted(held_out))):016x}"
+        fingerprint = f"{stable_hash(index.digest, ascii(sorted(held_out))):016x}"
         return Data(train, val or None, fingerprint, facts | {"answers": index.notes["answers"]})
 
-    def _build(self, builder: Builder) -> Built:
+    def _build(self, builder: IndexBuilder) -> IndexContents:
         builder.watch(path := self.folder / self.questions)
         about: dict[str, list[Question]] = {}
         for question in read_questions(path, labelled=True):
@@ -178,7 +175,7 @@ class _Asked(VideoDataset):
                     builder.digest(vars(each) | {"origin": ""})
                     spans.append(span_of[each.start])
                     videos.append(len(names))
-                names.append(composed(Path(name).as_posix()))
+                names.append(normalised_name(Path(name).as_posix()))
             builder.meter.done += 1
             builder.meter.tick()
         problems.refuse(self.folder)
@@ -190,7 +187,7 @@ class _Asked(VideoDataset):
         columns |= {"segments": np.array(spans), "video": np.array(videos)}
         return columns, {"left_out": problems.found, "videos": names, "answers": answers}
 
-    def _video(self, path: Path, folders: Any, builder: Builder) -> Video:
+    def _video(self, path: Path, folders: Any, builder: IndexBuilder) -> Video:
         builder.watch(path.parent)
         if not path.is_file():
             raise Unusable("does not exist")

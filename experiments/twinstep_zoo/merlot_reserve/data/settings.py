@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from twinstep import Dataset, UsageError, terminal
-from twinstep.config.types import OPERATIONAL, DataPath, Folder, Within
-from twinstep.data.draws import key
-from twinstep.data.images.settings import check_present
+from twinstep.datasets import check_present, stable_hash
 from twinstep.errors import import_extra
+from twinstep.settings import OPERATIONAL, DataPath, Folder, Within
 from twinstep_zoo.merlot_reserve.data.segments import Format
 from twinstep_zoo.merlot_reserve.data.spectrogram import frames_in
 from twinstep_zoo.merlot_reserve.data.subtitles import Unusable
@@ -64,7 +63,7 @@ class VideoDataset(Dataset):
                 f"dataset.held_out={list(self.held_out)} matches no usable video in {self.folder}."
             )
         count = min(len(names) - 1, -int(-round(len(names) * self.val_fraction, 6) // 1))
-        return set(sorted(names, key=lambda name: key("held out", name))[:count])
+        return set(sorted(names, key=lambda name: stable_hash("held out", name))[:count])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from twinstep.data.tree import composed, entries
+from twinstep.files import normalised_name, visible_entries
 from twinstep_zoo.merlot_reserve.data import media, subtitles
 from twinstep_zoo.merlot_reserve.data.subtitles import Unusable, Word
 
@@ -29,15 +29,15 @@ class Folder:
 
     @classmethod
     def listed(cls, path: Path) -> "Folder":
-        return cls(path, sorted(entry.name for entry in entries(path)))
+        return cls(path, sorted(entry.name for entry in visible_entries(path)))
 
     @functools.cached_property
     def _by_stem(self) -> dict[str, list[tuple[str, str]]]:
         """`talk.en.vtt` is under `talk.en` with no tag, and under `talk` with the tag `en`."""
         found: dict[str, list[tuple[str, str]]] = {}
-        videos = {composed(Path(name).stem) for name in self.names if is_video(name)}
+        videos = {normalised_name(Path(name).stem) for name in self.names if is_video(name)}
         for name in self.names:
-            stem = composed(Path(name).stem)
+            stem = normalised_name(Path(name).stem)
             found.setdefault(stem, []).append(("", name))
             if "." in stem and stem not in videos:
                 shorter, _, tag = stem.rpartition(".")
@@ -45,7 +45,7 @@ class Folder:
         return found
 
     def _beside(self, video: str, suffix: str) -> Iterator[tuple[str, Path]]:
-        for tag, name in self._by_stem.get(composed(Path(video).stem), ()):
+        for tag, name in self._by_stem.get(normalised_name(Path(video).stem), ()):
             if name.lower().endswith(suffix):
                 yield tag, self.path / name
 

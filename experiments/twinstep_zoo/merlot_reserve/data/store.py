@@ -13,11 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from twinstep import UsageError
-from twinstep.data.columns import TextsWriter
-from twinstep.data.draws import key
-from twinstep.data.index import Builder, Index, cache_folder
-from twinstep.runs import files
+from twinstep import UsageError, files
+from twinstep.caching import Index, IndexBuilder, TextsWriter, cache_folder
+from twinstep.datasets import stable_hash
 from twinstep_zoo.merlot_reserve.data.segments import Segment
 from twinstep_zoo.merlot_reserve.data.siblings import Video
 
@@ -49,7 +47,7 @@ def store_folder(cache: str | None) -> Path:
 
 
 class StoreWriter:
-    def __init__(self, builder: Builder, cache: str | None) -> None:
+    def __init__(self, builder: IndexBuilder, cache: str | None) -> None:
         self._builder, self._folder = builder, store_folder(cache)
         self._files, self._places = TextsWriter(), [np.zeros((0, 3), np.int64)]
         self._rows = 0
@@ -60,7 +58,7 @@ class StoreWriter:
     ) -> tuple[int, list[int]]:
         """The first new row, and the segments' numbers. `segments` is read only if need be."""
         stamps = [self._builder.stamps[str(path)] for path in video.files]
-        path = self._folder / f"{key(LAYOUT, video.files, stamps, *settings):016x}.segments"
+        path = self._folder / f"{stable_hash(LAYOUT, video.files, stamps, *settings):016x}.segments"
         record = _record_of(path) or _write(path, segments)
         self._builder.watch(path)
         self._builder.digest(record["digest"])

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from twinstep.data.tables import encoding_of
+from twinstep.files import encoding_of
 
 SUFFIXES = (".vtt", ".srt")
 MOST_BYTES = 2**26

@@ -10,13 +10,17 @@ from typing import Annotated
 import numpy as np
 
 from twinstep import Batch, Data, Draws, UsageError
-from twinstep.config.types import DataPath, Within
-from twinstep.data.columns import TextsWriter
-from twinstep.data.draws import key
-from twinstep.data.images.files import listed
-from twinstep.data.images.settings import check_present
-from twinstep.data.index import Builder, Built, evenly, indexed
-from twinstep.data.tree import composed, walk
+from twinstep.caching import (
+    IndexBuilder,
+    IndexContents,
+    TextsWriter,
+    evenly_spaced,
+    indexed,
+    indexed_listing,
+)
+from twinstep.datasets import check_present, stable_hash
+from twinstep.files import normalised_name, walk
+from twinstep.settings import DataPath, Within
 from twinstep_zoo.merlot_reserve.data import media
 from twinstep_zoo.merlot_reserve.data.prose import Prose, open_prose
 from twinstep_zoo.merlot_reserve.data.segments import Cut, Segment, cuts, extract
@@ -65,9 +69,9 @@ class Segments:
 
     def texts(self) -> Iterator[str]:
         """An even sample of all that a tokenizer will meet."""
-        for row in self.rows(np.array(evenly(len(self), _SAMPLED_SEGMENTS))):
+        for row in self.rows(np.array(evenly_spaced(len(self), _SAMPLED_SEGMENTS))):
             yield " ".join(word.text for word in self.store[row].words)
-        for take in evenly(len(self.takes), _SAMPLED_SEGMENTS // 16):
+        for take in evenly_spaced(len(self.takes), _SAMPLED_SEGMENTS // 16):
             yield from (f"{name}: {text}" for name, text in self.metadata(take).items())
         yield from self.prose.sample(_SAMPLED_PROSE) if self.prose else ()
 
@@ -104,13 +108,13 @@ class _Subtitled(VideoDataset):
         train, val = (Segments(store, takes[held == n], proses[n]) for n in (0, 1))
         content = index.digest, sorted(held_out), proses[0] and proses[0].digest
         facts = facts_of(self.format) | {"prose": bool(self.prose)}
-        return Data(train, val or None, f"{key(*map(ascii, content)):016x}", facts)
+        return Data(train, val or None, f"{stable_hash(*map(ascii, content)):016x}", facts)
 
     @property
     def _cutting(self) -> tuple[object, ...]:
         return self.segment_seconds, self.frame_size, self.max_speed, self.takes
 
-    def _build(self, builder: Builder) -> Built:
+    def _build(self, builder: IndexBuilder) -> IndexContents:
         videos, problems = dict(self._find(builder)), Problems(self.skip_damaged)
         builder.meter.count, builder.meter.total = 0, len(videos)
         for name, video in videos.items():  # first what can be seen without decoding
@@ -146,12 +150,12 @@ class _Subtitled(VideoDataset):
         columns = writer.columns() | names.columns("names") | notes.columns("metadata")
         return columns | {"takes": np.array(takes)}, {"left_out": problems.found}
 
-    def _find(self, builder: Builder) -> Iterator[tuple[str, Video]]:
-        for prefix, listing in walk(self.folder, functools.partial(listed, builder)):
+    def _find(self, builder: IndexBuilder) -> Iterator[tuple[str, Video]]:
+        for prefix, listing in walk(self.folder, functools.partial(indexed_listing, builder)):
             folder = Folder(self.folder / prefix, listing.files)
             for name in filter(is_video, listing.files):
-                if any(fnmatchcase(composed(prefix + name), each) for each in self.include):
-                    yield composed(prefix + name), folder.video(name, self.language)
+                if any(fnmatchcase(normalised_name(prefix + name), each) for each in self.include):
+                    yield normalised_name(prefix + name), folder.video(name, self.language)
 
     def _cut(self, name: str, video: Video) -> Iterator[tuple[int, Segment]]:
         words, survey = video.words(), media.survey(video.path)
@@ -159,7 +163,7 @@ class _Subtitled(VideoDataset):
             raise Unusable("has no sound: its track is silent")
         wanted: dict[int, Cut] = {}
         for take in range(self.takes):
-            rng = np.random.default_rng(key("cuts", ascii(name), take))
+            rng = np.random.default_rng(stable_hash("cuts", ascii(name), take))
             found = cuts(words, survey.seconds, self.segment_seconds, self.max_speed, rng)
             wanted |= {take * _TAKE + place: cut for place, cut in enumerate(found)}
         if not wanted:

@@ -1,7 +1,7 @@
 """Which tokenizer a run uses: the one it was trained with, the one named, or a new one."""
 
 from twinstep import Data
-from twinstep.data.index import Builder, Built, indexed
+from twinstep.caching import IndexBuilder, IndexContents, indexed
 from twinstep_zoo.merlot_reserve import tokens
 from twinstep_zoo.merlot_reserve.data.questions import Questions
 from twinstep_zoo.merlot_reserve.data.videos import Segments
@@ -14,7 +14,7 @@ def tokenizer_for(s: Backbone, data: Data, corpus: Segments | Questions) -> toke
     if s.tokenizer:
         return tokens.load(s.tokenizer, s.vocab_size)
 
-    def build(builder: Builder) -> Built:
+    def build(builder: IndexBuilder) -> IndexContents:
         builder.meter.tick(len(corpus.store.index.texts("files")))
         return {}, {"json": tokens.train(corpus.texts(), s.vocab_size).json}
 

@@ -7,15 +7,7 @@ from pathlib import Path
 from typing import Annotated
 
 from twinstep import Data, UsageError, terminal
-from twinstep.config.types import (
-    OPERATIONAL,
-    Count,
-    DataPath,
-    Folder,
-    Fraction,
-    Positive,
-    SettingError,
-)
+from twinstep.settings import OPERATIONAL, Count, DataPath, Folder, Fraction, Positive, SettingError
 from twinstep_zoo.splice.data.genes import Gene
 from twinstep_zoo.splice.data.prepared import Prepared, prepared
 from twinstep_zoo.splice.data.splits import ThreeWay, by_region, loci

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from twinstep import Batch, Data, Draws, UsageError, terminal
-from twinstep.config.types import DataPath, SettingError
-from twinstep.data.dataset import fingerprint
+from twinstep.datasets import fingerprint
 from twinstep.errors import import_extra, listing
+from twinstep.settings import DataPath, SettingError
 from twinstep_zoo.splice.data.splits import ThreeWay
 
 _SEARCHED_WINDOWS = 64

@@ -7,8 +7,8 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from twinstep import UsageError
-from twinstep.data.index import Builder, Built, cache_folder, indexed
-from twinstep.runs.files import sync
+from twinstep.caching import IndexBuilder, IndexContents, cache_folder, indexed
+from twinstep.files import sync
 from twinstep_zoo.splice.data.annotation import read_genes
 from twinstep_zoo.splice.data.fasta import Record, unpack
 from twinstep_zoo.splice.data.fit import canonical_share, placed
@@ -48,7 +48,9 @@ def prepared(fasta: Path, annotation: Path, min_canonical: float, cache: str | N
     return Prepared(store / notes["file"], records, genes, notes["canonical"], notes["left_out"])
 
 
-def _build(fasta: Path, annotation: Path, least: float, store: Path, builder: Builder) -> Built:
+def _build(
+    fasta: Path, annotation: Path, least: float, store: Path, builder: IndexBuilder
+) -> IndexContents:
     builder.watch(fasta)
     builder.watch(annotation)
     genes, unread = read_genes(annotation)

@@ -9,9 +9,9 @@ from typing import Annotated, Literal, TypeVar
 import numpy as np
 
 from twinstep import Dataset, UsageError
-from twinstep.config.types import OPERATIONAL, Count, Fraction
-from twinstep.data.order import shuffled
+from twinstep.datasets import shuffled
 from twinstep.errors import suggest
+from twinstep.settings import OPERATIONAL, Count, Fraction
 from twinstep_zoo.splice.data.fasta import Record
 from twinstep_zoo.splice.data.fit import aliases, resolve
 from twinstep_zoo.splice.data.genes import Gene

@@ -2,7 +2,7 @@
 
 import functools
 
-from twinstep.training.evaluation import Evaluator
+from twinstep import Evaluator
 from twinstep_zoo.unitok.evaluation.fidelity import Fidelity
 from twinstep_zoo.unitok.evaluation.held_out import held_out, reconstructions
 from twinstep_zoo.unitok.evaluation.zero_shot import ZeroShot, class_names

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from twinstep.training.evaluation import Evaluation
+from twinstep import Evaluation
 from twinstep_zoo.sheets import to_bytes
 
 _SPLITS = 10

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from twinstep.training.evaluation import Evaluation
+from twinstep import Evaluation
 from twinstep_zoo.sheets import sheet
 from twinstep_zoo.unitok.settings import USED_ABOVE, Settings
 

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 from twinstep import UsageError, terminal
 from twinstep.errors import import_extra
-from twinstep.runs.weights import HUB
+from twinstep.weights import HUB
 from twinstep_zoo.pickles import find_file, read_weights
 from twinstep_zoo.unitok.evaluation.inception import Inception
 

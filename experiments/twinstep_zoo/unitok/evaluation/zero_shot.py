@@ -6,12 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from twinstep import Data, UsageError
-from twinstep.data.dataset import Arrays, Facts
-from twinstep.data.images.captioned.text import caption_in
-from twinstep.data.images.decoding import Damaged, read_bytes
-from twinstep.data.images.folder import ImageFolder
-from twinstep.training.evaluation import Evaluation
+from twinstep import Data, Evaluation, Facts, UsageError
+from twinstep.datasets import Arrays
+from twinstep.images import Damaged, ImageFolder, caption_in, read_bytes
 from twinstep_zoo import bpe
 from twinstep_zoo.unitok.settings import Scoring, Settings
 

@@ -7,8 +7,7 @@ from einops import rearrange, repeat
 from flax import nnx
 from jax import Array
 
-from twinstep import Batch, Carry, Knobs
-from twinstep.model.outputs import Outputs
+from twinstep import Batch, Carry, Knobs, Outputs
 from twinstep_jax.gradients import probe, weight_gradient_norms
 from twinstep_zoo.layers.flax_losses import contrastive, hinge, per_example
 from twinstep_zoo.layers.flax_ops import layer_norm, signed, unit

@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from einops import rearrange, repeat
 from torch import Tensor, nn
 
-from twinstep import Batch, Carry, Knobs
-from twinstep.model.outputs import Outputs
+from twinstep import Batch, Carry, Knobs, Outputs
 from twinstep_lightning.collectives import all_sum
 from twinstep_lightning.gradients import probe, weight_gradient_norms
 from twinstep_zoo.layers.torch_losses import contrastive, hinge, per_example

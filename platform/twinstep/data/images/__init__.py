@@ -3,7 +3,3 @@
 A source augments only when its draws' stream is "train", so any other stream gets centre crops.
 The fact `augmented` says whether training examples differ from those.
 """
-
-from twinstep.data.images.prediction import find_images, read_for_prediction
-
-__all__ = ["find_images", "read_for_prediction"]

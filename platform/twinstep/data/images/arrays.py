@@ -14,19 +14,20 @@ from typing import Literal
 
 import numpy as np
 
-from twinstep.config.types import DataPath
-from twinstep.data.columns import Mapped
-from twinstep.data.dataset import Data, fingerprint
+from twinstep.contracts.data import Data
+from twinstep.contracts.settings import DataPath
+from twinstep.data.columns import MappedArray
 from twinstep.data.images.pixels import Pixels
 from twinstep.data.images.settings import ImageDataset, Size, check_present, sides
 from twinstep.data.images.source import Split
 from twinstep.data.images.splits import class_names, label_numbers, role_of, words
 from twinstep.data.images.transforms import Preprocessing
+from twinstep.data.in_memory import fingerprint
 from twinstep.data.tree import list_folder
 from twinstep.errors import UsageError, listing, suggest
 
 MAX_LOADED_BYTES = 4 * 2**30
-Loaders = Mapping[str, Callable[[], np.ndarray | Mapped]]
+Loaders = Mapping[str, Callable[[], np.ndarray | MappedArray]]
 
 _WORDS = {
     "images": {"x", "image", "images", "img", "imgs", "data"},
@@ -134,7 +135,7 @@ class NumpyImages(ArrayImages):
         if root.is_file() and root.suffix.lower() != ".npy":
             return {name: partial(_read_npz, root, name) for name in _npz_names(root)}
         found = (path for path in self._files() if path.suffix.lower() == ".npy")
-        if not (loaders := {path.stem: partial(Mapped, path) for path in found}):
+        if not (loaders := {path.stem: partial(MappedArray, path) for path in found}):
             raise UsageError(f"{root} holds no .npy files. For a .npz file, name the file itself.")
         return loaders
 
@@ -151,8 +152,8 @@ def _kind(name: str) -> str:
     return next((kind for kind in ("labels", "images") if _WORDS[kind] & set(words(name))), "?")
 
 
-def _label_column(stored: np.ndarray | Mapped, count: int, where: str) -> np.ndarray:
-    labels = stored.array if isinstance(stored, Mapped) else stored
+def _label_column(stored: np.ndarray | MappedArray, count: int, where: str) -> np.ndarray:
+    labels = stored.array if isinstance(stored, MappedArray) else stored
     if labels.shape not in ((count,), (count, 1)) or labels.dtype.kind not in "biufUS":
         raise UsageError(
             f"{where} is {labels.dtype} of shape {labels.shape}, but should have one number or "

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
+from twinstep.contracts.data import Data, Source
+from twinstep.contracts.draws import stable_hash
 from twinstep.data.buckets import Buckets
-from twinstep.data.dataset import Data, Source
-from twinstep.data.draws import key
 from twinstep.data.images.decoding import Damaged
 from twinstep.data.images.source import ImageSource
-from twinstep.data.index import Builder, Built, indexed
+from twinstep.data.index import IndexBuilder, IndexContents, indexed
 
 Sizes = Mapping[float, tuple[int, int]]
 """For each ratio of height to width, the height and width that its pictures are given."""
@@ -28,7 +28,7 @@ def in_buckets(data: Data, sizes: Sizes) -> Data:
         if not isinstance(source, ImageSource):
             return source
         aspects = _aspects(source) if len(sizes) > 1 else np.ones(len(source))
-        of = nearest(aspects, list(sizes))
+        of = nearest_ratio(aspects, list(sizes))
         # A damaged picture joins the fullest bucket, where it is refused or skipped as ever.
         of[np.isnan(aspects)] = np.bincount(of[~np.isnan(aspects)], minlength=1).argmax()
         return replace(source, buckets=Buckets(of), sizes=tuple(sizes.values()))
@@ -37,11 +37,11 @@ def in_buckets(data: Data, sizes: Sizes) -> Data:
         data,
         train=divided(data.train),
         val=data.val and divided(data.val),
-        fingerprint=f"{key(data.fingerprint, dict(sizes)):016x}",
+        fingerprint=f"{stable_hash(data.fingerprint, dict(sizes)):016x}",
     )
 
 
-def nearest(aspects: np.ndarray, ratios: Sequence[float]) -> np.ndarray:
+def nearest_ratio(aspects: np.ndarray, ratios: Sequence[float]) -> np.ndarray:
     """For each aspect, its place in `ratios`."""
     order = np.argsort(ratios).astype(np.int16)
     rising = np.array(ratios)[order]
@@ -59,7 +59,7 @@ def _aspects(source: ImageSource) -> np.ndarray:
     return aspects if split.rows is None else aspects[split.rows]
 
 
-def _measure(source: ImageSource, builder: Builder) -> Built:
+def _measure(source: ImageSource, builder: IndexBuilder) -> IndexContents:
     store, meter = source.split.store, builder.meter
     aspects, meter.total = np.full(len(store), np.nan, np.float32), len(store)
     for row in range(len(store)):

@@ -15,8 +15,8 @@ from twinstep.data.columns import Texts
 from twinstep.data.images.decoding import SUFFIXES, is_image, read_bytes, upright_size
 from twinstep.data.images.source import Store
 from twinstep.data.images.transforms import Preprocessing
-from twinstep.data.index import Builder
-from twinstep.data.tree import Listing, composed, list_folder, walk
+from twinstep.data.index import IndexBuilder
+from twinstep.data.tree import Listing, list_folder, normalised_name, walk
 from twinstep.errors import UsageError, listing
 
 SAMPLED = 1000
@@ -43,15 +43,15 @@ class Files(Store):
         return upright_size(read_bytes(self.root / self.names[row]), target.max_pixels)
 
 
-def listed(builder: Builder, folder: Path) -> Listing:
+def indexed_listing(builder: IndexBuilder, folder: Path) -> Listing:
     return Listing(*builder.part(folder, lambda _: list_folder(folder, builder.meter.tick)))
 
 
-def scan(builder: Builder, root: Path) -> Iterator[tuple[str, list[str], dict[str, int]]]:
+def scan(builder: IndexBuilder, root: Path) -> Iterator[tuple[str, list[str], dict[str, int]]]:
     """For each folder its prefix, its pictures, and the sizes of all its files."""
     meter, pictures, unread = builder.meter, 0, Counter[str]()
 
-    for prefix, found in walk(root, functools.partial(listed, builder)):
+    for prefix, found in walk(root, functools.partial(indexed_listing, builder)):
         meter.total = meter.total or len(found.folders)
         meter.done += prefix.count("/") == 1
         sizes = dict(zip(found.files, found.sizes, strict=True))
@@ -63,7 +63,7 @@ def scan(builder: Builder, root: Path) -> Iterator[tuple[str, list[str], dict[st
                 builder.watch(link)  # perhaps a whole class, on a disk that is not mounted
                 terminal.warn(f"{link} is a link to nothing, and is left out.")
         if names:
-            builder.digest([(composed(prefix + name), sizes[name]) for name in names])
+            builder.digest([(normalised_name(prefix + name), sizes[name]) for name in names])
         pictures += len(names)
         yield prefix, names, sizes
     if unread:
@@ -73,7 +73,7 @@ def scan(builder: Builder, root: Path) -> Iterator[tuple[str, list[str], dict[st
         raise UsageError(f"{root} holds no pictures ({', '.join(SUFFIXES)}).")
 
 
-def sample(builder: Builder, paths: Iterable[Path]) -> None:
+def sample(builder: IndexBuilder, paths: Iterable[Path]) -> None:
     """Notices files that are overwritten, which leaves their folder's stamp as it was."""
     for path in paths:
         builder.watch(path)

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from twinstep import terminal
-from twinstep.config.types import DataPath
+from twinstep.contracts.data import Data
+from twinstep.contracts.settings import DataPath
 from twinstep.data.columns import TextsWriter
-from twinstep.data.dataset import Data
 from twinstep.data.images.files import SAMPLED, Files, sample, scan
 from twinstep.data.images.settings import EncodedImages, check_present
 from twinstep.data.images.source import Split
 from twinstep.data.images.splits import numbered, split_folders
-from twinstep.data.index import Builder, Built, Index, evenly, indexed
-from twinstep.data.tree import composed
+from twinstep.data.index import Index, IndexBuilder, IndexContents, evenly_spaced, indexed
+from twinstep.data.tree import normalised_name
 from twinstep.errors import UsageError, listing
 
 _NO_CLASS = ""
@@ -50,7 +50,7 @@ class ImageFolder(EncodedImages):
         return indexed(self.cache, folder, functools.partial(_build, folder), "classes")
 
 
-def _build(root: Path, builder: Builder) -> Built:
+def _build(root: Path, builder: IndexBuilder) -> IndexContents:
     names, counts, loose = TextsWriter(), Counter[str](), []
     for prefix, pictures, _ in scan(builder, root):
         if not prefix:
@@ -70,7 +70,7 @@ def _build(root: Path, builder: Builder) -> Built:
         )
     elif loose:
         terminal.warn(f"{root} has pictures in no class folder, left out: {listing(loose)}.")
-    sample(builder, (root / names[row] for row in evenly(len(names), SAMPLED)))
+    sample(builder, (root / names[row] for row in evenly_spaced(len(names), SAMPLED)))
     return names.columns("names"), {"counts": counts}
 
 
@@ -84,7 +84,7 @@ def _classes(folder: Path, index: Index) -> list[str]:
     # Bytes that are not UTF-8 could not be stored with the run.
     if odd := [name for name in counts if name != name.encode(errors="replace").decode()]:
         raise UsageError(f"{folder} has a class folder whose name is not UTF-8: {odd[0]!a}.")
-    return sorted({composed(name) for name in counts} - {_NO_CLASS})
+    return sorted({normalised_name(name) for name in counts} - {_NO_CLASS})
 
 
 def _split(folder: Path, index: Index, classes: Sequence[str]) -> Split:

@@ -10,15 +10,16 @@ from typing import Annotated, Any
 import numpy as np
 from PIL import Image
 
-from twinstep.config.types import OPERATIONAL, DataPath, Folder, SettingError
-from twinstep.data.dataset import Data, fingerprint
+from twinstep.contracts.data import Data
+from twinstep.contracts.settings import OPERATIONAL, DataPath, Folder, SettingError
 from twinstep.data.images.captioned.listed import CAPTION_NAMES
 from twinstep.data.images.decoding import MAX_FILE_BYTES, Damaged, read_bytes
 from twinstep.data.images.settings import CAPTION_BYTES, CaptionBytes, EncodedImages, check_present
 from twinstep.data.images.source import Split, Store
 from twinstep.data.images.splits import class_names, label_numbers, role_of
 from twinstep.data.images.transforms import Preprocessing
-from twinstep.data.index import evenly
+from twinstep.data.in_memory import fingerprint
+from twinstep.data.index import evenly_spaced
 from twinstep.data.tables import column
 from twinstep.errors import UsageError, import_extra, suggest
 
@@ -153,7 +154,7 @@ class Rows(Store):
     def digest(self) -> str:
         """Of a sample. The library's own fingerprint changes when files move."""
         checksums = [len(self)]
-        for row in evenly(len(self), _SAMPLED):
+        for row in evenly_spaced(len(self), _SAMPLED):
             with contextlib.suppress(Damaged):
                 checksums.append(zlib.crc32(self._content(row) + self.caption(row).encode()))
         return fingerprint(np.array(checksums))

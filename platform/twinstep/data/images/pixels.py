@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from twinstep.data.columns import Mapped
-from twinstep.data.dataset import fingerprint
+from twinstep.data.columns import MappedArray
 from twinstep.data.images.decoding import Damaged, from_unit_range, with_channels
 from twinstep.data.images.source import Store
 from twinstep.data.images.transforms import Preprocessing
-from twinstep.data.index import evenly
+from twinstep.data.in_memory import fingerprint
+from twinstep.data.index import evenly_spaced
 from twinstep.errors import UsageError
 
 _DEPTHS = (1, 3, 4)
@@ -20,11 +20,11 @@ _DIGESTED_BYTES = 2**26
 @dataclass(frozen=True)
 class Pixels(Store):
     where: str
-    stored: np.ndarray | Mapped
+    stored: np.ndarray | MappedArray
 
     @property
     def array(self) -> np.ndarray:
-        array = self.stored.array if isinstance(self.stored, Mapped) else self.stored
+        array = self.stored.array if isinstance(self.stored, MappedArray) else self.stored
         if array.size and array.dtype.kind in "biuf":
             if array.ndim == 3:
                 return array[..., None]
@@ -57,7 +57,7 @@ class Pixels(Store):
 
     def digest(self) -> str:
         """Of all pictures, or of a sample where they are many. Checks their range on the way."""
-        rows = evenly(len(self), max(2, _DIGESTED_BYTES // self.array[0].size))
+        rows = evenly_spaced(len(self), max(2, _DIGESTED_BYTES // self.array[0].size))
         return fingerprint(np.array([len(self)]), self._bytes(self.array[rows]))
 
     def _bytes(self, pixels: np.ndarray) -> np.ndarray:

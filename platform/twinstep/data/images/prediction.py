@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from twinstep.data.dataset import Facts
+from twinstep.contracts.data import Facts
 from twinstep.data.images.decoding import SUFFIXES, Damaged, is_image, read_bytes
 from twinstep.data.images.transforms import Preprocessing
 from twinstep.data.tree import walk

@@ -5,14 +5,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from twinstep.config.types import OPERATIONAL, Count, Folder, Fraction, SettingError, Within
-from twinstep.data.dataset import Data, Dataset
-from twinstep.data.draws import key
+from twinstep.contracts.data import Data, Dataset
+from twinstep.contracts.draws import stable_hash
+from twinstep.contracts.settings import OPERATIONAL, Count, Folder, Fraction, SettingError, Within
 from twinstep.data.images.decoding import MAX_PIXELS, PILLOW_MAX_PIXELS
 from twinstep.data.images.source import ImageSource, Split
 from twinstep.data.images.splits import UNLABELLED, hold_out
 from twinstep.data.images.transforms import Augmentation, Preprocessing, Resize
-from twinstep.data.tree import entries
+from twinstep.data.tree import visible_entries
 from twinstep.errors import UsageError
 
 Side = Annotated[int, Within(1, 8192)]
@@ -81,10 +81,11 @@ class ImageDataset(Dataset):
             )
         classes = list(classes or UNLABELLED)
         content = train.digest, val and val.digest, self.val_fraction, self.split_seed
+        digest = stable_hash(*content, ascii(classes), *target.shape, target.resize)
         return Data(
             train=ImageSource(split=train, target=target, augmentation=augmentation, **options),
             val=ImageSource(split=val, target=target, **options) if val else None,
-            fingerprint=f"{key(*content, ascii(classes), *target.shape, target.resize):016x}",
+            fingerprint=f"{digest:016x}",
             facts={
                 "image_size": [target.height, target.width],
                 "channels": target.channels,
@@ -150,5 +151,5 @@ def check_present(name: str, value: str) -> None:
         missing = isinstance(error, FileNotFoundError)
         reason = "does not exist" if missing else f"cannot be read: {error.strerror}"
         raise UsageError(f"dataset.{name}={value} {reason}.") from None
-    if path.is_dir() and not any(entries(path)):
+    if path.is_dir() and not any(visible_entries(path)):
         raise UsageError(f"dataset.{name}={value} is an empty folder.")

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from PIL import Image
 
+from twinstep.contracts.data import Batch
+from twinstep.contracts.draws import Draws
 from twinstep.data.buckets import Buckets
 from twinstep.data.captions import encode_captions
-from twinstep.data.dataset import Batch
-from twinstep.data.draws import Draws
 from twinstep.data.images.decoding import Damaged
 from twinstep.data.images.transforms import Augmentation, Preprocessing
-from twinstep.data.order import shuffled, shuffled_locally
+from twinstep.data.shuffling import shuffled, shuffled_locally
 from twinstep.errors import UsageError
 
 SKIP_ADVICE = (

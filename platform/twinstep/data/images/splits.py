@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from twinstep.data.draws import key, random_bits
+from twinstep.contracts.draws import random_bits, stable_hash
 from twinstep.data.images.decoding import is_image
 from twinstep.data.images.source import Split
-from twinstep.data.tree import composed, entries
+from twinstep.data.tree import normalised_name, visible_entries
 from twinstep.errors import UsageError, listing, suggest
 
 UNLABELLED = ("unlabelled",)
@@ -38,8 +38,8 @@ def split_folders(root: Path) -> tuple[Path, Path | None]:
         if val:
             raise UsageError(f"{root} has the folder {val.name}, but no folder train beside it.")
         return root, None
-    if not val and any(is_image(entry.name) for entry in entries(train)):
-        beside = (entry.name for entry in entries(root) if entry.is_dir())
+    if not val and any(is_image(entry.name) for entry in visible_entries(train)):
+        beside = (entry.name for entry in visible_entries(root) if entry.is_dir())
         if not all(map(role_of, beside)):
             return root, None  # a class of trains, beside buses and boats
     return train, val
@@ -63,7 +63,7 @@ def hold_out(whole: Split, fraction: float, seed: int) -> tuple[Split, Split | N
     wanted = np.ceil(np.round(counts * fraction, 6)).astype(int)
     if not (taken := np.minimum(wanted, np.maximum(counts - 1, 0))).any():
         return whole, None
-    lots = random_bits(np.array([key("held out", seed)], np.uint64), np.arange(size))
+    lots = random_bits(np.array([stable_hash("held out", seed)], np.uint64), np.arange(size))
     lots = labels.astype(np.uint64) << np.uint64(44) | lots >> np.uint64(20)
     first_kept = np.sort(lots)[np.minimum(np.cumsum(counts) - counts + taken, size - 1)]
     held = lots < first_kept[labels]
@@ -72,9 +72,9 @@ def hold_out(whole: Split, fraction: float, seed: int) -> tuple[Split, Split | N
 
 
 def numbered(names: Iterable[str], classes: Sequence[str], where: object) -> np.ndarray:
-    numbers = {composed(name): number for number, name in enumerate(classes)}
+    numbers = {normalised_name(name): number for number, name in enumerate(classes)}
     try:
-        return np.array([numbers[composed(name)] for name in names], np.int32)
+        return np.array([numbers[normalised_name(name)] for name in names], np.int32)
     except KeyError as error:
         raise UsageError(
             f"{where} has the unknown class {error}. {suggest(error.args[0], classes)} "
@@ -87,7 +87,7 @@ def class_names(labels: Sequence[np.ndarray], given: Sequence[str]) -> Sequence[
     if given:
         return given
     if labels[0].dtype.kind in "US":
-        return sorted({composed(name) for name in np.unique(labels[0]).astype(str).tolist()})
+        return sorted({normalised_name(name) for name in np.unique(labels[0]).astype(str).tolist()})
     highest = max(np.nan_to_num(each).max(initial=0) for each in labels)
     return [str(number) for number in range(int(min(highest + 1, MAX_CLASSES)))]
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from PIL import Image
 
-from twinstep.data.draws import Draws
+from twinstep.contracts.draws import Draws
 from twinstep.data.images.decoding import MAX_PIXELS, decode
 
 Resize = Literal["box_bicubic", "bicubic", "lanczos"]

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from twinstep.config.types import Fraction
-from twinstep.data.dataset import Data
+from twinstep.contracts.data import Data
+from twinstep.contracts.settings import Fraction
 from twinstep.data.images.decoding import decode
 from twinstep.data.images.settings import ImageDataset, Size, sides
 from twinstep.data.images.source import Split, Store
@@ -32,7 +32,9 @@ class Twemoji(ImageDataset):
     """Mirror half of the training pictures, although their names may speak of left and right."""
 
     def open(self) -> Data:
-        held_out = np.array([zlib.crc32(name.encode()) % 5 == 0 for _, name, _ in entries()])
+        held_out = np.array(
+            [zlib.crc32(name.encode()) % 5 == 0 for _, name, _ in twemoji_pictures()]
+        )
         train, val = (
             Split(_Pictures(), "twemoji", rows=np.flatnonzero(rows))
             for rows in (~held_out, held_out)
@@ -43,7 +45,7 @@ class Twemoji(ImageDataset):
 
 
 @functools.cache
-def entries() -> list[tuple[str, str, bytes]]:
+def twemoji_pictures() -> list[tuple[str, str, bytes]]:
     """Each picture's file name, its English name and its PNG."""
     with zipfile.ZipFile(ARCHIVE) as archive:
         rows = (line.split("\t") for line in archive.read(NAMES).decode().splitlines())
@@ -52,21 +54,21 @@ def entries() -> list[tuple[str, str, bytes]]:
 
 @functools.cache
 def _decoded(row: int) -> Image.Image:
-    return decode(entries()[row][2], 3)
+    return decode(twemoji_pictures()[row][2], 3)
 
 
 class _Pictures(Store):
     def __len__(self) -> int:
-        return len(entries())
+        return len(twemoji_pictures())
 
     def name(self, row: int) -> str:
-        return f"Twemoji's {entries()[row][0]}"
+        return f"Twemoji's {twemoji_pictures()[row][0]}"
 
     def image(self, row: int, target: Preprocessing) -> Image.Image:
         return _decoded(row)
 
     def caption(self, row: int) -> str:
-        return entries()[row][1]
+        return twemoji_pictures()[row][1]
 
     def known_aspects(self) -> np.ndarray:
         return np.ones(len(self))

@@ -15,7 +15,7 @@ import av
 import numpy as np
 from PIL import Image
 
-from twinstep.data import twemoji
+from twinstep.images import twemoji_pictures
 
 NAMES = """anchor avocado balloon banana bell bicycle broccoli butterfly cactus camel candle carrot
 crab crown dolphin elephant fire guitar hamburger key lemon lion mushroom octopus penguin pizza
@@ -36,7 +36,7 @@ def spoken(name: str, voice: str, speed: int) -> np.ndarray:
 
 
 def slide(name: str) -> Image.Image:
-    png = next(png for _, each, png in twemoji.entries() if each == name)
+    png = next(png for _, each, png in twemoji_pictures() if each == name)
     picture = Image.open(io.BytesIO(png)).convert("RGBA").resize((SIDE, SIDE))
     return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
 

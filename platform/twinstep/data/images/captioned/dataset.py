@@ -12,19 +12,19 @@ from typing import Literal
 import numpy as np
 from braceexpand import braceexpand
 
-from twinstep.config.reading import is_url
-from twinstep.config.types import DataPath, Fraction
+from twinstep.config.validation import is_url
+from twinstep.contracts.data import Data
+from twinstep.contracts.draws import Draws
+from twinstep.contracts.settings import DataPath, Fraction
 from twinstep.data import tables
-from twinstep.data.dataset import Data
-from twinstep.data.draws import Draws
 from twinstep.data.images.captioned.listed import CAPTION_NAMES, IMAGE_NAMES, Listed, index_tables
 from twinstep.data.images.captioned.shards import Shards, index_shards
 from twinstep.data.images.captioned.siblings import Siblings, index_siblings
 from twinstep.data.images.settings import CAPTION_BYTES, CaptionBytes, EncodedImages, check_present
 from twinstep.data.images.source import ImageSource, Split, Store
 from twinstep.data.images.splits import role_of, split_folders
-from twinstep.data.index import Builder, Built, indexed
-from twinstep.data.tree import composed, entries
+from twinstep.data.index import IndexBuilder, IndexContents, indexed
+from twinstep.data.tree import normalised_name, visible_entries
 from twinstep.errors import UsageError, listing
 
 MAX_SHARDS = 1_000_000
@@ -132,9 +132,11 @@ class Captioned(EncodedImages):
         return Split(store, index.digest), np.array(index.notes["suspects"])
 
 
-def _look(folder: Path, builder: Builder) -> Built:
+def _look(folder: Path, builder: IndexBuilder) -> IndexContents:
     builder.watch(folder)
-    names = sorted((entry.name for entry in entries(folder) if not entry.is_dir()), key=composed)
+    names = sorted(
+        (entry.name for entry in visible_entries(folder) if not entry.is_dir()), key=normalised_name
+    )
     builder.meter.tick(len(names))
     return {}, {form: [n for n in names if n.lower().endswith(x)] for form, x in _SUFFIXES.items()}
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from twinstep.data.columns import Texts, TextsWriter
 from twinstep.data.images.captioned.text import suspects
-from twinstep.data.images.files import SAMPLED, Files, listed, sample
-from twinstep.data.index import Builder, Built, evenly
+from twinstep.data.images.files import SAMPLED, Files, indexed_listing, sample
+from twinstep.data.index import IndexBuilder, IndexContents, evenly_spaced
 from twinstep.data.tables import Column, read_table
-from twinstep.data.tree import composed
+from twinstep.data.tree import normalised_name
 from twinstep.errors import UsageError
 
 IMAGE_NAMES = ("image", "file_name", "path", "image_path", "file_path", "file", "image_name", "img")
@@ -27,8 +27,8 @@ class Listed(Files):
 
 
 def index_tables(
-    tables: Sequence[Path], columns: Sequence[Column], images: str | None, builder: Builder
-) -> Built:
+    tables: Sequence[Path], columns: Sequence[Column], images: str | None, builder: IndexBuilder
+) -> IndexContents:
     """Names are relative to the first table's folder, or else absolute."""
     root, finder = tables[0].parent, _Finder(builder)
     names, captions, lengths = TextsWriter(), TextsWriter(), []
@@ -39,7 +39,7 @@ def index_tables(
         first, found = len(names), 0
         for name, caption in _pairs(table, columns):
             path, size = finder.find(folders, name)
-            builder.digest(composed(posixpath.basename(path)), size, caption)
+            builder.digest(normalised_name(posixpath.basename(path)), size, caption)
             names.append(path.removeprefix(f"{root}/"))
             captions.append(caption)
             lengths.append(len(caption.encode()) if size else 0)
@@ -52,7 +52,7 @@ def index_tables(
                 "Name the folder that its paths start from with dataset.images=…"
             )
         builder.meter.done += 1
-    sample(builder, (root / names[row] for row in evenly(len(names), SAMPLED)))
+    sample(builder, (root / names[row] for row in evenly_spaced(len(names), SAMPLED)))
     return names.columns("names") | captions.columns("captions"), suspects(lengths)
 
 
@@ -69,21 +69,21 @@ def _pairs(table: Path, columns: Sequence[Column]) -> Iterator[tuple[str, str]]:
 class _Finder:
     """Looks files up in their folders' listings, which an interrupted build keeps."""
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: IndexBuilder) -> None:
         self._files = functools.cache(functools.partial(_files_in, builder))
 
     def find(self, folders: Sequence[str], name: str) -> tuple[str, int | None]:
         """The file's path and size, or where it should be."""
         for folder in folders:
             parent, base = posixpath.split(posixpath.join(folder, name))
-            if found := self._files(parent).get(composed(base)):
+            if found := self._files(parent).get(normalised_name(base)):
                 return posixpath.join(parent, found[0]), found[1]
         return posixpath.join(folders[0], name), None
 
 
-def _files_in(builder: Builder, parent: str) -> dict[str, tuple[str, int]]:
+def _files_in(builder: IndexBuilder, parent: str) -> dict[str, tuple[str, int]]:
     if not (folder := Path(parent)).is_dir():
         builder.watch(folder)
         return {}
-    _, names, sizes = listed(builder, folder)
-    return {composed(name): (name, size) for name, size in zip(names, sizes, strict=True)}
+    _, names, sizes = indexed_listing(builder, folder)
+    return {normalised_name(name): (name, size) for name, size in zip(names, sizes, strict=True)}

@@ -13,15 +13,15 @@ from typing import IO
 import numpy as np
 from PIL import Image
 
-from twinstep.data.columns import Mapped, Texts, TextsWriter
+from twinstep.data.columns import MappedArray, Texts, TextsWriter
 from twinstep.data.images.captioned.text import caption_in, suspects
 from twinstep.data.images.decoding import Damaged, is_image, read_bytes, upright_size
 from twinstep.data.images.source import Store
 from twinstep.data.images.transforms import Preprocessing
-from twinstep.data.index import Builder, Built
-from twinstep.data.meter import Meter
+from twinstep.data.index import IndexBuilder, IndexContents
 from twinstep.data.tree import is_hidden
 from twinstep.errors import UsageError
+from twinstep.host.progress import Meter
 
 _DIGESTED_BYTES = 1024
 
@@ -36,7 +36,7 @@ class Shards(Store):
     ends: Sequence[int]
     """For each shard, the first row after it."""
     names: Texts
-    spans: Mapped
+    spans: MappedArray
     """For each row, those of its picture and of its caption."""
     first_line: bool
 
@@ -72,7 +72,7 @@ class Shards(Store):
             raise UsageError(f"{self._shard(row)} is gone since the run started.") from None
 
 
-def index_shards(paths: Sequence[Path], builder: Builder) -> Built:
+def index_shards(paths: Sequence[Path], builder: IndexBuilder) -> IndexContents:
     names, tables = TextsWriter(), []
     builder.meter.total = len(paths)
     for path in paths:

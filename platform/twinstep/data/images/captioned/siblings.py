@@ -7,8 +7,8 @@ from twinstep.data.columns import Texts, TextsWriter
 from twinstep.data.images.captioned.text import caption_in, suspects
 from twinstep.data.images.decoding import Damaged, read_bytes
 from twinstep.data.images.files import SAMPLED, Files, sample, scan
-from twinstep.data.index import Builder, Built, evenly
-from twinstep.data.tree import composed
+from twinstep.data.index import IndexBuilder, IndexContents, evenly_spaced
+from twinstep.data.tree import normalised_name
 from twinstep.errors import UsageError
 
 
@@ -27,12 +27,16 @@ class Siblings(Files):
         return caption_in(content, self.first_line)
 
 
-def index_siblings(root: Path, builder: Builder) -> Built:
+def index_siblings(root: Path, builder: IndexBuilder) -> IndexContents:
     names, caption_files, lengths = TextsWriter(), TextsWriter(), []
     for prefix, pictures, sizes in scan(builder, root):
-        texts = {composed(name[:-4]): name for name in sizes if name.lower().endswith(".txt")}
+        texts = {
+            normalised_name(name[:-4]): name for name in sizes if name.lower().endswith(".txt")
+        }
         for name in pictures:
-            text = texts.get(composed(name)) or texts.get(composed(name.rpartition(".")[0]))
+            text = texts.get(normalised_name(name)) or texts.get(
+                normalised_name(name.rpartition(".")[0])
+            )
             names.append(prefix + name)
             caption_files.append(prefix + text if text else "")
             lengths.append(sizes[text] if text else 0)
@@ -42,6 +46,6 @@ def index_siblings(root: Path, builder: Builder) -> Built:
             ".jsonl or .tar file. For a table of another name, make dataset.root that file."
         )
     builder.digest(lengths)
-    rows = evenly(len(names), SAMPLED)
+    rows = evenly_spaced(len(names), SAMPLED)
     sample(builder, (root / name for r in rows for name in (names[r], caption_files[r]) if name))
     return names.columns("names") | caption_files.columns("captions"), suspects(lengths)

@@ -1,0 +1,111 @@
+"""A Flax twin without values: its passes are traced, and neither compiled nor run."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from twinstep.contracts.backend_config import BackendConfig
+from twinstep.contracts.cost_model import Columns, Cost, DeviceShare
+from twinstep.contracts.data import Facts
+from twinstep.contracts.model import Definition
+from twinstep.contracts.optimization import OptimizationPlan, Stage
+from twinstep.contracts.optimizer_config import RuleConfig
+from twinstep.contracts.outputs import Knobs, reduce
+from twinstep.contracts.tensors import Shape
+from twinstep_jax import optimizers
+from twinstep_jax.costs import cost_of
+from twinstep_jax.internals import devices_are_chosen
+from twinstep_jax.twin import Arrays, Twin
+
+
+class CostModel:
+    def __init__(self, settings: BackendConfig, definition: Definition, facts: Facts) -> None:
+        def build(rngs: nnx.Rngs) -> nnx.Module:
+            module = definition.flax(facts, rngs)
+            for _, layer in () if settings.accelerator == "cpu" else nnx.iter_modules(module):
+                if getattr(layer, "conv_general_dilated", None) is jax.lax.conv_general_dilated:
+                    layer.conv_general_dilated = _plain_convolution  # type: ignore[attr-defined]
+            return module
+
+        if not devices_are_chosen():
+            jax.config.update("jax_platforms", "cpu")  # or JAX would take most of a GPU's memory
+        self._settings, self._shards = settings, settings.mesh[1]
+        self._twin = Twin(build, settings)
+        self.module_spec = self._twin.module_spec
+
+    def itemsize(self, name: str) -> int:
+        return int(self._twin.abstract[name].dtype.itemsize)
+
+    def share(self, shape: Shape) -> int:
+        divides = any(size % self._shards == 0 for size in shape)
+        return math.prod(shape) // (self._shards if divides else 1)
+
+    def optimizer_state(self, rule: RuleConfig, shape: Shape) -> list[tuple[Shape, int]]:
+        optimizers.check(rule)
+        init = optimizers.transformation(rule, 0.0, 0.0).init
+        state = jax.eval_shape(init, jax.ShapeDtypeStruct(shape, jnp.float32))
+        return [(leaf.shape, leaf.dtype.itemsize) for leaf in jax.tree.leaves(state)]
+
+    def gathered_bytes(self) -> int:
+        """The largest layer, the next that is being fetched, and a gradient yet to be reduced.
+
+        XLA also keeps what it has gathered for the backward pass. Rounded copies are counted
+        with the activations, and a block that is recomputed is gathered again.
+        """
+        layers: Counter[str] = Counter()
+        for name, shape in self.module_spec.parameters.items():
+            layers[name.rpartition(".")[0]] += math.prod(shape) * self.itemsize(name)
+        in_16_bits = self._settings.precision in ("bf16", "fp16")
+        keeps = not (in_16_bits or self._settings.activation_checkpointing)
+        return 3 * max(layers.values()) + keeps * layers.total() if self._shards > 1 else 0
+
+    def trace_cost(
+        self,
+        optimization: OptimizationPlan,
+        stage: Stage,
+        columns: Columns,
+        knobs: Mapping[str, float],
+    ) -> Cost:
+        twin, module_spec = self._twin, self.module_spec
+        names = [*module_spec.parameters, *module_spec.statistics, *twin.constants]
+        arrays = {
+            name: _abstract(twin.abstract[name].shape, twin.abstract[name].dtype) for name in names
+        }
+        batch = {name: _abstract(*each) for name, each in columns.items()}
+        values = {name: _abstract((), jnp.float32) for name in knobs}
+        scale, costs = DeviceShare(self._settings, module_spec), []
+        for update in (optimization.updates[name] for name in stage.active):
+
+            def objective(trained: Arrays, rest: Arrays, batch: Arrays, values: Arrays) -> Any:
+                given = batch, Knobs(values, stage.active)
+                method, key = update.method, jax.random.key(0)  # noqa: B023
+                outputs, _ = twin.call(method, rest | trained, key, stage.frozen, *given)
+                totals, carried = reduce(outputs, batch["weight"])
+                return totals["loss"][0], (totals, carried)
+
+            trained = {name: arrays[name] for name in optimization.trained(update.name, stage)}
+            trace = jax.make_jaxpr(jax.grad(objective, has_aux=True), return_shape=True)
+            program, (_, (_, carried)) = trace(trained, arrays, batch, values)
+            flops, peak = cost_of(program.jaxpr, scale)
+            # Earlier micro-batches' gradients lie beside those of the one at hand.
+            beside = [
+                *batch.values(),
+                *(trained.values() if self._settings.microbatches > 1 else ()),
+            ]
+            costs.append(Cost(flops, peak + sum(scale(a.shape, a.dtype.itemsize) for a in beside)))
+            batch |= carried
+        return Cost(sum(each.flops for each in costs), max(each.working_bytes for each in costs))
+
+
+def _abstract(shape: Shape, dtype: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype))
+
+
+def _plain_convolution(*arguments: Any, **options: Any) -> jax.Array:
+    """Counts as the layer's own choice, so the plan is not that of the lowering for CPUs."""
+    return jax.lax.conv_general_dilated(*arguments, **options)

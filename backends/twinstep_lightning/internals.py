@@ -1,0 +1,97 @@
+"""Every use of torch's private API. `pyproject.toml` bounds the versions that have them."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+Shards = list[Tensor]
+
+CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+
+def local(tensor: Tensor) -> Tensor:
+    """Returns this rank's part, which shares its memory. `to_local` would go through autograd."""
+    return tensor._local_tensor if type(tensor) is DTensor else tensor
+
+
+def sharded_like(whole: Tensor, shard: Tensor) -> Tensor:
+    """Undoes `local`. `from_local` would move a shard that is on the CPU to the mesh's device."""
+    return DTensor(shard, whole._spec, requires_grad=False) if isinstance(whole, DTensor) else shard
+
+
+def fused_adamw(lists: list[Shards], **options: Any) -> None:
+    """Makes one update. `lists` are the weights, the gradients, both moments and the counts."""
+    arguments: Any = *lists[:4], [], lists[4]
+    torch._fused_adamw_(*arguments, **options, amsgrad=False, maximize=False)
+
+
+def fused_sgd(weights: Shards, gradients: Shards, momenta: Shards, **options: Any) -> None:
+    options |= {"dampening": 0.0, "nesterov": False, "maximize": False, "is_first_step": False}
+    torch._fused_sgd_(weights, gradients, momenta, **options)
+
+
+def copy_each(targets: Shards, sources: Shards) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def scale_each(tensors: Shards, factor: Any) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def lerp_each(tensors: Shards, ends: Shards, weight: float) -> None:
+    torch._foreach_lerp_(tensors, ends, weight)
+
+
+def norm_of_each(tensors: Shards) -> Tensor:
+    return torch.stack(torch._foreach_norm(tensors))
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._BatchNorm)
+
+
+def compiled_graphs() -> int:
+    """Returns how many graphs `torch.compile` has made in this process."""
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    """Identifies a storage. A fake one has no `data_ptr`."""
+    return int(storage._cdata)
+
+
+def fake_mode() -> Any:
+    """Returns a context whose tensors have no values, but choose kernels as real ones do."""
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def replace_tensors(module: nn.Module, replacement: Callable[[Tensor], Tensor]) -> None:
+    """Swaps every parameter and buffer, without the checks and hooks of an assignment."""
+    tables: Iterable[Any] = (t for m in module.modules() for t in (m._parameters, m._buffers))
+    for table in tables:
+        table.update({name: replacement(t) for name, t in table.items() if t is not None})
+
+
+class OperatorWatcher(TorchDispatchMode):
+    """While it is entered, calls `saw` after every ATen operator, also in a backward pass."""
+
+    def saw(self, operator: Any, args: Any, kwargs: Any, result: Any, tensors: Shards) -> None:
+        """`tensors` are those in `result`."""
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        tensors = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
+        self.saw(func.overloadpacket, args, kwargs or {}, result, tensors)
+        return result

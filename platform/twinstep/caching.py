@@ -1,0 +1,24 @@
+"""Indexes and caches, which keep what is slow to learn about a dataset until it changes."""
+
+from twinstep.data.columns import MappedArray, Texts, TextsWriter
+from twinstep.data.images.files import indexed_listing
+from twinstep.data.index import Index, IndexBuilder, IndexContents, evenly_spaced, indexed
+from twinstep.host.cache import cache_folder, locked
+from twinstep.host.progress import Meter
+from twinstep.runs.identity import short_hash
+
+__all__ = [
+    "Index",
+    "IndexBuilder",
+    "IndexContents",
+    "MappedArray",
+    "Meter",
+    "Texts",
+    "TextsWriter",
+    "cache_folder",
+    "evenly_spaced",
+    "indexed",
+    "indexed_listing",
+    "locked",
+    "short_hash",
+]

@@ -1,0 +1,61 @@
+"""Classes that the config names by their `_target_`."""
+
+import functools
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from twinstep.errors import UsageError, suggest
+
+
+@dataclass(frozen=True, kw_only=True)
+class Component:
+    """A `_target_` with its arguments, which were checked against the target's signature."""
+
+    target: str
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+    def build(self, **more: Any) -> Any:
+        return _partial(self.target)(**self.settings, **more)
+
+
+def locate(target: str) -> Any:
+    """Imports the class or function that a `_target_` names."""
+    return _partial(target).func
+
+
+def _partial(target: str) -> functools.partial[Any]:
+    """Hydra gets the target alone, since it would interpolate the arguments' text a second time."""
+    # Loader workers import this module, and have no use for Hydra.
+    from hydra.errors import InstantiationException
+    from hydra.utils import instantiate
+
+    module, _, name = target.rpartition(".")
+    if not module or not all(part.isidentifier() for part in target.replace("-", "_").split(".")):
+        raise UsageError(f"_target_={target} should look like module.Class.")
+    try:
+        found: functools.partial[Any] = instantiate({"_target_": target}, _partial_=True)
+    except InstantiationException as error:
+        if not error.__cause__:
+            raise UsageError(f"_target_={target} cannot be used: {error}") from None
+        cause = error.__cause__.__cause__ or error.__cause__
+    else:
+        # Trust is given to modules, so a target may not reach through one to what it imports.
+        if module in sys.modules:
+            return found
+        raise UsageError(f"_target_={target} should look like module.Class.")
+    if module in sys.modules:
+        public = (each for each in vars(sys.modules[module]) if not each.startswith("_"))
+        raise UsageError(f"_target_={target} does not exist. {suggest(name, public)}")
+    if isinstance(cause, ModuleNotFoundError | AttributeError) and _is_about(cause, target):
+        raise UsageError(
+            f"_target_={target} cannot be imported: {cause}. "
+            "Your own modules are found in the folder given by --config-dir."
+        )
+    raise cause
+
+
+def _is_about(cause: ModuleNotFoundError | AttributeError, target: str) -> bool:
+    """Tells a wrong path from an error inside the user's module, whose traceback is wanted."""
+    return isinstance(cause, ModuleNotFoundError) or cause.name in target.split(".")

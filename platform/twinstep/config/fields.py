@@ -1,0 +1,74 @@
+"""Finds the config keys of a dataclass, class or function, with their annotations and defaults."""
+
+import dataclasses
+import inspect
+import types
+import typing
+from typing import Annotated, Any, NamedTuple, get_args, get_origin
+
+from twinstep.config.components import Component
+
+REQUIRED = inspect.Parameter.empty
+
+
+class Field(NamedTuple):
+    """One argument of a schema. Its `default` is `REQUIRED` if it has none."""
+
+    name: str
+    hint: Any
+    default: Any
+
+
+def fields_of(schema: Any) -> dict[str, Field]:
+    """Returns the arguments of a dataclass, class or function, by config key.
+
+    A trailing underscore is not part of the key, so the argument `from_` is the key `from`.
+    """
+    described: Any = schema if dataclasses.is_dataclass(schema) else _constructor(schema)
+    try:
+        hints = typing.get_type_hints(described, include_extras=True)
+    except NameError:
+        hints = {}  # The annotations name something that only a type checker imports.
+    if dataclasses.is_dataclass(schema):
+        internal = ("target", "settings") if is_component(schema) else ()
+        found = [
+            Field(each.name, hints.get(each.name, Any), _default(each))
+            for each in dataclasses.fields(schema)
+            if each.init and each.name not in internal
+        ]
+    else:
+        found = [
+            Field(each.name, hints.get(each.name, Any), each.default)
+            for each in inspect.signature(described).parameters.values()
+            if each.name != "self" and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        ]
+    return {field.name.removesuffix("_"): field for field in found}
+
+
+def _constructor(schema: Any) -> Any:
+    return schema.__init__ if isinstance(schema, type) else schema  # type: ignore[misc]
+
+
+def _default(field: dataclasses.Field[Any]) -> Any:
+    if field.default_factory is not dataclasses.MISSING:
+        return field.default_factory()
+    return REQUIRED if field.default is dataclasses.MISSING else field.default
+
+
+def is_component(hint: Any) -> bool:
+    return isinstance(hint, type) and issubclass(hint, Component)
+
+
+def alternatives(hint: Any) -> tuple[Any, ...]:
+    """Returns the members of a union, or else the hint alone."""
+    return get_args(hint) if get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
+
+
+def marks_of(hint: Any) -> set[Any]:
+    """Returns the metadata of every `Annotated` in a hint, such as `OPERATIONAL`."""
+    annotated = [each for each in alternatives(hint) if get_origin(each) is Annotated]
+    return {mark for each in annotated for mark in (*each.__metadata__, *marks_of(each.__origin__))}
+
+
+def without_marks(hint: Any) -> Any:
+    return get_args(hint)[0] if get_origin(hint) is Annotated else hint

@@ -1,0 +1,65 @@
+"""Every use of Hydra's private API. `pyproject.toml` bounds the version that these were read in.
+
+Hydra's public API composes only through one global instance, and runs a command line only by
+calling a task itself.
+"""
+
+import argparse
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.override_parser.types import Override
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import DictConfig, ListConfig
+
+ReadYaml = Callable[[Path], tuple[str, DictConfig | ListConfig]]
+"""Returns a file's text and its parsed content."""
+
+
+class ConfigLoader(ConfigLoaderImpl):
+    """Hydra's loader, which searches the user's `folders` in order and then the `own` one."""
+
+    def __init__(self, own: Path, folders: Sequence[str], read: ReadYaml) -> None:
+        search_path = create_config_search_path(str(own))
+        for folder in folders:
+            search_path.prepend("user", f"file://{folder}", SearchPathQuery(provider="main"))
+        super().__init__(search_path)
+        for source in self.get_sources():
+            if source.provider == "user":
+                source.__class__ = _UserSource
+                vars(source)["read"] = read
+
+
+class _UserSource(FileConfigSource):
+    read: ReadYaml
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        text, config = self.read(Path(self.path, self._normalize_file_name(config_path)))
+        header = self._get_header_dict(text)
+        return ConfigResult(self.provider, f"file://{self.path}", config, header)
+
+
+def delete_key(config: DictConfig, override: Override) -> None:
+    """Applies an override of the form `~key` or `~key=value`."""
+    ConfigLoaderImpl._apply_overrides_to_config([override], config)
+
+
+def combinations(sweeps: list[Override]) -> list[list[str]]:
+    """Returns the overrides of each trial in a grid, in Hydra's order."""
+    return BasicSweeper.split_arguments(sweeps, None)[0]
+
+
+def argument_parser() -> argparse.ArgumentParser:
+    """Returns a parser with Hydra's own flags."""
+    return get_args_parser()
+
+
+def application(loader: ConfigLoader) -> Hydra:
+    """Returns the object that prints `--help`, `--cfg`, `--info` and shell completions."""
+    return Hydra("twinstep", loader)

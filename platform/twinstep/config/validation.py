@@ -1,0 +1,256 @@
+"""Validates dictionaries against dataclasses with pydantic, and words its errors for people."""
+
+import dataclasses
+import functools
+import math
+import os
+import re
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, NotRequired, TypeVar, get_args, get_origin
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, PlainValidator, TypeAdapter, ValidationError
+from typing_extensions import TypedDict
+
+from twinstep.config.components import locate
+from twinstep.config.fields import REQUIRED, Field, alternatives, fields_of, is_component
+from twinstep.contracts.settings import Mark, SettingError, Within
+from twinstep.errors import UsageError, suggest
+
+T = TypeVar("T")
+
+_NEEDED = "{key} is needed. Add {key}=…"
+_MESSAGES = {
+    "missing": _NEEDED,
+    "bool_type": "{key}={value} should be true or false.",
+    "string_type": "{key}={value} should be text. Put it in quotes.",
+    "int_type": "{key}={value} should be a whole number, such as 100.",
+    "float_type": "{key}={value} should be a number, such as 0.5 or 1e-4.",
+    "finite_number": "{key}={value} should be a number, such as 0.5 or 1e-4.",
+}
+
+
+def from_dict(schema: type[T], value: Any, key: str = "") -> T:
+    """Builds `schema` from dictionaries, lists and scalars, checking each against its annotation.
+
+    Raises a `UsageError` that names the setting at fault, below the prefix `key`.
+    """
+    try:
+        return typing.cast(T, _adapter(typing.cast(Any, schema)).validate_python(value))
+    except ValidationError as failure:
+        error = failure.errors()[0]
+    path = _dotted(key, *(part for part in error["loc"] if isinstance(part, str)))
+    if isinstance(cause := error.get("ctx", {}).get("error"), _Invalid):
+        raise UsageError(cause.message(path))
+    if isinstance(cause, Exception):
+        raise cause  # The user's own class raised it, so its traceback is wanted.
+    template = _MESSAGES.get(error["type"], "{key}={value} is not valid: {reason}.")
+    raise UsageError(template.format(key=path, value=error["input"], reason=error["msg"]))
+
+
+class _Invalid(ValueError):
+    """A validator's complaint. It becomes a message once pydantic has found the value's key."""
+
+    def __init__(self, message: Callable[[str], str]) -> None:
+        self.message = message
+
+
+def _complaint(value: Any, problem: str) -> _Invalid:
+    return _Invalid(lambda key: f"{key}={value} {problem}")
+
+
+def _dotted(*parts: str) -> str:
+    return ".".join(filter(None, parts))
+
+
+def as_number(value: Any) -> float | None:
+    """Returns the finite number that a value is or spells, or else None."""
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        return None
+    try:
+        number = value if isinstance(value, int) else float(value)
+    except ValueError:
+        return None
+    return number if math.isfinite(number) else None
+
+
+def is_url(text: str) -> bool:
+    return re.match(r"[A-Za-z][\w+.-]*://", text) is not None
+
+
+def _to_int(value: Any) -> Any:
+    return int(n) if (n := as_number(value)) is not None and n == int(n) else value
+
+
+def _to_float(value: Any) -> Any:
+    return value if (number := as_number(value)) is None else float(number)
+
+
+def _to_text(value: Any) -> Any:
+    return str(value) if isinstance(value, str | int | float) else value
+
+
+# These are strict, because pydantic would take `true` for 1. They allow `1e4` for a whole number.
+_SCALARS: dict[Any, Any] = {
+    bool: pydantic.StrictBool,
+    str: Annotated[pydantic.StrictStr, BeforeValidator(_to_text)],
+    int: Annotated[pydantic.StrictInt, BeforeValidator(_to_int)],
+    float: Annotated[pydantic.StrictFloat, pydantic.AllowInfNan(False), BeforeValidator(_to_float)],
+}
+
+
+@functools.cache
+def _adapter(hint: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(_for_pydantic(hint))
+
+
+def _for_pydantic(hint: Any) -> Any:
+    """Rewrites an annotation so that pydantic accepts what people write in YAML and in a shell."""
+    origin, arguments = get_origin(hint), get_args(hint)
+    checked: Any
+    if origin is Annotated:
+        marked = AfterValidator(functools.partial(_apply_marks, hint.__metadata__))
+        return Annotated[_for_pydantic(arguments[0]), marked]
+    if origin in (dict, Mapping):
+        checked = dict[str, _for_pydantic(arguments[1])]  # type: ignore[misc]
+        return Annotated[checked, BeforeValidator(_as_mapping)]
+    if origin in (tuple, list, Sequence):
+        fixed = origin is tuple and arguments[-1] is not Ellipsis
+        items = tuple(map(_for_pydantic, arguments if fixed else arguments[:1]))
+        checked = list[items] if origin is list else tuple[items if fixed else (*items, ...)]  # type: ignore
+        listed = BeforeValidator(functools.partial(_as_list, len(items) if fixed else None))
+        return Annotated[checked, listed]
+    if validator := _validator_of(hint):
+        return Annotated[Any, PlainValidator(functools.partial(validator, hint))]
+    return _SCALARS.get(hint, Any)
+
+
+def _validator_of(hint: Any) -> Callable[[Any, Any], Any] | None:
+    if len(alternatives(hint)) > 1:
+        return _union
+    if get_origin(hint) is Literal:
+        return _choice
+    if hasattr(hint, "from_setting"):
+        return _single_value
+    if is_component(hint):
+        return _component
+    return _group if dataclasses.is_dataclass(hint) else None
+
+
+def _as_mapping(value: Any) -> dict[str, Any]:
+    if value is not None and not isinstance(value, Mapping):
+        raise _Invalid(
+            lambda key: f"{key}={value} should be a group of settings, as in {key}.name=value."
+        )
+    return {str(name): each for name, each in (value or {}).items()}
+
+
+def _as_list(length: int | None, value: Any) -> list[Any]:
+    values = list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+    if length not in (None, len(values)):
+        raise _complaint(value, f"should be a list of {length} values, in [brackets].")
+    return values
+
+
+def _apply_marks(marks: Sequence[Any], value: Any) -> Any:
+    for mark in () if value is None else marks:
+        if isinstance(mark, Within) and not mark.low <= value <= mark.high:
+            most = "" if mark.high == math.inf else f" and at most {mark.high}"
+            raise _complaint(value, f"should be at least {mark.low}{most}.")
+        if mark is Mark.FOLDER and is_url(value):
+            raise _complaint(
+                value,
+                "is a URL, but run and checkpoint folders must be file-system paths. Mount the "
+                "store, or copy the run there afterwards.",
+            )
+        if mark in (Mark.FOLDER, Mark.LOCATION) and not is_url(value):
+            value = os.path.normpath(Path(value).expanduser().absolute())
+    return value
+
+
+def _union(hint: Any, value: Any) -> Any:
+    """Reports the one alternative that has the value's form, where pydantic would report all."""
+    if value is None and type(None) in alternatives(hint):
+        return None
+    options = [each for each in alternatives(hint) if each is not type(None)]
+    options.sort(key=lambda each: dataclasses.is_dataclass(each) != isinstance(value, Mapping))
+    failures = []
+    for option in options:
+        try:
+            return _adapter(option).validate_python(value)
+        except ValidationError as failure:
+            failures.append(failure)
+    raise failures[0]
+
+
+def _choice(hint: Any, value: Any) -> Any:
+    if value not in get_args(hint):
+        raise _complaint(value, f"is not known. {suggest(str(value), get_args(hint))}")
+    return value
+
+
+def _single_value(kind: Any, value: Any) -> Any:
+    """Builds a class that is written as one value. Its messages start with the key it is given."""
+    try:
+        return kind.from_setting(value, "")
+    except UsageError as error:
+        rest = str(error)
+    raise _Invalid(lambda key: key + rest)
+
+
+def _group(schema: Any, value: Any) -> Any:
+    values = _as_mapping(value)
+    for name, other in getattr(schema, "set_elsewhere", {}).items():
+        if name in values:
+            raise _Invalid(f"{{}}.{name} follows from {other}. Set that instead.".format)
+    return _construct(schema, _arguments((schema,), values, complete=True))
+
+
+def _component(kind: Any, value: Any) -> Any:
+    values = _as_mapping(value)
+    if not isinstance(name := values.pop("_target_", None), str):
+        raise _Invalid("No {0} is chosen. Add +experiment=…, {0}=… or {0}._target_=…".format)
+    target = locate(name)
+    # A plain class may take further arguments from the dataset, so only a dataclass must be whole.
+    complete = dataclasses.is_dataclass(target)
+    settings = _arguments((target, kind), values, complete)
+    own = {each: settings.pop(each) for each in fields_of(kind) if each in settings}
+    if complete:
+        _construct(target, settings)
+    return kind(target=name, settings=settings, **own)
+
+
+def _arguments(schemas: tuple[Any, ...], values: dict[str, Any], complete: bool) -> dict[str, Any]:
+    """Validates config keys, and returns their values by the names of the arguments."""
+    fields, adapter = _keys_of(schemas, complete)
+    if (name := next((each for each in values if each not in fields), None)) is not None:
+
+        def unknown(key: str) -> str:
+            hint = suggest(name, fields, f"{key}." if key else "")
+            return f"{_dotted(key, name)} is not a setting. {hint}"
+
+        raise _Invalid(unknown)
+    if blank := next((each for each in values if values[each] == "???"), None):
+        raise _Invalid(lambda key: _NEEDED.format(key=_dotted(key, blank)))
+    valid = adapter.validate_python(values)
+    return {fields[each].name: valid[each] for each in values}
+
+
+@functools.cache
+def _keys_of(schemas: tuple[Any, ...], complete: bool) -> tuple[dict[str, Field], TypeAdapter[Any]]:
+    fields = {key: field for schema in schemas for key, field in fields_of(schema).items()}
+    hints = {key: _for_pydantic(field.hint) for key, field in fields.items()}
+    for key, field in fields.items():
+        if not complete or field.default is not REQUIRED:
+            hints[key] = NotRequired[hints[key]]
+    return fields, TypeAdapter(TypedDict("Settings", hints))  # type: ignore[operator]
+
+
+def _construct(schema: Any, settings: Mapping[str, Any]) -> Any:
+    try:
+        return schema(**settings)
+    except SettingError as error:
+        rest = str(error)
+    raise _Invalid(lambda key: _dotted(key, rest))

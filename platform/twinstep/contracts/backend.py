@@ -1,0 +1,84 @@
+"""What a backend supplies, and where its package is. Everything else is written once, in the core.
+
+A backend's package has these modules, which are imported only when they are needed:
+
+- `backend`, with `connect(settings, world)`, which returns a `Backend`
+- `reader`, with `read(folder, layout)`, which opens its checkpoints without importing a framework
+- `modules`, with `restored(definition, facts, weights)`, which builds an ordinary module
+- `cost_model` and `probe`, each with a class that meets the contract of the same name
+"""
+
+import importlib
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Protocol
+
+from twinstep.contracts.backend_config import BackendConfig
+from twinstep.contracts.cost_model import CostModel
+from twinstep.contracts.data import Facts
+from twinstep.contracts.model import Definition
+from twinstep.contracts.ranks import World
+from twinstep.contracts.tensors import Tensors
+from twinstep.contracts.trainer import Trainer
+from twinstep.errors import UsageError
+
+PACKAGES = {"jax": "twinstep_jax", "lightning": "twinstep_lightning"}
+
+
+@dataclass(frozen=True)
+class TrainerSpec:
+    """All that a backend is told about a run, apart from its `OptimizationPlan`."""
+
+    definition: Definition
+    facts: Facts
+    backend: BackendConfig
+    seed: int
+    batch_size: int
+    """The examples in a step, over all devices and micro-batches."""
+    check_gradients: bool
+    """Whether a step also reports each parameter's squared gradient."""
+
+
+class Backend(Protocol):
+    """This process's devices and its connection to the other ranks."""
+
+    accelerator: str
+    """`cpu`, `gpu` or `tpu`."""
+    device_name: str
+
+    def gather(self, value: Any) -> list[Any]:
+        """Returns every rank's JSON value, in order of rank. All ranks wait for each other."""
+
+    def peak_memory(self) -> int | None:
+        """Returns the most bytes that tensors have taken on one of this process's accelerators."""
+
+    def tracing(self, folder: Path) -> AbstractContextManager[object]:
+        """Makes the framework's profiler record a trace into a folder, while it is entered."""
+
+    def trainer(self, spec: TrainerSpec) -> Trainer:
+        """Builds the twin, without allocating its parameters if the definition draws them."""
+
+
+def backend_module(backend: str, name: str) -> ModuleType:
+    return importlib.import_module(f"{PACKAGES[backend]}.{name}")
+
+
+def connect(settings: BackendConfig, world: World) -> Backend:
+    backend: Backend = backend_module(settings.name, "backend").connect(settings, world)
+    return backend
+
+
+def make_cost_model(settings: BackendConfig, definition: Definition, facts: Facts) -> CostModel:
+    kind = backend_module(settings.name, "cost_model").CostModel
+    cost_model: CostModel = kind(settings, definition, facts)
+    return cost_model
+
+
+def read_state(backend: str, folder: Path, layout: dict[str, Any]) -> Tensors:
+    """Opens a checkpoint as canonical tensors. This imports no framework."""
+    if backend not in PACKAGES:
+        raise UsageError(f"{folder} was written by the backend {backend!r}, which is not known.")
+    state: Tensors = backend_module(backend, "reader").read(folder, layout)
+    return state

@@ -1,0 +1,137 @@
+"""What a model may do beyond its core. Each capability's defaults do nothing.
+
+`Definition` inherits them all, so a model takes one up by overriding its members.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Protocol, Self
+
+from twinstep.contracts.callbacks import Evaluator
+from twinstep.contracts.data import Batch, Data, Facts
+from twinstep.contracts.draws import Draws
+from twinstep.contracts.tensors import Tensors
+from twinstep.errors import UsageError
+
+
+class TrainingRules:
+    """The model has a say in how it is trained."""
+
+    knobs: ClassVar[Mapping[str, float]] = {}
+    """The model's own knobs, with the values that they have until a phase sets them."""
+    frozen: ClassVar[tuple[str, ...]] = ()
+    """Patterns of tensors that no phase trains. They are still in checkpoints and exports."""
+    limits: ClassVar[Mapping[str, tuple[float, float]]] = {}
+    """Ranges that parameters are clamped to after every update, by pattern."""
+    spans_batch: ClassVar[str | None] = None
+    """What accumulation would change, worded to end a warning: "shrinks the set of negatives"."""
+
+
+class PretrainedWeights:
+    """The model starts from weights that were trained elsewhere, or holds some that never move."""
+
+    fixed: ClassVar[tuple[str, ...]] = ()
+    """Patterns of networks that never change, and so are in no optimizer, EMA or checkpoint."""
+    start_only: ClassVar[tuple[str, ...]] = ()
+    """Settings that only step 0 reads, such as the path of another run. Exports leave them out."""
+
+    def fixed_weights(self) -> Tensors:
+        """Returns the values of the `fixed` tensors."""
+        return {}
+
+    def initial_weights(self) -> Tensors:
+        """Returns values that replace the drawn ones at step 0. They are saved like any other."""
+        return {}
+
+    def adopt(self, offered: Tensors, fresh: Tensors) -> Tensors:
+        """Adapts the tensors that `init_from` offers, given the `fresh` ones of this model."""
+        return offered
+
+
+class DataRequirements:
+    """The model needs its data to be of a certain kind, or transforms it once before training."""
+
+    def check(self, facts: Facts) -> None:
+        """Raises `UsageError` if the model does not fit the data."""
+
+    def prepare_data(self, data: Data, backend: str = "lightning") -> Data:
+        """Replaces the examples, for instance by cached features, or sorts them into buckets.
+
+        Facts that it adds are exported, and `twinstep eval` passes them in `data.facts` again.
+        """
+        return data
+
+    def outline(self, facts: Facts, draws: Draws) -> tuple[Facts, Batch] | None:
+        """Describes a batch to `twinstep plan`, which may have no data.
+
+        Returns the facts as `prepare_data` would leave them, and a batch as `prepare` would, with
+        the largest shapes. Its values do not matter, and nothing may be downloaded.
+        """
+        return None
+
+
+class CustomMetrics:
+    """The model is measured by more than the means of what its twin returns."""
+
+    variants: ClassVar[tuple[str, ...]] = ()
+    """The names of further evaluation passes. `prepare` gets each name as its `mode`."""
+
+    def summarise(self, metrics: dict[str, float], mode: str) -> dict[str, float]:
+        """Adds to or drops from the mean metrics of a pass, before they are logged."""
+        return metrics
+
+    def evaluators(self) -> list[Evaluator]:
+        """Returns functions that compute metrics over the whole held-out set, or draw pictures."""
+        return []
+
+
+class Predictor(Protocol):
+    """Trained weights on devices, as `predict` is given them."""
+
+    @property
+    def facts(self) -> Facts:
+        """The facts of the data that the model was trained on."""
+
+    @property
+    def seed(self) -> int:
+        """The command's seed, for a prediction that draws random numbers."""
+
+    @property
+    def writes(self) -> bool:
+        """Whether this rank is the one that should write the output."""
+
+    def call(self, method: str, batch: Batch) -> Batch:
+        """Calls a method of the twin, in evaluation mode, on any number of examples."""
+
+
+class Prediction:
+    """The model works with `twinstep predict`."""
+
+    def predict(self, predictor: Predictor, inputs: Sequence[str], output: Path) -> None:
+        """Applies the model to the command's inputs. Every rank calls it."""
+        raise UsageError(
+            "This model cannot predict. Make it a twinstep.Definition with a `predict` method."
+        )
+
+    def for_prediction(self) -> Self:
+        """Returns the definition without the parts that only its losses need."""
+        return self
+
+
+@dataclass(frozen=True)
+class Converted:
+    """What `convert` has read: the definition that fits a file, its facts and its weights."""
+
+    definition: Any
+    facts: Facts
+    weights: Tensors
+
+
+class Conversion:
+    """The model works with `twinstep convert`."""
+
+    @classmethod
+    def convert(cls, file: Path) -> Converted:
+        """Reads the weights that the original's authors released, running none of their code."""
+        raise UsageError(f"{cls.__name__} has no released format to convert.")

@@ -1,0 +1,66 @@
+"""What a backend supplies to `plan`: a twin that has shapes but no values."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from twinstep.contracts.backend_config import BackendConfig
+from twinstep.contracts.optimization import ModuleSpec, OptimizationPlan, Stage
+from twinstep.contracts.optimizer_config import RuleConfig
+from twinstep.contracts.tensors import Shape
+
+Columns = Mapping[str, tuple[Shape, np.dtype]]
+"""One micro-batch, over all devices."""
+
+
+class Cost(NamedTuple):
+    flops: int
+    """Of one micro-batch's products and convolutions, forward and backward, on all devices."""
+    working_bytes: int
+    """The most that one device holds at once of activations, gradients and rounded weights."""
+
+
+class CostModel(Protocol):
+    module_spec: ModuleSpec
+
+    def itemsize(self, name: str) -> int:
+        """The bytes of one element of a parameter or a statistic."""
+
+    def share(self, shape: Shape) -> int:
+        """The elements that the fullest device holds of a parameter of this shape."""
+
+    def optimizer_state(self, rule: RuleConfig, shape: Shape) -> list[tuple[Shape, int]]:
+        """The shapes and item sizes of what a framework's own optimizer keeps for a parameter."""
+
+    def gathered_bytes(self) -> int:
+        """Whole weights and gradients that a device holds for a moment, beside its shards."""
+
+    def trace_cost(
+        self,
+        optimization: OptimizationPlan,
+        stage: Stage,
+        columns: Columns,
+        knobs: Mapping[str, float],
+    ) -> Cost:
+        """Traces each active update's forward and backward pass."""
+
+
+class DeviceShare:
+    """Turns the size of a tensor in a pass over all devices' examples into one device's share."""
+
+    def __init__(self, settings: BackendConfig, module_spec: ModuleSpec) -> None:
+        self._devices, self._shards = settings.total_devices, settings.mesh[1]
+        self._weights = {_outline(shape) for shape in module_spec.parameters.values()}
+
+    def __call__(self, shape: Shape, itemsize: int) -> int:
+        size = math.prod(shape) * itemsize
+        if _outline(shape) not in self._weights:
+            return size // self._devices
+        # A gradient is sharded like its weight. A rounded copy stays whole for the backward pass.
+        return size // self._shards if itemsize >= 4 else size
+
+
+def _outline(shape: Shape) -> Shape:
+    return tuple(sorted(size for size in shape if size != 1))

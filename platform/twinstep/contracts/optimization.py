@@ -1,0 +1,61 @@
+"""What a trainer is told about its parameters: which update trains each, how, and when."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from twinstep.contracts.optimizer_config import RuleConfig
+from twinstep.contracts.tensors import Shape
+
+
+@dataclass(frozen=True)
+class ModuleSpec:
+    """What a twin is made of, by canonical name and shape."""
+
+    parameters: dict[str, Shape]
+    statistics: dict[str, Shape]
+    methods: frozenset[str]
+    frozen: frozenset[str] = frozenset()
+    """Parameters that the module itself has marked as not to be trained."""
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return self.parameters | self.statistics
+
+    def stored_shapes(self, fixed: Collection[str]) -> dict[str, Shape]:
+        """Returns the shapes of what checkpoints and exports hold, which is all but `fixed`."""
+        return {name: shape for name, shape in self.shapes.items() if name not in fixed}
+
+
+@dataclass(frozen=True)
+class ParamOptions:
+    rate: float
+    decays: bool
+
+
+@dataclass(frozen=True)
+class Update:
+    name: str
+    method: str
+    rule: RuleConfig
+    parameters: dict[str, ParamOptions]
+    """Only those that some phase trains: the others need no optimizer state."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """All that shapes a step's program. Phases with equal stages share one compilation."""
+
+    frozen: frozenset[str]
+    active: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class OptimizationPlan:
+    updates: dict[str, Update]
+    stages: dict[str, Stage]
+    fixed: frozenset[str]
+    limits: dict[str, tuple[float, float]]
+    ema: float | None
+
+    def trained(self, update: str, stage: Stage) -> list[str]:
+        return [name for name in self.updates[update].parameters if name not in stage.frozen]

@@ -1,0 +1,55 @@
+"""A model on devices, as the loop sees it."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from twinstep.contracts.data import Batch
+from twinstep.contracts.optimization import ModuleSpec, OptimizationPlan
+from twinstep.contracts.outputs import Totals
+from twinstep.contracts.step import StepPlan
+from twinstep.contracts.tensors import Tensors
+
+Pending = Callable[[], Totals]
+"""Waits for the device, and returns sums and counts over all ranks."""
+
+
+@dataclass(frozen=True)
+class Saving:
+    wait: Callable[[], object]
+    """Returns, on rank 0, once every rank's files are written. Called from another thread."""
+    layout: dict[str, Any]
+    """What the backend's reader needs beside the files, as JSON."""
+
+
+class Trainer(Protocol):
+    """A model with its training state. All ranks call its methods together.
+
+    State is named `model/NAME`, `ema/NAME`, `optimizer/SLOT/NAME` and `scaler/UPDATE`.
+    """
+
+    module_spec: ModuleSpec
+
+    def load(self, optimization: OptimizationPlan, state: Tensors) -> None:
+        """Places the state on the devices. What `state` lacks starts fresh."""
+
+    def step(self, batch: Batch, plan: StepPlan) -> Pending: ...
+
+    def evaluate(self, batch: Batch, plan: StepPlan) -> Pending: ...
+
+    def predict(self, method: str, batch: Batch, plan: StepPlan) -> Batch:
+        """What a method of the twin returns for the global batch, as NumPy arrays."""
+
+    def using_ema(self) -> AbstractContextManager[None]:
+        """Within it, `evaluate` and `predict` use the averaged weights."""
+
+    def save(self, folder: Path) -> Saving:
+        """Copies the state aside and writes it in the background."""
+
+    def state_bytes(self) -> int:
+        """The size of one device's share of the state."""
+
+    def compilations(self) -> int:
+        """How often the training step, or a part of it, has been compiled."""

@@ -1,0 +1,20 @@
+"""Parts for a dataset: examples in memory, buckets, captions, hashes and shuffles."""
+
+from twinstep.contracts.draws import stable_hash
+from twinstep.data.buckets import Buckets, buckets_of
+from twinstep.data.captions import decode_captions, encode_captions
+from twinstep.data.images.settings import check_present
+from twinstep.data.in_memory import Arrays, fingerprint
+from twinstep.data.shuffling import shuffled
+
+__all__ = [
+    "Arrays",
+    "Buckets",
+    "buckets_of",
+    "check_present",
+    "decode_captions",
+    "encode_captions",
+    "fingerprint",
+    "shuffled",
+    "stable_hash",
+]

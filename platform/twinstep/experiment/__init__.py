@@ -1,0 +1,1 @@
+"""The one place where a config becomes data, a model, a timeline and a trainer."""

@@ -1,0 +1,151 @@
+"""Hands an experiment's stages to the loop, on one rank."""
+
+import functools
+from typing import Any
+
+from twinstep import terminal
+from twinstep.config.serialization import to_dict
+from twinstep.contracts.signals import Signals
+from twinstep.data.buckets import buckets_of
+from twinstep.data.prefetch import prefetched
+from twinstep.experiment import attempt_log, checks
+from twinstep.experiment.stages import Experiment
+from twinstep.runs.checkpoints import FolderStore
+from twinstep.runs.exports import export_checkpoint
+from twinstep.runs.folder import RunFolder
+from twinstep.training import overview, resume
+from twinstep.training.evaluation import Evaluations
+from twinstep.training.loop import Loop
+from twinstep.training.monitor import Monitor
+from twinstep.training.profiling import Profiler
+from twinstep.training.reporter import Ending, MainReporter, Reporter
+from twinstep.training.resume import Start
+from twinstep.training.saver import Saver
+from twinstep.training.throughput import Throughput
+from twinstep.training.utilisation import IdealTime, peak_flops
+
+
+def train(experiment: Experiment, run: RunFolder, signals: Signals) -> bool:
+    """Makes one attempt. Returns whether it got to the end or to `run.stop_at`."""
+    config, leads = experiment.config, experiment.world.rank == 0
+    loop = _build_loop(experiment, run, signals)
+    batches = prefetched(experiment.train_batches(), loop.step, config.dataset.workers)
+    ending: Ending = "failed"
+    try:
+        with batches as stream, loop.profiler:
+            complete = loop.fit(stream)
+        if complete and leads:
+            export_checkpoint(FolderStore(run).all()[loop.step], run.export)
+        at_the_end = loop.step == experiment.timeline.steps
+        ending = "interrupted" if not complete else "finished" if at_the_end else "stopped"
+    finally:
+        loop.reporter.close(ending, loop.step, loop.monitor.unlogged())
+    if leads:
+        overview.show_result(run)
+    return complete
+
+
+def _build_loop(experiment: Experiment, run: RunFolder, signals: Signals) -> Loop:
+    # In this order, a fault of the data or the schedule is found before the model is built.
+    config, world, backend = experiment.config, experiment.world, experiment.backend
+    steps_per_epoch, timeline = experiment.steps_per_epoch, experiment.timeline
+    start = _load_state(experiment, run)
+    evaluation = experiment.evaluation(
+        timeline.at(start.step), should_stop=lambda: any(backend.gather(bool(signals.received)))
+    )
+    evaluations = Evaluations(evaluation) if experiment.data.val else None
+    ahead = range(start.step + 1, timeline.steps + 1)
+    profiler = Profiler(config.log.profile, ahead, backend, run.path, world.rank)
+
+    # Nothing in the folder has changed so far, so a refusal above loses nothing.
+    backend.gather(None)
+    reporter = _begin(experiment, run, start.step) if world.rank == 0 else Reporter()
+    backend.gather(None)
+
+    saver = Saver(
+        config.checkpoint,
+        FolderStore(run),
+        experiment.trainer,
+        reporter,
+        contents=functools.partial(_manifest_contents, experiment),
+        phase_ends=[phase.end for phase in timeline.phases],
+        start=start.step,
+    )
+    monitor = Monitor(
+        config,
+        timeline,
+        reporter,
+        summarise=experiment.model.summarise,
+        metric_state=start.metric_state,
+        steps_per_epoch=steps_per_epoch,
+        alone=world.size == 1,
+        throughput=_throughput(experiment),
+    )
+    return Loop(
+        config=config,
+        timeline=timeline,
+        intervals=checks.intervals(config, timeline),
+        backend=backend,
+        trainer=experiment.trainer,
+        evaluations=evaluations,
+        monitor=monitor,
+        saver=saver,
+        reporter=reporter,
+        signals=signals,
+        profiler=profiler,
+        step=start.step,
+    )
+
+
+def _load_state(experiment: Experiment, run: RunFolder) -> Start:
+    """Loads the run's newest whole checkpoint, or else the initial state."""
+    shapes = experiment.module_spec.stored_shapes(experiment.optimization.fixed)
+    if checkpoint := resume.find_checkpoint(run, experiment.world, experiment.backend.gather):
+        start = resume.restored_state(checkpoint, experiment.config, shapes)
+        attempt_log.check_continuable(experiment, run, start.step)
+    else:
+        start = Start(0, experiment.initial_state())
+    experiment.load(start.state)
+    return start
+
+
+def _begin(experiment: Experiment, run: RunFolder, step: int) -> Reporter:
+    config, timeline = experiment.config, experiment.timeline
+    overview.show_setup(config, experiment.backend, experiment.module_spec, experiment.optimization)
+    overview.warn_of_accumulation(config, experiment.model)
+    overview.show_schedule(timeline)
+    terminal.say(f"Continuing {run} from step {step}" if step else f"Folder: {run}")
+    resume.set_aside_later_steps(run, step)
+    attempt_log.record_start(experiment, run, step)
+    return MainReporter(config, run, step, timeline.steps)
+
+
+def _throughput(experiment: Experiment) -> Throughput:
+    config, backend, optimization = experiment.config, experiment.backend, experiment.optimization
+    peak = config.log.peak_flops or peak_flops(backend.device_name, config.backend.precision)
+    ideal = None
+    if peak and experiment.world.rank == 0:
+        ideal = IdealTime(config, experiment.model, experiment.facts, optimization, peak)
+    buckets = buckets_of(experiment.data.train)
+    programs = len(set(optimization.stages.values())) * (len(buckets.members) if buckets else 1)
+    return Throughput(config, programs, experiment.trainer.compilations, backend.peak_memory, ideal)
+
+
+def _manifest_contents(experiment: Experiment, step: int) -> dict[str, Any]:
+    """Describes a checkpoint. Its `card` becomes an export's `model.json`."""
+    config, plan = experiment.config, experiment.timeline.at(step - 1)
+    model, dataset = to_dict(config.model), to_dict(config.dataset)
+    return {
+        "backend": config.backend.name,
+        "optimizers": {name: rule.name for name, rule in config.optimizer.rules.items()},
+        "card": {
+            "model": {k: v for k, v in model.items() if k not in experiment.model.start_only},
+            "facts": dict(experiment.facts),
+            "knobs": plan.knobs,
+            "active": list(plan.phase.active),
+            "ema_decay": config.optimizer.ema,
+            "precision": config.backend.precision,
+            "seed": config.seed,
+            "dataset": {k: v for k, v in dataset.items() if k != "workers"},
+        },
+    }

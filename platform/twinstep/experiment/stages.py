@@ -1,0 +1,153 @@
+"""`Experiment`, from which every command gets its data, model, timeline and trainer."""
+
+import functools
+from collections.abc import Callable, Mapping
+from functools import cached_property
+
+from twinstep.config.schema import Config
+from twinstep.contracts.backend import Backend, TrainerSpec, connect
+from twinstep.contracts.data import Data, Dataset, Facts
+from twinstep.contracts.model import Definition
+from twinstep.contracts.optimization import ModuleSpec, OptimizationPlan
+from twinstep.contracts.ranks import World
+from twinstep.contracts.step import StepPlan
+from twinstep.contracts.tensors import Tensors
+from twinstep.contracts.trainer import Trainer
+from twinstep.data.batches import Share, TrainBatches, steps_per_epoch
+from twinstep.data.plain import as_dataset
+from twinstep.experiment import checks
+from twinstep.model.plain import as_definition
+from twinstep.schedule.timeline import Timeline
+from twinstep.training.evaluation import Evaluation
+from twinstep.training.initial_state import fixed_state, fresh_state
+from twinstep.training.param_groups import plan_optimization
+
+
+class Experiment:
+    """A config, and the things that it describes. Each is built when it is first asked for.
+
+    The stages are `data`, `model`, `timeline` and `trainer`, and only the last imports a
+    framework. A command that needs another kind of stage overrides it in a subclass.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        world: World | None = None,
+        backend: Backend | None = None,
+        kept_lengths: Mapping[str, int] | None = None,
+    ) -> None:
+        """A rank passes its place and connection. An extended run passes its phases' lengths."""
+        self.config, self.world = config, world or World()
+        self._connected, self._kept_lengths = backend, kept_lengths
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        """The dataset's settings. Nothing has been opened."""
+        return as_dataset(self.config.dataset)
+
+    @cached_property
+    def raw_data(self) -> Data:
+        """The data as the dataset opens it."""
+        return self.dataset.open()
+
+    @cached_property
+    def data(self) -> Data:
+        """The data, once the model has checked and prepared it."""
+        self.model.check(self.raw_data.facts)
+        return self.model.prepare_data(self.raw_data, self.config.backend.name)
+
+    @cached_property
+    def facts(self) -> Facts:
+        """What the twin is told about the data."""
+        return self.data.facts
+
+    @cached_property
+    def steps_per_epoch(self) -> int:
+        """The whole batches in one pass over the training data."""
+        return steps_per_epoch(self.data.train, self.config.schedule.batch_size)
+
+    @cached_property
+    def model(self) -> Definition:
+        """The model's definition. A plain module is wrapped in one."""
+        return as_definition(self.config.model)
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        """The schedule, laid out on steps. The data is opened only if a length is in epochs."""
+        return self._lay_out(lambda: self.steps_per_epoch)
+
+    def _lay_out(self, steps_per_epoch: Callable[[], int]) -> Timeline:
+        schedule, optimizer = self.config.schedule, self.config.optimizer
+        return Timeline(schedule, optimizer, self.model.knobs, steps_per_epoch, self._kept_lengths)
+
+    @cached_property
+    def backend(self) -> Backend:
+        """The devices. A process can choose them only once for each framework."""
+        return self._connected or connect(self.config.backend, self.world)
+
+    @cached_property
+    def trainer(self) -> Trainer:
+        """The twin on the devices. It has no state until `load` is called."""
+        return self.backend.trainer(self._trainer_spec())
+
+    def _trainer_spec(self) -> TrainerSpec:
+        config = self.config
+        return TrainerSpec(
+            definition=self.model,
+            facts=self.facts,
+            backend=config.backend,
+            seed=config.seed,
+            batch_size=config.schedule.batch_size,
+            check_gradients=config.run.check_gradients,
+        )
+
+    @property
+    def module_spec(self) -> ModuleSpec:
+        """The names and shapes of the twin's tensors."""
+        return self.trainer.module_spec
+
+    @cached_property
+    def optimization(self) -> OptimizationPlan:
+        """Which update trains which parameter, how, and in which phase."""
+        return plan_optimization(self.config, self.model, self.timeline, self.module_spec)
+
+    def initial_state(self) -> Tensors:
+        """Returns the state at step 0: drawn values, pretrained ones, and those of `init_from`."""
+        return fresh_state(self.config, self.model, self.module_spec, self.optimization)
+
+    def fixed_state(self) -> Tensors:
+        """Returns the weights of the model's fixed networks, which no checkpoint holds."""
+        return fixed_state(self.model, self.module_spec, self.optimization)
+
+    def load(self, state: Tensors) -> None:
+        """Puts a state on the trainer's devices, along with the model's fixed networks."""
+        self.trainer.load(self.optimization, state | self.fixed_state())
+
+    def train_batches(self) -> TrainBatches:
+        """Returns this rank's share of every training batch, indexed by step."""
+        config, world = self.config, self.world
+        size, microbatches = config.schedule.batch_size, config.backend.microbatches
+        share = Share(size, world.rank, world.size, microbatches)
+        prepare = functools.partial(self.model.prepare, mode="train")
+        return TrainBatches(self.data.train, prepare, share, config.seed, self.timeline.steps)
+
+    def evaluation(
+        self, plan: StepPlan, should_stop: Callable[[], bool] = lambda: False
+    ) -> Evaluation:
+        """Returns an evaluation of the trainer's present weights, with the knobs of `plan`."""
+        return Evaluation(
+            self.config, self.model, self.data, self.trainer, self.world, plan, should_stop
+        )
+
+    def check(self, inputs_here: bool = True) -> None:
+        """Raises `UsageError` for what is wrong before any framework or cache is touched.
+
+        Without `inputs_here`, the data may be absent, and only the settings are checked.
+        """
+        checks.check_settings(self.config, self.model)
+        if inputs_here:
+            self.dataset.check()
+            size = self.config.schedule.batch_size
+            timeline = self._lay_out(lambda: steps_per_epoch(self.raw_data.train, size))
+            checks.intervals(self.config, timeline)

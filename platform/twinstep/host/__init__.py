@@ -1,0 +1,1 @@
+"""The machine that Twinstep runs on: its files, cache, GPUs, installed packages and SLURM."""

@@ -1,0 +1,79 @@
+"""Writes that a kill cannot leave half done."""
+
+import contextlib
+import ctypes
+import json
+import os
+import secrets
+import shutil
+from pathlib import Path
+from typing import Any
+
+from twinstep.errors import UsageError
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=1, allow_nan=False, ensure_ascii=False) + "\n")
+
+
+def remove(folder: Path) -> None:
+    if folder.exists():
+        shutil.rmtree(folder)
+
+
+def replace_folder(new: Path, target: Path) -> None:
+    """Puts `new` in the place of `target`. No reader ever sees a mixture of the two."""
+    old = replaced(target)
+    if not (target.exists() and _exchange(new, target)):
+        if target.exists():
+            remove(old)
+            target.rename(old)
+        new.rename(target)
+    sync(target.parent)
+    remove(new)
+    remove(old)
+
+
+def replaced(target: Path) -> Path:
+    """Where a folder waits while it is replaced, on file systems that cannot swap two names."""
+    return target.with_name(f".{target.name}.old")
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    at_cwd, rename_exchange = -100, 2
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    return bool(rename and not rename(at_cwd, bytes(first), at_cwd, bytes(second), rename_exchange))
+
+
+def make_folder(path: Path) -> list[Path]:
+    """Returns the folders that had to be made, deepest first."""
+    made = [each for each in (path, *path.parents) if not each.exists()]
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"{path} cannot be made: {error.strerror}. Set run.root=…") from None
+    return made
+
+
+def remove_if_empty(folders: list[Path]) -> None:
+    with contextlib.suppress(OSError):
+        for folder in folders:
+            folder.rmdir()

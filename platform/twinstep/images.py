@@ -1,0 +1,35 @@
+"""Parts for a dataset of pictures, and for reading and saving pictures in a prediction."""
+
+from twinstep.data.images.aspects import in_buckets, nearest_ratio
+from twinstep.data.images.captioned.listed import Listed, index_tables
+from twinstep.data.images.captioned.text import caption_in
+from twinstep.data.images.decoding import Damaged, is_image, read_bytes
+from twinstep.data.images.folder import ImageFolder
+from twinstep.data.images.prediction import find_images, read_for_prediction
+from twinstep.data.images.settings import CaptionBytes, EncodedImages
+from twinstep.data.images.source import ImageSource, Split
+from twinstep.data.images.transforms import Preprocessing, Resize
+from twinstep.data.twemoji import twemoji_pictures
+from twinstep.runs.media import save_picture
+
+__all__ = [
+    "CaptionBytes",
+    "Damaged",
+    "EncodedImages",
+    "ImageFolder",
+    "ImageSource",
+    "Listed",
+    "Preprocessing",
+    "Resize",
+    "Split",
+    "caption_in",
+    "find_images",
+    "in_buckets",
+    "index_tables",
+    "is_image",
+    "nearest_ratio",
+    "read_bytes",
+    "read_for_prediction",
+    "save_picture",
+    "twemoji_pictures",
+]

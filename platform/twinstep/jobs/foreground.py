@@ -1,0 +1,101 @@
+"""A single run, from the command that a user typed or that torchrun or srun repeated."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from twinstep import terminal
+from twinstep.config.schema import Config
+from twinstep.contracts.backend import connect
+from twinstep.contracts.ranks import World
+from twinstep.contracts.signals import Signals
+from twinstep.errors import UsageError
+from twinstep.experiment.checks import check_batches
+from twinstep.host import files, slurm
+from twinstep.jobs.attempt import attempt, attempt_among_peers
+from twinstep.launch import failures, world
+from twinstep.launch.capture import captured
+from twinstep.launch.process import exit_now, stop_signals
+from twinstep.runs import continuation, identity, lifecycle, provenance
+from twinstep.runs.folder import RunFolder
+from twinstep.runs.lifecycle import Queued
+from twinstep.runs.lock import Lock
+from twinstep.training import overview
+
+
+def train_here(config: Config, command: str) -> int:
+    world.check_one_machine(config.backend)
+    with _opened(config, command) as opened:
+        if not opened:
+            return 0
+        queued, lock = opened
+        with stop_signals(queued.run) as signals:
+            status = attempt(queued.run, config.backend.processes_per_node, signals, lock)
+        if status == 2:
+            queued.undo()
+        return status
+
+
+def join(config: Config, command: str, place: World) -> None:
+    """Every rank has composed the config, but only rank 0 chooses and opens the folder."""
+    config = replace(config, backend=world.fitted(config.backend, place))
+    check_batches(config)
+    with Signals() as signals, contextlib.ExitStack() as stack:
+        with captured(None, visible=False):
+            backend = connect(config.backend, place)
+        opened, decision = None, 0
+        if place.rank == 0:
+            try:
+                opened = stack.enter_context(_opened(config, command))
+            except UsageError as error:
+                terminal.complain(str(error))
+                decision = 2
+        with captured(None, visible=False):
+            folder, status = backend.gather([opened and str(opened[0].run.path), decision])[0]
+        if folder:
+            status = attempt_among_peers(RunFolder(Path(folder)), place, signals, backend)
+        if opened and status == 2:
+            failures.clear_notes(opened[0].run)
+            opened[0].undo()
+    exit_now(status)
+
+
+@contextlib.contextmanager
+def _opened(config: Config, command: str) -> Iterator[tuple[Queued, Lock] | None]:
+    """Queues the run and holds its lock. Yields nothing if the run has no more to do."""
+    run = identity.choose_folder(config)
+    if not continuation.has_work_left(config, run):
+        _show_earlier_result(run)
+        yield None
+        return
+    if not run.exists():
+        _mention_relative(config, run, command)
+    elif (job := run.state().job) and job in slurm.queued_jobs():
+        raise UsageError(
+            f"{run} belongs to SLURM job {job}. Wait for it, or: twinstep cancel {run}"
+        )
+    made = files.make_folder(run.path)
+    try:
+        with Lock(run.path) as lock:
+            failures.clear_notes(run)
+            yield lifecycle.queue(config, run, command), lock
+    finally:
+        files.remove_if_empty(made)
+
+
+def _show_earlier_result(run: RunFolder) -> None:
+    overview.show_result(run)
+    terminal.say("There is nothing left to do. To train again in a new folder, add run.fresh=true.")
+    provenance.warn_of_changed_source(run, run.state())
+
+
+def _mention_relative(config: Config, run: RunFolder, command: str) -> None:
+    if config.run.dir or config.run.fresh or not (found := identity.near_relative(config, run)):
+        return
+    other, keys = found
+    accept = " run.accept_changes=true" if identity.LENGTH_KEY in keys else ""
+    terminal.say(
+        f"This is a new run, but one differs only in {', '.join(keys)}. To continue that one: "
+        f"{command} run.dir={other}{accept}"
+    )

@@ -1,0 +1,81 @@
+"""From lists of overrides to checked trials, each with its folder."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from twinstep.config.composer import Composer
+from twinstep.config.overrides import literal, normalised
+from twinstep.config.schema import Config, NeedConfig
+from twinstep.config.serialization import flatten, to_dict
+from twinstep.errors import UsageError, suggest
+from twinstep.experiment.needs import NEEDS
+from twinstep.experiment.stages import Experiment
+from twinstep.runs import continuation, identity
+from twinstep.runs.folder import RunFolder
+from twinstep.runs.weights import check_location
+
+_DEEPEST_NEED = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    config: Config
+    run: RunFolder
+    command: str
+    varied: dict[str, str] = field(default_factory=dict)
+    needs: tuple["Trial", ...] = ()
+
+    def unmet_needs(self) -> list["Trial"]:
+        return [need for need in self.needs if continuation.has_work_left(need.config, need.run)]
+
+
+def make_trial(
+    composer: Composer, overrides: Sequence[str], depth: int = 0, inputs_here: bool = True
+) -> Trial:
+    """Without `inputs_here`, the data and the first weights may be absent."""
+    config = composer.config(overrides)
+    Experiment(config).check(inputs_here)
+    needed, needs = [], _referenced_needs(config)
+    for name, need in needs.items():
+        if need.run:
+            continue
+        if depth == _DEEPEST_NEED:
+            raise UsageError(f"needs.{name}: experiments need each other in a circle.")
+        inherited = [f"backend={config.backend.name}", literal("run.root", config.run.root)]
+        lines = [f"+experiment={need.experiment}", *inherited, *map(normalised, need.overrides)]
+        needed.append(make_trial(composer, lines, depth + 1, inputs_here))
+        needs[name] = replace(need, run=str(needed[-1].run.path))
+    config = replace(config, needs=needs)
+    command = shlex.join(["twinstep", *composer.flags, *overrides])
+    run = identity.choose_folder(config)
+    begun = run.exists() and run.state().checkpoint
+    if inputs_here and config.init_from and not begun and not config.init_from.startswith(NEEDS):
+        check_location(config.init_from, "init_from")
+    return Trial(config, run, command, needs=tuple(needed))
+
+
+def _referenced_needs(config: Config) -> dict[str, NeedConfig]:
+    """A need lapses when an override replaces the setting that referred to it."""
+    names = set()
+    for key, value in flatten(to_dict(config)).items():
+        if isinstance(value, str) and value.startswith(NEEDS):
+            names.add(name := value.removeprefix(NEEDS))
+            if name not in config.needs:
+                raise UsageError(
+                    f"{key}={value} is not among `needs`. {suggest(name, config.needs)}"
+                )
+    return {name: need for name, need in config.needs.items() if name in names}
+
+
+def label(varied: dict[str, str]) -> str:
+    return " ".join(f"{key}={value}" for key, value in varied.items())
+
+
+def with_needs(trials: Sequence[Trial]) -> list[Trial]:
+    """Each folder once, after all that it needs."""
+    ordered: dict[RunFolder, Trial] = {}
+    for trial in trials:
+        for each in (*with_needs(trial.needs), trial):
+            ordered.setdefault(each.run, each)
+    return list(ordered.values())

@@ -1,0 +1,196 @@
+"""The plan of one trial, as plain data. None stands for what cannot be known here."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from twinstep.config.schema import Config
+from twinstep.config.serialization import flatten, to_dict
+from twinstep.contracts.cost_model import Cost
+from twinstep.contracts.optimizer_config import prefixed
+from twinstep.contracts.step import Phase
+from twinstep.errors import UsageError
+from twinstep.experiment.checks import intervals
+from twinstep.experiment.needs import NEEDS, with_exports
+from twinstep.jobs.trials import Trial
+from twinstep.planning.assumptions import Assumed, Unknown, blank_keys
+from twinstep.planning.memory import count_parameters, state_sizes
+from twinstep.planning.run_status import run_status
+from twinstep.runs import continuation
+from twinstep.runs.weights import check_location
+from twinstep.schedule.timeline import Timeline
+from twinstep.training import overview
+
+_SAMPLES = 17
+"""Points on each knob's curve in each phase."""
+
+
+def dry_run(trial: Trial, declared_only: bool = False) -> dict[str, Any]:
+    return _DryRun(trial, declared_only).make()
+
+
+class _DryRun:
+    def __init__(self, trial: Trial, declared_only: bool) -> None:
+        self._trial = trial
+        self._config = config = with_exports(to_dict(trial.config), only_existing=True)
+        kept = continuation.kept_lengths(trial.config, trial.run) if trial.run.exists() else {}
+        self._experiment = Assumed(config, declared_only, kept)
+        self._unknown: list[str] = []
+
+    def make(self) -> dict[str, Any]:
+        config, settings, experiment = self._config, self._config.backend, self._experiment
+        overview.warn_of_accumulation(config, experiment.model)
+        exact, timeline = self._lay_out_timeline(), experiment.timeline
+        epoch = experiment.steps_per_epoch if experiment.examples else None
+        plan: dict[str, Any] = {
+            "experiment": config.run.experiment,
+            "run": run_status(self._trial),
+            "needs": [
+                {"experiment": need.config.run.experiment, **run_status(need)}
+                for need in self._trial.needs
+            ],
+            "backend": {
+                **{k: getattr(settings, k) for k in ("name", "nodes", "devices", "sharding")},
+                **dict(zip(("replicas", "shards"), settings.mesh, strict=True)),
+                **{k: getattr(settings, k) for k in ("precision", "microbatches")},
+            },
+            "data": {"examples": experiment.examples, "absent": experiment.absence},
+            "batch_size": config.schedule.batch_size,
+            "length": str(config.schedule.steps),
+            "steps": timeline.steps if exact else None,
+            "steps_per_epoch": epoch,
+            "epochs": timeline.steps / epoch if epoch else None,
+            "phases": [_phase(config, timeline, phase, exact) for phase in timeline.phases],
+            **dict.fromkeys(("parameters", "memory", "checkpoint_bytes", "export_bytes")),
+            **dict.fromkeys(("flops_per_step", "flops")),
+            "unknown": self._unknown,
+        }
+        with self._unless_unknown():
+            self._add_model(plan, timeline)
+        if config.init_from and not plan["run"]["step"] and not self._awaited("init_from"):
+            try:
+                check_location(config.init_from, "init_from")
+            except UsageError as error:
+                self._unknown.append(f"Whether the first weights fit: {error}")
+        return plan
+
+    def _lay_out_timeline(self) -> bool:
+        """Returns whether the timeline is exact. If not, it has the right phases and no more."""
+        with self._unless_unknown():
+            timeline = self._experiment.timeline
+            with contextlib.suppress(Unknown):
+                intervals(self._config, timeline)
+            return True
+        self._experiment.guess_timeline()
+        return False
+
+    def _add_model(self, plan: dict[str, Any], timeline: Timeline) -> None:
+        config, settings = self._config, self._config.backend
+        # The model may refuse for want of something absent, which is no fault of the config.
+        with self._as_unknown_if_lacking():
+            cost_model = self._experiment.cost_model
+        optimization, shapes = self._experiment.optimization, cost_model.module_spec.parameters
+        held, whole = state_sizes(config, cost_model, optimization)
+        state = held["weights"] + held["optimizer"] + held["ema"]
+        plan["parameters"] = count_parameters(cost_model.module_spec, optimization)
+        plan["checkpoint_bytes"] = whole.total() - whole["fixed"]
+        plan["export_bytes"] = whole["weights"] * (2 if whole["ema"] else 1)
+        memory: dict[str, Any]
+        plan["memory"] = memory = {
+            **{kind: held[kind] for kind in ("weights", "optimizer", "ema")},
+            "state": state,
+            "on_host": held["ema"] if settings.ema_on_cpu else 0,
+            "fixed": held["fixed"],
+            "gathered": cost_model.gathered_bytes() if settings.total_devices > 1 else 0,
+            "working": None,
+            "peak": None,
+        }
+        for row, phase in zip(plan["phases"], timeline.phases, strict=True):
+            names = (
+                n
+                for u in phase.active
+                for n in optimization.trained(u, optimization.stages[phase.name])
+            )
+            row["trained"] = sum(math.prod(shapes[name]) for name in names)
+
+        costs = self._costs()
+        for row in plan["phases"]:
+            row["flops_per_step"] = costs[row["name"]].flops * settings.microbatches
+        plan["flops_per_step"] = max(row["flops_per_step"] for row in plan["phases"])
+        if plan["steps"]:
+            plan["flops"] = sum(r["flops_per_step"] * r["steps"] for r in plan["phases"])
+        memory["working"] = max(cost.working_bytes for cost in costs.values())
+        beside = memory["fixed"] + memory["gathered"] + memory["working"]
+        memory["peak"] = state - memory["on_host"] + beside
+
+    def _costs(self) -> dict[str, Cost]:
+        cost_model, optimization = self._experiment.cost_model, self._experiment.optimization
+        if (batch := self._experiment.outline[1]) is None:
+            data = "the data" if self._experiment.absence else "prepared data"
+            raise Unknown(f"FLOPs and activations need {data}, or the model's `outline`.")
+        rows = self._config.schedule.batch_size // self._config.backend.microbatches
+        arrays = {name: np.asarray(column) for name, column in batch.items()}
+        columns = {
+            name: ((rows, *a.shape[1:]), np.dtype("float32") if a.dtype == float else a.dtype)
+            for name, a in (arrays | {"weight": np.ones(1)}).items()
+        }
+        knobs = self._experiment.timeline.at(0).knobs
+        try:
+            costs = {
+                stage: cost_model.trace_cost(optimization, stage, columns, knobs)
+                for stage in set(optimization.stages.values())
+            }
+        except UsageError:
+            raise
+        except Exception as error:  # such as a branch on a tensor's value
+            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            raise Unknown(f"The step cannot be traced without values ({cause}).") from None
+        return {name: costs[stage] for name, stage in optimization.stages.items()}
+
+    def _awaited(self, prefix: str) -> bool:
+        """Whether a setting is a path that is not given, or the export of an unfinished need."""
+        values = flatten(to_dict(self._config))
+        keys = [*blank_keys(self._config), *(k for k, v in values.items() if NEEDS in str(v))]
+        return any(key.startswith(prefix) for key in keys)
+
+    @contextlib.contextmanager
+    def _as_unknown_if_lacking(self) -> Iterator[None]:
+        try:
+            yield
+        except UsageError as error:
+            paths = [v for v in self._config.model.settings.values() if isinstance(v, str)]
+            absent = any(p.startswith("/") and not Path(p).exists() for p in paths)
+            if not (self._experiment.absence or absent or self._awaited("model.")):
+                raise
+            raise Unknown(f"The model cannot be built from what is here: {error}") from None
+
+    @contextlib.contextmanager
+    def _unless_unknown(self) -> Iterator[None]:
+        try:
+            yield
+        except Unknown as error:
+            self._unknown.append(str(error))
+
+
+def _phase(config: Config, timeline: Timeline, phase: Phase, exact: bool) -> dict[str, Any]:
+    knobs = dict.fromkeys(
+        [*(prefixed(u, "lr") for u in config.optimizer.rules), *timeline.scheduled]
+    )
+    steps = np.unique(np.linspace(phase.start, phase.end - 1, _SAMPLES).round().astype(int))
+    plans = [timeline.at(step) for step in steps.tolist()]
+    written = config.schedule.phases.get(phase.name)
+    return {
+        "name": phase.name,
+        "length": str(written.length) if written else "rest",
+        "start": phase.start if exact else None,
+        "steps": phase.end - phase.start if exact else None,
+        "freeze": list(phase.freeze),
+        "updates": list(phase.active),
+        "curves": {knob: [[p.step, p.knobs[knob]] for p in plans] for knob in knobs if exact},
+        "trained": None,
+        "flops_per_step": None,
+    }

@@ -1,0 +1,35 @@
+"""Annotations that say what a setting may be, and settings to and from plain data."""
+
+from twinstep.config.fields import fields_of
+from twinstep.config.serialization import flatten, to_dict
+from twinstep.config.validation import as_number, from_dict
+from twinstep.contracts.settings import (
+    OPERATIONAL,
+    Amount,
+    Count,
+    DataPath,
+    Folder,
+    Fraction,
+    Patterns,
+    Positive,
+    SettingError,
+    Within,
+)
+
+__all__ = [
+    "OPERATIONAL",
+    "Amount",
+    "Count",
+    "DataPath",
+    "Folder",
+    "Fraction",
+    "Patterns",
+    "Positive",
+    "SettingError",
+    "Within",
+    "as_number",
+    "fields_of",
+    "flatten",
+    "from_dict",
+    "to_dict",
+]

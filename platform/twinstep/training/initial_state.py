@@ -1,0 +1,135 @@
+"""Builds the state at step 0, from initial values, pretrained weights and `init_from`."""
+
+import functools
+import logging
+from collections.abc import Callable
+
+from twinstep import terminal
+from twinstep.config.schema import Config, InitConfig
+from twinstep.contracts.model import Definition
+from twinstep.contracts.optimization import ModuleSpec, OptimizationPlan
+from twinstep.contracts.optimizer_config import ANCHOR
+from twinstep.contracts.tensors import Shape, Tensors, require_fit, strip_prefix, with_prefix
+from twinstep.errors import UsageError, listing
+from twinstep.model.initial import initial_values
+from twinstep.model.names import select
+from twinstep.runs.checkpoints import MANIFEST, Checkpoint
+from twinstep.runs.folder import RunFolder
+from twinstep.runs.weights import Weights, open_weights, readable_checkpoint
+
+_log = logging.getLogger("twinstep")
+
+
+def fresh_state(
+    config: Config, definition: Definition, module_spec: ModuleSpec, optimization: OptimizationPlan
+) -> Tensors:
+    shapes = {
+        name: s for name, s in module_spec.parameters.items() if name not in optimization.fixed
+    }
+    weights = initial_values(definition, shapes, config.seed)
+    stored, pretrained = module_spec.stored_shapes(optimization.fixed), definition.initial_weights()
+    require_fit(pretrained, {n: stored[n] for n in pretrained if n in stored}, "The first weights")
+    weights |= pretrained
+    moments: Tensors = {}
+    if config.init_from:
+        source = open_weights(config.init_from)
+        adopt = functools.partial(definition.adopt, fresh=weights)
+        borrowed = _borrowed(source, config.init, stored, adopt)
+        weights |= borrowed
+        if config.init.moments:
+            moments = _moments(source, config.init, optimization, borrowed)
+    return with_prefix("model", weights) | moments
+
+
+def fixed_state(
+    definition: Definition, module_spec: ModuleSpec, optimization: OptimizationPlan
+) -> Tensors:
+    weights, shapes = definition.fixed_weights(), module_spec.shapes
+    require_fit(
+        weights, {name: shapes[name] for name in optimization.fixed}, "The pretrained weights"
+    )
+    return with_prefix("model", weights)
+
+
+def _borrowed(
+    source: Weights, init: InitConfig, shapes: dict[str, Shape], adopt: Callable[[Tensors], Tensors]
+) -> Tensors:
+    tensors, described = source.choose("raw" if init.moments else init.weights, "init.weights")
+    offered = adopt(_renamed(tensors, init.rename))
+    skipped = select(shapes, init.skip, "init.skip")
+    wanted = [name for name in shapes if name not in skipped]
+    gaps = [f"missing: {name}" for name in wanted if name not in offered] + [
+        f"mis-shaped: {name} is {offered[name].shape} there and {shapes[name]} here"
+        for name in wanted
+        if name in offered and offered[name].shape != shapes[name]
+    ]
+    unused = [name for name in offered if name not in shapes]
+    if gaps:
+        raise UsageError(
+            "\n  ".join([f"init_from={source.origin} does not fit the model:", *gaps])
+            + (f"\nIt has these instead: {listing(unused)}." if unused else "")
+            + "\nName tensors that start fresh in init.skip=[…], or map names with init.rename."
+        )
+    terminal.say(
+        f"Took {described}: {len(wanted)} tensors loaded, {len(skipped)} skipped, "
+        f"{len(unused)} unused. The log names each."
+    )
+    for outcome, names in {"loaded": wanted, "skipped": sorted(skipped), "unused": unused}.items():
+        for name in names:
+            _log.info("init_from %s: %s", outcome, name)
+    return {name: offered[name] for name in wanted}
+
+
+def _moments(
+    source: Weights, init: InitConfig, optimization: OptimizationPlan, borrowed: Tensors
+) -> Tensors:
+    """The optimizer's state for the borrowed weights. Counts come too, as they date the moments."""
+    checkpoint = _checkpoint_behind(source)
+    before, state = (
+        checkpoint.manifest()["optimizers"],
+        strip_prefix("optimizer", checkpoint.state()),
+    )
+    slots = {key.partition("/")[0] for key in state} - {ANCHOR}
+    taken, found = {}, set()
+    for update in optimization.updates.values():
+        if (name := before.get(update.name, update.rule.name)) != update.rule.name:
+            raise UsageError(
+                f"init.moments=true, but {source.origin} holds the state of {name}, which "
+                f"{update.rule.name} cannot continue. Use that optimizer, or init.moments=false."
+            )
+    for there, here in _new_names(source.raw, init.rename).items():
+        # A tensor that the model adapted to another shape starts with no moments.
+        if here in borrowed and borrowed[here].shape == source.raw[there].shape:
+            for slot in (each for each in slots if f"{each}/{there}" in state):
+                taken[f"optimizer/{slot}/{here}"] = state[f"{slot}/{there}"]
+                found.add(here)
+    terminal.say(f"Took the optimizer's state for {len(found)} of them.")
+    return taken
+
+
+def _checkpoint_behind(source: Weights) -> Checkpoint:
+    """A run's own export, which is what `needs://` names, stands for the checkpoint of its step."""
+    if (source.path / MANIFEST).is_file():
+        return Checkpoint(source.path)
+    if (run := RunFolder(source.path.parent)).exists() and source.path == run.export:
+        return readable_checkpoint(run, source.card["step"])
+    raise UsageError(
+        f"init.moments=true, but {source.origin} holds only weights. Name a run or one of its "
+        "checkpoints in init_from, or use init.moments=false."
+    )
+
+
+def _renamed(tensors: Tensors, prefixes: dict[str, str]) -> Tensors:
+    return {new: tensors[old] for old, new in _new_names(tensors, prefixes).items()}
+
+
+def _new_names(tensors: Tensors, prefixes: dict[str, str]) -> dict[str, str]:
+    names = {name: name for name in tensors}
+    for old, new in prefixes.items():
+        for name in select(tensors, [old.rstrip(".")], "init.rename"):
+            if not name.startswith(old):
+                raise UsageError(f"init.rename takes prefixes, and {old!r} is a pattern.")
+            names[name] = (new + name.removeprefix(old)).lstrip(".")
+    if len(set(names.values())) < len(names):
+        raise UsageError("init.rename gives two tensors the same name.")
+    return names

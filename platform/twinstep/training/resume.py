@@ -1,0 +1,73 @@
+"""Finds the checkpoint that a run continues from."""
+
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from twinstep import terminal
+from twinstep.config.schema import Config
+from twinstep.contracts.ranks import World
+from twinstep.contracts.tensors import Shape, Tensors, require_fit, strip_prefix
+from twinstep.errors import UsageError
+from twinstep.runs.checkpoints import Checkpoint, FolderStore
+from twinstep.runs.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where an attempt begins."""
+
+    step: int
+    state: Tensors
+    metric_state: dict[str, Any] = field(default_factory=dict)
+    """The host's part of the state: sums not yet logged, and counts of skipped updates."""
+
+
+def find_checkpoint(
+    run: RunFolder, world: World, gather: Callable[[Any], list[Any]]
+) -> Checkpoint | None:
+    """The newest whole checkpoint. The ranks share the work of checking it."""
+    state, store = run.state(), FolderStore(run)
+    found = store.all()
+    if rewind := state.rewind_to:
+        found = {step: each for step, each in found.items() if step == rewind}
+    for step, checkpoint in found.items():
+        damage = next(filter(None, gather(checkpoint.damage(world.rank, world.size))), None)
+        if not damage:
+            return checkpoint
+        terminal.warn(f"The checkpoint at step {step} is damaged, and is passed over: {damage}.")
+    if found or state.checkpoint:
+        raise UsageError(
+            f"{run} had reached step {state.checkpoint}, but no readable checkpoint is in "
+            f"{store.describe()}. Restore one, or add run.fresh=true to start "
+            "again in a new folder."
+        )
+    return None
+
+
+def set_aside_later_steps(run: RunFolder, step: int) -> None:
+    """Sets aside whatever lies beyond the step that the run continues from."""
+    state, store = run.state(), FolderStore(run)
+    store.clear_staging()
+    if max(state.checkpoint, *store.all(), 0) > step:
+        aside = store.set_aside(after=step)
+        if run.metrics_file.exists():
+            shutil.copy(run.metrics_file, aside)
+        terminal.say(f"What came after step {step} is set aside in {terminal.pasteable(aside)}")
+    with run.editing() as state:
+        state.rewind_to, state.checkpoint = None, step
+
+
+def restored_state(checkpoint: Checkpoint, config: Config, expected: dict[str, Shape]) -> Start:
+    manifest, state = checkpoint.manifest(), checkpoint.state()
+    require_fit(
+        strip_prefix("model", state), expected, f"The weights saved at step {manifest['step']}"
+    )
+    for update, rule in config.optimizer.rules.items():
+        if (before := manifest["optimizers"].get(update, rule.name)) != rule.name:
+            raise UsageError(
+                f"The checkpoint holds the state of {before}, which {rule.name} cannot continue. "
+                "Start a new run with init_from=."
+            )
+    return Start(manifest["step"], state, manifest["tally"])

@@ -1,0 +1,103 @@
+"""How fast the steps go, and a word of warning when something holds them back."""
+
+import math
+import resource
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from twinstep import terminal
+from twinstep.config.schema import Config
+from twinstep.contracts.data import Batch
+from twinstep.contracts.step import StepPlan
+from twinstep.errors import listing
+
+_STARVED_SHARE, _JUDGED_SECONDS, _JUDGED_STEPS = 0.25, 10.0, 10
+_SPARE_COMPILATIONS = 4
+
+
+class Timing(NamedTuple):
+    step: float
+    data: float
+    ideal: float
+    """What the devices would take at their peak rate, or NaN."""
+
+
+class Throughput:
+    def __init__(
+        self,
+        config: Config,
+        programs: int,
+        compilations: Callable[[], int],
+        device_memory: Callable[[], int | None],
+        ideal: Callable[[StepPlan, Batch], float] | None = None,
+    ) -> None:
+        """`programs` is how many the run has need of: its stages times its buckets."""
+        self._config, self._programs, self._ideal = config, programs, ideal
+        self._compilations, self._device_memory = compilations, device_memory
+        self._clock = time.perf_counter()
+        self._compiled = self._compiling_steps = 0
+        self._compiled_for: dict[str, object] = {}
+        self._unjudged: list[float] | None = [0, 0.0, 0.0]
+        """Steps, their seconds and their wait for data, until the loader has been warned of."""
+
+    def stepped(self, plan: StepPlan, batch: Batch, waited: float) -> Timing:
+        seconds = time.perf_counter() - self._clock
+        ideal = self._ideal(plan, batch) if self._ideal else math.nan
+        self._clock = time.perf_counter()
+        if (compiled := self._compilations()) > self._compiled:
+            self._compiled = compiled
+            self._judge_compiling(plan, batch)
+        else:
+            self._judge_loader(seconds, waited)
+        return Timing(seconds, waited, ideal)
+
+    def discount(self, seconds: float) -> None:
+        """Keeps time spent on something else out of `time/step`."""
+        self._clock += seconds
+
+    def metrics(self, timings: list[Timing]) -> dict[str, float]:
+        step, data, ideal = np.mean(timings, axis=0).tolist()
+        resident = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return {
+            "time/step": step,
+            "time/data": data,
+            "time/compute": step - data,
+            "time/examples_per_second": self._config.schedule.batch_size / step,
+            "time/peak_memory": self._device_memory() or resident,
+            **({} if math.isnan(ideal) else {"time/mfu": ideal / step}),
+        }
+
+    def _judge_loader(self, seconds: float, waited: float) -> None:
+        if self._unjudged is None:
+            return
+        before = self._unjudged
+        steps, seconds, waited = before[0] + 1, before[1] + seconds, before[2] + waited
+        if steps < _JUDGED_STEPS or seconds < _JUDGED_SECONDS:
+            self._unjudged = [steps, seconds, waited]
+        elif waited < _STARVED_SHARE * seconds:
+            self._unjudged = [0, 0.0, 0.0]
+        else:
+            self._unjudged = None
+            terminal.warn(
+                f"The loader holds training back: {waited / seconds:.0%} of the last {steps:.0f} "
+                "steps' time went on waiting for data. If there are cores to spare, raise "
+                f"dataset.workers from {self._config.dataset.workers}."
+            )
+
+    def _judge_compiling(self, plan: StepPlan, batch: Batch) -> None:
+        kinds: dict[str, object] = {name: (a.shape, a.dtype) for name, a in batch.items()}
+        changed = [name for name, each in kinds.items() if self._compiled_for.get(name) != each]
+        self._compiled_for, self._compiling_steps = kinds, self._compiling_steps + 1
+        if self._compiling_steps == self._programs + _SPARE_COMPILATIONS + 1:
+            cause = (
+                f"The batch's {listing(changed)} changed in shape or type: pad to a few sizes."
+                if changed
+                else "TORCH_LOGS=recompiles or JAX_EXPLAIN_CACHE_MISSES=1 writes why to logs/."
+            )
+            terminal.warn(
+                f"The step keeps recompiling: {self._compiling_steps} times by step "
+                f"{plan.step + 1}. {cause}"
+            )

@@ -1,0 +1,43 @@
+"""The sums and counts that a step returns. `xp` is `jax.numpy` or `torch`."""
+
+from typing import Any
+
+from twinstep.contracts.data import Batch
+from twinstep.contracts.outputs import Totals
+
+FLAGS = ("_stop", "_save")
+"""Columns through which ranks agree, at no cost: they are summed along with the metrics."""
+
+
+def count_flags(batch: Batch) -> Totals:
+    """Global counts of the votes, of the examples, and of those that a dataset had to skip."""
+    columns = {"_examples": "weight", "_damaged": "damaged", **{name: name for name in FLAGS}}
+    sums = {name: (1.0 * batch[each]).sum() for name, each in columns.items() if each in batch}
+    return {name: (total, total) for name, total in sums.items()}
+
+
+def pack(xp: Any, totals: Totals) -> Any:
+    """One vector, so that there is one transfer or one collective. Names are in sorted order."""
+    return xp.stack([value for name in sorted(totals) for value in totals[name]])
+
+
+def unpack(names: list[str], values: Any) -> Totals:
+    return {name: (values[2 * n], values[2 * n + 1]) for n, name in enumerate(sorted(names))}
+
+
+NO_GRADIENT = "_no_gradient/"
+
+
+def means(totals: Totals | dict[str, list[float]]) -> dict[str, float]:
+    return {
+        name: total / count
+        for name, (total, count) in totals.items()
+        if count and not name.startswith("_")
+    }
+
+
+def add_to(window: dict[str, list[float]], totals: Totals) -> None:
+    for name, (total, count) in totals.items():
+        sums = window.setdefault(name, [0.0, 0.0])
+        sums[0] += total
+        sums[1] += count

@@ -1,0 +1,25 @@
+"""Tensors by canonical name: drawing their first values, and reading and writing them."""
+
+from twinstep.contracts.tensors import Lazy, Shape, Slices, Tensors, require_fit
+from twinstep.model.initial import lecun_normal, truncated_normal
+from twinstep.model.names import name_matches
+from twinstep.model.tensor_files import open_safetensors, write_safetensors
+from twinstep.runs.weights import HUB, Weights, check_location, download, open_weights
+
+__all__ = [
+    "HUB",
+    "Lazy",
+    "Shape",
+    "Slices",
+    "Tensors",
+    "Weights",
+    "check_location",
+    "download",
+    "lecun_normal",
+    "name_matches",
+    "open_safetensors",
+    "open_weights",
+    "require_fit",
+    "truncated_normal",
+    "write_safetensors",
+]
