@@ -16,6 +16,8 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # the tests run the code of earlier releases
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       # make setup, make lint, make test, and make test-system with SLURM
       - run: .ci/run

@@ -1,4 +1,4 @@
-"""Narrow moments, Adam without bias correction, decay towards the first weights, `init.moments`."""
+"""16-bit moments, Adam without bias correction, decay towards the first weights, `init.moments`."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from twinstep.runs.checkpoints import Checkpoint
 FIRST = np.array([1.0, -2.0, 0.5, 3.0], np.float32)
 SLOPES = np.random.default_rng(0).standard_normal((6, 1, 4)).astype(np.float32)
 LR, DECAY = 0.1, 0.5
-NARROW = "optimizer.name=adam_bf16", "optimizer.decay_to=initial"
+BF16_ADAM = "optimizer.name=adam_bf16", "optimizer.decay_to=initial"
 
 
 def by_hand(name, bias_correction=True, decay_to="zero"):
@@ -63,15 +63,15 @@ def test_both_backends_code_the_second_moment_alike_from_underflow_to_overflow()
 
 
 def test_narrow_moments_and_anchors_continue_on_either_backend(backend, trained, tmp_path):
-    whole, other = trained(*toy(f"backend={backend}", *NARROW)), ({*BACKENDS} - {backend}).pop()
+    whole, other = trained(*toy(f"backend={backend}", *BF16_ADAM)), ({*BACKENDS} - {backend}).pop()
     for name in (backend, other):
-        train(tmp_path / name, *toy(f"backend={name}", *NARROW, "run.stop_at=7"))
-    assert_same(train(tmp_path / backend, *toy(f"backend={backend}", *NARROW)), whole)
-    assert_same_weights(train(tmp_path / other, *toy(f"backend={backend}", *NARROW)), whole, 3e-4)
+        train(tmp_path / name, *toy(f"backend={name}", *BF16_ADAM, "run.stop_at=7"))
+    assert_same(train(tmp_path / backend, *toy(f"backend={backend}", *BF16_ADAM)), whole)
+    assert_same_weights(train(tmp_path / other, *toy(f"backend={backend}", *BF16_ADAM)), whole, 3e-4)
 
 
 def test_a_run_starts_from_the_moments_behind_another_runs_export(backend, trained, tmp_path):
-    first = trained(*toy("backend=jax", *NARROW))
+    first = trained(*toy("backend=jax", *BF16_ADAM))
     # With these betas and no rate, a step leaves all that it started from as it was.
     still = "optimizer={betas:[0.999999999,0.999999999],bias_correction:false,lr:0}"
     start = (
@@ -79,7 +79,7 @@ def test_a_run_starts_from_the_moments_behind_another_runs_export(backend, train
         "init={moments:true,skip:[blocks.0]}",
         "run.stop_at=1",
     )
-    second = train(tmp_path / "run", *toy(f"backend={backend}", *NARROW, still, *start))
+    second = train(tmp_path / "run", *toy(f"backend={backend}", *BF16_ADAM, still, *start))
     before, after = (
         {name: each.read().astype(float) for name, each in Checkpoint(path).state().items()}
         for path in (first.path / "checkpoints/20", second.path / "checkpoints/1")
@@ -98,7 +98,7 @@ def test_a_beta_of_one_is_refused(twinstep):
 
 
 def test_moments_that_are_absent_or_of_another_optimizer_are_refused(trained, twinstep):
-    first = trained(*toy("backend=jax", *NARROW)).path
+    first = trained(*toy("backend=jax", *BF16_ADAM)).path
     start = *toy("backend=lightning"), "init.moments=true"
     assert "state of adam_bf16, which adamw" in twinstep(*start, f"init_from={first}", expect=2)
     weights = f"init_from={first / 'export/model.safetensors'}"

@@ -41,8 +41,8 @@ def shared_memory(processes):
 
 
 def test_kills_change_nothing_and_leave_nothing(backend, folder, tmp_path):
-    pace = "schedule.steps=60", "checkpoint.every=7", "model.delay=0.03"
-    arguments = toy_on_pictures(*folder, *pace, f"backend={backend}")
+    slowly = "schedule.steps=60", "checkpoint.every=7", "model.delay=0.03"
+    arguments = toy_on_pictures(*folder, *slowly, f"backend={backend}")
     reference, run = train(tmp_path / "reference", *arguments), Run(tmp_path / "run")
     stops = [(10, os.kill, signal.SIGKILL, 2), (25, os.killpg, signal.SIGTERM, 1)]
     for step, send, number, workers in stops:

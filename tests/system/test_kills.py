@@ -5,6 +5,7 @@ TWINSTEP_KILL_TRIALS sets the number of trials for each backend.
 
 import os
 import random
+import shutil
 import signal
 import time
 
@@ -24,17 +25,34 @@ def arguments(backend):
     return toy(f"backend={backend}", *random_parts, *intervals, schedule, experiment="toy_gan")
 
 
+def kill_lands(backend, run, target, delay):
+    """Starts the command, and kills it `delay` seconds after it has logged the step `target`."""
+    command = Command(*arguments(backend), "run.dir=run", cwd=run.path.parent)
+    command.wait_for(lambda: run.step >= target and run.path.exists())
+    time.sleep(delay)
+    command.signal(signal.SIGKILL)
+    assert command.wait(expect=None).status in (0, -signal.SIGKILL), command.output
+    return not (run.path / "summary.json").exists() or run.summary["status"] != "finished"
+
+
+def kill_at_random(backend, run, rng):
+    """Describes each kill. It returns nothing if the run finished before one of them."""
+    kills = []
+    for target in sorted(rng.sample(range(-2, STEPS + 1), rng.randint(1, 2))):
+        if not kill_lands(backend, run, target, rng.uniform(0, 0.08 if target > 0 else 1.0)):
+            shutil.rmtree(run.path)
+            return []
+        saving = any(run.path.glob("checkpoints.partial/*"))
+        kills.append(f"killed {backend} at step {run.step}{' while saving' * saving}")
+    return kills
+
+
 @pytest.mark.parametrize("trial", range(int(os.environ.get("TWINSTEP_KILL_TRIALS", 3))))
 def test_sigkill_at_random_moments_changes_nothing(backend, trial, trained, tmp_path):
     rng, run = random.Random(trial), Run(tmp_path / "run")
-    for target in sorted(rng.sample(range(-2, STEPS + 1), rng.randint(1, 2))):
-        command = Command(*arguments(backend), "run.dir=run", cwd=tmp_path)
-        command.wait_for(lambda: run.step >= target and run.path.exists())  # noqa: B023
-        time.sleep(rng.uniform(0, 0.08 if target > 0 else 1.0))
-        command.signal(signal.SIGKILL)
-        if command.wait(expect=None).status:
-            saving = any(run.path.glob("checkpoints.partial/*"))
-            print(f"killed {backend} at step {run.step}{' while saving' * saving}")
+    kills = next(filter(None, (kill_at_random(backend, run, rng) for _ in range(5))), None)
+    assert kills, "Five runs in a row finished before they could be killed."
+    print(*kills, sep="\n")
     assert_same(train(run.path, *arguments(backend)), trained(*arguments(backend)))
 
 

@@ -85,9 +85,9 @@ def test_a_time_limit_and_a_preemption_change_nothing(twinstep, trained, tmp_pat
     """Two trials of one array each meet the limit, are preempted, and are requeued."""
     arguments = toy("schedule.steps=300", "model.dropout=0.1", "log.every=3")
     limit = "hydra.launcher.timeout_min=2", "hydra.launcher.signal_delay_s=65"
-    pace = tmp_path / "slow"
-    pace.touch()
-    slow = f"+callbacks.pace={{_target_:toy.SlowWhile,file:{pace}}}"
+    brake = tmp_path / "slow"
+    brake.touch()
+    slow = f"+callbacks.brake={{_target_:toy.SlowWhile,file:{brake}}}"
     sweep = Command("-m", *arguments, "backend=jax,lightning", SLURM, *limit, slow, cwd=tmp_path)
 
     def all_training_in_attempt(count):
@@ -102,7 +102,7 @@ def test_a_time_limit_and_a_preemption_change_nothing(twinstep, trained, tmp_pat
         "sbatch", "--parsable", "-purgent", "-N2", "--exclusive", "-o/dev/null", "--wrap=true"
     )
     wait_for_end(urgent)
-    pace.unlink()
+    brake.unlink()
     sweep.wait()
     for run in runs(tmp_path):
         starts = [attempt["first_step"] for attempt in run.summary["attempts"]]

@@ -15,14 +15,14 @@ TOY_FLOPS = 2 * 16 * (2 * 6 * 8 + 3 * (2 * (8 * 7 + 7 * 8) + 8 * 5))
 
 
 @pytest.fixture
-def paced(monkeypatch, capsys):
+def warned(monkeypatch, capsys):
     """Makes steps of (seconds, wait for data, compilations, width), and returns the warnings."""
 
     def call(steps):
         now = {"time": 0.0, "compiled": 0}
         monkeypatch.setattr(throughput.time, "perf_counter", lambda: now["time"])
         config = Composer([str(PROJECT)]).config(["+experiment=toy"])
-        meter = throughput.Pace(config, 2, lambda: now["compiled"], lambda: None)
+        meter = throughput.Throughput(config, 2, lambda: now["compiled"], lambda: None)
         for step, (seconds, waited, compiled, width) in enumerate(steps):
             now |= {"time": now["time"] + seconds, "compiled": now["compiled"] + compiled}
             meter.stepped(StepPlan(step, None, {}), {"text": np.zeros((2, width))}, waited)
@@ -31,15 +31,15 @@ def paced(monkeypatch, capsys):
     return call
 
 
-def test_a_slow_loader_is_named_once_and_a_slow_start_is_not(paced):
-    assert not paced([(60, 30, 1, 1)] + [(1, 0.1, 0, 1)] * 50)
-    said = paced([(1, 0.1, 0, 1)] * 20 + [(1, 0.6, 0, 1)] * 50)
+def test_a_slow_loader_is_named_once_and_a_slow_start_is_not(warned):
+    assert not warned([(60, 30, 1, 1)] + [(1, 0.1, 0, 1)] * 50)
+    said = warned([(1, 0.1, 0, 1)] * 20 + [(1, 0.6, 0, 1)] * 50)
     assert said.count("Warning") == 1 and "60%" in said and "dataset.workers from 0" in said
 
 
-def test_recompiling_is_named_with_its_cause_and_buckets_are_not(paced):
-    assert not paced([(1, 0, n < 2, 1 + n % 2) for n in range(30)])
-    said = paced([(1, 0, 1, n) for n in range(30)])
+def test_recompiling_is_named_with_its_cause_and_buckets_are_not(warned):
+    assert not warned([(1, 0, n < 2, 1 + n % 2) for n in range(30)])
+    said = warned([(1, 0, 1, n) for n in range(30)])
     assert said.count("keeps recompiling") == 1 and "text changed" in said
 
 

@@ -1,4 +1,4 @@
-"""Resizing, cropping and flipping, against the recipes that the papers' code follows."""
+"""Resizing, cropping and flipping, against what the papers' code does."""
 
 import numpy as np
 import pytest
