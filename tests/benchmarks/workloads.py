@@ -24,10 +24,10 @@ _LAST_PHASE = {
     "merlot_reserve": "optimizer={name:adamw,bias_correction:true}",
 }
 _ON_A_GPU = {
-    "mae_resnet": "model={base_channels:128,layers:[2,2,2,2]} schedule.batch_size=1024",
-    "splice": "model={width:128,context:2000} dataset.window=1000 schedule.batch_size=64",
+    "mae_resnet": "model={base_channels:128,layers:[2,2,2,2]} schedule.batch_size=512",
+    "splice": "model={width:128,context:2000} dataset.window=1000 schedule.batch_size=32",
     "unitok": "model={widths:[64,128,384],depth:12,heads:6} dataset.image_size=128",
-    "infinity": "model={width:768,depth:12,heads:8} dataset.image_size=64",
+    "infinity": "model={width:512,depth:12,heads:8} dataset.image_size=64",
     "merlot_reserve": "model={hidden_size:768,joint_num_layers:12} schedule.batch_size=64",
     "wide": "schedule.batch_size=4096",
 }
