@@ -1,1 +1,1 @@
-"""The JAX backend: jit with shardings, Flax NNX, Optax and Orbax."""
+"""Implements the JAX backend, on jit with shardings, Flax NNX, Optax and Orbax."""

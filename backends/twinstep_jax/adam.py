@@ -1,4 +1,4 @@
-"""Adam without bias correction or with narrow moments, which Optax lacks."""
+"""Implements what Optax lacks: Adam without bias correction, and Adam with 16-bit moments."""
 
 from typing import Any, NamedTuple
 
@@ -23,8 +23,9 @@ class Bf16Moments(NamedTuple):
 
 
 def encode(square: jax.Array) -> jax.Array:
+    """Packs a second moment into bfloat16, as `twinstep.training.adam_bf16` describes."""
     cube = jnp.minimum(square * square * square, LARGEST)
-    # Not a cast there and back, which XLA is free to leave out.
+    # XLA is free to leave out a cast to bfloat16 and back, so this rounds explicitly.
     code = jax.lax.reduce_precision(cube, exponent_bits=8, mantissa_bits=7)
     nearer = jnp.abs(code - cube) < jnp.abs(HALF_STEP * code - cube)
     return jnp.where(nearer, code, -code).astype(jnp.bfloat16)
@@ -36,7 +37,7 @@ def decode(code: jax.Array) -> jax.Array:
 
 
 def scale_by_adam(rule: RuleConfig) -> optax.GradientTransformation:
-    """For one parameter."""
+    """Returns Adam's scaling of the gradient, for a single parameter and not a tree of them."""
     in_16_bits, (beta1, beta2) = rule.name == "adam_bf16", rule.betas
 
     def stored(count: Any, mean: jax.Array, square: jax.Array) -> Any:

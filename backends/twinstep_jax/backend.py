@@ -1,4 +1,4 @@
-"""JAX's devices, and the connection between its processes."""
+"""Chooses JAX's devices and connects its processes."""
 
 import json
 import os
@@ -29,7 +29,7 @@ class JaxBackend:
             return [json.loads(json.dumps(value))]
         text = json.dumps(value).encode()
         longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
-        # Padded to a power of two, since each length is compiled.
+        # The text is padded to a power of two, since each new length compiles a program.
         padded = np.frombuffer(text.ljust(max(64, 1 << longest.bit_length())), np.uint8)
         return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
 
@@ -45,6 +45,7 @@ class JaxBackend:
 
 
 def connect(settings: BackendConfig, world: World) -> JaxBackend:
+    """Configures JAX, joins the other processes, and returns a backend on the run's devices."""
     per_process = settings.devices // world.local_size
     _configure(settings, per_process)
     if world.size > 1:
@@ -64,7 +65,7 @@ def connect(settings: BackendConfig, world: World) -> JaxBackend:
 def _configure(settings: BackendConfig, per_process: int) -> None:
     if settings.accelerator == "cpu":
         jax.config.update("jax_platforms", "cpu")
-    if settings.deterministic:  # read once, when the devices are first asked for
+    if settings.deterministic:  # XLA reads its flags once, when the devices are first requested.
         flags = os.environ.get("XLA_FLAGS", "")
         os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_deterministic_ops=true".strip()
     if per_process > 1:
@@ -79,8 +80,8 @@ def _configure(settings: BackendConfig, per_process: int) -> None:
 
 
 def _join(world: World, per_process: int) -> None:
-    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
-    port = world.port + (world.launcher == "torchrun")  # torchrun's own store has its port
+    jax.config.update("jax_enable_preemption_service", False)  # It would take over SIGTERM.
+    port = world.port + (world.launcher == "torchrun")  # torchrun's store occupies world.port.
     first = world.local_rank * per_process
     jax.distributed.initialize(
         f"{world.address}:{port}",

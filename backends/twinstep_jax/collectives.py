@@ -1,21 +1,31 @@
-"""What models need across devices, under the same names as in `twinstep_lightning`.
+"""Gives models operations across devices, under the same names as in `twinstep_lightning`.
 
-Under jit a twin already sees the global batch, and the compiler inserts the communication.
+Under jit a twin already sees the global batch, and the compiler inserts the communication. Each
+function here therefore returns its argument, and exists so that both twins read alike.
 """
 
 import jax
 
 
 def all_gather(rows: jax.Array) -> jax.Array:
-    """Every device's rows, in the order of the global batch. Gradients flow back to each."""
+    """Returns the rows of all devices, in the order of the global batch.
+
+    Gradients flow back to the device that each row came from.
+    """
     return rows
 
 
 def all_sum(partial: jax.Array) -> jax.Array:
-    """The sum over the global batch, given a sum over the rows that the twin sees."""
+    """Returns the sum over the global batch, given a sum over the rows that the twin sees.
+
+    Gradients flow back to every device.
+    """
     return partial
 
 
 def own_rows(gathered: jax.Array) -> jax.Array:
-    """Of an array with a row for each example of the global batch, those that the twin sees."""
+    """Selects the rows that the twin sees from an array that covers the global batch.
+
+    This is the inverse of `all_gather`.
+    """
     return gathered

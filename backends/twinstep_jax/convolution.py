@@ -1,6 +1,6 @@
-"""Convolutions as sums and products, where XLA's CPU kernels are many times slower than those.
+"""Computes convolutions as sums and products where XLA's CPU kernels are many times slower.
 
-That is so for depthwise kernels, for kernels of one cell, and on very small maps.
+That is the case for depthwise kernels, for 1×1 kernels, and on very small feature maps.
 """
 
 import itertools
@@ -18,7 +18,10 @@ _SMALL_MAP, _MOST_TAPS = 16, 25
 def convolve(
     x: Array, kernel: Array, strides: Sequence[int], padding: Any, **options: Any
 ) -> Array:
-    """`lax.conv_general_dilated`, as `nnx.Conv` calls it: channels last, kernels (…, in, out)."""
+    """Replaces `lax.conv_general_dilated`, as `nnx.Conv` calls it.
+
+    Channels come last, and the kernel has the shape (…, in, out).
+    """
     *window, c_in, c_out = kernel.shape
     taps, groups = math.prod(window), options["feature_group_count"]
     dilated = any(each != 1 for each in (*options["lhs_dilation"], *options["rhs_dilation"]))
@@ -40,7 +43,7 @@ def convolve(
 
 
 def _views(x: Array, window: Sequence[int], strides: Sequence[int], padding: Any) -> list[Array]:
-    """For each cell of the kernel, the inputs that it meets."""
+    """Returns, for each position in the kernel, the slice of the input that it multiplies."""
     edges = [(0, 0, 0), *((low, high, 0) for low, high in padding), (0, 0, 0)]
     x = lax.pad(x, jnp.zeros((), x.dtype), edges)
     reach = [n - k + 1 for n, k in zip(x.shape[1:-1], window, strict=True)]
@@ -56,6 +59,6 @@ def _views(x: Array, window: Sequence[int], strides: Sequence[int], padding: Any
 
 
 def speed_up(layer: Any) -> None:
-    """Gives an `nnx.Conv` this lowering on a CPU, unless it has one of its own."""
+    """Makes an `nnx.Conv` use `convolve` on a CPU, unless it has a convolution of its own."""
     if jax.default_backend() == "cpu" and layer.conv_general_dilated is lax.conv_general_dilated:
         layer.conv_general_dilated = convolve

@@ -1,4 +1,4 @@
-"""A Flax twin without values: its passes are traced, and neither compiled nor run."""
+"""Estimates the cost of a Flax twin by tracing its passes, without compiling or running them."""
 
 import math
 from collections import Counter
@@ -29,11 +29,11 @@ class CostModel:
             module = definition.flax(facts, rngs)
             for _, layer in () if settings.accelerator == "cpu" else nnx.iter_modules(module):
                 if getattr(layer, "conv_general_dilated", None) is jax.lax.conv_general_dilated:
-                    layer.conv_general_dilated = _plain_convolution  # type: ignore[attr-defined]
+                    layer.conv_general_dilated = _native_convolution  # type: ignore[attr-defined]
             return module
 
         if not devices_are_chosen():
-            jax.config.update("jax_platforms", "cpu")  # or JAX would take most of a GPU's memory
+            jax.config.update("jax_platforms", "cpu")  # JAX would take most of a GPU's memory.
         self._settings, self._shards = settings, settings.mesh[1]
         self._twin = Twin(build, settings)
         self.module_spec = self._twin.module_spec
@@ -52,10 +52,12 @@ class CostModel:
         return [(leaf.shape, leaf.dtype.itemsize) for leaf in jax.tree.leaves(state)]
 
     def gathered_bytes(self) -> int:
-        """The largest layer, the next that is being fetched, and a gradient yet to be reduced.
+        """Returns the bytes of unsharded weights and gradients that a device holds at once.
 
-        XLA also keeps what it has gathered for the backward pass. Rounded copies are counted
-        with the activations, and a block that is recomputed is gathered again.
+        These are the largest layer, the next layer that is being fetched, and a gradient that is
+        yet to be reduced. XLA also keeps the gathered weights for the backward pass, with two
+        exceptions: 16-bit copies are counted with the activations, and a block that is recomputed
+        is gathered again.
         """
         layers: Counter[str] = Counter()
         for name, shape in self.module_spec.parameters.items():
@@ -92,7 +94,7 @@ class CostModel:
             trace = jax.make_jaxpr(jax.grad(objective, has_aux=True), return_shape=True)
             program, (_, (_, carried)) = trace(trained, arrays, batch, values)
             flops, peak = cost_of(program.jaxpr, scale)
-            # Earlier micro-batches' gradients lie beside those of the one at hand.
+            # The batch and the accumulated gradients of earlier micro-batches take memory too.
             beside = [
                 *batch.values(),
                 *(trained.values() if self._settings.microbatches > 1 else ()),
@@ -106,6 +108,9 @@ def _abstract(shape: Shape, dtype: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype))
 
 
-def _plain_convolution(*arguments: Any, **options: Any) -> jax.Array:
-    """Counts as the layer's own choice, so the plan is not that of the lowering for CPUs."""
+def _native_convolution(*arguments: Any, **options: Any) -> jax.Array:
+    """Wraps XLA's convolution, so that `speed_up` takes it for the layer's own and keeps it.
+
+    Tracing happens on the CPU, and would otherwise count the CPU's lowering for an accelerator.
+    """
     return jax.lax.conv_general_dilated(*arguments, **options)

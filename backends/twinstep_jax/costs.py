@@ -1,7 +1,8 @@
-"""The FLOPs and the peak memory of a traced program, without compiling it.
+"""Counts the FLOPs and the peak memory of a traced program, without compiling it.
 
-XLA computes cheap elementwise results inside whatever uses them, so they take no memory and keep
-their own inputs alive instead. This imitates that, and keeps the operations in their traced order.
+XLA fuses cheap elementwise operations into whatever uses them, so their results take no memory and
+keep their inputs alive instead. This module imitates that, and keeps the operations in their traced
+order.
 """
 
 import math
@@ -41,10 +42,11 @@ class _Operation:
     inputs: list[_Value]
     outputs: list[_Value]
     cost: Cost
-    """Its FLOPs, and the memory that it needs inside."""
+    """Holds the operation's FLOPs, and the temporary memory that it needs while it runs."""
 
 
 def cost_of(jaxpr: Any, scale: DeviceShare) -> Cost:
+    """Returns a jaxpr's FLOPs on all devices, and its peak working memory on one device."""
     results: list[_Value] = []
     arguments = [_Value() for _ in jaxpr.invars]
     operations = _needed(list(_flattened(jaxpr, arguments, results, scale)), results)
@@ -54,7 +56,7 @@ def cost_of(jaxpr: Any, scale: DeviceShare) -> Cost:
 def _flattened(
     jaxpr: Any, arguments: list[_Value], results: list[_Value], scale: DeviceShare
 ) -> Iterator[_Operation]:
-    """The operations, with those of called functions in place. Fills `results`."""
+    """Yields the operations, with called functions inlined, and adds the outputs to `results`."""
     values = dict(zip(jaxpr.invars, arguments, strict=True))
 
     def looked_up(atoms: Any) -> list[_Value]:

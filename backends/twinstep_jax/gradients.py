@@ -1,4 +1,4 @@
-"""Gradients that a model looks at inside its step. `twinstep_lightning` has the same names."""
+"""Computes gradients that a model uses inside its step. `twinstep_lightning` has the same names."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,16 +12,20 @@ from jax.lax import stop_gradient
 from twinstep.contracts.outputs import Outputs
 
 _GAIN = 2.0**10
-"""Keeps a probe's backward pass out of float16's underflow."""
+"""Scales the loss in `probe`, so that its gradients do not underflow in float16."""
 
 
 def probe(
     module: nnx.Module, x: Array, losses: Sequence[Callable[[Any, Array], Outputs]]
 ) -> list[tuple[Outputs, Array]]:
-    """Each loss's outputs, and the gradient at `x` of its `loss`, which has a value per example.
+    """Evaluates several losses at `x`, and returns the outputs and the gradient of each.
+
+    Each of `losses` is called as `loss(module, x)`, and returns outputs whose `loss` has a value
+    per example. The result has one pair for each: those outputs, and the float32 gradient of the
+    summed `loss` with respect to `x`.
 
     The returned `loss` passes that gradient on to `x` and to nothing else, so that no network
-    inside it is run backwards twice.
+    inside it is run backwards twice. The weights of `module` get no gradient from it.
     """
     graph, state = nnx.split(module)
 
@@ -41,7 +45,12 @@ def probe(
 def weight_gradient_norms(
     layer: nnx.Linear | nnx.Conv, inputs: Array, slopes: Sequence[Array]
 ) -> Array:
-    """Over the global batch, for a linear or convolution layer and gradients at its output."""
+    """Returns the norm of the gradient at a layer's weight, for each of `slopes`.
+
+    `layer` is a linear or convolution layer that was applied to `inputs`. Each of `slopes` is a
+    gradient at its output, such as `probe` returns. The weight's gradient is summed over the global
+    batch before its L2 norm is taken.
+    """
     graph, state = nnx.split(layer)
 
     def apply(weights: Any) -> Array:

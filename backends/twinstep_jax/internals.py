@@ -1,4 +1,4 @@
-"""Every use of JAX's private API. `pyproject.toml` bounds the version that it was read in."""
+"""Holds every use of JAX's private API. `pyproject.toml` bounds the versions that have it."""
 
 from jax._src import xla_bridge
 

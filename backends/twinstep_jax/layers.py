@@ -1,4 +1,4 @@
-"""Layers that behave exactly like their namesakes in `twinstep_lightning`."""
+"""Provides layers that behave exactly like their namesakes in `twinstep_lightning`."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,11 @@ from flax import nnx
 
 
 class BatchNorm(nnx.Module):
-    """Normalises the last axis over the global batch. The running variance is the biased one."""
+    """Normalises each channel over the global batch, with the channels on the last axis.
+
+    `momentum` is the share of the running statistics that each training pass keeps, as in Flax. The
+    running variance is the biased one. The output is float32.
+    """
 
     def __init__(self, channels: int, eps: float = 1e-5, momentum: float = 0.99) -> None:
         self.weight, self.bias = nnx.Param(jnp.ones(channels)), nnx.Param(jnp.zeros(channels))
@@ -15,6 +19,7 @@ class BatchNorm(nnx.Module):
         self.eps, self.momentum, self.use_running_average = eps, momentum, False
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        """Normalises `x`. Training uses the batch's statistics, and updates the running ones."""
         x = x.astype(jnp.float32)
         mean, variance = self.running_mean[...], self.running_var[...]
         if not self.use_running_average:

@@ -1,4 +1,4 @@
-"""Where arrays lie on the (replica, shard) mesh."""
+"""Places arrays on the (replica, shard) mesh of devices."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,32 +15,32 @@ _ALL = ("replica", "shard")
 
 class Layout:
     def __init__(self, devices: Sequence[jax.Device], shape: tuple[int, int]) -> None:
-        # A plain Mesh has automatic axes, so that models need no sharding annotations.
+        # A Mesh built directly has automatic axes, so that models need no sharding annotations.
         self.mesh = Mesh(np.array(devices).reshape(shape), _ALL)
         self.replicated = NamedSharding(self.mesh, P())
         self._examples = NamedSharding(self.mesh, P(_ALL))
         self._microbatches = NamedSharding(self.mesh, P(None, _ALL))
 
     def of_parameter(self, shape: Shape) -> NamedSharding:
-        """Split along the last axis that divides, or else replicated."""
+        """Shards a parameter along its last axis that divides evenly, or else replicates it."""
         shards = self.mesh.shape["shard"]
         axes = [axis for axis, size in enumerate(shape) if shards > 1 and size % shards == 0]
         return NamedSharding(self.mesh, P(*[None] * axes[-1], "shard")) if axes else self.replicated
 
     def batch(self, rows: Mapping[str, np.ndarray], microbatches: int = 1) -> dict[str, Any]:
-        """The global batch, from this process's rows. Micro-batches become a leading axis."""
+        """Builds the global batch from this process's rows. Micro-batches become a leading axis."""
         sharding = self._examples if microbatches == 1 else self._microbatches
         if microbatches > 1:
             rows = {name: a.reshape(microbatches, -1, *a.shape[1:]) for name, a in rows.items()}
         if self.mesh.size == 1:
-            return dict(rows)  # jit's own transfer is quicker than `device_put`
+            return dict(rows)  # jit's own transfer is quicker than `device_put`.
         if jax.process_count() == 1:
             return dict(jax.device_put(rows, sharding))
         return {n: jax.make_array_from_process_local_data(sharding, a) for n, a in rows.items()}
 
 
 def place(tensor: Lazy, sharding: NamedSharding, dtype: np.dtype) -> jax.Array:
-    """Reads only the block that this process's devices hold between them."""
+    """Puts a tensor on the devices, and reads only the block that this process's devices hold."""
     indices = sharding.addressable_devices_indices_map(tensor.shape)
     bounds = {
         device: [each.indices(n)[:2] for each, n in zip(index or (), tensor.shape, strict=True)]

@@ -1,4 +1,4 @@
-"""Ordinary Flax NNX modules with canonical weights, outside any trainer."""
+"""Builds ordinary Flax NNX modules from canonical weights, outside any trainer."""
 
 import functools
 from collections.abc import Callable
@@ -15,15 +15,24 @@ from twinstep.contracts.tensors import Shape, Tensors, require_fit
 from twinstep_jax.twin import Twin
 
 Build = Callable[[nnx.Rngs], nnx.Module]
+"""Describes a function that builds a module from its random generators."""
 
 
 def parameter_shapes(build: Build) -> dict[str, Shape]:
-    """Allocates nothing."""
+    """Returns the canonical name and shape of each parameter of the module that `build` makes.
+
+    `build` takes an `nnx.Rngs`. It is only traced, so nothing is allocated.
+    """
     return Twin(build, BackendConfig()).module_spec.parameters
 
 
 def filled(build: Build, weights: Tensors, spare: bool = False) -> nnx.Module:
-    """The module in evaluation mode. With `spare`, tensors that it lacks are passed over."""
+    """Builds a module, loads `weights` into it, and returns it in evaluation mode.
+
+    `build` takes an `nnx.Rngs`. `weights` maps canonical names to `Lazy` tensors in torch's
+    layouts. A missing tensor or a wrong shape raises `UsageError`. So does a tensor that the module
+    lacks, unless `spare` is set.
+    """
     twin = Twin(build, BackendConfig())
     shapes = twin.module_spec.shapes
     weights = {name: each for name, each in weights.items() if name in shapes or not spare}
@@ -38,6 +47,7 @@ def filled(build: Build, weights: Tensors, spare: bool = False) -> nnx.Module:
 
 
 def restored(definition: Definition, facts: Facts, weights: Tensors) -> nnx.Module:
+    """Returns a definition's Flax twin for prediction, with `weights` and its fixed weights."""
     lean = definition.for_prediction()
     build = functools.partial(lean.flax, facts)
     return filled(build, weights | lean.fixed_weights(), spare=lean is not definition)

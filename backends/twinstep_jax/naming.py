@@ -1,4 +1,4 @@
-"""Canonical names and layouts, which are torch's, for the variables of a Flax NNX module."""
+"""Maps the variables of a Flax NNX module to canonical names and layouts, which are torch's."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ Path = tuple[Any, ...]
 class Canonical:
     name: str
     axes: tuple[int, ...] | None = None
-    """The transposition from Flax's layout to torch's, if they differ."""
+    """Holds the transposition from Flax's layout to torch's, or None if they are the same."""
 
     def shape(self, native: Shape) -> Shape:
         return tuple(native[axis] for axis in self.axes) if self.axes else native

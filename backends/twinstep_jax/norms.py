@@ -1,4 +1,4 @@
-"""Group normalisation with its gradient written out, which XLA on a CPU runs in fewer passes."""
+"""Provides group normalisation with an explicit gradient, which takes fewer passes on a CPU."""
 
 import functools
 import math
@@ -12,12 +12,12 @@ from jax import Array
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
 def _grouped(x: Array, scale: Array, bias: Array, groups: int, eps: float) -> Array:
-    """On (example, position, channel)."""
+    """Normalises `x`, which has the shape (example, position, channel)."""
     return _forward(x, scale, bias, groups, eps)[0]
 
 
 def _over_groups(sums: Array, groups: int, positions: int) -> Array:
-    """From each channel's sum to its group's mean, as (example, 1, channel)."""
+    """Turns each channel's sum into its group's mean, with the shape (example, 1, channel)."""
     size = sums.shape[1] // groups
     means = sums.reshape(len(sums), groups, size).sum(2) / (size * positions)
     return jnp.repeat(means, size, 1)[:, None]
@@ -31,23 +31,29 @@ def _forward(x: Array, scale: Array, bias: Array, groups: int, eps: float) -> tu
 
 def _backward(groups: int, eps: float, saved: Any, slope: Array) -> tuple[Array, Array, Array]:
     x, mean, inverse, scale = saved
-    plain, along = slope.sum(1), (slope * (x - mean)).sum(1) * inverse[:, 0]
-    shift, stretch = (_over_groups(each * scale, groups, x.shape[1]) for each in (plain, along))
+    summed, along = slope.sum(1), (slope * (x - mean)).sum(1) * inverse[:, 0]
+    shift, stretch = (_over_groups(each * scale, groups, x.shape[1]) for each in (summed, along))
     inner = slope * (inverse * scale) - (x - mean) * (inverse * inverse * stretch) - inverse * shift
-    return inner, along.sum(0), plain.sum(0)
+    return inner, along.sum(0), summed.sum(0)
 
 
 _grouped.defvjp(_forward, _backward)
 
 
 class GroupNorm(nnx.GroupNorm):
-    """With a scale and a bias. A trainer on a CPU fuses it, and `jax.jvp` then cannot pass."""
+    """Extends `nnx.GroupNorm` with a gradient that XLA runs faster on a CPU.
+
+    It normalises `channels`, on the last axis, in `groups` groups, and has a scale and a bias. A
+    trainer on a CPU sets `fused`, which selects the custom gradient. Forward-mode differentiation
+    (`jax.jvp`) cannot pass through the layer then.
+    """
 
     def __init__(self, channels: int, groups: int, eps: float, rngs: nnx.Rngs) -> None:
         super().__init__(channels, groups, epsilon=eps, use_fast_variance=False, rngs=rngs)
         self.fused = False
 
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
+        """Normalises `x`. With a `mask`, it always uses Flax's own implementation."""
         if mask is not None or not self.fused or self.scale is None or self.bias is None:
             return super().__call__(x, mask=mask)
         rows = x.astype(jnp.float32).reshape(len(x), math.prod(x.shape[1:-1]), x.shape[-1])

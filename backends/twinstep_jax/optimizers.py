@@ -1,4 +1,4 @@
-"""Optax, applied to each parameter alone, so that each has its own step count as in torch."""
+"""Applies Optax to each parameter separately, so that each has its own step count as in torch."""
 
 import functools
 import inspect
@@ -32,7 +32,7 @@ def transformation(rule: RuleConfig, lr: Any, weight_decay: Any) -> optax.Gradie
         return inner
 
     def update(gradient: Any, state: Any, weight: Any = None) -> Any:
-        # Only the decay reads the weight, so it can be shown the distance from the anchor.
+        # Only weight decay reads the weight, so passing the distance decays towards the anchor.
         change, slots = inner.update(gradient, state.inner, weight - state.anchor)
         return change, Anchored(slots, state.anchor)
 
@@ -77,7 +77,7 @@ def _takes_decay(factory: Any) -> bool:
 
 
 def slot_names(rule: RuleConfig, state: Any) -> list[str]:
-    """A name for each leaf of one parameter's optimizer state."""
+    """Returns a name for each leaf of one parameter's optimizer state."""
     paths = [path for path, _ in jax.tree.leaves_with_path(state)]
     if rule.backend:
         return [jax.tree_util.keystr(path, simple=True, separator=".") for path in paths]

@@ -1,4 +1,4 @@
-"""The trainer, showing its gradients, its state and its layers' outputs."""
+"""Extends the trainer to expose its gradients, its state and its layers' outputs to `parity`."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -35,7 +35,7 @@ class Probe(JaxTrainer):
 
     def load(self, optimization: OptimizationPlan, state: Tensors) -> None:
         super().load(optimization, state | self._constants)
-        # Kept, or each load would compile the module's initialisers for them again.
+        # The constants are kept, or each load would compile their initialisers again.
         self._constants = {
             f"model/{n}": Lazy.of(np.array(self._fixed[n])) for n in self._twin.constants
         }
@@ -86,7 +86,7 @@ class Probe(JaxTrainer):
             calls.append(Call(name, *([np.array(each) for each in side] for side in sides)))
 
         def note(name: str, inputs: Any, outputs: Any) -> None:
-            # A callback also reaches out of the twin's own scans and gradients.
+            # A callback also gets values out of the twin's own scans and gradient transforms.
             sides = ([a for a in leaves(each) if _is_numbers(a)] for each in (inputs, outputs))
             jax.debug.callback(functools.partial(keep, name), *sides, ordered=True)
 

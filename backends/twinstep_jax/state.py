@@ -21,7 +21,7 @@ from twinstep_jax.twin import Arrays, Twin
 def load(
     spec: TrainerSpec, twin: Twin, optimization: OptimizationPlan, layout: Layout, stored: Tensors
 ) -> tuple[State, Arrays]:
-    """The state that steps change, and the arrays that they only read."""
+    """Returns the state that steps change, and the arrays that they only read."""
     loader = _Loader(twin, layout, stored)
     arrays = loader.model(spec.seed)
     fixed = {name: arrays.pop(name) for name in (*sorted(optimization.fixed), *twin.constants)}
@@ -91,7 +91,7 @@ class _Loader:
             return self._place(slot, name, sharding, like.dtype)
         if slot == f"optimizer/{ANCHOR}":
             return jax.device_put(weight, sharding, may_alias=False)
-        return _zeros(like, sharding)  # which saves compiling a program for every shape
+        return _zeros(like, sharding)  # `jnp.zeros` would compile a program for every shape.
 
     def average(self, name: str, weight: jax.Array, on_cpu: bool) -> jax.Array:
         sharding = weight.sharding.with_memory_kind("pinned_host") if on_cpu else weight.sharding
@@ -112,7 +112,7 @@ def _zeros(like: Any, sharding: Any) -> jax.Array:
 def flatten(
     state: State, twin: Twin, optimization: OptimizationPlan
 ) -> tuple[Arrays, dict[str, Any]]:
-    """The arrays by their canonical names, and the transpositions that make them canonical."""
+    """Returns the arrays by canonical name, and the transpositions to their canonical layouts."""
     named = [("model", *item) for item in state.model.items()]
     named += [("ema", *item) for item in state.ema.items()]
     for update in optimization.updates.values():

@@ -1,4 +1,4 @@
-"""The training step, as one pure function."""
+"""Implements the training step as one pure function."""
 
 import functools
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from twinstep_jax.twin import Arrays, Twin
 
 class State(NamedTuple):
     model: Arrays
-    """Parameters and statistics."""
+    """Holds the parameters and the statistics."""
     optimizer: dict[str, Any]
     ema: Arrays
     scaler: Arrays
@@ -153,7 +153,7 @@ def _descended(
     factor: jax.Array,
     finite: jax.Array,
 ) -> Any:
-    """One parameter and its optimizer's state, after the update."""
+    """Returns one parameter and its optimizer state after the update, or unchanged if skipped."""
     param_options, limits = way
     optimizer = transformation(rule, lr * param_options.rate, decay * param_options.decays)
     change, new_slots = optimizer.update(gradient * factor, slots, weight)

@@ -29,7 +29,7 @@ from twinstep_jax.writer import CheckpointWriter
 
 @jax.tree_util.register_pytree_node_class
 class Packed:
-    """Sums and counts in one array. Their names pass through jit as structure."""
+    """Holds the metrics' sums and counts in one array. Their names are static pytree data."""
 
     def __init__(self, names: tuple[str, ...], values: jax.Array) -> None:
         self.names, self.values = names, values
@@ -107,7 +107,10 @@ class JaxTrainer:
         return 0 if self._spec.backend.compile is False else self._traces
 
     def _inputs(self, plan: StepPlan) -> tuple[np.ndarray, np.ndarray]:
-        """Arguments rather than constants, so that one program serves every step and seed."""
+        """Returns the knobs, and the seed and step, as arrays.
+
+        They are arguments rather than constants, so that one program runs every step and seed.
+        """
         knobs = np.array(list(plan.knobs.values()), np.float32)
         return knobs, np.array([self._spec.seed, plan.step], np.uint32)
 
@@ -129,7 +132,7 @@ class JaxTrainer:
         )
 
     def _apply(self, method: str | None, batch: Batch, plan: StepPlan) -> Any:
-        """A method's outputs or, with no method, the sums of the model's own metrics."""
+        """Returns a method's outputs or, with no method, the sums of the model's own metrics."""
         names, active = tuple(plan.knobs), plan.phase.active
 
         def eval_step(arrays: Arrays, batch: Arrays, values: Any, moment: Any) -> Any:

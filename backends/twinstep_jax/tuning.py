@@ -1,4 +1,4 @@
-"""What makes a step quicker on the device at hand, and leaves its maths alone."""
+"""Makes a step faster on the current device, without changing its maths."""
 
 import math
 from typing import Any
@@ -25,7 +25,10 @@ def speed_up(module: nnx.Module, training: bool = True) -> None:
 
 
 def _on_rows(x: jax.Array, kernel: jax.Array, axes: Any, **options: Any) -> jax.Array:
-    """With one leading axis, the kernel's gradient needs no copy of `x` or of the slope."""
+    """Applies a linear layer with the leading axes of `x` flattened into one.
+
+    The kernel's gradient then needs no copy of `x` or of the gradient at the output.
+    """
     if x.ndim <= 2 or options.get("out_sharding") or axes != (((x.ndim - 1,), (0,)), ((), ())):
         return lax.dot_general(x, kernel, axes, **options)
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
@@ -34,7 +37,8 @@ def _on_rows(x: jax.Array, kernel: jax.Array, axes: Any, **options: Any) -> jax.
 
 
 def compiler_options(settings: BackendConfig) -> dict[str, Any] | None:
-    # Left to favour concurrency, XLA on a CPU recomputes every block early and saves nothing.
+    # XLA's default CPU scheduler favours concurrency, so it recomputes every block early and
+    # saves no memory.
     if settings.activation_checkpointing and jax.default_backend() == "cpu":
         return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
     return None

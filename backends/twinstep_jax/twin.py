@@ -1,4 +1,4 @@
-"""A Flax NNX module as a pure function of arrays that have canonical names."""
+"""Turns a Flax NNX module into a pure function of arrays that have canonical names."""
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -21,7 +21,10 @@ _DTYPES = {"bf16": jnp.bfloat16, "fp16": jnp.float16}
 
 
 class Twin:
-    """Variables are parameters, statistics (`nnx.BatchStat`), generator state, or constants."""
+    """Holds a module's structure without its values, and rebuilds the module from arrays.
+
+    Each variable is a parameter, a statistic (`nnx.BatchStat`), generator state or a constant.
+    """
 
     def __init__(self, build: Callable[[nnx.Rngs], nnx.Module], settings: BackendConfig) -> None:
         self._build, self._settings = build, settings
@@ -61,7 +64,7 @@ class Twin:
         }
 
     def own_values(self, names: Collection[str], seed: jax.Array) -> Arrays:
-        """What the module's initialisers give. Under jit, the others are never computed."""
+        """Runs the module's own initialisers for `names`. Under jit, the others are never run."""
         values = self._named(self._build(_rngs(seed)))
         return {name: values[name] for name in names}
 
@@ -73,7 +76,10 @@ class Twin:
         frozen: Collection[str] | None,
         *arguments: Any,
     ) -> tuple[Any, Arrays]:
-        """A method's result, and the statistics that it moved. No `frozen` means evaluation."""
+        """Calls a method of the module, and returns its result and the updated statistics.
+
+        `frozen` names the tensors that training leaves alone. None selects evaluation mode.
+        """
         module = self.module(arrays, key, frozen)
         result = getattr(module, method)(*arguments)
         moved = (
@@ -111,7 +117,7 @@ class Twin:
             if name in (frozen or ()) and hasattr(layer, "use_running_average"):
                 layer.use_running_average = True
         for _, layer in nnx.iter_modules(module):
-            # As under torch's autocast: only products are narrow. An explicit dtype opts out.
+            # As under torch's autocast, only products run in 16 bits. An explicit dtype opts out.
             if isinstance(layer, _PRODUCTS) and layer.dtype is None:
                 layer.dtype = _DTYPES.get(self._settings.precision)
         tuning.speed_up(module, training=frozen is not None)
@@ -121,7 +127,7 @@ class Twin:
 
 
 class _Stream(nnx.RngStream):
-    """Gives Flax's own keys. Flax's way to count walks the whole trace, for every parameter."""
+    """Yields the same keys as Flax's stream, whose counter walks the whole trace for each key."""
 
     def __call__(self) -> jax.Array:
         count = self.count.get_value()
@@ -136,7 +142,7 @@ def _rngs(seed: int | jax.Array) -> nnx.Rngs:
 
 
 def blocks(module: nnx.Module, listed: bool = False) -> Iterator[nnx.Module]:
-    """The outermost members of lists and sequences that have parameters."""
+    """Yields the outermost members of an `nnx.List` or `nnx.Sequential` that have parameters."""
     if listed and callable(module) and not isinstance(module, nnx.Sequential):
         if jax.tree.leaves(nnx.state(module, nnx.Param)):
             yield module

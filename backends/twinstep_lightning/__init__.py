@@ -1,1 +1,1 @@
-"""The Lightning backend: Fabric, FSDP2 and torch.distributed.checkpoint."""
+"""Implements the Lightning backend, on Fabric, FSDP2 and torch.distributed.checkpoint."""

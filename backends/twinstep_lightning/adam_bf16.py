@@ -1,4 +1,4 @@
-"""The code of `adam_bf16`'s second moment. `twinstep.training.adam_bf16` explains it."""
+"""Encodes and decodes Adam's second moment, as `twinstep.training.adam_bf16` describes."""
 
 import torch
 from torch import Tensor

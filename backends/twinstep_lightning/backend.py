@@ -1,4 +1,4 @@
-"""Fabric's device, and the connection between the ranks."""
+"""Chooses Fabric's device and connects the ranks."""
 
 import contextlib
 import json
@@ -69,6 +69,7 @@ class _Started(LightningEnvironment):
 
 
 def connect(settings: BackendConfig, world: World) -> LightningBackend:
+    """Configures torch, joins the other ranks, and returns a backend on this rank's device."""
     gpus = torch.cuda.device_count() if settings.accelerator != "cpu" else 0
     on_gpu = settings.accelerator == "gpu" or gpus > 0
     if on_gpu:
@@ -79,7 +80,7 @@ def connect(settings: BackendConfig, world: World) -> LightningBackend:
     if world.size > 1:
         _join(world, "nccl" if on_gpu else "gloo")
         strategy = ModelParallelStrategy(shard, *settings.mesh)
-    # Autocast and loss scaling are ours: Fabric's would round the knobs, or refuse float16.
+    # We do autocast and loss scaling ourselves: Fabric would round the knobs, or refuse float16.
     fabric = Fabric(
         accelerator="cuda" if on_gpu else "cpu",
         devices=world.local_size,

@@ -1,4 +1,8 @@
-"""What models need across devices, under the same names as in `twinstep_jax`."""
+"""Gives models operations across devices, under the same names as in `twinstep_jax`.
+
+A torch twin sees only its own rank's rows, so every rank must make the same calls. On a single
+rank, each function returns its argument.
+"""
 
 from typing import Any
 
@@ -9,24 +13,33 @@ from twinstep_lightning import internals
 
 
 def all_gather(rows: torch.Tensor) -> torch.Tensor:
-    """Every device's rows, in the order of the global batch. Gradients flow back to each."""
+    """Returns the rows of all devices, in the order of the global batch.
+
+    Gradients flow back to the device that each row came from.
+    """
     return _AllGather.apply(rows) if _has_peers(rows) else rows
 
 
 def all_sum(partial: torch.Tensor) -> torch.Tensor:
-    """The sum over the global batch, given a sum over the rows that the twin sees."""
+    """Returns the sum over the global batch, given a sum over the rows that the twin sees.
+
+    Gradients flow back to every device.
+    """
     return _AllSum.apply(partial) if _has_peers(partial) else partial
 
 
 def own_rows(gathered: torch.Tensor) -> torch.Tensor:
-    """Of an array with a row for each example of the global batch, those that the twin sees."""
+    """Selects the rows that the twin sees from a tensor that covers the global batch.
+
+    This is the inverse of `all_gather`.
+    """
     if not _has_peers(gathered):
         return gathered
     return gathered.chunk(dist.get_world_size())[dist.get_rank()]
 
 
 def _has_peers(tensor: torch.Tensor) -> bool:
-    """A rank that only counts FLOPs, on fake tensors, does so alone."""
+    """Says whether other ranks take part. A rank that counts FLOPs on fake tensors is alone."""
     return dist.is_initialized() and not internals.is_fake(tensor)
 
 

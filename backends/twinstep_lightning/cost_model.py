@@ -1,4 +1,4 @@
-"""A torch twin without values: its parameters are on the meta device, and its passes are fake."""
+"""Estimates the cost of a torch twin by running it on fake tensors, which have no values."""
 
 import functools
 import math
@@ -43,7 +43,10 @@ class CostModel:
         return math.ceil(shape[0] / self._shards) * math.prod(shape[1:])
 
     def optimizer_state(self, rule: RuleConfig, shape: Shape) -> list[tuple[Shape, int]]:
-        """torch's optimizers make their state in their first step."""
+        """Returns the shape and item size of each tensor that the optimizer keeps for a parameter.
+
+        It takes one step on the meta device, since torch's optimizers create their state then.
+        """
         weight = nn.Parameter(torch.empty(shape, device="meta"))
         weight.grad = torch.empty_like(weight)
         update = Update("main", "", rule, {"weight": ParamOptions(1.0, True)})
@@ -52,10 +55,11 @@ class CostModel:
         return [(tuple(each.shape), each.element_size()) for each in optimizer.state().values()]
 
     def gathered_bytes(self) -> int:
-        """What lies outside the blocks stays whole, and so do the blocks without shards.
+        """Returns the bytes of unsharded weights and gradients that a device holds at once.
 
-        Otherwise one block is in use while the next is fetched. The largest unit's gradient is
-        whole until it is reduced, through a buffer of the same size.
+        Parameters outside the blocks stay gathered, and so do all blocks if the mesh has one shard.
+        Otherwise one block is in use while the next is fetched. The gradient of the largest FSDP
+        unit is unsharded until it is reduced, through a buffer of the same size.
         """
         sizes = [_bytes(block) for block in blocks(self._twin)] or [0]
         root = max(0, _bytes(self._twin) - sum(sizes))
@@ -82,7 +86,8 @@ class CostModel:
                 for name, parameter in parameters.items():
                     parameter.requires_grad_(name in trained)
                     if name in trained and self._settings.microbatches > 1:
-                        parameter.grad = torch.zeros_like(parameter)  # of earlier micro-batches
+                        # This stands for the accumulated gradient of earlier micro-batches.
+                        parameter.grad = torch.zeros_like(parameter)
                 method = optimization.updates[update].method
                 totals, carried = self._twin(method, batch, values, stage.active)
                 if totals["loss"][0].requires_grad:
@@ -93,7 +98,10 @@ class CostModel:
         return Cost(meter.flops, meter.peak)
 
     def _make_fake(self) -> None:
-        """Unlike meta tensors, fake ones choose kernels and obey autocast as real ones do."""
+        """Replaces the twin's meta tensors with fake ones.
+
+        Unlike meta tensors, fake ones choose kernels and obey autocast as real ones do.
+        """
 
         @functools.cache  # Tied weights stay tied.
         def fake(real: torch.Tensor) -> torch.Tensor:
@@ -111,7 +119,7 @@ def _bytes(module: nn.Module) -> int:
 
 
 class _Meter(internals.OperatorWatcher):
-    """Counts FLOPs, and follows each storage from the operation that makes it to its release."""
+    """Counts FLOPs, and tracks the peak memory by following each storage until it is freed."""
 
     def __init__(self, scale: DeviceShare) -> None:
         super().__init__()
@@ -145,7 +153,10 @@ class _Meter(internals.OperatorWatcher):
 
 
 def _flops(operation: Any, args: Any, kwargs: Any, result: Any) -> int:
-    """By torch's formulas, which lack attention on a CPU and overlook a convolution's groups."""
+    """Counts an operator's FLOPs with torch's formulas, and fills two gaps in them.
+
+    They lack attention on a CPU, and overlook the groups in a convolution's backward pass.
+    """
     if operation is aten.convolution_backward:
         (gradient, x, weight), transposed, wanted = args[:3], args[7], args[10]
         forward = flop_counter.conv_flop_count(x.shape, weight.shape, gradient.shape, transposed)

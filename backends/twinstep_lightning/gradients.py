@@ -1,4 +1,4 @@
-"""Gradients that a model looks at inside its step, under the same names as in `twinstep_jax`."""
+"""Computes gradients that a model uses inside its step. `twinstep_jax` has the same names."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,17 +10,23 @@ from twinstep.contracts.outputs import Outputs
 from twinstep_lightning.collectives import all_sum
 
 _GAIN = 2.0**10
-"""Keeps a probe's backward pass out of float16's underflow."""
+"""Scales the loss in `probe`, so that its gradients do not underflow in float16."""
 
 
 def probe(
     module: nn.Module, x: Tensor, losses: Sequence[Callable[[Any, Tensor], Outputs]]
 ) -> list[tuple[Outputs, Tensor]]:
-    """Each loss's outputs, and the gradient at `x` of its `loss`, which has a value per example.
+    """Evaluates several losses at `x`, and returns the outputs and the gradient of each.
+
+    Each of `losses` is called as `loss(module, x)`, and returns outputs whose `loss` has a value
+    per example. The result has one pair for each: those outputs, and the float32 gradient of the
+    summed `loss` with respect to `x`.
 
     The returned `loss` passes that gradient on to `x` and to nothing else, so that no network
-    inside it is run backwards twice. FSDP takes any backward pass for the last one, and puts
-    its weights away: probe once, after the step's other layers.
+    inside it is run backwards twice. The weights of `module` get no gradient from it.
+
+    Call this once, after the step's other layers. FSDP takes any backward pass for the last one,
+    and reshards its weights.
     """
     leaves = [x.detach().float().requires_grad_() for _ in losses]
     results = [loss(module, leaf) for loss, leaf in zip(losses, leaves, strict=True)]
@@ -35,7 +41,12 @@ def probe(
 
 
 def weight_gradient_norms(layer: nn.Module, inputs: Tensor, slopes: Sequence[Tensor]) -> Tensor:
-    """Over the global batch, for a linear or convolution layer and gradients at its output."""
+    """Returns the norm of the gradient at a layer's weight, for each of `slopes`.
+
+    `layer` is a linear or convolution layer that was applied to `inputs`. Each of `slopes` is a
+    gradient at its output, such as `probe` returns. The weight's gradient is summed over the global
+    batch before its L2 norm is taken.
+    """
     # The gradient does not depend on the weight, so zeros stand in for one that may be sharded.
     blanks = {
         name: torch.zeros(each.shape, device=inputs.device, requires_grad=name == "weight")

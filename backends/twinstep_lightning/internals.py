@@ -1,4 +1,4 @@
-"""Every use of torch's private API. `pyproject.toml` bounds the versions that have them."""
+"""Holds every use of torch's private API. `pyproject.toml` bounds the versions that have it."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -17,7 +17,7 @@ CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_
 
 
 def local(tensor: Tensor) -> Tensor:
-    """Returns this rank's part, which shares its memory. `to_local` would go through autograd."""
+    """Returns this rank's shard, in the same memory. `to_local` would go through autograd."""
     return tensor._local_tensor if type(tensor) is DTensor else tensor
 
 
@@ -84,10 +84,10 @@ def replace_tensors(module: nn.Module, replacement: Callable[[Tensor], Tensor]) 
 
 
 class OperatorWatcher(TorchDispatchMode):
-    """While it is entered, calls `saw` after every ATen operator, also in a backward pass."""
+    """Calls `saw` after every ATen operator while it is entered, also in a backward pass."""
 
     def saw(self, operator: Any, args: Any, kwargs: Any, result: Any, tensors: Shards) -> None:
-        """`tensors` are those in `result`."""
+        """Handles one operator's call. `tensors` lists the tensors in `result`."""
         raise NotImplementedError
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,4 +1,4 @@
-"""Layers that behave exactly like their namesakes in `twinstep_jax`."""
+"""Provides layers that behave exactly like their namesakes in `twinstep_jax`."""
 
 import functools
 from typing import Any
@@ -12,12 +12,19 @@ from twinstep_lightning.collectives import all_sum
 
 
 class BatchNorm(nn.Module):
-    """Normalises axis 1 over the global batch. The running variance is the biased one."""
+    """Normalises each channel over the global batch, with the channels on axis 1.
+
+    `momentum` is the share of the running statistics that each training pass keeps, as in Flax and
+    unlike in torch. The running variance is the biased one. The output is float32.
+    """
 
     running_mean: torch.Tensor
     running_var: torch.Tensor
     fused = False
-    """Whether to use torch's kernels, whose gradients see only this device's examples."""
+    """Selects torch's kernels, whose gradients see only this device's examples.
+
+    The trainer sets it when the run has a single rank.
+    """
 
     def __init__(self, channels: int, eps: float = 1e-5, momentum: float = 0.99) -> None:
         super().__init__()
@@ -30,6 +37,7 @@ class BatchNorm(nn.Module):
         self.eps, self.momentum = eps, momentum
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Normalises `x`. Training uses the batch's statistics, and updates the running ones."""
         x = x.float()
         mean, variance = self.running_mean, self.running_var
         if self.training:
@@ -37,14 +45,17 @@ class BatchNorm(nn.Module):
             self.running_mean.lerp_(mean.detach(), 1 - self.momentum)
             self.running_var.lerp_(variance.detach(), 1 - self.momentum)
         if self.training and self.fused:
-            maps = x[:, :, None] if x.ndim == 3 else x  # so that kernels notice channels last
+            maps = x[:, :, None] if x.ndim == 3 else x  # Kernels detect channels-last only in 4-D.
             y = _Fused.apply(maps, self.weight, self.bias, mean, variance, self.eps)
             return y.squeeze(2) if x.ndim == 3 else y
         return _normalised(self, x, mean, variance)
 
 
 class _Fused(torch.autograd.Function):
-    """torch's kernels with our own moments. Its sums lose two digits when channels are last."""
+    """Runs torch's kernels with our own mean and variance.
+
+    torch's sums lose two digits when the channels are last.
+    """
 
     @staticmethod
     def forward(context: Any, x: torch.Tensor, *rest: Any) -> torch.Tensor:
@@ -82,7 +93,7 @@ def _normalised(
 
 
 def synchronise_batch_norms(module: nn.Module) -> None:
-    """Makes torch's own layers use the global batch. `SyncBatchNorm` would refuse a CPU."""
+    """Makes torch's own batch norms use the global batch. `SyncBatchNorm` would refuse a CPU."""
     for layer in module.modules():
         if internals.is_batch_norm(layer):
             layer.forward = functools.partial(_synchronised, layer)

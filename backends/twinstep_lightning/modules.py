@@ -1,4 +1,4 @@
-"""Ordinary torch modules with canonical weights, outside any trainer."""
+"""Builds ordinary torch modules from canonical weights, outside any trainer."""
 
 import functools
 from collections.abc import Callable
@@ -15,12 +15,20 @@ from twinstep_lightning.twin import Twin
 
 
 def tensor_shapes(build: Callable[[], nn.Module]) -> dict[str, Shape]:
-    """Returns the shape of each parameter and statistic, and allocates no parameter."""
+    """Returns the name and shape of each parameter and statistic of the module that `build` makes.
+
+    Statistics are the persistent buffers. No parameter is allocated.
+    """
     return Twin(build, BackendConfig(), empty=True).module_spec.shapes
 
 
 def filled(build: Callable[[], nn.Module], weights: Tensors, spare: bool = False) -> nn.Module:
-    """In evaluation mode, on the CPU. With `spare`, tensors that it lacks are passed over."""
+    """Builds a module, loads `weights` into it, and returns it on the CPU in evaluation mode.
+
+    `weights` maps the names of parameters and persistent buffers to `Lazy` tensors. A missing
+    tensor or a wrong shape raises `UsageError`. So does a tensor that the module lacks, unless
+    `spare` is set.
+    """
     twin = Twin(build, BackendConfig(), empty=True)
     shapes = twin.module_spec.shapes
     weights = {name: each for name, each in weights.items() if name in shapes or not spare}
@@ -33,6 +41,7 @@ def filled(build: Callable[[], nn.Module], weights: Tensors, spare: bool = False
 
 
 def restored(definition: Definition, facts: Facts, weights: Tensors) -> nn.Module:
+    """Returns a definition's torch twin for prediction, with `weights` and its fixed weights."""
     lean = definition.for_prediction()
     build = functools.partial(lean.torch, facts)
     return filled(build, weights | lean.fixed_weights(), spare=lean is not definition)

@@ -1,4 +1,4 @@
-"""One update's optimizer: torch's fused kernels, or any of its optimizer classes."""
+"""Builds the optimizer of one update, from torch's fused kernels or a class of `torch.optim`."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -21,11 +21,14 @@ from twinstep_lightning.sharding import fill
 
 Parameters = Mapping[str, nn.Parameter]
 Gradients = Mapping[str, torch.Tensor]
-"""This rank's shards, for the parameters that the step trains."""
+"""Holds this rank's gradient shards, for the parameters that the step trains."""
 
 _DTYPES = {2: torch.bfloat16, 4: torch.float32}
 _WIDENED_AT_ONCE = 2**22
-"""16-bit moments are widened in runs of about so many elements, or they would save no memory."""
+"""Sets about how many elements of the 16-bit moments are cast to float32 at a time.
+
+If all were cast at once, storing them in 16 bits would save no memory.
+"""
 
 
 def make_optimizer(update: Update, parameters: Parameters) -> "Optimizer":
@@ -48,7 +51,7 @@ class Optimizer(ABC):
 
     @abstractmethod
     def state(self) -> dict[str, torch.Tensor]:
-        """By names of the form SLOT/NAME."""
+        """Returns the optimizer's tensors under keys such as `exp_avg/PARAMETER`."""
 
     @abstractmethod
     def load(self, stored: Tensors) -> None: ...
@@ -60,10 +63,10 @@ class Optimizer(ABC):
 
 
 class Fused(Optimizer):
-    """AdamW or SGD. The kernels scale the gradients and skip an update without asking the host.
+    """Runs AdamW or SGD in kernels that scale gradients and skip updates without a host sync.
 
-    They are called directly, on local shards: `torch.optim` spends longer in Python than they
-    take on a small model, and has no rule for sharded tensors under SGD.
+    The kernels are called directly, on local shards: `torch.optim` spends longer in Python than
+    they take on a small model, and has no rule for sharded tensors under SGD.
     """
 
     def __init__(self, update: Update, parameters: Parameters) -> None:
@@ -80,7 +83,7 @@ class Fused(Optimizer):
         device = next(iter(parameters.values())).device
         self._counts = torch.zeros(len(self._parameters), device=device)
         self._count_of = dict(zip(self._parameters, self._counts.unbind(), strict=True))
-        # The kernel always corrects the bias, but after so many steps that changes nothing.
+        # The kernel always corrects the bias. A huge step count turns the correction off.
         self._late_count = torch.full((), 2.0**40, device=device)
         self._trained: Collection[str] = ()
         self._advances = torch.zeros_like(self._counts)
@@ -133,7 +136,10 @@ class Fused(Optimizer):
     def _decay_towards_anchors(
         self, names: list[str], weights: Shards, slopes: Shards, options: dict[str, Any]
     ) -> None:
-        """Decoupled under Adam and through the gradient under SGD, as the kernels' own decay is."""
+        """Applies weight decay towards the anchors instead of towards zero.
+
+        Like the kernels' own decay, it is decoupled under Adam and added to the gradient under SGD.
+        """
         if self._adam:
             targets, factor = weights, (options["found_inf"] - 1) * options["lr"]
         else:
@@ -163,7 +169,7 @@ def _runs(shards: Shards) -> Iterator[slice]:
 
 
 def _joined(shards: Shards) -> torch.Tensor:
-    """In the order of memory, which a channels-last weight shares with its moments."""
+    """Concatenates shards in memory order, which a channels-last weight and its moments share."""
     return torch.cat([each.as_strided([each.numel()], [1]) for each in shards])
 
 
@@ -173,7 +179,11 @@ def _parted(joined: torch.Tensor, like: Shards) -> Shards:
 
 
 class Named(Optimizer):
-    """A class of `torch.optim`. It cannot skip an update by itself, so each step waits."""
+    """Wraps a class of `torch.optim`.
+
+    Such a class cannot skip an update on the device, so each step waits to learn whether the
+    gradients are finite.
+    """
 
     def __init__(self, update: Update, parameters: Parameters) -> None:
         super().__init__(update, parameters)

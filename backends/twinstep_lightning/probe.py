@@ -1,4 +1,4 @@
-"""The trainer, showing its gradients, its state and its layers' outputs."""
+"""Extends the trainer to expose its gradients, its state and its layers' outputs to `parity`."""
 
 import contextlib
 import functools
@@ -66,7 +66,7 @@ class Probe(LightningTrainer):
             for update in stage.active:
                 trained = set(self._optimization.trained(update, stage))
                 for name, parameter in self._state.parameters.items():
-                    parameter.requires_grad_(name in trained)  # a twin may take gradients itself
+                    parameter.requires_grad_(name in trained)  # A twin may take gradients itself.
                 method = self._optimization.updates[update].method
                 _, carried = self._twin(method, tensors, knobs, stage.active)
                 tensors |= {name: value.detach() for name, value in carried.items()}

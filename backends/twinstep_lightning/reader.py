@@ -12,7 +12,7 @@ from twinstep.contracts.tensors import Lazy, Slices, Tensors
 from twinstep.model.tensor_files import open_safetensors
 
 Piece = tuple[int, Lazy]
-"""Some rows of a tensor, and the number of the first."""
+"""Holds the number of a shard's first row in the whole tensor, and the shard."""
 
 
 def read(folder: Path, layout: dict[str, Any]) -> Tensors:
@@ -31,7 +31,7 @@ def read(folder: Path, layout: dict[str, Any]) -> Tensors:
 
 
 def _joined(pieces: list[Piece], index: Slices) -> np.ndarray:
-    """FSDP splits only the first axis."""
+    """Reads a block of a tensor from its shards. FSDP splits only the first axis."""
     if len(pieces) == 1:
         return pieces[0][1].load(index)
     rows, *rest = index

@@ -1,4 +1,4 @@
-"""FSDP2, block by block. A mesh with one shard is ddp, and one with one replica is fsdp."""
+"""Applies FSDP2 block by block. A mesh with one shard is ddp, and one with one replica is fsdp."""
 
 from collections import Counter
 from typing import Any
@@ -30,7 +30,7 @@ def shard(twin: Any, mesh: DeviceMesh) -> Any:
 
 
 def _untied(twin: nn.Module) -> list[nn.Module]:
-    """A block that shares a weight with another part stays with the root."""
+    """Returns the blocks that share no weight with another part. The rest stay with the root."""
 
     def uses(module: nn.Module) -> Counter[int]:
         return Counter(id(each) for _, each in module.named_parameters(remove_duplicate=False))
@@ -40,7 +40,7 @@ def _untied(twin: nn.Module) -> list[nn.Module]:
 
 
 def allocate(twin: nn.Module, device: torch.device) -> None:
-    """Gives memory to parameters that have none. `to_empty` wipes the buffers, so they return."""
+    """Gives memory to parameters on the meta device, and restores the buffers `to_empty` wipes."""
     if not any(parameter.is_meta for parameter in twin.parameters()):
         return
     buffers = dict(twin.named_buffers())
@@ -54,7 +54,7 @@ def allocate(twin: nn.Module, device: torch.device) -> None:
 
 
 def reshard(twin: nn.Module) -> None:
-    """After a pass without a backward one, some parameters are left whole."""
+    """Reshards the parameters that a forward pass without a backward pass leaves gathered."""
     for module in twin.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
@@ -62,7 +62,10 @@ def reshard(twin: nn.Module) -> None:
 
 @torch.no_grad()
 def fill(target: torch.Tensor, source: Lazy, like: torch.Tensor | None = None) -> None:
-    """Reads into `target` the rows that this rank holds of `like`, by default of `target`."""
+    """Copies this rank's rows of `source` into `target`.
+
+    The sharding of `like`, which defaults to `target`, decides which rows those are.
+    """
     like, index = target if like is None else like, []
     if isinstance(like, DTensor) and isinstance(like.placements[-1], Shard):
         mesh = like.device_mesh

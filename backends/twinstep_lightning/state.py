@@ -1,4 +1,4 @@
-"""Parameters, statistics, optimizers, loss scales and the EMA, each rank holding its shards."""
+"""Holds this rank's shards of the parameters, statistics, optimizers, loss scales and EMA."""
 
 import contextlib
 from collections.abc import Collection, Iterator
@@ -59,7 +59,7 @@ class State:
             fill(self.scalers[name], stored.get(f"scaler/{name}", Lazy.of(np.array(FIRST_SCALER))))
 
     def _statistics(self) -> dict[str, torch.Tensor]:
-        """Looked up each time, because a layer may replace its buffer."""
+        """Looks the statistics up anew on each call, because a layer may replace its buffer."""
         return {name: getattr(layer, own) for name, (layer, own) in self._holders.items()}
 
     def copy_statistics(self) -> dict[str, torch.Tensor]:
@@ -72,7 +72,11 @@ class State:
         always: Collection[str],
         finite: torch.Tensor | None = None,
     ) -> None:
-        """Puts back those named in `always`, and the others too if the update was not finite."""
+        """Restores statistics from `copies`.
+
+        Those named in `always` are always restored. The others are restored unless `finite` is
+        given and true.
+        """
         for name, buffer in self._statistics().items() if copies else ():
             if name in always or finite is None:
                 buffer.copy_(copies[name])

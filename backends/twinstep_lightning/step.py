@@ -1,4 +1,4 @@
-"""One update: backward passes, one collective, and the optimizer."""
+"""Runs a training step. Each update has backward passes, one all-reduce and an optimizer step."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -113,21 +113,22 @@ class Step:
     ) -> Totals:
         settings, sharded = self._spec.backend, self._fabric.world_size > 1
         if sharded:
-            # Shards are reduced every time, or whole gradients would pile up. Replicas can wait.
+            # Gradients are reduce-scattered after every micro-batch, or they would pile up
+            # unsharded. The all-reduce across replicas can wait for the last one.
             self._twin.set_requires_all_reduce(last)
         totals, carried = self._twin(method, part, knobs, stage.active)
         part.update({name: value.detach() for name, value in carried.items()})
         moved = self._state.copy_statistics() if settings.activation_checkpointing else {}
         if totals["loss"][0].requires_grad:
-            # FSDP averages over ranks, and the sum is wanted.
+            # FSDP averages gradients over ranks, so multiplying by their number gives the sum.
             self._fabric.backward(totals["loss"][0] * (gain * self._fabric.world_size))
         elif sharded:
             reshard(self._twin)
-        self._state.revert_statistics(moved, moved)  # recomputing has moved them a second time
+        self._state.revert_statistics(moved, moved)  # Recomputation updated them a second time.
         return {name: (total.detach(), count.detach()) for name, (total, count) in totals.items()}
 
     def _squares(self, gradients: Tensors) -> Totals:
-        """This rank's share of the gradients' squared norm."""
+        """Returns this rank's share of the gradients' squared norm."""
         shards = list(gradients.values()) or [torch.zeros(1, device=self._fabric.device)]
         squares = internals.norm_of_each(shards).square_()
         if (replicas := self._spec.backend.mesh[0]) > 1:

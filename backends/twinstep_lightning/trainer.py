@@ -48,7 +48,7 @@ class LightningTrainer:
     def load(self, optimization: OptimizationPlan, state: Tensors) -> None:
         alone = self._fabric.world_size == 1
         if self._spec.backend.compile:
-            # In place, which keeps the names. FSDP's hooks must stay outside compiled code.
+            # Compiling in place keeps the names. FSDP's hooks must stay outside compiled code.
             for module in [self._twin] if alone else blocks(self._twin):
                 module.compile()
         if alone:
@@ -106,7 +106,7 @@ class LightningTrainer:
         return tensors, dict(zip(plan.knobs, knobs.unbind(), strict=True))
 
     def _to_device(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        """On a stream of their own, the copies overlap the step that is still running."""
+        """Copies tensors to the GPU on a separate stream, to overlap the step that still runs."""
         if not self._copies:
             return tensors
         with torch.cuda.stream(self._copies):
@@ -114,7 +114,7 @@ class LightningTrainer:
         steps = torch.cuda.current_stream()
         steps.wait_stream(self._copies)
         for each in moved:
-            each.record_stream(steps)  # or its memory could be handed to the next copy too soon
+            each.record_stream(steps)  # Otherwise the next copy could reuse its memory too soon.
         return moved
 
     def _pending(self, totals: Totals) -> Pending:
@@ -133,4 +133,4 @@ class LightningTrainer:
 
 def as_tensor(array: Any) -> torch.Tensor:
     tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
-    return tensor.long() if tensor.dtype == torch.int32 else tensor  # what torch's losses want
+    return tensor.long() if tensor.dtype == torch.int32 else tensor  # torch's losses need int64.

@@ -1,4 +1,4 @@
-"""What makes a step quicker on the device at hand, and leaves its maths alone."""
+"""Makes a step faster on the current device, without changing its maths."""
 
 import functools
 from typing import Any
@@ -11,7 +11,10 @@ from twinstep_lightning.layers import BatchNorm
 
 
 def speed_up(twin: nn.Module, alone: bool) -> None:
-    """New strides could break a `view`, so a module must ask, with `channels_last = True`."""
+    """Fuses batch norms if this rank is `alone`, and runs `nn.Conv1d` layers channels-last.
+
+    New strides could break a `view`, so a module opts in to the latter with `channels_last = True`.
+    """
     for module in twin.modules():
         if isinstance(module, BatchNorm):
             module.fused = alone
@@ -21,7 +24,7 @@ def speed_up(twin: nn.Module, alone: bool) -> None:
 
 
 def _along_a_row(layer: Any, x: torch.Tensor) -> torch.Tensor:
-    """Only two-dimensional convolutions have kernels for channels that are last."""
+    """Runs a 1-D convolution as a 2-D one, since only those have channels-last kernels."""
     row = x[:, :, None].contiguous(memory_format=torch.channels_last)
     padding = layer.padding if isinstance(layer.padding, str) else (0, *layer.padding)
     shape: Any = (1, *layer.stride), padding, (1, *layer.dilation), layer.groups

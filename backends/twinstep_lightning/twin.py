@@ -1,4 +1,4 @@
-"""A torch module behind one `forward`, which is the only way in that FSDP notices."""
+"""Wraps a torch module so that every call goes through `forward`, the only method FSDP hooks."""
 
 import contextlib
 import functools
@@ -23,7 +23,10 @@ class Twin(nn.Module):
     def __init__(
         self, build: Callable[[], nn.Module], settings: BackendConfig, empty: bool
     ) -> None:
-        """With `empty`, parameters take no memory until they are sharded. Buffers are real."""
+        """Builds the module.
+
+        With `empty`, its parameters take no memory until they are allocated. Buffers are real.
+        """
         super().__init__()
         with _parameters_on_meta() if empty else contextlib.nullcontext():
             self.model = build()
@@ -43,7 +46,7 @@ class Twin(nn.Module):
 
     @property
     def inventory(self) -> ModuleSpec:
-        """The name that release 1 has for `module_spec`, and that its zoo reads."""
+        """Returns `module_spec` under its name in release 1, whose zoo reads it."""
         return self.module_spec
 
     def forward(
@@ -60,7 +63,10 @@ class Twin(nn.Module):
         return reduce(outputs, weight) if summed else outputs
 
     def set_mode(self, frozen: frozenset[str] | None) -> None:
-        """No `frozen` means evaluation. A layer whose statistics are frozen uses them as stored."""
+        """Selects training mode, or evaluation mode if `frozen` is None.
+
+        A layer whose statistics are in `frozen` uses them as stored, even in training.
+        """
         if frozen == self._mode:
             return
         self._mode = frozen
@@ -76,12 +82,12 @@ class Twin(nn.Module):
                 "nn.Sequential, and the model has none."
             )
         for block in found:
-            # In place, since a wrapper would change the parameters' names.
+            # This patches the block in place, since a wrapper would change the parameters' names.
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
 
 
 def blocks(module: nn.Module, listed: bool = False) -> Iterator[nn.Module]:
-    """The outermost members of lists and sequences that have parameters."""
+    """Yields the outermost members of an `nn.ModuleList` or `nn.Sequential` with parameters."""
     if (
         listed
         and not isinstance(module, _CONTAINERS)

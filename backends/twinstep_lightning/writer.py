@@ -18,7 +18,7 @@ _MOST_FILES, _SMALLEST_FILE = 32, 8 * 2**20
 class CheckpointWriter:
     @functools.cached_property
     def _group(self) -> Any:
-        # On the training's own group, the writer's collectives would deadlock with the step's.
+        # The writer needs its own process group, or its collectives deadlock with the step's.
         return dist.new_group(backend="gloo") if dist.is_initialized() else None
 
     def save(self, folder: Path, state: dict[str, torch.Tensor]) -> Saving:
@@ -33,7 +33,7 @@ class CheckpointWriter:
 
 class _StorageWriter(dcp.HuggingFaceStorageWriter):
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        """One copy of each shard on the host. The inherited method makes two."""
+        """Makes one copy of each shard on the host. The inherited method makes two."""
         return {n: sharded_like(t, local(t).to("cpu", copy=True)) for n, t in state_dict.items()}
 
 

@@ -1,1 +1,1 @@
-"""Datasets, and the batch of every step."""
+"""Opens datasets, and builds the batch of every step."""

@@ -1,4 +1,4 @@
-"""One rank's share of every batch, addressed by number."""
+"""Computes one rank's share of any batch from the batch's number."""
 
 import functools
 from collections.abc import Callable
@@ -17,7 +17,7 @@ Prepare = Callable[[Batch, Draws], Batch]
 
 @dataclass(frozen=True)
 class Share:
-    """Which rows of a global batch a rank reads."""
+    """Describes which rows of a global batch a rank reads."""
 
     batch_size: int
     rank: int = 0
@@ -43,7 +43,10 @@ def steps_per_epoch(source: Source, batch_size: int) -> int:
 
 @dataclass(frozen=True)
 class TrainBatches:
-    """Each epoch is shuffled anew, and its last partial batch, or each bucket's, is dropped."""
+    """Gives the training batch of any step.
+
+    Each epoch is shuffled anew. Its last partial batch, or that of each bucket, is dropped.
+    """
 
     source: Source
     prepare: Prepare
@@ -74,7 +77,10 @@ class TrainBatches:
 
 @dataclass(frozen=True)
 class EvalBatches:
-    """The first `samples` of one fixed shuffle. Partial batches are padded with zero weight."""
+    """Gives the evaluation batches, which hold the first `samples` examples of a fixed shuffle.
+
+    A partial batch is padded with examples of zero weight.
+    """
 
     source: Source
     prepare: Prepare
@@ -94,13 +100,13 @@ class EvalBatches:
         return _weighted(self.prepare(batch, draws), places < len(group))
 
     def unpadded(self, number: int) -> int:
-        """How many rows of a global batch come before its padding."""
+        """Returns how many rows of a global batch come before its padding."""
         group, start = self._starts[number]
         return min(self.share.batch_size, len(group) - start)
 
     @functools.cached_property
     def _starts(self) -> list[tuple[np.ndarray, int]]:
-        """For each batch, the positions in the shuffle that its bucket has, and its first."""
+        """Lists, for each batch, its bucket's positions in the shuffle and its start among them."""
         groups = [positions := np.arange(self.samples)]
         if buckets := buckets_of(self.source):
             of = buckets.of[self._indices(positions)]
@@ -113,7 +119,7 @@ class EvalBatches:
 
 
 def _weighted(batch: Batch, real: np.ndarray) -> Batch:
-    """Adds the column `weight`, and gives both frameworks the same types."""
+    """Adds the column `weight`, and casts float64 to float32 so that both frameworks agree."""
     columns = {name: np.asarray(column) for name, column in batch.items()}
     for name, column in columns.items():
         if column.shape[:1] != real.shape or column.dtype.kind not in "biuf":
@@ -125,5 +131,5 @@ def _weighted(batch: Batch, real: np.ndarray) -> Batch:
             columns[name] = column.astype(np.float32)
     columns["weight"] = (real * columns.get("weight", 1)).astype(np.float32)
     if "damaged" in columns:
-        columns["damaged"] = columns["damaged"] & real  # padding repeats examples
+        columns["damaged"] = columns["damaged"] & real  # Padding repeats examples.
     return columns

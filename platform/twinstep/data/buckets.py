@@ -1,4 +1,4 @@
-"""Examples that can share a batch only with others of their bucket, such as pictures of a shape."""
+"""Groups examples into buckets, such as pictures of one shape, that a batch never mixes."""
 
 import functools
 from dataclasses import dataclass
@@ -10,27 +10,38 @@ from twinstep.data.shuffling import shuffled
 
 @dataclass(frozen=True, eq=False)
 class Buckets:
+    """Assigns each example of a source to a bucket. A batch holds examples of one bucket only.
+
+    A source whose examples differ in shape exposes one as its attribute `buckets`.
+    """
+
     of: np.ndarray
-    """The number of each example's bucket."""
+    """Holds the number of each example's bucket."""
 
     @functools.cached_property
     def members(self) -> list[np.ndarray]:
-        """The indices of the examples in each bucket that has any."""
+        """Returns the indices of the examples in each bucket, leaving out empty buckets."""
         return [np.flatnonzero(self.of == bucket) for bucket in np.unique(self.of)]
 
     def batches(self, batch_size: int) -> tuple[int, ...]:
-        """How many each bucket gives in an epoch. One that cannot fill a batch repeats examples."""
+        """Returns how many batches each of `members` gives in an epoch.
+
+        A bucket that is too small to fill a batch gives one, and repeats examples in it.
+        """
         return tuple(max(1, len(each) // batch_size) for each in self.members)
 
     def turn(self, number: int, batch_size: int, *seed: object) -> tuple[int, int]:
-        """Which of `members` gives an epoch's batch `number`, and how many it has given before."""
+        """Returns which of `members` gives batch `number` of an epoch, and how many it gave before.
+
+        The values in `seed` decide how the buckets are interleaved.
+        """
         buckets, earlier = _turns(self.batches(batch_size), *seed)
         return int(buckets[number]), int(earlier[number])
 
 
 @functools.lru_cache(maxsize=4)
 def _turns(owed: tuple[int, ...], *seed: object) -> tuple[np.ndarray, np.ndarray]:
-    # A shuffle of all turns is the same as picking each in proportion to what is still owed.
+    # Shuffling all batches is the same as picking each bucket in proportion to its remaining ones.
     total = sum(owed)
     buckets = np.repeat(np.arange(len(owed)), owed)[shuffled(np.arange(total), total, *seed)]
     earlier = np.empty(total, np.int64)
@@ -39,4 +50,5 @@ def _turns(owed: tuple[int, ...], *seed: object) -> tuple[np.ndarray, np.ndarray
 
 
 def buckets_of(source: object) -> Buckets | None:
+    """Returns the buckets of a source, or None if it has none."""
     return getattr(source, "buckets", None)

@@ -1,4 +1,4 @@
-"""Long columns on disk. Ranks and workers share their pages, since only paths are pickled."""
+"""Maps long columns from disk. Only paths are pickled, so ranks and workers share the memory."""
 
 import array
 import functools
@@ -13,12 +13,14 @@ from twinstep.errors import UsageError
 
 @dataclass(frozen=True)
 class MappedArray:
-    """A .npy file."""
+    """Refers to a .npy file, which is memory-mapped on first use and pickled as its path."""
 
     path: Path
+    """Names the .npy file."""
 
     @functools.cached_property
     def array(self) -> np.ndarray:
+        """Returns the read-only array. A damaged file or a pickled one raises `UsageError`."""
         try:
             return np.asarray(np.lib.format.open_memmap(self.path, mode="r"))
         except (OSError, ValueError) as error:
@@ -33,8 +35,15 @@ class MappedArray:
 
 @dataclass(frozen=True)
 class Texts:
+    """Reads a column of strings from disk, with `len(texts)` and `texts[row]`.
+
+    `TextsWriter` builds the column, and `Index.texts` opens it.
+    """
+
     content: MappedArray
+    """Holds the UTF-8 bytes of all strings, end to end."""
     bounds: MappedArray
+    """Holds the offset of each string in `content`, followed by the end of the last one."""
 
     def __len__(self) -> int:
         return len(self.bounds.array) - 1
@@ -45,7 +54,10 @@ class Texts:
 
 
 class TextsWriter:
-    """Collects what `Texts` reads, without an object for each text."""
+    """Collects the strings of a `Texts` column, without keeping a Python object for each.
+
+    `len(writer)` and `writer[row]` read back what has been added.
+    """
 
     def __init__(self) -> None:
         self._content, self._bounds = bytearray(), array.array("q", [0])
@@ -58,9 +70,11 @@ class TextsWriter:
         return text.decode(errors="surrogateescape")
 
     def append(self, text: str) -> None:
+        """Adds a string as the next row."""
         self._content += text.encode(errors="surrogateescape")
         self._bounds.append(len(self._content))
 
     def columns(self, name: str) -> dict[str, np.ndarray]:
+        """Returns the two arrays to store in an index, from which `Index.texts(name)` reads."""
         content = np.frombuffer(self._content, np.uint8)
         return {name: content, f"{name}_bounds": np.frombuffer(self._bounds, np.int64)}

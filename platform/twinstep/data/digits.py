@@ -1,4 +1,4 @@
-"""The 1,797 handwritten 8×8 digits of Alpaydin and Kaynak (UCI), as scikit-learn ships them."""
+"""Provides the 1,797 handwritten 8×8 digits of Alpaydin and Kaynak (UCI), from scikit-learn."""
 
 from dataclasses import dataclass
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""Examples that are held in memory."""
+"""Holds examples in memory, and fingerprints arrays."""
 
 import hashlib
 from collections.abc import Mapping
@@ -12,18 +12,21 @@ from twinstep.contracts.draws import Draws
 
 @dataclass(frozen=True)
 class Arrays:
-    """A split that is held in memory."""
+    """Holds one split in memory, as a `Source`."""
 
     columns: Mapping[str, np.ndarray]
+    """Maps each column's name to an array with a row for each example."""
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
 
     def read(self, indices: np.ndarray, draws: Draws) -> Batch:
+        """Returns the rows at `indices` of every column. It does not use `draws`."""
         return {name: column[indices] for name, column in self.columns.items()}
 
 
 def fingerprint(*arrays: np.ndarray) -> str:
+    """Returns a hash of the arrays' types, shapes and values, for use as `Data.fingerprint`."""
     digest = hashlib.sha256()
     for array in arrays:
         digest.update(f"{array.dtype}{array.shape}".encode())

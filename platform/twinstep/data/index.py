@@ -1,4 +1,4 @@
-"""What is slow to learn about a dataset, kept outside it until the files it came from change.
+"""Caches what is slow to learn about a dataset, outside it, until its files change.
 
 An index is a few columns and `index.json`, which is written last and names them. Columns are never
 changed or removed, because a running job may still read those of an earlier state of the data.
@@ -25,27 +25,36 @@ from twinstep.host.cache import cache_folder, locked
 from twinstep.host.progress import Meter
 
 _LAYOUT = 1
-"""Raise this when the contents of any index change, so that all are built again."""
+"""Versions all indexes. Raise it when the contents of any change, so that all are rebuilt."""
 _CLOCK_TICK = 0.02
 
 Stamp = list[int] | None
 IndexContents = tuple[Mapping[str, np.ndarray], dict[str, Any]]
-"""Columns, and notes as JSON."""
+"""Describes what a build function returns: arrays by name, and notes that JSON can hold."""
 
 
 @dataclass(frozen=True)
 class Index:
+    """Holds a finished index, as `indexed` returns it."""
+
     columns: Mapping[str, MappedArray]
+    """Maps each name to the array that the build function returned, now on disk."""
     notes: Mapping[str, Any]
+    """Holds the notes that the build function returned."""
     digest: str
-    """Of all that `Builder.digest` was given."""
+    """Holds the hash of all values that were passed to `IndexBuilder.digest`."""
 
     def texts(self, name: str) -> Texts:
+        """Returns the column of strings that `TextsWriter.columns(name)` made."""
         return Texts(self.columns[name], self.columns[f"{name}_bounds"])
 
 
 class IndexBuilder:
-    """What the function that builds an index is given."""
+    """Records the files that an index depends on, and its fingerprint, while it is built.
+
+    `indexed` passes one to the build function. Its attribute `meter` is the `Meter` that shows the
+    progress.
+    """
 
     def __init__(self, journal: IO[bytes], meter: Meter) -> None:
         self.meter, self._journal = meter, journal
@@ -58,21 +67,32 @@ class IndexBuilder:
             self._parts[name.decode(errors="replace")] = part
 
     def digest(self, *values: object) -> None:
-        """Adds to the fingerprint, so nothing here may say where the data lies."""
+        """Adds values that JSON can hold to the fingerprint, `Index.digest`.
+
+        Leave out absolute paths, since the fingerprint must stay the same when the data moves.
+        """
         self.hash.update(json.dumps(values).encode())
 
     def watch(self, path: Path) -> None:
-        """Makes the index stale if `path` changes from now on."""
+        """Makes the index stale if `path` changes, appears or disappears from now on.
+
+        Call it before reading the path. A folder changes when its entries do, but not when a file
+        in it is overwritten.
+        """
         stamp = self.stamps[str(path)] = _stamp(path)
         # A second change within one tick of the file system's clock would leave the same stamp.
         if stamp and 0 <= time.time() - stamp[-1] / 1e9 < _CLOCK_TICK:
             time.sleep(_CLOCK_TICK)
 
     def part(self, path: Path, read: Callable[[Path], Any]) -> Any:
-        """Watches `path`. What `read` makes of it, as JSON, survives an interrupted build."""
+        """Watches `path`, and returns `read(path)`, which JSON must be able to hold.
+
+        The result is journalled, so a build that resumes after an interruption does not read an
+        unchanged path again. It then gets the result back from JSON, with lists for tuples.
+        """
         self.watch(path)
         name = json.dumps([str(path), self.stamps[str(path)]])
-        with contextlib.suppress(KeyError, ValueError):  # never read, or cut short by a kill
+        with contextlib.suppress(KeyError, ValueError):  # The entry is absent or was cut short.
             count, part = json.loads(self._parts.pop(name))
             self.meter.tick(count)
             return part
@@ -90,7 +110,13 @@ def indexed(
     *settings: object,
     task: str = "Indexing",
 ) -> Index:
-    """The index of `place`, built first if need be. `settings` are all else that shapes it."""
+    """Returns the index of the data at `place`, and builds it first if it is missing or stale.
+
+    `build` takes an `IndexBuilder`, and returns the columns and the notes. It runs under a lock, so
+    only one process builds. The index is cached under `cache_folder(cache)`, and is found again by
+    `place` and `settings`, which must include every other value that affects its contents. `task`
+    labels the progress display.
+    """
     folder = cache_folder(cache) / "indexes" / f"{stable_hash(_LAYOUT, place, *settings):016x}"
     if index := _current(folder):
         return index
@@ -105,7 +131,8 @@ def indexed(
                 try:
                     index = _publish(folder, builder, *build(builder))
                 except UsageError:
-                    journal.unlink(missing_ok=True)  # the repair may change no folder's stamp
+                    # The user's repair may change no folder's stamp, so nothing read is kept.
+                    journal.unlink(missing_ok=True)
                     raise
             journal.unlink(missing_ok=True)
             return index
@@ -117,7 +144,7 @@ def indexed(
 
 
 def evenly_spaced(count: int, most: int) -> Sequence[int]:
-    """Up to `most` rows, spread over all."""
+    """Returns up to `most` row numbers, spread evenly over `range(count)`."""
     return np.linspace(0, count - 1, min(most, count)).round().astype(int).tolist()
 
 

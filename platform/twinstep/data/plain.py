@@ -1,4 +1,4 @@
-"""A user's dataset that is just a class with `split`, `__len__` and `__getitem__`."""
+"""Adapts a user's dataset that is just a class with `split`, `__len__` and `__getitem__`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

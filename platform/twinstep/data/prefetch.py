@@ -12,7 +12,10 @@ from twinstep.errors import RunError, UsageError
 
 _AHEAD = 4
 _WORTH_A_THREAD, _SLOW_READS = 5e-4, 3
-"""Handing a batch over costs a fifth of a millisecond, so quicker reads are made in place."""
+"""Sets the seconds that `_SLOW_READS` reads in a row must each exceed to move to a thread.
+
+Handing a batch over costs a fifth of a millisecond, so quicker reads stay in the main thread.
+"""
 
 
 @contextlib.contextmanager
@@ -40,7 +43,7 @@ def _stream(batches: Batches, number: int, workers: int) -> Generator[Batch, Non
 
 @dataclass(frozen=True)
 class _Guarded:
-    """Carries a failure with a known cause past Grain, which would bury it in a traceback."""
+    """Returns our own errors as values, because Grain would bury them in a traceback."""
 
     batches: Batches
 

@@ -1,4 +1,4 @@
-"""The order of examples in an epoch, at a cost that does not depend on the epoch."""
+"""Shuffles the examples of an epoch, at a cost that does not depend on the epoch."""
 
 import functools
 import importlib
@@ -16,7 +16,11 @@ _WINDOW = 128 * _RUN
 
 
 def shuffled(positions: np.ndarray, size: int, *seed: object) -> np.ndarray:
-    """The entries at `positions` of one permutation of `range(size)`."""
+    """Returns the entries at `positions` of a random permutation of `range(size)`.
+
+    The values in `seed`, such as a run's seed, a label and an epoch, decide the permutation. It is
+    the same in every process, so each can ask for only the positions that it needs.
+    """
     if size < _SORTED_BELOW:
         return _permutation(size, stable_hash(*seed))[positions]
     shuffle, short_seed = import_grain().experimental.index_shuffle, stable_hash(*seed) % 2**32
@@ -24,7 +28,10 @@ def shuffled(positions: np.ndarray, size: int, *seed: object) -> np.ndarray:
 
 
 def shuffled_locally(positions: np.ndarray, size: int, *seed: object) -> np.ndarray:
-    """Like `shuffled`, but each window of positions draws on a few runs of neighbours."""
+    """Shuffles like `shuffled`, but keeps reads local.
+
+    Each window of positions takes its examples from a few runs of consecutive indices.
+    """
     windows, places = np.divmod(positions, _WINDOW)
     for window in np.unique(windows).tolist():
         inside, length = windows == window, min(_WINDOW, size - window * _WINDOW)
@@ -32,7 +39,7 @@ def shuffled_locally(positions: np.ndarray, size: int, *seed: object) -> np.ndar
     runs, places = np.divmod(windows * _WINDOW + places, _RUN)
     whole = runs < size // _RUN
     runs[whole] = shuffled(runs[whole], size // _RUN, *seed, "runs")
-    # The turn gives each epoch other runs, and another partial run at its end.
+    # Rotating the indices gives each epoch different runs, and a different partial run at its end.
     return (runs * _RUN + places + stable_hash(*seed, "turn") % size) % size
 
 
@@ -42,7 +49,7 @@ def _permutation(size: int, start: int) -> np.ndarray:
 
 
 def import_grain() -> ModuleType:
-    """Grain imports JAX if it can, which a Lightning run has no use for, so JAX is hidden."""
+    """Imports Grain with JAX hidden, or it would load JAX into a Lightning run for nothing."""
     if "jax" in sys.modules or "grain" in sys.modules:
         return importlib.import_module("grain")
     sys.modules["jax"] = None  # type: ignore[assignment]

@@ -1,4 +1,4 @@
-"""Columns of text from CSV, TSV and JSON Lines, as programs and spreadsheets save them."""
+"""Reads columns from CSV, TSV and JSON Lines files, as programs and spreadsheets save them."""
 
 import codecs
 import csv
@@ -19,23 +19,27 @@ _DELIMITERS = ",\t;|"
 _ROWS_ABOVE_HEADER = 30
 
 Row = tuple[int, list[Any]]
-"""The number of its first line, and its values."""
+"""Holds the number of a row's first line in the file, and the row's values."""
 
 
 @dataclass(frozen=True)
 class Column:
+    """Describes a column for `read_table` to find, by the names that it may have."""
+
     key: str
-    """The setting that names it, if there is one."""
+    """Names the setting that chooses the column, for error messages. It may be empty."""
     names: Sequence[str]
-    """What it may be called, best first. Case, spaces and punctuation make no difference."""
+    """Lists the accepted names, best first. Case, spaces and punctuation make no difference."""
     needed: bool = True
-    """JSON Lines may lack a column that is not needed. Its values are then None."""
+    """Requires the column. If false, JSON Lines may lack it, and its values are then None."""
 
     def find(self, header: Sequence[str]) -> int | None:
-        plain = [_simplified(name) for name in header]
-        return next((plain.index(n) for n in map(_simplified, self.names) if n in plain), None)
+        """Returns the column's position in `header`, or None if it is not there."""
+        cleaned = [_simplified(name) for name in header]
+        return next((cleaned.index(n) for n in map(_simplified, self.names) if n in cleaned), None)
 
     def absent(self, where: object, header: Sequence[str]) -> UsageError:
+        """Returns the error to raise when the table `where`, with this header, lacks the column."""
         return UsageError(
             f"{where} has no column {' or '.join(self.names[:3])}, only: "
             f"{listing(name[:40] for name in header if name) or 'none'}."
@@ -48,7 +52,11 @@ def column(key: str, given: str | None, usual: Sequence[str]) -> Column:
 
 
 def encoding_of(file: IO[bytes]) -> str:
-    """UTF-16 by its mark, else UTF-8 if it is valid, else what Windows writes in the West."""
+    """Returns the encoding of a binary file, which it reads from the current position on.
+
+    That is UTF-16 if there is such a byte-order mark, else UTF-8 if the content is valid as that,
+    and else Windows-1252.
+    """
     if (start := file.read(2)) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
         return "utf-16"
     chunks = itertools.chain([start], iter(lambda: file.read(2**20), b""))
@@ -61,7 +69,12 @@ def encoding_of(file: IO[bytes]) -> str:
 
 
 def read_table(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
-    """Empty rows are left out."""
+    """Yields each row of a CSV, TSV or JSON Lines file, as its line number and its values.
+
+    The values are those of `columns`, in that order: strings from CSV and TSV, and any JSON
+    value from JSON Lines. The encoding, the delimiter and the header's line are detected, and empty
+    rows are left out. A table that cannot be read raises `UsageError`.
+    """
     try:
         with path.open("rb") as raw:
             if raw.peek(4).startswith((b"PK\x03\x04", b"PAR1", b"\x1f\x8b", b"\xd0\xcf\x11\xe0")):
@@ -119,7 +132,7 @@ def _delimited_rows(path: Path, file: IO[str], columns: Sequence[Column]) -> Ite
 
 
 def _header(path: Path, file: IO[str], columns: Sequence[Column]) -> tuple[str, int, list[str]]:
-    """The delimiter and the first line that has all columns."""
+    """Finds the first line that names all columns, and returns its delimiter, number and cells."""
     tries = [
         (delimiter, line, [cell.strip() for cell in next(csv.reader([text], delimiter=delimiter))])
         for line, text in enumerate((file.readline(2**16) for _ in range(_ROWS_ABOVE_HEADER)), 1)
@@ -159,7 +172,7 @@ def _cells(path: Path, file: IO[str], delimiter: str, skip: int, quoted: bool) -
 
 
 def _is_quoted(path: Path, file: IO[str], skip: int) -> bool:
-    """Whether reading quotes as quotes works, and joins no rows into one cell."""
+    """Says whether a TSV file parses with quoting on, without joining rows into one cell."""
     try:
         cells = (cell for _, row in _cells(path, file, "\t", skip, quoted=True) for cell in row)
         return not any("\t" in cell.partition("\n")[2] for cell in cells)

@@ -1,4 +1,4 @@
-"""The files under a folder, in one order on every machine."""
+"""Lists the files under a folder, sorted the same way on every machine."""
 
 import os
 import unicodedata
@@ -12,13 +12,15 @@ _LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found")
 
 
 class Listing(NamedTuple):
+    """Holds the sorted names of a folder's subfolders and files, and each file's size in bytes."""
+
     folders: list[str]
     files: list[str]
     sizes: list[int]
 
 
 def normalised_name(name: str) -> str:
-    """macOS stores accents apart from their letters."""
+    """Returns a name in Unicode's NFC form, since macOS stores accents apart from their letters."""
     return unicodedata.normalize("NFC", name)
 
 
@@ -27,7 +29,10 @@ def is_hidden(name: str) -> bool:
 
 
 def visible_entries(folder: Path) -> Iterator[os.DirEntry[str]]:
-    """Those that are not hidden, in no order."""
+    """Yields a folder's entries, unsorted, without dotfiles and system folders like `__MACOSX`.
+
+    A folder that cannot be read raises `UsageError`.
+    """
     try:
         with os.scandir(folder) as found:
             yield from (entry for entry in found if not is_hidden(entry.name))
@@ -36,7 +41,10 @@ def visible_entries(folder: Path) -> Iterator[os.DirEntry[str]]:
 
 
 def list_folder(folder: Path, tick: Callable[[], None] = lambda: None) -> Listing:
-    """Links are followed. A broken one is a file of size 0, so that it is not lost in silence."""
+    """Lists a folder's visible entries, and calls `tick` for each file.
+
+    Links are followed. A broken one is listed as a file of size 0, so that it is not silently lost.
+    """
     folders, sizes = [], {}
     for entry in visible_entries(folder):
         try:
@@ -54,7 +62,12 @@ def list_folder(folder: Path, tick: Callable[[], None] = lambda: None) -> Listin
 def walk(
     root: Path, lister: Callable[[Path], Listing] = list_folder
 ) -> Iterator[tuple[str, Listing]]:
-    """Each folder's prefix, such as "" or "a/b/", with its listing. Links upwards are cut."""
+    """Yields the prefix, such as `""` or `"a/b/"`, and the listing of `root` and each folder in it.
+
+    `lister` makes each listing, which has the sorted names `folders` and `files`, and the files'
+    `sizes`. By default it leaves out hidden entries. The walk is depth first, and follows links
+    unless they lead back to a folder above.
+    """
     real = root.resolve()
     pending = [("", (*real.parents, real))]
     while pending:

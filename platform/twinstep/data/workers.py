@@ -1,7 +1,7 @@
-"""Processes that compute batches on request.
+"""Runs worker processes that compute batches on request.
 
 Grain's own workers each import JAX, and leave their shared memory behind when a job is killed.
-These talk over sockets, so nothing of them outlives the rank.
+These workers talk over sockets, so they leave nothing behind when the rank ends.
 """
 
 import contextlib
@@ -32,7 +32,10 @@ _BOOT = (
 
 @contextlib.contextmanager
 def in_workers(batches: Batches, count: int) -> Iterator[Batches]:
-    """The same batches, of which `count` threads can have one computed at a time."""
+    """Starts `count` workers, and yields a view of `batches` that computes each batch in one.
+
+    Up to `count` threads can read from the view at the same time.
+    """
     try:
         pickled = cloudpickle.dumps(batches)
     except Exception as error:
@@ -52,7 +55,7 @@ class _Worker:
         self._unsent, self._busy = pickled, threading.Lock()
         self._socket, theirs = socket.socketpair()
         arguments = [str(theirs.fileno()), str(os.getpid()), *sys.path]
-        # SLURM and the terminal signal every process, but the rank needs these until it saves.
+        # SLURM and the terminal signal every process, but workers must last until the rank saves.
         with theirs, signals_held():
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOT, *arguments],
@@ -113,14 +116,14 @@ def _answer(batches: Batches, number: int) -> Batch | Exception:
         return batches[number]
     except (UsageError, RunError) as error:
         return error
-    except Exception as error:  # not every exception survives pickling, and no traceback does
+    except Exception as error:  # Not every exception survives pickling, and no traceback does.
         failure = RuntimeError(f"{type(error).__name__} in a loader worker: {error}")
         failure.add_note(traceback.format_exc())
         return failure
 
 
 def _send(to: socket.socket, value: object) -> None:
-    """Arrays go beside the pickle, so that neither side copies them."""
+    """Sends a value with its arrays outside the pickle, so that neither side copies them."""
     arrays: list[pickle.PickleBuffer] = []
     pickled = pickle.dumps(value, protocol=5, buffer_callback=arrays.append)
     pieces = [memoryview(pickled), *(array.raw() for array in arrays)]
@@ -138,7 +141,7 @@ def _receive(sender: socket.socket) -> Any:
 def _read(sender: socket.socket, size: int) -> np.ndarray:
     content, filled = np.empty(size, np.uint8), 0
     while filled < size:
-        # In one call, since each return would wait for the GIL, which the training step holds.
+        # One call reads it all: each return would wait for the GIL, which the training step holds.
         if not (got := sender.recv_into(content[filled:].data, 0, socket.MSG_WAITALL)):
             raise EOFError
         filled += got

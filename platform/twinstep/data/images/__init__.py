@@ -1,5 +1,5 @@
-"""Datasets of pictures, and the same reading of pictures for prediction.
+"""Reads datasets of pictures, and reads pictures in the same way for prediction.
 
-A source augments only when its draws' stream is "train", so any other stream gets centre crops.
-The fact `augmented` says whether training examples differ from those.
+A source augments only when `draws.stream` is "train", so any other stream gets centre crops. The
+fact `augmented` says whether training examples differ from those crops.
 """

@@ -1,4 +1,4 @@
-"""Pictures of one size in arrays: NumPy's files, and the IDX files of MNIST and its kin."""
+"""Reads pictures of one size from NumPy's files, and from IDX files such as MNIST's."""
 
 import gzip
 import math
@@ -39,27 +39,33 @@ _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 @dataclass(frozen=True, kw_only=True)
 class ArrayImages(ImageDataset):
     root: DataPath
-    """The folder or the file that holds the arrays."""
+    """Names the folder or the file that holds the arrays."""
     images: str | None = None
-    """The name of the training images, unless it is like `x_train`, `train-images` or `images`."""
+    """Names the array of training images.
+
+    By default it is the one with a name like `x_train`, `train-images` or `images`.
+    """
     labels: str | None = None
-    """The name of their labels, likewise."""
+    """Names the training labels. By default they have a name like `y_train` or `labels`."""
     val_images: str | None = None
-    """The name of the held-out images, unless it has `val`, or else `test` or `t10k`, in it."""
+    """Names the array of held-out images.
+
+    By default it is the one with `val`, or else `test` or `t10k`, in its name.
+    """
     val_labels: str | None = None
-    """The name of their labels, likewise."""
+    """Names the held-out labels. By default they have a name like `y_val` or `test-labels`."""
     classes: tuple[str, ...] = ()
-    """The class names, in the order of their labels."""
+    """Lists the class names, in the order of their labels."""
     image_size: Size | None = None
-    """The side of the model's input, or [height, width]. By default as stored."""
+    """Sets the side of the model's input, or [height, width]. The default is the stored size."""
     channels: Literal[1, 3] | None = None
-    """Grey or RGB. By default as stored."""
+    """Selects grey (1) or RGB (3). By default the pictures stay as they are stored."""
     augment: bool = False
-    """Whether training crops and flips at random."""
+    """Makes training crop and flip at random."""
 
     @abstractmethod
     def loaders(self) -> Loaders:
-        """For the name of each array, what reads it."""
+        """Maps the name of each array to a function that reads it."""
 
     def check(self) -> None:
         check_present("root", self.root)
@@ -87,7 +93,7 @@ class ArrayImages(ImageDataset):
         return self.assemble(splits[0], splits[1] if splits[1:] else None, classes, target)
 
     def _names(self, known: Collection[str]) -> list[tuple[str, str | None]]:
-        """Those of the images and the labels, for training and perhaps for evaluation."""
+        """Returns the names of the image and label arrays for training and, if any, evaluation."""
         images = self._choose("images", known, "train", None)
         if not images and len(known) == 1:
             (images,) = known
@@ -128,7 +134,7 @@ class ArrayImages(ImageDataset):
 
 @dataclass(frozen=True, kw_only=True)
 class NumpyImages(ArrayImages):
-    """A .npz file, a folder of .npy files, or one of them. A .npy file is mapped, not loaded."""
+    """Reads a .npz file, a .npy file or a folder of .npy files, and memory-maps .npy files."""
 
     def loaders(self) -> Loaders:
         root = Path(self.root)
@@ -142,7 +148,7 @@ class NumpyImages(ArrayImages):
 
 @dataclass(frozen=True, kw_only=True)
 class Idx(ArrayImages):
-    """A folder of IDX files, gzipped or not."""
+    """Reads a folder of IDX files, gzipped or not."""
 
     def loaders(self) -> Loaders:
         return {path.name.removesuffix(".gz"): partial(_read_idx, path) for path in self._files()}
@@ -195,11 +201,11 @@ def _read_npz(path: Path, name: str) -> np.ndarray:
 def _read_idx(path: Path) -> np.ndarray:
     try:
         with path.open("rb") as raw:
-            # Browsers unpack a download and leave its name, so the name says nothing.
+            # Browsers may unpack a download and keep its .gz name, so the content decides.
             file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
             zeros, code, axes = struct.unpack(">HBB", file.read(4))
             if zeros or code not in _IDX_TYPES:
-                raise ValueError("its header is something else")
+                raise ValueError("it does not start with an IDX header")
             shape, kind = (
                 struct.unpack(f">{axes}I", file.read(4 * axes)),
                 np.dtype(_IDX_TYPES[code]),

@@ -15,13 +15,15 @@ from twinstep.data.images.source import ImageSource
 from twinstep.data.index import IndexBuilder, IndexContents, indexed
 
 Sizes = Mapping[float, tuple[int, int]]
-"""For each ratio of height to width, the height and width that its pictures are given."""
+"""Maps each ratio of height to width to the (height, width) that its pictures are given."""
 
 
 def in_buckets(data: Data, sizes: Sizes) -> Data:
-    """Each picture takes the size of the ratio nearest to its own, and each batch has one size.
+    """Returns `data` with its pictures in buckets by aspect ratio, so that each batch has one size.
 
-    For a definition's `prepare_data`. A source that is no `ImageSource` is left as it is.
+    `sizes` maps ratios of height to width to a (height, width). Each picture takes the size of the
+    ratio nearest to its own. Call this from a definition's `prepare_data`. A source that is not an
+    `ImageSource` is left as it is.
     """
 
     def divided(source: Source) -> Source:
@@ -29,7 +31,7 @@ def in_buckets(data: Data, sizes: Sizes) -> Data:
             return source
         aspects = _aspects(source) if len(sizes) > 1 else np.ones(len(source))
         of = nearest_ratio(aspects, list(sizes))
-        # A damaged picture joins the fullest bucket, where it is refused or skipped as ever.
+        # A damaged picture joins the fullest bucket, where it is refused or skipped as usual.
         of[np.isnan(aspects)] = np.bincount(of[~np.isnan(aspects)], minlength=1).argmax()
         return replace(source, buckets=Buckets(of), sizes=tuple(sizes.values()))
 
@@ -42,7 +44,7 @@ def in_buckets(data: Data, sizes: Sizes) -> Data:
 
 
 def nearest_ratio(aspects: np.ndarray, ratios: Sequence[float]) -> np.ndarray:
-    """For each aspect, its place in `ratios`."""
+    """Returns, for each of `aspects`, the index of the nearest value in `ratios`."""
     order = np.argsort(ratios).astype(np.int16)
     rising = np.array(ratios)[order]
     return order[np.searchsorted((rising[:-1] + rising[1:]) / 2, aspects)]

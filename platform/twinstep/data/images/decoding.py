@@ -1,4 +1,4 @@
-"""From the bytes of any ordinary picture to upright, opaque 8-bit pixels."""
+"""Decodes the bytes of any ordinary picture into upright, opaque 8-bit pixels."""
 
 import contextlib
 import io
@@ -25,14 +25,24 @@ _QUARTER_TURNS = (5, 6, 7, 8)
 
 
 class Damaged(Exception):
-    """What is wrong with one example, as the rest of a sentence that begins with its name."""
+    """Reports that one example is unusable, which stops the run unless `skip_damaged` is set.
+
+    The message completes a sentence that begins with the example's name, as in
+    `Damaged("has no caption")`.
+    """
 
 
 def is_image(name: str) -> bool:
+    """Says whether a file name ends in the suffix of a supported picture format, in any case."""
     return name.lower().endswith(SUFFIXES)
 
 
 def read_bytes(path: Path, start: int = 0, length: int | None = None) -> bytes:
+    """Returns `length` bytes of a file from offset `start`, or by default all the rest.
+
+    A missing file or a read of more than 1 GiB raises `Damaged`. Any other failure raises
+    `UsageError`, so that it is never skipped.
+    """
     try:
         with path.open("rb") as file:
             length = os.fstat(file.fileno()).st_size if length is None else length
@@ -45,7 +55,7 @@ def read_bytes(path: Path, start: int = 0, length: int | None = None) -> bytes:
     except UnicodeEncodeError:
         raise UsageError(f"{str(path)!a} needs a UTF-8 locale. Set PYTHONUTF8=1.") from None
     except OSError as error:
-        # Never skipped: a disk that fails now and then would make two attempts differ.
+        # This is never skipped: a disk that fails now and then would make two attempts differ.
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
 
 
@@ -55,24 +65,28 @@ def decode(
     max_pixels: int = MAX_PIXELS,
     surplus: Callable[[tuple[int, int]], int] | None = None,
 ) -> Image.Image:
-    """`surplus` tells from a picture's size how many times smaller it might as well be."""
+    """Decodes a picture, turns it upright and gives it `channels` channels, or raises `Damaged`.
+
+    `surplus` takes the picture's size and returns the factor by which it may be shrunk. A JPEG is
+    then decoded at a reduced size.
+    """
     with _opened(content, max_pixels) as image:
         if surplus and image.format in _JPEGS and (times := surplus(_upright(image))) > 1:
             image.draft(None, (max(1, image.width // times), max(1, image.height // times)))
         image.load()
-        with contextlib.suppress(Exception):  # garbled EXIF data leaves the pixels good
+        with contextlib.suppress(Exception):  # Garbled EXIF data does not harm the pixels.
             ImageOps.exif_transpose(image, in_place=True)
         return with_channels(image, channels)
 
 
 def upright_size(content: bytes, max_pixels: int = MAX_PIXELS) -> tuple[int, int]:
-    """The width and height that `decode` would give, from the header where that tells them."""
+    """Returns the width and height that `decode` would give, from the header where possible."""
     with _opened(content, max_pixels) as image:
         return _upright(image)
 
 
 def _upright(image: Image.Image) -> tuple[int, int]:
-    # Pillow turns a TIFF itself, and has swapped its sides already.
+    # Pillow rotates a TIFF itself, and has swapped its sides already.
     with contextlib.suppress(Exception):
         orientation = image.getexif().get(ExifTags.Base.Orientation)
         if orientation in _QUARTER_TURNS and image.format != "TIFF":
@@ -97,13 +111,13 @@ def _opened(content: bytes, max_pixels: int) -> Iterator[Image.Image]:
         raise Damaged(f"has far more pixels than dataset.max_pixels={max_pixels}") from None
     except UnidentifiedImageError:
         raise Damaged("is not a picture in a known format" if content else "is empty") from None
-    except Exception as error:  # Pillow's decoders raise many kinds
+    except Exception as error:  # Pillow's decoders raise many kinds of exception.
         raise Damaged(f"is damaged ({error})") from None
 
 
 def with_channels(image: Image.Image, channels: int) -> Image.Image:
-    """Grey or RGB. What is transparent lies on white."""
-    if image.mode.startswith("I"):  # `convert` would clip 16 bits, not scale them
+    """Converts a picture to 8-bit grey or RGB, with a white background behind any transparency."""
+    if image.mode.startswith("I"):  # `convert` would clip 16 bits, not scale them.
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     elif image.mode == "F":
         image = Image.fromarray(from_unit_range(np.asarray(image)))

@@ -1,4 +1,4 @@
-"""Pictures that are files of their own."""
+"""Finds and reads pictures that are each a file of their own."""
 
 import contextlib
 import functools
@@ -20,35 +20,47 @@ from twinstep.data.tree import Listing, list_folder, normalised_name, walk
 from twinstep.errors import UsageError, listing
 
 SAMPLED = 1000
-"""Looking at every file is what makes indexing slow, so only so many are read and watched."""
+"""Sets how many files are read and watched, since doing so for all would make indexing slow."""
 _SAMPLED_BYTES = 2**16
 _UNREAD = (".heic", ".heif", ".jxl", ".svg", ".psd", ".dng", ".cr2", ".nef", ".arw", ".dcm")
 
 
 @dataclass(frozen=True)
 class Files(Store):
+    """Reads each row's picture from its own file."""
+
     root: Path
+    """Names the folder that `names` start from."""
     names: Texts
+    """Holds the path of each row's picture."""
 
     def __len__(self) -> int:
         return len(self.names)
 
     def name(self, row: int) -> str:
+        """Returns the path of a row's picture."""
         return str(self.root / self.names[row])
 
     def image(self, row: int, target: Preprocessing) -> Image.Image:
+        """Reads and decodes a row's picture, uncropped and with the target's channels."""
         return target.decode(read_bytes(self.root / self.names[row]))
 
     def size(self, row: int, target: Preprocessing) -> tuple[int, int]:
+        """Returns the width and height of a row's picture, without decoding it."""
         return upright_size(read_bytes(self.root / self.names[row]), target.max_pixels)
 
 
 def indexed_listing(builder: IndexBuilder, folder: Path) -> Listing:
+    """Lists a folder for an index, which then goes stale when the folder's entries change.
+
+    The result has the sorted names `folders` and `files`, and the files' `sizes`. Hidden entries
+    are left out. A build that resumes after an interruption reuses the listing.
+    """
     return Listing(*builder.part(folder, lambda _: list_folder(folder, builder.meter.tick)))
 
 
 def scan(builder: IndexBuilder, root: Path) -> Iterator[tuple[str, list[str], dict[str, int]]]:
-    """For each folder its prefix, its pictures, and the sizes of all its files."""
+    """Yields each folder's prefix, the names of its pictures, and the sizes of all its files."""
     meter, pictures, unread = builder.meter, 0, Counter[str]()
 
     for prefix, found in walk(root, functools.partial(indexed_listing, builder)):
@@ -60,7 +72,7 @@ def scan(builder: IndexBuilder, root: Path) -> Iterator[tuple[str, list[str], di
             if name.lower().endswith(_UNREAD):
                 unread[Path(name).suffix.lower()] += 1
             elif not sizes[name] and not (link := root / prefix / name).exists():
-                builder.watch(link)  # perhaps a whole class, on a disk that is not mounted
+                builder.watch(link)  # It may be a whole class, on a disk that is not mounted.
                 terminal.warn(f"{link} is a link to nothing, and is left out.")
         if names:
             builder.digest([(normalised_name(prefix + name), sizes[name]) for name in names])
@@ -74,7 +86,7 @@ def scan(builder: IndexBuilder, root: Path) -> Iterator[tuple[str, list[str], di
 
 
 def sample(builder: IndexBuilder, paths: Iterable[Path]) -> None:
-    """Notices files that are overwritten, which leaves their folder's stamp as it was."""
+    """Watches and hashes some files, since overwriting one does not change its folder's stamp."""
     for path in paths:
         builder.watch(path)
         with contextlib.suppress(OSError, ValueError), path.open("rb") as file:

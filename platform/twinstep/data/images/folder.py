@@ -1,4 +1,4 @@
-"""`ROOT/{train,val}/<class>/*`, `ROOT/<class>/*`, or just `ROOT/*`."""
+"""Reads pictures laid out as `ROOT/{train,val}/<class>/*`, `ROOT/<class>/*` or just `ROOT/*`."""
 
 import functools
 from collections import Counter
@@ -23,14 +23,24 @@ _NO_CLASS = ""
 
 @dataclass(frozen=True, kw_only=True)
 class ImageFolder(EncodedImages):
+    """Reads a folder of pictures, in which each subfolder is a class.
+
+    The layout is `ROOT/{train,val}/<class>/*`, `ROOT/<class>/*`, or `ROOT/*` for pictures without
+    labels. Batches have the columns `image` and `label`.
+    """
+
     root: DataPath
-    """The folder."""
+    """Names the folder of pictures."""
     val_root: DataPath | None = None
-    """A folder of held-out classes, if it is not `val`, `valid` or `validation` in `root`."""
+    """Names the folder of held-out pictures, unless `root` has `val`, `valid` or `validation`."""
     classes: tuple[str, ...] = ()
-    """The class names, in the order of their labels. By default the training folders, sorted."""
+    """Lists the class names, in the order of their labels.
+
+    By default they are the names of the training folders, sorted.
+    """
 
     def check(self) -> None:
+        """Raises `UsageError` unless `root`, and `val_root` if given, is a folder with content."""
         for name, value in (("root", self.root), ("val_root", self.val_root)):
             if value:
                 check_present(name, value)
@@ -38,6 +48,7 @@ class ImageFolder(EncodedImages):
                     raise UsageError(f"dataset.{name}={value} should be a folder. Unpack it first.")
 
     def open(self) -> Data:
+        """Indexes the folders, or reuses their cached indexes, and returns the splits and facts."""
         self.check()
         train, val = split_folders(Path(self.root))
         val = Path(self.val_root) if self.val_root else val

@@ -1,4 +1,4 @@
-"""A dataset of Hugging Face's `datasets` library, saved to disk or loaded by name."""
+"""Reads a dataset of Hugging Face's `datasets` library, from disk or by its name on the hub."""
 
 import contextlib
 import zlib
@@ -30,27 +30,33 @@ _SAMPLED = 64
 @dataclass(frozen=True, kw_only=True)
 class HuggingFace(EncodedImages):
     root: DataPath | None = None
-    """A folder that `save_to_disk` wrote, or any that `load_dataset` reads."""
+    """Names a folder that `save_to_disk` wrote, or any folder that `load_dataset` reads."""
     name: str | None = None
-    """Or a name on the hub, as in `owner/name`."""
+    """Names a dataset on the hub, as in `owner/name`. Give either this or `root`."""
     subset: str | None = None
-    """Which of the dataset's configurations."""
+    """Selects one of the dataset's configurations."""
     revision: str | None = None
-    """Which commit or tag on the hub."""
+    """Selects a commit or a tag on the hub."""
     train_split: str | None = None
-    """By default `train`, or the only one."""
+    """Names the training split. The default is `train`, or the only split."""
     val_split: str | None = None
-    """By default `validation`, or else `test`, or else a seeded part of the training split."""
+    """Names the held-out split.
+
+    The default is `validation`, or else `test`, or else a seeded part of the training split.
+    """
     image_column: str | None = None
-    """By default the first column of pictures."""
+    """Names the column of pictures. The default is the first column that holds pictures."""
     label_column: str | None = None
-    """By default one with a usual name such as `label`, if there is one."""
+    """Names the column of labels. The default is one with a usual name such as `label`, if any."""
     caption_column: str | None = None
-    """By default, where there are no labels, one with a usual name such as `caption` or `text`."""
+    """Names the column of captions.
+
+    If there are no labels, the default is one with a usual name such as `caption` or `text`.
+    """
     caption_bytes: CaptionBytes = CAPTION_BYTES
-    """The width of the batch's column `caption`. A longer caption counts as damaged."""
+    """Sets the width of the batch's column `caption`. A longer caption counts as damaged."""
     cache: Annotated[Folder | None, OPERATIONAL] = None
-    """Where `load_dataset` keeps its files. By default in the library's own place."""
+    """Sets where `load_dataset` keeps its files. The default is the library's own cache."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -90,12 +96,12 @@ class HuggingFace(EncodedImages):
             else:
                 options = {"revision": self.revision, "cache_dir": self.cache}
                 loaded = library.load_dataset(origin, self.subset, **options)
-        except Exception as error:  # the library, Arrow and the network each have their own kinds
+        except Exception as error:  # The library, Arrow and the network each raise their own kinds.
             raise UsageError(f"{origin} cannot be loaded: {error.__cause__ or error}") from None
         return loaded if isinstance(loaded, Mapping) else {"train": loaded}
 
     def _chosen(self, splits: Mapping[str, Any]) -> dict[str, Any]:
-        """The training split and perhaps the held-out one, each by its description."""
+        """Returns the training split and any held-out one, keyed by a description for errors."""
         origin, roles = self.root or self.name, {role_of(name): name for name in splits}
         train = self.train_split or (next(iter(splits)) if len(splits) == 1 else "train")
         val = self.val_split or roles.get("val") or roles.get("test")
@@ -129,7 +135,7 @@ class HuggingFace(EncodedImages):
 class Rows(Store):
     where: str
     table: Any
-    """Gives Arrow's own values, so that the library decodes nothing."""
+    """Holds the split in Arrow format, so that the library decodes nothing."""
     image_column: str
     caption_column: str | None
 
@@ -152,7 +158,7 @@ class Rows(Store):
         return str((value[0] if value and isinstance(value, list) else value) or "")
 
     def digest(self) -> str:
-        """Of a sample. The library's own fingerprint changes when files move."""
+        """Hashes a sample of the rows. The library's own fingerprint changes when files move."""
         checksums = [len(self)]
         for row in evenly_spaced(len(self), _SAMPLED):
             with contextlib.suppress(Damaged):
@@ -172,13 +178,13 @@ class Rows(Store):
 def _read_path(path: str) -> bytes:
     if "://" not in path:
         return read_bytes(Path(path))
-    # A member of an archive that the library has fetched, as in zip://a.jpg::/cache/b.zip.
+    # The path names a member of an archive that the library fetched: zip://a.jpg::/cache/b.zip.
     from datasets.utils.file_utils import xopen
 
     try:
         with xopen(path, "rb") as file:
             return bytes(file.read(MAX_FILE_BYTES))
-    except Exception as error:  # each file system has its own kinds
+    except Exception as error:  # Each file system raises its own kinds.
         raise UsageError(f"{path} cannot be read: {error}") from None
 
 
@@ -189,7 +195,7 @@ def _select(where: str, table: Any, *names: str) -> Any:
 
 
 def _labels(tables: Mapping[str, Any], name: str) -> tuple[Any, list[Any]]:
-    """The class names, and each split's labels."""
+    """Returns the class names, and each split's labels."""
     columns = {}
     for where, table in tables.items():
         values = _select(where, table, name)[:][name]

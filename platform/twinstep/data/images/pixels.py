@@ -1,4 +1,4 @@
-"""An array of pictures, in any usual layout and type, read as bytes with the channels last."""
+"""Reads an array of pictures, in any usual layout and type, as uint8 with the channels last."""
 
 from dataclasses import dataclass
 
@@ -56,7 +56,7 @@ class Pixels(Store):
         return self._bytes(self.array[rows]) if self.shape == target.shape else None
 
     def digest(self) -> str:
-        """Of all pictures, or of a sample where they are many. Checks their range on the way."""
+        """Hashes all pictures, or a sample if there are many, and checks their range."""
         rows = evenly_spaced(len(self), max(2, _DIGESTED_BYTES // self.array[0].size))
         return fingerprint(np.array([len(self)]), self._bytes(self.array[rows]))
 

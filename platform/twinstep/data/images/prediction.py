@@ -1,4 +1,4 @@
-"""A user's pictures, made to look as a run's held-out data did."""
+"""Finds a user's pictures, and preprocesses them as a run did its held-out data."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +13,11 @@ from twinstep.errors import UsageError
 
 
 def find_images(inputs: Sequence[str]) -> list[Path]:
-    """Files as they are given, and in the place of each folder the pictures under it, sorted."""
+    """Expands paths into picture files.
+
+    A file is kept as given, and a folder is replaced by all pictures under it, sorted. A missing
+    path or a folder without pictures raises `UsageError`.
+    """
     found = []
     for path in (Path(each).expanduser() for each in inputs):
         if not path.exists():
@@ -30,7 +34,11 @@ def _under(folder: Path) -> list[Path]:
 
 
 def read_for_prediction(paths: Sequence[Path], facts: Facts) -> np.ndarray:
-    """uint8 of shape (n, height, width, channels)."""
+    """Reads pictures into a uint8 array of shape (n, height, width, channels).
+
+    Each is resized and centre-cropped as in evaluation, according to the run's `facts`. A picture
+    that cannot be read raises `UsageError`.
+    """
     target = Preprocessing.from_facts(facts)
     if target.channels not in (1, 3):
         raise UsageError(f"The model takes {target.channels} channels, but pictures have 1 or 3.")

@@ -1,4 +1,4 @@
-"""The keys that datasets of pictures share, and the `Data` that they all open into."""
+"""Declares the keys that all datasets of pictures share, and assembles their `Data`."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -19,27 +19,33 @@ Side = Annotated[int, Within(1, 8192)]
 Size = Side | tuple[Side, Side]
 Aspect = Annotated[float, Within(0.01, 100)]
 CaptionBytes = Annotated[int, Within(1, 2**16)]
+"""Annotates a setting for the width of a batch's column `caption`, from 1 to 65,536 bytes."""
 CAPTION_BYTES = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
 class ImageDataset(Dataset):
+    """Holds the settings for resizing, augmenting and splitting any dataset of pictures."""
+
     resize: Resize = "box_bicubic"
-    """The filter. `box_bicubic` halves large pictures before a centre crop, and is else bicubic."""
+    """Selects the resampling filter.
+
+    `box_bicubic` first halves large pictures for a centre crop, and is otherwise bicubic.
+    """
     augment: bool = True
-    """Whether training crops and flips at random. Otherwise it sees centre crops too."""
+    """Makes training crop and flip at random. Otherwise it gets centre crops, like evaluation."""
     crop_area: tuple[Fraction, Fraction] | None = (0.2, 1.0)
-    """The range of a random crop's share of the picture; null for the centre crop."""
+    """Bounds the share of the picture that a random crop covers. Null takes the centre crop."""
     crop_aspect: tuple[Aspect, Aspect] = (3 / 4, 4 / 3)
-    """The range of its width over its height, relative to that of `image_size`."""
+    """Bounds a random crop's width over its height, relative to that ratio in `image_size`."""
     slide: bool = False
-    """With `crop_area=null`: take the largest crop anywhere along the longer side, not mid-way."""
+    """Takes the largest crop at a random place along the longer side. It needs `crop_area=null`."""
     flip: bool = True
-    """Mirror half of the training pictures."""
+    """Mirrors half of the training pictures."""
     val_fraction: Annotated[float, Within(0, 0.9)] = 0.1
-    """The share of each class that is held out, if the data comes without such a split."""
+    """Sets the share of each class that is held out, if the data has no held-out split."""
     split_seed: Count = 0
-    """Decides which examples those are. Runs of every `seed` share them."""
+    """Decides which examples `val_fraction` holds out. The run's `seed` does not affect them."""
 
     def __post_init__(self) -> None:
         for name in ("crop_area", "crop_aspect"):
@@ -55,7 +61,7 @@ class ImageDataset(Dataset):
             raise SettingError(f"classes={list(classes)} names a class twice.")
 
     def changed(self, *names: str) -> str | None:
-        """The first of these settings that differs from its default."""
+        """Returns the first of the named settings that differs from its default, or None."""
         return next((n for n in names if getattr(self, n) != getattr(type(self), n)), None)
 
     def assemble(
@@ -66,6 +72,11 @@ class ImageDataset(Dataset):
         target: Preprocessing,
         **options: Any,
     ) -> Data:
+        """Returns the `Data` for these splits, with its augmentation, fingerprint and facts.
+
+        If `val` is None, `val_fraction` of `train` is held out. `classes` lists the class names,
+        and is empty for unlabelled data. `options` are passed on to each `ImageSource`.
+        """
         if not val:
             train, val = hold_out(train, self.val_fraction, self.split_seed)
         elif name := self.changed("val_fraction", "split_seed"):
@@ -99,21 +110,24 @@ class ImageDataset(Dataset):
 
 @dataclass(frozen=True, kw_only=True)
 class EncodedImages(ImageDataset):
-    """Pictures in formats such as JPEG, each with its own size and mode."""
+    """Holds the settings for pictures in formats such as JPEG, each with its own size and mode.
+
+    A subclass implements `open`, which builds a `Split` for each split and returns `from_files(…)`.
+    """
 
     image_size: Size = 256
-    """The side of the model's input, or [height, width]."""
+    """Sets the side of the model's input, or its [height, width]."""
     channels: Literal[1, 3] = 3
-    """Grey or RGB, whatever the files are."""
+    """Selects grey (1) or RGB (3), whatever the files hold."""
     max_pixels: Annotated[int, Within(1, PILLOW_MAX_PIXELS)] = MAX_PIXELS
-    """A larger picture counts as damaged, and is never decoded."""
+    """Limits a picture's pixels. A larger picture counts as damaged, and is never decoded."""
     reduced_jpeg: bool = True
-    """Decode a JPEG at a half, a quarter or an eighth of its size, if its random crop allows."""
-    # Until a run meets damage this changes nothing, so a run that was stopped can go on with it.
+    """Decodes a JPEG at a half, a quarter or an eighth of its size, if its random crop allows."""
+    # This changes nothing before the first damaged example, so a stopped run may resume with it.
     skip_damaged: Annotated[bool, OPERATIONAL] = False
-    """Give a damaged example no weight and count it, instead of stopping."""
+    """Gives a damaged example zero weight and counts it, instead of stopping the run."""
     cache: Annotated[Folder | None, OPERATIONAL] = None
-    """Where indexes go. By default `$XDG_CACHE_HOME/twinstep`."""
+    """Sets where indexes are kept. The default is `$XDG_CACHE_HOME/twinstep`."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -127,6 +141,11 @@ class EncodedImages(ImageDataset):
         classes: Sequence[str] = (),
         caption_bytes: int | None = None,
     ) -> Data:
+        """Returns the `Data` for these splits, preprocessed and augmented as the settings say.
+
+        If `val` is None, `val_fraction` of `train` is held out. `classes` lists the class names, if
+        there are labels. With `caption_bytes`, batches have a column `caption` of that width.
+        """
         height, width = sides(self.image_size)
         target = Preprocessing(
             height=height,
@@ -144,6 +163,10 @@ def sides(size: int | tuple[int, int]) -> tuple[int, int]:
 
 
 def check_present(name: str, value: str) -> None:
+    """Raises `UsageError` if the path `value` is missing, inaccessible or an empty folder.
+
+    `name` is the setting's key without `dataset.`, such as `root`, and appears in the message.
+    """
     path = Path(value)
     try:
         path.stat()

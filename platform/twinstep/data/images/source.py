@@ -1,4 +1,4 @@
-"""One split of any dataset of pictures."""
+"""Reads batches from one split of any dataset of pictures."""
 
 import contextlib
 from abc import ABC, abstractmethod
@@ -19,76 +19,100 @@ from twinstep.errors import UsageError
 SKIP_ADVICE = (
     "Repair or remove it, or add dataset.skip_damaged=true to skip and count such examples."
 )
-_PLAINER = str.maketrans({"\r": "\n", "\N{NO-BREAK SPACE}": " ", "\0": None})
+_CAPTION_CLEANUP = str.maketrans({"\r": "\n", "\N{NO-BREAK SPACE}": " ", "\0": None})
 
 
 class Store(ABC):
-    """Where examples lie, by row. What is wrong with one of them raises `Damaged`."""
+    """Gives access to stored examples by row. Its methods raise `Damaged` for an unusable one."""
 
     reads_best_in_order = False
+    """Asks for a shuffle that keeps reads close together, as tar shards need."""
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
     def name(self, row: int) -> str:
-        """What lets the user find the example."""
+        """Returns a name by which the user can find the example, for error messages."""
 
     @abstractmethod
     def image(self, row: int, target: Preprocessing) -> Image.Image:
-        """Whole, but with the target's channels."""
+        """Returns a row's picture, uncropped and with the target's channels."""
 
     def size(self, row: int, target: Preprocessing) -> tuple[int, int]:
-        """Width and height, for which a store need not decode the picture."""
+        """Returns a picture's width and height. A subclass may find them without decoding it."""
         return self.image(row, target).size
 
     def known_aspects(self) -> np.ndarray | None:
-        """Height over width for every row, if that is known without opening the pictures."""
+        """Returns height over width for every row, or None if the pictures must be measured."""
         return None
 
     def caption(self, row: int) -> str:
+        """Returns a row's caption, or raises `Damaged` if it has none."""
         raise Damaged("has no caption")
 
     def drawn_caption(self, row: int, drawn: np.ndarray) -> str:
-        """One of several, chosen by two uniform numbers."""
+        """Returns the caption that goes into a batch, which by default is `caption(row)`.
+
+        A subclass may choose among several with `drawn`, which holds two uniform random numbers.
+        """
         return self.caption(row)
 
     def ready(self, rows: np.ndarray, target: Preprocessing) -> np.ndarray | None:
-        """The pixels of a whole batch, if they are stored as the target wants them."""
+        """Returns a whole batch's pixels if they are stored in the target's shape, or else None."""
         return None
 
 
 @dataclass(frozen=True)
 class Split:
+    """Describes one split of a dataset of pictures: a store, its labels and the rows to use."""
+
     store: Store
+    """Gives the pictures and captions by row. `Listed` is one such store."""
     digest: str
-    """Changes with the store's content, and not with its place."""
+    """Fingerprints the store. It must change with the content, and not when the files move."""
     labels: np.ndarray | None = None
-    """One for each row of the store. Without them, every label is 0."""
+    """Holds a class number for each row of the store. If it is None, every label is 0."""
     rows: np.ndarray | None = None
-    """The part of the store that belongs to this split, if not all of it does."""
+    """Lists the store's rows that belong to this split. None means all of them."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ImageSource:
+    """Reads a `Split` as a `Source`, and decodes, crops and augments its pictures."""
+
     split: Split
+    """Holds the examples."""
     target: Preprocessing
+    """Sets the size and the channels of the pictures in a batch."""
     augmentation: Augmentation | None = None
+    """Sets the random crop and flip for training. None gives centre crops."""
     skip_damaged: bool = False
+    """Gives a damaged example zero weight, instead of raising `UsageError`."""
     caption_bytes: int | None = None
+    """Sets the width of the column `caption`. None leaves the column out."""
     cache: str | None = None
+    """Names the folder for the index of aspect ratios. None selects the default cache."""
     buckets: Buckets | None = None
+    """Groups the examples by aspect ratio, once `in_buckets` has set it."""
     sizes: tuple[tuple[int, int], ...] = ()
-    """For each bucket, the height and width that replace the target's."""
+    """Holds, for each bucket, the height and width that replace the target's."""
 
     def __len__(self) -> int:
         return len(self.split.store if self.split.rows is None else self.split.rows)
 
     def epoch_order(self, positions: np.ndarray, size: int, *seed: object) -> np.ndarray:
+        """Shuffles like `shuffled`, but keeps reads close together if the store asks for that."""
         shuffle = shuffled_locally if self.split.store.reads_best_in_order else shuffled
         return shuffle(positions, size, *seed)
 
     def read(self, indices: np.ndarray, draws: Draws) -> Batch:
+        """Returns the examples at `indices`, which must all be in one bucket.
+
+        The batch has `image`, as uint8 of shape (n, height, width, channels), and `label`.
+        `caption_bytes` adds `caption`, and `skip_damaged` adds `weight` and `damaged`. Pictures are
+        augmented only if `draws.stream` is "train".
+        """
         split, rows, target = self.split, self._rows(indices), self._target(indices)
         labels = np.zeros(len(rows)) if split.labels is None else split.labels[rows]
         augmentation = self.augmentation if draws.stream == "train" else None
@@ -99,7 +123,10 @@ class ImageSource:
         return batch | {"label": labels.astype(np.int32)}
 
     def captions(self, indices: np.ndarray, draws: Draws) -> list[str]:
-        """Those that `read` gives, from any buckets and without the pictures. Empty if damaged."""
+        """Returns the captions that `read` would give, without reading the pictures.
+
+        `indices` may span several buckets. A damaged caption comes back empty.
+        """
         captions, rows = [""] * len(indices), self._rows(indices).tolist()
         for at, drawn in enumerate(draws.uniform("caption", 2)):
             with contextlib.suppress(Damaged):
@@ -155,7 +182,7 @@ class ImageSource:
 
 
 def checked_caption(text: str, most_bytes: int) -> str:
-    caption = text.replace("\r\n", "\n").translate(_PLAINER).strip()
+    caption = text.replace("\r\n", "\n").translate(_CAPTION_CLEANUP).strip()
     if not caption:
         raise Damaged("has no caption")
     if (length := len(caption.encode())) > most_bytes:

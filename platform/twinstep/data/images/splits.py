@@ -1,4 +1,4 @@
-"""Which examples are held out, and which class has which number."""
+"""Decides which examples are held out, and which number each class has."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -27,12 +27,12 @@ def words(name: str) -> list[str]:
 
 
 def role_of(name: str) -> str | None:
-    """The split that a name such as `val-0003.tar` or `x_train` speaks of."""
+    """Returns "train", "val" or "test" for a name such as `val-0003.tar` or `x_train`, or None."""
     return next((role for role, names in _ROLES.items() if set(names) & set(words(name))), None)
 
 
 def split_folders(root: Path) -> tuple[Path, Path | None]:
-    """Where the training and the held-out examples are."""
+    """Returns the folder of training examples, and that of held-out examples if there is one."""
     train, val = _folder_for("train", root), _folder_for("val", root)
     if not train:
         if val:
@@ -41,7 +41,7 @@ def split_folders(root: Path) -> tuple[Path, Path | None]:
     if not val and any(is_image(entry.name) for entry in visible_entries(train)):
         beside = (entry.name for entry in visible_entries(root) if entry.is_dir())
         if not all(map(role_of, beside)):
-            return root, None  # a class of trains, beside buses and boats
+            return root, None  # Here `train` is a class, beside others such as `bus` and `boat`.
     return train, val
 
 
@@ -56,7 +56,7 @@ def _folder_for(role: str, root: Path) -> Path | None:
 
 
 def hold_out(whole: Split, fraction: float, seed: int) -> tuple[Split, Split | None]:
-    """Takes that share of each class, but never the last example of one."""
+    """Splits off `fraction` of each class, but leaves every class at least one training example."""
     size = len(whole.store)
     labels = np.zeros(size, np.int32) if whole.labels is None else whole.labels
     counts = np.bincount(labels)
@@ -83,7 +83,10 @@ def numbered(names: Iterable[str], classes: Sequence[str], where: object) -> np.
 
 
 def class_names(labels: Sequence[np.ndarray], given: Sequence[str]) -> Sequence[str]:
-    """For the label columns of all splits, of which the first trains."""
+    """Returns `given`, or else derives the class names from the labels of all splits.
+
+    The first of `labels` belongs to the training split.
+    """
     if given:
         return given
     if labels[0].dtype.kind in "US":

@@ -1,4 +1,4 @@
-"""Resizing, cropping and flipping."""
+"""Resizes, crops and flips pictures."""
 
 import math
 from collections.abc import Mapping
@@ -12,6 +12,11 @@ from twinstep.contracts.draws import Draws
 from twinstep.data.images.decoding import MAX_PIXELS, decode
 
 Resize = Literal["box_bicubic", "bicubic", "lanczos"]
+"""Names a resampling filter.
+
+`box_bicubic` first halves a large picture with a box filter for a centre crop, and is otherwise
+bicubic.
+"""
 Range = tuple[float, float]
 Box = tuple[int, int, int, int]
 
@@ -21,16 +26,25 @@ _LONGEST = 32
 
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing:
-    """The evaluation transform. As the fact `preprocessing`, it is all that prediction needs."""
+    """Describes the evaluation transform: decoding, resizing and a centre crop.
+
+    A run stores it as the fact `preprocessing`, which is all that prediction needs to repeat it.
+    """
 
     height: int
+    """Sets the height of the result, in pixels."""
     width: int
+    """Sets the width of the result, in pixels."""
     channels: int
+    """Selects grey (1) or RGB (3)."""
     resize: Resize = "box_bicubic"
+    """Selects the resampling filter."""
     max_pixels: int = MAX_PIXELS
+    """Limits a picture's pixels. A larger picture counts as damaged, and is never decoded."""
 
     @classmethod
     def from_facts(cls, facts: Mapping[str, Any]) -> Self:
+        """Reads the transform from the fact `preprocessing`, or `image_size` and `channels`."""
         if "preprocessing" in facts:
             return cls(**facts["preprocessing"])
         height, width = facts["image_size"]
@@ -38,14 +52,16 @@ class Preprocessing:
 
     @property
     def shape(self) -> tuple[int, int, int]:
+        """Returns the (height, width, channels) of the result."""
         return self.height, self.width, self.channels
 
     def decode(self, content: bytes) -> Image.Image:
+        """Decodes a file's bytes into an upright picture with `channels`, or raises `Damaged`."""
         return decode(content, self.channels, self.max_pixels)
 
     def centre_crop(self, image: Image.Image) -> Image.Image:
-        """Resizes until the target is just covered, and takes the middle."""
-        # A sliver, enlarged whole, would take gigabytes.
+        """Resizes a picture until it just covers `height` × `width`, and crops the middle."""
+        # A very long, thin picture is cut down first, since enlarging all of it takes gigabytes.
         most = _LONGEST * math.ceil(max(self.width / self.height, self.height / self.width))
         longest = most * min(image.size)
         if max(image.size) > longest:
@@ -60,9 +76,11 @@ class Preprocessing:
         return image.crop(_middle(image.size, self.width, self.height))
 
     def resized_crop(self, image: Image.Image, box: Box) -> Image.Image:
+        """Crops `box`, given as (left, top, right, bottom), and resizes it to the final size."""
         return image.crop(box).resize((self.width, self.height), self._filter)
 
     def pixels(self, image: Image.Image) -> np.ndarray:
+        """Returns a picture that already has the final size as a uint8 array of `shape`."""
         return np.asarray(image).reshape(self.shape)
 
     @property
@@ -72,7 +90,7 @@ class Preprocessing:
 
 @dataclass(frozen=True, kw_only=True)
 class Augmentation:
-    """The training transform: a random resized crop, or else the centre, and then a flip."""
+    """Describes the training transform: a random, sliding or centre crop, and then a flip."""
 
     area: Range | None
     aspect: Range
@@ -82,11 +100,11 @@ class Augmentation:
 
     @staticmethod
     def draw(draws: Draws) -> np.ndarray:
-        """For each example, the flip, the crop's place, and several tries at its shape."""
+        """Draws each example's numbers for the flip, the crop's place, and tries at its shape."""
         return draws.uniform("augmentation", 3 + 2 * _ATTEMPTS).astype(np.float64)
 
     def ahead_of(self, target: Preprocessing, drawn: np.ndarray) -> Preprocessing:
-        """The target, told which crop will follow, if that can make decoding quicker."""
+        """Returns `target`, or a copy that uses the coming crop to decode JPEGs faster."""
         if not (self.reduced_jpeg and self.area):
             return target
         return _BeforeCrop(**vars(target), augmentation=self, drawn=drawn)
@@ -103,7 +121,7 @@ class Augmentation:
         return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if mirrored else image
 
     def box(self, size: tuple[int, int], target_aspect: float, drawn: np.ndarray) -> Box:
-        """The first try that fits, or else the largest central box of an allowed aspect."""
+        """Returns the first random box that fits, or the largest central one of a valid aspect."""
         assert self.area
         (least, most), (narrowest, widest) = self.area, (a * target_aspect for a in self.aspect)
         _, across, down, *tries = drawn.tolist()
@@ -132,7 +150,7 @@ class _BeforeCrop(Preprocessing):
 
 
 def _slid(size: tuple[int, int], target: Preprocessing, drawn: np.ndarray) -> Box:
-    """The largest box of the target's shape, anywhere in the picture."""
+    """Returns the largest box of the target's aspect ratio, at a random place in the picture."""
     zoom = min(size[0] / target.width, size[1] / target.height)
     width, height = max(1, round(zoom * target.width)), max(1, round(zoom * target.height))
     left, top = int(drawn[1] * (size[0] - width + 1)), int(drawn[2] * (size[1] - height + 1))

@@ -1,4 +1,4 @@
-"""1,914 Twemoji pictures with their names. The README beside this file has the credits."""
+"""Provides 1,914 Twemoji pictures with their names. The README beside this file has the credits."""
 
 import functools
 import zipfile
@@ -22,14 +22,14 @@ _CAPTION_BYTES = 96
 
 @dataclass(frozen=True, kw_only=True)
 class Twemoji(ImageDataset):
-    """A picture is held out if the CRC-32 of its name is a multiple of 5."""
+    """Opens the built-in pictures, and holds out those whose name's CRC-32 is a multiple of 5."""
 
     image_size: Size = 32
-    """The side of the model's input, or [height, width]. The pictures are 72×72."""
+    """Sets the side of the model's input, or its [height, width]. The pictures are 72×72."""
     crop_area: tuple[Fraction, Fraction] | None = (0.9, 1.0)
-    """The range of a random crop's share of the picture; null for the whole."""
+    """Bounds the share of the picture that a random crop covers. Null keeps the whole picture."""
     flip: bool = False
-    """Mirror half of the training pictures, although their names may speak of left and right."""
+    """Mirrors half of the training pictures, although their names may mention left and right."""
 
     def open(self) -> Data:
         held_out = np.array(
@@ -46,7 +46,7 @@ class Twemoji(ImageDataset):
 
 @functools.cache
 def twemoji_pictures() -> list[tuple[str, str, bytes]]:
-    """Each picture's file name, its English name and its PNG."""
+    """Returns the file name, the English name and the PNG bytes of each built-in 72×72 picture."""
     with zipfile.ZipFile(ARCHIVE) as archive:
         rows = (line.split("\t") for line in archive.read(NAMES).decode().splitlines())
         return [(file, name, archive.read(file)) for file, name in rows]

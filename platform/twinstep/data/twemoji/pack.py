@@ -1,6 +1,7 @@
-"""Makes `pictures.zip`: python -m twinstep.data.twemoji.pack FOLDER_OF_72x72_PNGS
+"""Builds `pictures.zip` from a folder of Twemoji's 72×72 PNG files.
 
-It needs the package `emoji`, which has Unicode's names.
+Run it as `python -m twinstep.data.twemoji.pack FOLDER`. It needs the package `emoji`, which has
+Unicode's names.
 """
 
 import sys

@@ -1,1 +1,1 @@
-"""Pictures with captions: in sibling files, in tables, or in tar shards."""
+"""Reads pictures whose captions are in sibling files, in tables or in tar shards."""

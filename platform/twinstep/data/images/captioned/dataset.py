@@ -1,4 +1,4 @@
-"""Finds out which form a captioned dataset has, and opens it."""
+"""Detects the format of a captioned dataset, and opens it."""
 
 import glob
 import math
@@ -35,25 +35,31 @@ _SUFFIXES = {"shards": (".tar", ".tar.gz", ".tgz"), "table": tables.SUFFIXES}
 @dataclass(frozen=True, kw_only=True)
 class Captioned(EncodedImages):
     root: DataPath
-    """A folder, a table, a tar shard, or a pattern for several, as in `train-{000..127}.tar`."""
+    """Names a folder, a table, a tar shard, or several by a pattern like `train-{000..127}.tar`."""
     val_root: DataPath | None = None
-    """The same for held-out examples, unless they are in `root` under a name with `val` in it."""
+    """Names the held-out examples, in the same forms as `root`.
+
+    It is not needed if they are in `root`, under a name with `val` in it.
+    """
     format: Literal["auto", "shards", "table", "txt"] = "auto"
-    """What to look for in a folder. `auto` takes the first of the three that is there."""
+    """Sets what to look for in a folder. `auto` takes the first of the three that is there."""
     image_column: str | None = None
-    """A table's column of paths, unless it has a usual name such as `image` or `file_name`."""
+    """Names a table's column of paths, unless it has a usual name like `image` or `file_name`."""
     caption_column: str | None = None
-    """Its column of captions, unless it has a usual name such as `caption` or `text`."""
+    """Names a table's column of captions, unless it has a usual name like `caption` or `text`."""
     images: DataPath | None = None
-    """Where a table's paths start. By default its own folder, and then `images` in that."""
+    """Names the folder where a table's paths start.
+
+    By default the table's own folder is tried, and then `images` in that folder.
+    """
     first_line: bool = False
-    """Take only the first line of a .txt caption."""
+    """Takes only the first line of a .txt caption."""
     caption_bytes: CaptionBytes = CAPTION_BYTES
-    """The width of the batch's column `caption`. A longer caption counts as damaged."""
+    """Sets the width of the batch's column `caption`. A longer caption counts as damaged."""
     crop_area: tuple[Fraction, Fraction] | None = (0.9, 1.0)
-    """The range of a random crop's share of the picture; null for the centre crop."""
+    """Bounds the share of the picture that a random crop covers. Null takes the centre crop."""
     flip: bool = False
-    """Mirror half of the training pictures, although their captions may speak of left and right."""
+    """Mirrors half of the training pictures, although their captions may mention left and right."""
 
     def check(self) -> None:
         _expanded("root", self.root)
@@ -78,7 +84,7 @@ class Captioned(EncodedImages):
         return data
 
     def _places(self, key: str, root: str) -> tuple[list[Path], list[Path]]:
-        """For training and for evaluation: shards, tables, or one folder of siblings."""
+        """Returns the training and held-out paths: shards, tables, or a folder of siblings."""
         paths = _expanded(key, root)
         if not paths[0].is_dir():
             return paths, []
@@ -111,7 +117,7 @@ class Captioned(EncodedImages):
             raise UsageError(f"dataset.{name} has no effect on captions in {listing(forms)}.")
 
     def _open(self, paths: Sequence[Path]) -> tuple[Split, np.ndarray]:
-        """With the rows that are most likely to be refused."""
+        """Returns the split at `paths`, and the rows of it that are most likely to be damaged."""
         first, form = paths[0], self._form(paths)
         store: Store
         if form == "txt":
@@ -153,7 +159,7 @@ def _expanded(key: str, pattern: str) -> list[Path]:
     try:
         names = list(braceexpand(pattern, escape=False))
     except ValueError:
-        raise UsageError(f"dataset.{key}={pattern} has a brace without its partner.") from None
+        raise UsageError(f"dataset.{key}={pattern} has an unmatched brace.") from None
     paths = []
     for name in names:
         found = [name] if Path(name).exists() else sorted(glob.glob(name))  # noqa: PTH207

@@ -1,4 +1,4 @@
-"""Tables with a picture's path and its caption in each row."""
+"""Reads tables that have a picture's path and its caption in each row."""
 
 import functools
 import posixpath
@@ -20,16 +20,33 @@ CAPTION_NAMES = ("caption", "long_caption", "text", "captions", "prompt", "descr
 
 @dataclass(frozen=True)
 class Listed(Files):
+    """Reads the picture files and captions that `index_tables` has indexed, as a `Split`'s store.
+
+    Build it as `Listed(tables[0].parent, index.texts("names"), index.texts("captions"))`. A
+    subclass may override `drawn_caption` to choose among several captions, and `known_aspects` to
+    save measuring the pictures.
+    """
+
     captions: Texts
+    """Holds the caption of each row."""
 
     def caption(self, row: int) -> str:
+        """Returns the caption of a row, as the table has it."""
         return self.captions[row]
 
 
 def index_tables(
     tables: Sequence[Path], columns: Sequence[Column], images: str | None, builder: IndexBuilder
 ) -> IndexContents:
-    """Names are relative to the first table's folder, or else absolute."""
+    """Builds the index of tables of pictures and captions, as a build function for `indexed`.
+
+    `columns` describes the column of paths and then that of captions. Paths start from the folder
+    `images` or, if that is None, from each table's own folder or its subfolder `images`. A list of
+    captions gives one row for each.
+
+    The index has the text columns `names` and `captions`. A name is relative to the first table's
+    folder, or else absolute. The note `suspects` lists the rows that are most likely to be damaged.
+    """
     root, finder = tables[0].parent, _Finder(builder)
     names, captions, lengths = TextsWriter(), TextsWriter(), []
     builder.meter.total = len(tables)
@@ -73,7 +90,7 @@ class _Finder:
         self._files = functools.cache(functools.partial(_files_in, builder))
 
     def find(self, folders: Sequence[str], name: str) -> tuple[str, int | None]:
-        """The file's path and size, or where it should be."""
+        """Returns the file's path and size, or its expected path and None if it is missing."""
         for folder in folders:
             parent, base = posixpath.split(posixpath.join(folder, name))
             if found := self._files(parent).get(normalised_name(base)):

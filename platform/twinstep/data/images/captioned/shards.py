@@ -1,4 +1,4 @@
-"""WebDataset shards. Members are read where they lie, by offset, and never extracted."""
+"""Reads WebDataset shards. Members are read in place, by offset, and never extracted."""
 
 import bisect
 import itertools
@@ -26,7 +26,7 @@ from twinstep.host.progress import Meter
 _DIGESTED_BYTES = 1024
 
 Span = tuple[int, int]
-"""A member's offset and length."""
+"""Holds a tar member's offset and length."""
 _ABSENT = 0, 0
 
 
@@ -34,10 +34,10 @@ _ABSENT = 0, 0
 class Shards(Store):
     paths: Sequence[Path]
     ends: Sequence[int]
-    """For each shard, the first row after it."""
+    """Holds, for each shard, the number of the first row after it."""
     names: Texts
     spans: MappedArray
-    """For each row, those of its picture and of its caption."""
+    """Holds, for each row, the `Span` of its picture and that of its caption."""
     first_line: bool
 
     reads_best_in_order = True
@@ -97,7 +97,7 @@ def _read_shard(path: Path, meter: Meter) -> tuple[list[tuple[str, Span, Span]],
         with path.open("rb") as file:
             if file.peek(4).startswith((b"\x1f\x8b", b"BZh9", b"\xfd7zX", b"\x28\xb5\x2f\xfd")):
                 raise UsageError(
-                    f"{path} is compressed, so it has no offsets. Make it a plain .tar."
+                    f"{path} is compressed, so it has no offsets. Decompress it to a .tar."
                 )
             members, checksum = _members(file, meter)
     except (tarfile.TarError, ValueError, OverflowError) as error:
@@ -119,7 +119,7 @@ def _members(file: IO[bytes], meter: Meter) -> tuple[dict[str, Span], int]:
             meter.tick()
             if member.isreg() and not member.issparse():
                 members[name] = member.offset_data, member.size
-            else:  # a link leads to an earlier member or nowhere, never out of the shard
+            else:  # A link leads to an earlier member or nowhere, never out of the shard.
                 members[name] = members.get(member.linkname, _ABSENT) if member.islnk() else _ABSENT
             start, length = members[name]
             file.seek(start)

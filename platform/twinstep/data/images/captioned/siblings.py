@@ -1,4 +1,4 @@
-"""`cat.jpg` with its caption in `cat.txt` or `cat.jpg.txt`."""
+"""Reads pictures such as `cat.jpg`, whose caption is in `cat.txt` or `cat.jpg.txt`."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What the three forms share."""
+"""Decodes and checks captions for sibling files, tables and tar shards."""
 
 import io
 from collections.abc import Sequence
@@ -10,6 +10,10 @@ from twinstep.data.tables import encoding_of
 
 
 def caption_in(content: bytes, first_line: bool) -> str:
+    """Returns the text in a caption file's bytes or, with `first_line`, only its first line.
+
+    The encoding is detected as in `encoding_of`. Bytes that cannot be decoded raise `Damaged`.
+    """
     try:
         text = content.decode(encoding_of(io.BytesIO(content)))
     except UnicodeError:
@@ -18,5 +22,8 @@ def caption_in(content: bytes, first_line: bool) -> str:
 
 
 def suspects(lengths: Sequence[int] | np.ndarray) -> dict[str, list[int]]:
-    """The rows to try before training, by the lengths of captions: 0 where anything is missing."""
+    """Picks the rows to try before training: those with the shortest and the longest caption.
+
+    `lengths` is 0 for a row whose picture or caption is missing.
+    """
     return {"suspects": [int(np.argmin(lengths)), int(np.argmax(lengths))]}
