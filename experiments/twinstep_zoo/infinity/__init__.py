@@ -1,7 +1,7 @@
-"""Infinity: text to image, by predicting ever finer grids of bits.
+"""Implements Infinity, which turns text into an image by predicting ever finer grids of bits.
 
-Han et al., *Infinity: Scaling Bitwise AutoRegressive Modeling for High-Resolution Image
-Synthesis*, arXiv:2412.04431.
+The paper is Han et al., *Infinity: Scaling Bitwise AutoRegressive Modeling for High-Resolution
+Image Synthesis*, arXiv:2412.04431.
 """
 
 from twinstep_zoo.infinity.definition import Infinity

@@ -1,4 +1,4 @@
-"""Evaluators for `eval.evaluators`, which tell how much a model has learnt beyond the obvious."""
+"""Defines evaluators for `eval.evaluators` that compare the model with trivial baselines."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,10 +15,10 @@ from twinstep_zoo.infinity.text.cache import captions_of
 
 @dataclass(frozen=True)
 class CommonestBits:
-    """The held-out bit accuracy of guessing each position's commonest value in training data."""
+    """Measures held-out bit accuracy when each bit is guessed as its commonest training value."""
 
     samples: Positive = 4096
-    """The most training examples that are counted."""
+    """Limits how many training examples are counted."""
 
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
         votes: dict[tuple[int, ...], Any] = defaultdict(int)
@@ -40,7 +40,7 @@ def _bits(evaluation: Evaluation, samples: int | None = None) -> Iterator[tuple[
 
 @dataclass(frozen=True)
 class CaptionGain:
-    """How much other pictures' captions raise the held-out loss, with its standard error."""
+    """Measures how much wrong captions raise the held-out loss, and that gain's standard error."""
 
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
         assert evaluation.data.val is not None
@@ -61,7 +61,7 @@ class Miscaptioned:
 
     @classmethod
     def of(cls, source: Source) -> "Miscaptioned":
-        """Captions move one place along a shuffled ring, so that none stays with its picture."""
+        """Moves each caption one place along a shuffled ring, so that none keeps its picture."""
         ring = shuffled(np.arange(len(source)), len(source), "captions")
         return cls(source, np.roll(ring, 1)[np.argsort(ring)], buckets_of(source))
 

@@ -1,15 +1,18 @@
-"""The original's rules for choosing among a record's captions."""
+"""Chooses among a record's captions by the original's rules."""
 
 _ENOUGH_WORDS = 15
 
 
 def chosen_caption(long: str, short: str, brief: bool, cuts: bool, uniform: float) -> str:
-    """`brief` prefers the short one. With `cuts`, `uniform` says where the long one ends."""
+    """Returns the caption to train on, which is the short one if there is one and `brief` is set.
+
+    With `cuts`, the long caption is cut after a sentence that the random number `uniform` picks.
+    """
     if short and (brief or not long):
         caption = short
     else:
         caption = _first_sentences(long, brief, uniform) if cuts else long
-    # What follows is an image generator's options, as in `--ar 3:2`.
+    # Drop an image generator's options, as in `--ar 3:2`, from the end of the prompt.
     before = caption.partition("--")[0]
     return before if before.strip() else caption
 

@@ -1,4 +1,4 @@
-"""What the transformer's twins share: buckets, text features and every random draw."""
+"""Defines what the transformer's twins share: buckets, text features and every random draw."""
 
 import functools
 from collections.abc import Sequence
@@ -101,12 +101,16 @@ class Infinity(Settings, Definition):
         sampling.check_prompts(self, self.encoder, self.sampling.prompts)
         if isinstance(self.cached_encoder, Cached):
             self.cached_encoder.fill(data)
-        else:  # an encoder that cannot be loaded should stop the run before it begins
+        else:  # Encode one caption now, so that a broken encoder stops the run before it begins.
             self.encoder.encode(captions_of(data.train, first, draws)[0])
         return data
 
     def prepare(self, batch: Batch, draws: Draws, mode: str) -> Batch:
-        """Replaces captions by `text`, and adds `flips`; in training, what is dropped as well."""
+        """Replaces the captions by their features, `text`, and adds the bit flips, `flips`.
+
+        In training it also adds the draws for caption dropout (`unconditional`) and for drop-path
+        (`paths`).
+        """
         captions = decode_captions(batch["caption"])
         text, lengths = padded(self.cached_encoder, captions, self.text_length)
         rest = {name: column for name, column in batch.items() if name != "caption"}
@@ -115,7 +119,7 @@ class Infinity(Settings, Definition):
     def _with_draws(self, batch: Batch, draws: Draws, mode: str) -> Batch:
         scales = self.trained_scales(batch["image"].shape[1:3])
         if mode != "train":
-            # Rates for each example, so that a figure does not depend on eval.batch_size.
+            # Each example draws its own rates, so that metrics do not depend on eval.batch_size.
             highest = _EVAL_FLIP_RATE if mode == "flipped" else 0
             return batch | {"flips": self._flips(scales, highest, draws, draws)}
         skipping = np.linspace(0, self.drop_path, self.depth, dtype=np.float32)[:, None]

@@ -1,4 +1,7 @@
-"""The transformer's block in Flax NNX. Heads are (batch, token, head, channel)."""
+"""Defines the transformer's block in Flax NNX.
+
+Attention heads are laid out as (batch, token, head, channel).
+"""
 
 import math
 from typing import NamedTuple
@@ -13,14 +16,14 @@ from twinstep_zoo.infinity.settings import EPS, Settings
 from twinstep_zoo.layers.flax_ops import attend, layer_norm, unit
 
 Cache = tuple[Array, Array]
-"""The rotated keys and the values of earlier scales."""
+"""Holds the rotated keys and the values of earlier scales."""
 
 
 class Condition(NamedTuple):
     pooled: Array
     context: Array
     visible: Array
-    """Which of the context's tokens are not padding."""
+    """Marks the context's tokens that are not padding."""
     modulation: Array
 
 
@@ -57,7 +60,7 @@ class SelfAttention(nnx.Module):
 
 
 class TextAttention(nnx.Module):
-    """What the pooling and the blocks' cross-attention share: all but their queries."""
+    """Attends to text, for the pooling and the cross-attention, which supply their own queries."""
 
     def __init__(self, width: int, text_width: int, heads: int, rngs: nnx.Rngs) -> None:
         self.heads = heads
@@ -114,7 +117,10 @@ class Block(nnx.Module):
         paths: Array | None = None,
         cache: Cache | None = None,
     ) -> tuple[Array, Cache]:
-        """`paths` is (batch, 2): what drop-path multiplies the two gated branches by."""
+        """Returns the new residual stream, and the cache extended by these tokens.
+
+        `paths` is (batch, 2), and holds the drop-path factors of the two gated branches.
+        """
         modulation = jnp.unstack(condition.modulation + self.ada_gss[...], axis=2)
         gate1, gate2, scale1, scale2, shift1, shift2 = modulation
         if paths is not None:
@@ -134,5 +140,5 @@ def _joined(x: Array) -> Array:
 
 
 def _biased(values: Array, bias: Array) -> Array:
-    """Attention runs in its values' precision, which a float32 bias must not widen."""
+    """Adds the bias in the values' dtype, so that attention is not promoted to float32."""
     return values + bias.astype(values.dtype)

@@ -1,6 +1,7 @@
-"""Scoring and sampling the head's classes in JAX. Logits are (batch, token, head, class).
+"""Scores and samples the output head's classes in JAX.
 
-There is a two-class head for each bit or, with index labels, one head for all of a token's bits.
+Logits are (batch, token, head, class). There is a two-class head for each bit or, with index
+labels, one head for all of a token's bits.
 """
 
 import jax
@@ -9,7 +10,7 @@ from jax import Array
 
 
 def as_classes(bits: Array, heads: int) -> Array:
-    """The first of a head's bits is the most significant."""
+    """Packs each head's bits into a class index, with the first bit as the most significant."""
     bits = bits.reshape(*bits.shape[:-1], heads, -1).astype(jnp.int32)
     return (bits << _places(bits.shape[-1])).sum(-1)
 
@@ -24,14 +25,20 @@ def _places(count: int) -> Array:
 
 
 def cross_entropies(logits: Array, bits: Array) -> tuple[Array, Array]:
-    """For each token, averaged over heads: against its label, and against all classes equally."""
+    """Returns each token's cross-entropy against its label and against a uniform target.
+
+    Both are averaged over heads.
+    """
     scores = jax.nn.log_softmax(logits)
     chosen = scores * jax.nn.one_hot(as_classes(bits, logits.shape[2]), logits.shape[3])
     return -chosen.sum(3).mean(2), -scores.mean((2, 3))
 
 
 def drawn(logits: Array, uniform: Array, top_p: float) -> Array:
-    """A class for each head. The rarest classes that hold 1 − `top_p` between them never come."""
+    """Samples a class for each head by nucleus sampling, from the random numbers in `uniform`.
+
+    The rarest classes, whose probabilities sum to at most 1 − `top_p`, are never drawn.
+    """
     chances = jax.nn.softmax(logits)
     rising = jnp.sort(chances)
     removed = (rising.cumsum(-1)[..., :-1] <= 1 - top_p).sum(-1, keepdims=True)

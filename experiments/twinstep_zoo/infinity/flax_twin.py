@@ -1,4 +1,4 @@
-"""Infinity in Flax NNX."""
+"""Implements Infinity's transformer in Flax NNX."""
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,10 @@ from twinstep_zoo.layers.flax_ops import float32, signed
 
 
 class Transformer(nnx.Module):
-    """Only the blocks follow `backend.precision`."""
+    """Predicts each scale's bits from the text and the coarser scales.
+
+    Only the blocks follow `backend.precision`. Everything else runs in float32.
+    """
 
     def __init__(self, model: Settings, rngs: nnx.Rngs) -> None:
         def linear(c_in: int, c_out: int) -> nnx.Linear:
@@ -45,21 +48,21 @@ class Transformer(nnx.Module):
         model, scales = self.settings, self.settings.trained_scales(batch["image"].shape[1:3])
         found = self.teacher_forced(batch, knobs)
         logits, bits = found["logits"], found["bits"]
-        plain, spread = cross_entropies(logits, bits)
-        loss = plain.mean(1)
+        token_loss, spread = cross_entropies(logits, bits)
+        loss = token_loss.mean(1)
         if not self.deterministic:
-            smoothed = plain + model.label_smoothing * (spread - plain)
+            smoothed = token_loss + model.label_smoothing * (spread - token_loss)
             loss = (smoothed * model.token_weights(scales)).sum(1)
         right = (as_bits(logits.argmax(-1), model.token_bits) == bits).astype(jnp.float32)
         values = {
-            "token_loss": plain,
+            "token_loss": token_loss,
             "bit_accuracy": right.mean(2),
             "token_accuracy": right.min(2),
         }
         return {"loss": loss} | by_scale(values, scales)
 
     def score(self, batch: Batch, knobs: Knobs) -> Outputs:
-        """Each example's own loss, for comparisons in pairs."""
+        """Returns each example's own loss, for paired comparisons."""
         return {"loss": self(batch, knobs)["loss"]}
 
     def encode(self, batch: Batch, knobs: Knobs) -> Outputs:
@@ -99,7 +102,11 @@ class Transformer(nnx.Module):
         return self._logits(x, condition)
 
     def sample(self, batch: Batch, knobs: Knobs) -> Outputs:
-        """Scale by scale, with cached keys and values. Each row has its two branches beside it."""
+        """Samples pictures scale by scale, with cached keys and values.
+
+        Each example takes two adjacent rows, for the conditional and the unconditional branch of
+        classifier-free guidance.
+        """
         model, blank = self.settings, batch["canvas"]
         scales = model.trained_scales([side * model.tokenizer.stride for side in blank.shape[1:3]])
         names = "text", "text_length", "unconditional"

@@ -1,4 +1,4 @@
-"""The original's data: JSON Lines records with a long and a short caption."""
+"""Reads the original's data format: JSON Lines records with a long and a short caption."""
 
 import functools
 from collections.abc import Sequence
@@ -35,25 +35,28 @@ _ROUNDING = 0.01
 @dataclass(frozen=True, kw_only=True)
 class Records(EncodedImages):
     root: DataPath
-    """A folder of files named `<ratio>_<count>.jsonl`, or one such file."""
+    """Names a folder of files called `<ratio>_<count>.jsonl`, or one such file."""
     val_root: DataPath | None = None
-    """The same for held-out examples."""
+    """Names the folder or file of held-out records, in the same format."""
     images: DataPath | None = None
-    """Where relative paths start. By default the records' folder, and then `images` in that."""
+    """Names the folder that relative image paths start from.
+
+    By default the records' folder is tried, and then its subfolder `images`.
+    """
     short_chance: Fraction = 0.5
-    """The chance that an example has its short caption."""
+    """Sets the probability that an example uses its short caption."""
     vary_length: bool = True
-    """Cut a caption that a model wrote after a random sentence."""
+    """Cuts each model-written long caption after a random sentence."""
     caption_bytes: CaptionBytes = 8192
-    """The width of the batch's column `caption`. A longer caption counts as damaged."""
+    """Sets the width of the batch's `caption` column. A longer caption counts as damaged."""
     resize: Resize = "lanczos"
-    """The filter."""
+    """Chooses the resampling filter that resizes pictures."""
     augment: bool = False
-    """Whether training crops at random."""
+    """Turns on random crops in training."""
     crop_area: tuple[Fraction, Fraction] | None = (0.9, 1.0)
-    """The range of a random crop's share of the picture; null for the centre crop."""
+    """Sets the range of a random crop's share of the picture. Null takes the centre crop."""
     flip: bool = False
-    """Mirror half of the training pictures, although their captions may speak of left and right."""
+    """Mirrors half of the training pictures, even though captions may mention left and right."""
 
     def check(self) -> None:
         for key in ("root", "val_root", "images"):

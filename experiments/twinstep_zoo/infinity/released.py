@@ -1,4 +1,4 @@
-"""The original's transformer files. Their settings are read off their tensors."""
+"""Reads the original's transformer files, and infers their settings from the tensors' shapes."""
 
 import functools
 import json
@@ -27,7 +27,7 @@ _CHUNKED = re.compile(r"block_chunks\.(\d+)\.module\.(\d+)\.")
 _FLATTENED = {"text_proj_for_sos.ca.": "text_proj_for_sos.", "head_nm.ada_lin.": "head_ada_lin."}
 _TOKENIZERS = "infinity_vae*"
 _PAIRED = {"infinity_2b_reg": "infinity_vae_d32reg"}
-"""Several released tokenizers have 32 bits."""
+"""Names a release's tokenizer where the bit count cannot: several released ones have 32 bits."""
 
 
 def canonical_names(released: Mapping[str, T]) -> dict[str, T]:
@@ -43,7 +43,10 @@ def canonical_names(released: Mapping[str, T]) -> dict[str, T]:
 
 
 def read_release(kind: type[M], path: Path) -> tuple[M, Tensors]:
-    """From a file, a training checkpoint or a sharded folder, with the tokenizer beside it."""
+    """Reads settings and weights from a file, a training checkpoint or a sharded folder.
+
+    The tokenizer's file must lie beside it.
+    """
     weights = canonical_names(_read(path))
     try:
         width, bits = weights["word_embed.weight"].shape

@@ -1,4 +1,4 @@
-"""Pictures from prompts, for `predict` and for an evaluation's sheet."""
+"""Samples pictures from prompts, for `predict` and for an evaluation's sample sheet."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,7 +38,10 @@ def check_prompts(model: Settings, encoder: Encoder, prompts: Sequence[str]) -> 
 
 
 def request(model: Settings, encoder: Encoder, prompt: str, size: Grid, draws: Draws) -> Batch:
-    """What a twin's `sample` takes. The text's second axis is the two branches of guidance."""
+    """Builds the batch that a twin's `sample` takes.
+
+    The text's second axis holds the two branches of classifier-free guidance.
+    """
     negative, count = model.sampling.negative, len(draws.positions)
     text, lengths = padded(encoder, [prompt, negative or prompt], model.text_length)
     cells = (side // model.tokenizer.stride for side in size)
@@ -57,7 +60,7 @@ def request(model: Settings, encoder: Encoder, prompt: str, size: Grid, draws: D
 def _pictures(
     model: Settings, encoder: Encoder, predictor: Predictor, prompt: str, count: int
 ) -> np.ndarray:
-    """A picture depends on the seed, its prompt and its number, and on nothing drawn beside it."""
+    """Samples `count` pictures. Each depends only on the seed, the prompt and its own number."""
     draws = Draws(predictor.seed, f"samples of {prompt}", 0, np.arange(count))
     batch = request(model, encoder, prompt, size_of(model, predictor.facts), draws)
     return to_bytes(predictor.call("generate", batch)["image"])
@@ -79,7 +82,7 @@ def sample_sheet(
 def predict(
     model: Settings, encoder: Encoder, predictor: Predictor, prompts: Sequence[str], output: Path
 ) -> None:
-    """One picture as it is, several as a sheet with a row for each prompt, or each in a folder."""
+    """Writes one picture, a sheet with a row for each prompt, or a folder of separate pictures."""
     count = model.sampling.count or 1
     height, width = size_of(model, predictor.facts)
     check_prompts(model, encoder, prompts)

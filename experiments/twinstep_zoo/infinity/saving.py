@@ -1,4 +1,4 @@
-"""The picture that `predict` writes."""
+"""Saves the picture that `predict` writes."""
 
 from pathlib import Path
 

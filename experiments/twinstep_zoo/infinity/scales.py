@@ -1,4 +1,4 @@
-"""The grids that a picture of each aspect ratio is described on, coarse to fine."""
+"""Lists, for each aspect ratio, the token grids that describe a picture from coarse to fine."""
 
 import functools
 import itertools
@@ -9,7 +9,7 @@ import numpy as np
 Grid = tuple[int, int]
 
 SIDES = (1, 2, 4, 6, 8, 12, 16, 20, 24, 32, 40, 48, 64)
-"""Of a square picture's grids."""
+"""Lists the sides of a square picture's grids, in tokens."""
 _TALL = {
     (1.25, 0.8): "3x3 5x4 10x8 15x12 20x16 25x20 30x24 35x28 45x36 55x44 70x56",
     (1.333, 0.75): "4x3 8x6 12x9 16x12 20x15 24x18 28x21 36x27 48x36 60x45 72x54",
@@ -32,12 +32,12 @@ def _table() -> dict[float, tuple[Grid, ...]]:
 
 _GRIDS = _table()
 RATIOS = tuple(sorted(_GRIDS))
-"""Height over width, as the original spells them."""
+"""Lists the aspect ratios as height over width, rounded as in the original."""
 
 
 @dataclass(frozen=True)
 class Scales:
-    """The first `count` grids of a ratio. A sequence runs through them row by row."""
+    """Describes a ratio's first `count` grids. A sequence runs through each in turn, row by row."""
 
     ratio: float
     count: int
@@ -57,7 +57,7 @@ class Scales:
 
     @property
     def levels(self) -> np.ndarray:
-        """For each token, the number of its scale."""
+        """Returns the index of each token's scale."""
         return np.repeat(np.arange(self.count), self.lengths)
 
     def first(self, count: int | None) -> "Scales":
@@ -68,28 +68,34 @@ class Scales:
         return height * per_token, width * per_token
 
     def positions(self) -> np.ndarray:
-        """Each token's row and column on the ratio's finest grid, so that sizes agree on them."""
+        """Returns each token's row and column on the ratio's finest grid.
+
+        Pictures of different sizes therefore share the same positions.
+        """
         finest = np.array(_GRIDS[self.ratio][-1])
         cells = (np.indices(grid).reshape(2, -1).T * finest / grid for grid in self.grids)
         return np.round(np.concatenate(list(cells))).astype(np.int64)
 
     def weights(self, power: float) -> np.ndarray:
-        """For each token, in proportion to its scale's length to the `-power`. They sum to 1."""
+        """Returns token weights that sum to 1, in proportion to (scale length) ** -`power`."""
         weights = np.array(self.lengths, np.float64)[self.levels] ** -power
         return (weights / weights.sum()).astype(np.float32)
 
 
 @functools.cache
 def ending_in(grid: Grid) -> Scales | None:
-    """The scales that a picture has, known by its last grid."""
+    """Returns the scales whose last grid is `grid`, or None if no ratio has that grid."""
     found = [Scales(r, grids.index(grid) + 1) for r, grids in _GRIDS.items() if grid in grids]
-    # A few coarse grids occur under several ratios, and go to the one that they look most like.
+    # A few coarse grids occur under several ratios. Take the ratio nearest to the grid's own.
     return min(found, key=lambda each: abs(each.ratio - grid[0] / grid[1]), default=None)
 
 
 @functools.cache
 def rotation(scales: Scales, head_size: int) -> np.ndarray:
-    """Cosines and sines, (2, token, 1, head_size / 2): the rows' angles, then the columns'."""
+    """Returns the cosines and sines of the rotary encoding, as (2, token, 1, head_size / 2).
+
+    The last axis holds the rows' angles, and then the columns'.
+    """
     frequencies = 10000.0 ** (-4 * np.arange(head_size // 4) / head_size)
     angles = (scales.positions()[:, :, None] * frequencies).reshape(-1, 1, head_size // 2)
     return np.stack([np.cos(angles), np.sin(angles)]).astype(np.float32)

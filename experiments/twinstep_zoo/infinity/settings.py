@@ -1,4 +1,4 @@
-"""The transformer's `model.*` keys, and the sizes that follow from them."""
+"""Declares the transformer's `model.*` keys, and derives sizes from them."""
 
 import functools
 import math
@@ -25,7 +25,7 @@ from twinstep_zoo.infinity.tokenizer.shape import TokenizerShape
 
 EPS = 1e-6
 LEVELS = 15
-"""Rows in the table of scale embeddings, of which the last two are never used."""
+"""Sets the number of rows in the table of scale embeddings. The last two are never used."""
 MOST_INDEX_BITS = 16
 _WEIGHT_POWERS = {"uniform": 0.0, "sqrt": 0.5, "equal": 1.0}
 ScaleCount = Annotated[int, Within(1, len(SIDES))]
@@ -34,21 +34,24 @@ ScaleCount = Annotated[int, Within(1, len(SIDES))]
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
     guidance: tuple[float, ...] = (3.0,)
-    """1 follows the prompt plainly, and more exaggerates it. A list has a value for each scale."""
+    """Sets the classifier-free guidance: 1 means none, and more exaggerates the prompt.
+
+    A list has a value for each scale, and its last value applies to all later scales.
+    """
     temperature: tuple[Annotated[float, Within(1e-3)], ...] = (1.0,)
-    """Divides the logits. In a list, as for `guidance`, the last value serves all later scales."""
+    """Divides the logits. In a list, as for `guidance`, the last value covers all later scales."""
     top_p: Fraction = 0.97
-    """An outcome with a chance of at most 1 − `top_p` is never drawn."""
+    """Sets the nucleus: the rarest outcomes, up to a total of 1 − `top_p`, are never drawn."""
     negative: str | None = None
-    """A prompt to steer away from, in the place of the learned empty one."""
+    """Gives a prompt to steer away from, in place of the learned empty one."""
     ratio: float = 1.0
-    """The pictures' height over their width, which is one of the buckets'."""
+    """Sets the pictures' height over width, which must be one of the buckets' ratios."""
     size: Positive | None = None
-    """The side that a square picture would have. By default that of training."""
+    """Sets the side in pixels that a square picture would have. By default it is as in training."""
     count: Annotated[int, Within(1, 256)] | None = None
-    """Pictures for each prompt. By default `predict` draws 1, and an evaluation's sheet 4."""
+    """Sets the pictures per prompt. By default `predict` draws 1, and an evaluation's sheet 4."""
     prompts: tuple[str, ...] = ()
-    """The rows of an evaluation's sheet. By default some held-out captions."""
+    """Lists the prompts of an evaluation's sheet, one a row. The default is held-out captions."""
 
     def __post_init__(self) -> None:
         for key in ("guidance", "temperature"):
@@ -57,64 +60,74 @@ class Sampling:
         _check_ratios("ratio", [self.ratio])
 
     def at(self, level: int) -> tuple[float, float]:
-        """A scale's guidance and temperature."""
+        """Returns the guidance and the temperature for the scale with this index."""
         return self.guidance[: level + 1][-1], self.temperature[: level + 1][-1]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The defaults are the released 2B model's."""
+    """Holds the transformer's settings. The defaults are those of the released 2B model."""
 
     width: Positive = 2048
-    """The width of the residual stream."""
+    """Sets the width of the residual stream."""
     depth: Positive = 32
-    """Blocks."""
+    """Sets the number of transformer blocks."""
     heads: Positive = 16
-    """Attention heads. Each one's size must be a multiple of 4."""
+    """Sets the number of attention heads. Each head's size must be a multiple of 4."""
     drop_path: Annotated[float, Within(0, 0.99)] = 0.1
-    """The last block's chance of skipping a branch. It rises from 0 in the first."""
+    """Sets the last block's probability of skipping a branch. It rises from 0 in the first."""
 
     tokenizer: TokenizerShape = field(default_factory=TokenizerShape)
-    """The frozen tokenizer's architecture."""
+    """Describes the frozen tokenizer's architecture."""
     tokenizer_from: DataPath | None = None
-    """Its run, export or `hf://owner/repo`, read at step 0. Without it, `init_from` supplies it."""
+    """Names the tokenizer's run, export or `hf://owner/repo`, which is read at step 0.
+
+    Without it, the tokenizer's weights come from `init_from`.
+    """
     patchify: bool = False
-    """Fold 2×2 cells of the tokenizer's code into one token."""
+    """Folds 2×2 cells of the tokenizer's code into one token."""
     ratios: tuple[float, ...] = RATIOS
-    """The buckets, by height over width. A picture goes to the nearest."""
+    """Lists the buckets' aspect ratios, as height over width. A picture goes to the nearest."""
 
     text_encoder: EncoderName = EncoderName("google/flan-t5-xl")  # noqa: RUF009
-    """A T5 by its hub name or folder, or `builtin`."""
+    """Names a T5 by its hub name or folder, or is `builtin`."""
     text_dim: Positive | None = None
-    """The width of its features. By default its own, and 128 for the built-in one."""
+    """Sets the text features' width. The default is the encoder's own, and 128 for `builtin`."""
     text_length: Annotated[int, Within(2, 4096)] = 512
-    """Tokens of text. Training cuts a longer caption, and `predict` refuses a longer prompt."""
+    """Limits text length in tokens. Training cuts longer captions, and `predict` refuses them."""
     text_cache: Annotated[bool, OPERATIONAL] = True
-    """Keep a T5's features on disk."""
+    """Keeps a T5's features on disk."""
     text_cache_dir: Annotated[Folder | None, OPERATIONAL] = None
-    """Where they go. By default `$XDG_CACHE_HOME/twinstep`."""
+    """Names the folder for cached text features. The default is `$XDG_CACHE_HOME/twinstep`."""
     text_device: Annotated[str, OPERATIONAL] = "cpu"
-    """The torch device that a T5 runs on."""
+    """Names the torch device that a T5 runs on."""
     caption_dropout: Fraction = 0.1
-    """The chance that training replaces a caption by the learned empty one."""
+    """Sets the probability that training replaces a caption by the learned empty one."""
 
     flip_rate: Annotated[float, Within(0, 0.5)] = 0.3
-    """Self-correction: each scale flips bits at a rate that is drawn from 0, 0.01, … up to this."""
+    """Sets the highest bit-flip rate of self-correction.
+
+    Each scale draws its own rate from 0, 0.01, … up to this value.
+    """
     flip_scales: ScaleCount = 13
-    """How many of the first scales are flipped."""
+    """Sets how many of the first scales have their bits flipped."""
     labels: Literal["bits", "index"] = "bits"
-    """A two-class head for each bit, or one head with a class for each token."""
+    """Chooses a two-class head for each bit, or one head with a class for each possible token."""
     label_smoothing: Fraction = 0.0
-    """The share of the target that is spread over all classes."""
+    """Sets the share of the target that is spread evenly over all classes."""
     bit_reduction: Literal["mean", "sum"] = "mean"
-    """How a token's loss follows from those of its bits."""
+    """Chooses whether a token's loss is the mean or the sum of its bits' losses."""
     scale_weights: Literal["uniform", "sqrt", "equal"] = "sqrt"
-    """A token weighs as any other, by 1/√(tokens in its scale), or so that scales are equal."""
+    """Chooses how tokens are weighted in the loss.
+
+    `uniform` weighs all tokens alike, `sqrt` weighs each by 1/√(tokens in its scale), and `equal`
+    gives every scale the same total weight.
+    """
     max_scales: ScaleCount | None = None
-    """Train on, and sample, only so many of the first scales."""
+    """Limits training and sampling to this many of the first scales."""
 
     sampling: Annotated[Sampling, OPERATIONAL] = field(default_factory=Sampling)
-    """For `predict` and for sample sheets."""
+    """Controls sampling, in `predict` and for an evaluation's sheet."""
 
     def __post_init__(self) -> None:
         if self.width % (4 * self.heads):
@@ -124,8 +137,8 @@ class Settings:
             )
         if self.labels == "index" and self.token_bits > MOST_INDEX_BITS:
             raise SettingError(
-                f"labels=index would need 2^{self.token_bits} classes. It serves tokens of at most "
-                f"{MOST_INDEX_BITS} bits."
+                f"labels=index would need 2^{self.token_bits} classes. It supports tokens of at "
+                f"most {MOST_INDEX_BITS} bits."
             )
         if self.labels == "index" and self.bit_reduction == "sum":
             raise SettingError("bit_reduction has no effect with model.labels=index.")
@@ -151,7 +164,10 @@ class Settings:
 
     @property
     def pooling_heads(self) -> int:
-        """The original's number wherever that divides the width, as it does in its models."""
+        """Returns the text pooling's head count, which always divides the width.
+
+        It equals the original's count wherever that divides the width, as in the released models.
+        """
         return math.gcd(self.width, max(1, self.text_width // (64 if self.width > 4096 else 128)))
 
     @property
@@ -175,7 +191,7 @@ class Settings:
         return int(2 ** (self.token_bits // self.label_heads))
 
     def pixels(self, ratio: float, side: int, key: str) -> Grid:
-        """The size of a bucket's pictures, where a square one has this side."""
+        """Returns the height and width of a bucket's pictures, given the side of a square one."""
         if side not in (sides := [self.token_pixels * each for each in SIDES]):
             raise UsageError(
                 f"{key}={side} is not the end of a series of scales. With a token for every "
@@ -190,7 +206,7 @@ class Settings:
         return scales.first(self.max_scales)
 
     def token_weights(self, scales: Scales) -> np.ndarray:
-        """What the objective multiplies each token's mean over bits by."""
+        """Returns the weight by which the objective multiplies each token's mean loss over bits."""
         bits = self.token_bits if self.bit_reduction == "sum" else 1
         return bits * scales.weights(_WEIGHT_POWERS[self.scale_weights])
 

@@ -1,4 +1,7 @@
-"""The transformer's block in torch. Heads are (batch, token, head, channel)."""
+"""Defines the transformer's block in torch.
+
+Attention heads are laid out as (batch, token, head, channel).
+"""
 
 import math
 from typing import NamedTuple
@@ -12,14 +15,14 @@ from twinstep_zoo.infinity.settings import EPS, Settings
 from twinstep_zoo.layers.torch_ops import attend, layer_norm, unit
 
 Cache = tuple[Tensor, Tensor]
-"""The rotated keys and the values of earlier scales."""
+"""Holds the rotated keys and the values of earlier scales."""
 
 
 class Condition(NamedTuple):
     pooled: Tensor
     context: Tensor
     visible: Tensor
-    """Which of the context's tokens are not padding."""
+    """Marks the context's tokens that are not padding."""
     modulation: Tensor
 
 
@@ -53,7 +56,7 @@ class SelfAttention(nn.Module):
 
 
 class TextAttention(nn.Module):
-    """What the pooling and the blocks' cross-attention share: all but their queries."""
+    """Attends to text, for the pooling and the cross-attention, which supply their own queries."""
 
     def __init__(self, width: int, text_width: int, heads: int) -> None:
         super().__init__()
@@ -112,7 +115,10 @@ class Block(nn.Module):
         paths: Tensor | None = None,
         cache: Cache | None = None,
     ) -> tuple[Tensor, Cache]:
-        """`paths` is (batch, 2): what drop-path multiplies the two gated branches by."""
+        """Returns the new residual stream, and the cache extended by these tokens.
+
+        `paths` is (batch, 2), and holds the drop-path factors of the two gated branches.
+        """
         gate1, gate2, scale1, scale2, shift1, shift2 = (condition.modulation + self.ada_gss).unbind(
             2
         )

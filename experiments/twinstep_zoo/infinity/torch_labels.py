@@ -1,6 +1,7 @@
-"""Scoring and sampling the head's classes in torch. Logits are (batch, token, head, class).
+"""Scores and samples the output head's classes in torch.
 
-There is a two-class head for each bit or, with index labels, one head for all of a token's bits.
+Logits are (batch, token, head, class). There is a two-class head for each bit or, with index
+labels, one head for all of a token's bits.
 """
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 
 def as_classes(bits: Tensor, heads: int) -> Tensor:
-    """The first of a head's bits is the most significant."""
+    """Packs each head's bits into a class index, with the first bit as the most significant."""
     bits = bits.unflatten(-1, (heads, -1)).long()
     return (bits << _places(bits.shape[-1], bits)).sum(-1)
 
@@ -23,7 +24,10 @@ def _places(count: int, like: Tensor) -> Tensor:
 
 
 def cross_entropies(logits: Tensor, bits: Tensor) -> tuple[Tensor, Tensor]:
-    """For each token, averaged over heads: against its label, and against all classes equally."""
+    """Returns each token's cross-entropy against its label and against a uniform target.
+
+    Both are averaged over heads.
+    """
     # With the two classes as the last axis, the CPU's kernel would be several times slower.
     scores = logits.transpose(2, 3).log_softmax(2)
     chosen = scores.gather(2, as_classes(bits, logits.shape[2])[:, :, None])
@@ -31,7 +35,10 @@ def cross_entropies(logits: Tensor, bits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def drawn(logits: Tensor, uniform: Tensor, top_p: float) -> Tensor:
-    """A class for each head. The rarest classes that hold 1 − `top_p` between them never come."""
+    """Samples a class for each head by nucleus sampling, from the random numbers in `uniform`.
+
+    The rarest classes, whose probabilities sum to at most 1 − `top_p`, are never drawn.
+    """
     chances = logits.softmax(-1)
     rising = chances.sort(-1).values
     removed = (rising.cumsum(-1)[..., :-1] <= 1 - top_p).sum(-1, keepdim=True)

@@ -1,4 +1,4 @@
-"""Infinity in torch."""
+"""Implements Infinity's transformer in torch."""
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,10 @@ from twinstep_zoo.layers.torch_ops import float32, signed
 
 
 class Transformer(nn.Module):
-    """Only the blocks follow `backend.precision`."""
+    """Predicts each scale's bits from the text and the coarser scales.
+
+    Only the blocks follow `backend.precision`. Everything else runs in float32.
+    """
 
     def __init__(self, model: Settings) -> None:
         super().__init__()
@@ -36,21 +39,21 @@ class Transformer(nn.Module):
         model, scales = self.settings, self.settings.trained_scales(batch["image"].shape[1:3])
         found = self.teacher_forced(batch, knobs)
         logits, bits = found["logits"], found["bits"]
-        plain, spread = cross_entropies(logits, bits)
-        loss = plain.mean(1)
+        token_loss, spread = cross_entropies(logits, bits)
+        loss = token_loss.mean(1)
         if self.training:
-            smoothed = plain + model.label_smoothing * (spread - plain)
-            loss = (smoothed * plain.new_tensor(model.token_weights(scales))).sum(1)
+            smoothed = token_loss + model.label_smoothing * (spread - token_loss)
+            loss = (smoothed * token_loss.new_tensor(model.token_weights(scales))).sum(1)
         right = (as_bits(logits.argmax(-1), model.token_bits) == bits).float()
         values = {
-            "token_loss": plain,
+            "token_loss": token_loss,
             "bit_accuracy": right.mean(2),
             "token_accuracy": right.amin(2),
         }
         return {"loss": loss} | by_scale({n: each.detach() for n, each in values.items()}, scales)
 
     def score(self, batch: Batch, knobs: Knobs) -> Outputs:
-        """Each example's own loss, for comparisons in pairs."""
+        """Returns each example's own loss, for paired comparisons."""
         return {"loss": self.forward(batch, knobs)["loss"]}
 
     def encode(self, batch: Batch, knobs: Knobs) -> Outputs:
@@ -92,7 +95,11 @@ class Transformer(nn.Module):
 
     @torch.no_grad()
     def sample(self, batch: Batch, knobs: Knobs) -> Outputs:
-        """Scale by scale, with cached keys and values. Each row has its two branches beside it."""
+        """Samples pictures scale by scale, with cached keys and values.
+
+        Each example takes two adjacent rows, for the conditional and the unconditional branch of
+        classifier-free guidance.
+        """
         model, blank = self.settings, batch["canvas"]
         scales = model.trained_scales([side * model.tokenizer.stride for side in blank.shape[1:3]])
         names = "text", "text_length", "unconditional"

@@ -1,4 +1,4 @@
-"""Where the first weights come from: draws, a trained tokenizer, and a warm start."""
+"""Provides the initial weights: random draws, a trained tokenizer, and warm starts."""
 
 import math
 from dataclasses import fields
@@ -53,7 +53,7 @@ def drawn(model: Settings, name: str, shape: Shape, rng: np.random.Generator) ->
 
 
 def trained_tokenizer(location: str, shape: TokenizerShape) -> Tensors:
-    """From the tokenizer's own run or export, or from that of another transformer."""
+    """Loads the tokenizer's weights from its own run or export, or from another transformer's."""
     try:
         check_location(location, _KEY)
         source = open_weights(location)
@@ -82,7 +82,11 @@ def embedded(tokenizer: Tensors) -> Tensors:
 
 
 def warm_started(model: Settings, offered: Tensors, fresh: Tensors) -> Tensors:
-    """Input, head and text layers start anew if their shape has changed."""
+    """Adapts the weights that `init_from` offers to this model.
+
+    The learned empty caption is cropped or extended to the new text length. Input, head and text
+    layers start anew if their shape has changed.
+    """
     taken = dict(offered)
     if model.tokenizer_from:
         taken |= {name: each for name, each in fresh.items() if name_matches(name, TOKENIZER)}

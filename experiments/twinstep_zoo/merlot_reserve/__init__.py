@@ -1,5 +1,6 @@
-"""MERLOT Reserve: learning from frames, sound and subtitles by recognising what was hidden.
+"""Implements MERLOT Reserve, which learns from frames, sound and subtitles.
 
+The model is trained to recognise the text and the sound that were hidden from it. The paper is
 Zellers et al., *MERLOT Reserve: Neural Script Knowledge through Vision and Language and Sound*,
 arXiv:2201.02639.
 """

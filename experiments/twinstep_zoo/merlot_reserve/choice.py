@@ -1,4 +1,4 @@
-"""Finetuning for multiple choice: each answer is scored at a MASK that follows it."""
+"""Defines finetuning for multiple choice, which scores each answer at a MASK that follows it."""
 
 import functools
 from collections.abc import Sequence
@@ -44,7 +44,8 @@ class MultipleChoice(Backbone):
         facts = {**data.facts, "tokenizer": tokenizer.json}
         train = _Examples(self, data.train, facts)
         val = _Examples(self, data.val, facts) if isinstance(data.val, Questions) else None
-        for split in filter(None, (train, val)):  # now, and not hours into the run
+        # Refuse an overlong question now, and not hours into the run.
+        for split in filter(None, (train, val)):
             for number in range(len(split)):
                 self._sequences(split.questions.question(number), [], 0, tokenizer)
         fingerprint = f"{stable_hash(data.fingerprint, tokenizer.json):016x}"
@@ -85,7 +86,7 @@ class MultipleChoice(Backbone):
         return facts, self.prepare(batch | self.blank(facts["segments"]), draws, "train")
 
     def predict(self, predictor: Predictor, inputs: Sequence[str], output: Path) -> None:
-        """The inputs are files of questions, whose videos' paths start from the file's folder."""
+        """Ranks the answers in files of questions. Video paths start from each file's folder."""
         reports.require_csv(output)
         asked = [(Path(f).parent, q) for f in inputs for q in read_questions(Path(f), False)]
         if not asked:

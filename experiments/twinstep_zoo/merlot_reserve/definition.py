@@ -1,4 +1,4 @@
-"""Pretraining: what both twins share, and the commands."""
+"""Defines pretraining: the data and draws that both twins share, `predict` and `convert`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -32,7 +32,7 @@ from twinstep_zoo.merlot_reserve.settings import SPAN_STREAMS, Pretraining
 @dataclass(frozen=True, kw_only=True)
 class MerlotReserve(Pretraining):
     ask: Annotated[zero_shot.Ask, OPERATIONAL] = field(default_factory=zero_shot.Ask)
-    """How `predict` puts its question."""
+    """Controls the prompt that `predict` uses for zero-shot labelling."""
 
     spans_batch: ClassVar[str | None] = "shrinks the set of negatives"
 
@@ -73,7 +73,7 @@ class MerlotReserve(Pretraining):
         )
 
     def prepare(self, batch: Batch, draws: Draws, mode: str) -> Batch:
-        """Draws where attention is cut and which spans are selected, and resolves the pointers."""
+        """Draws the attention splits and the span selection, and turns pointers into indices."""
         n, groups = self.group_segments, self.num_segment_groups
         drawn = {"draw/span_uniform": draws.uniform("spans", batch["text_spans"].shape[1])}
         for name in SPAN_STREAMS[:2]:
@@ -82,7 +82,7 @@ class MerlotReserve(Pretraining):
             drawn[f"draw/split_{name}"] = np.where(is_split, place, n)
         if mode == SILENCED:
             drawn["audio_clips"] = batch["audio_clips"].copy()
-            drawn["audio_clips"][..., :-1] = 0  # the last feature is the speed
+            drawn["audio_clips"][..., :-1] = 0  # The last feature is the speed, which stays.
         return route(self, batch | drawn)
 
     def outline(self, facts: Facts, draws: Draws) -> tuple[Facts, Batch]:

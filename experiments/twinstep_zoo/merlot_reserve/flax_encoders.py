@@ -1,4 +1,4 @@
-"""The four encoders in Flax NNX. `torch_encoders` has the same, in the same order."""
+"""Defines the four encoders in Flax NNX. `torch_encoders` has the same ones, in the same order."""
 
 import jax
 import jax.numpy as jnp
@@ -55,7 +55,10 @@ class Transformer(nnx.Module):
         self.final_ln = layer_norm(s.hidden_size, EPS, rngs=rngs)
 
     def encode(self, x: Array, modulation: Array, label: Array | None) -> Array:
-        """Positions see those of equal `label`. Padding sees padding, and so stays finite."""
+        """Runs the layers, in which a position attends only to those with the same `label`.
+
+        Padding attends to padding, so its softmax stays finite.
+        """
         ones = jnp.ones((*modulation.shape[:-1], self.untouched))
         modulation = jnp.concatenate([modulation, ones], -1)[..., None, :]
         mask = None if label is None else label[:, None, :, None] == label[:, None, None, :]
@@ -74,7 +77,7 @@ class Summariser(Transformer):
     def __call__(
         self, x: Array, modulation: np.ndarray, valid: Array | None = None
     ) -> tuple[Array, Array]:
-        """The summary, and the sequence."""
+        """Returns the summary, which is read at a prepended `cls` token, and the sequence."""
         x = jnp.concatenate([jnp.broadcast_to(self.cls[...], x[:, :1].shape), x], 1)
         label = None if valid is None else jnp.pad(valid, [(0, 0), (1, 0)], constant_values=True)
         x = self.encode(x, jnp.asarray(modulation), label)
@@ -90,12 +93,12 @@ class AttentionPool(nnx.Module):
         self.out = nnx.Linear(s.hidden_size, s.hidden_size, rngs=rngs)
 
     def __call__(self, x: Array) -> Array:
-        """From (batch, block, member, width) to (batch, block, width)."""
+        """Pools (batch, block, member, width) to (batch, block, width)."""
         q, k, v = (
             rearrange(each, "b n m (h d) -> b n m h d", h=self.heads)
             for each in (self.query(x.mean(2, keepdims=True)), self.key(x), self.value(x))
         )
-        # With one query, plain products are quicker than an attention kernel.
+        # With one query, elementwise products are faster than an attention kernel.
         scores = (q * k).astype(jnp.float32).sum(-1, keepdims=True) * q.shape[-1] ** -0.5
         return self.out((jax.nn.softmax(scores, 2) * v).sum(2).reshape(*x.shape[:2], -1))
 
@@ -108,7 +111,7 @@ class VisionEncoder(nnx.Module):
         self.seq_attnpool = AttentionPool(s, rngs)
 
     def __call__(self, frames: Array) -> tuple[Array, Array]:
-        """From patches (frame, row, column, value) to summaries and pooled vectors."""
+        """Encodes patches, (frame, row, column, value), into summaries and pooled vectors."""
         _, rows, columns, _ = frames.shape
         frames = frames if jnp.issubdtype(frames.dtype, jnp.floating) else frames / 255
         x = self.embedding(jax.lax.collapse(frames, 1, 3))
@@ -120,13 +123,13 @@ class VisionEncoder(nnx.Module):
 class AudioEncoder(nnx.Module):
     def __init__(self, s: Backbone, rngs: nnx.Rngs) -> None:
         self.patch, self.runs = s.audio_patch_size, s.audio_token_length
-        # A convolution whose stride is its size.
+        # This is equivalent to a convolution whose stride equals its kernel size.
         self.embedding = nnx.Linear(self.patch * AUDIO_FEATURES, s.hidden_size, rngs=rngs)
         self.transformer = Summariser(s, s.audio_num_layers, rngs)
         self.seq_attnpool = AttentionPool(s, rngs)
 
     def __call__(self, clips: Array) -> tuple[Array, Array]:
-        """From spectrograms (clip, frame, feature) to summaries and pooled vectors."""
+        """Encodes spectrograms, (clip, frame, feature), into summaries and pooled vectors."""
         x = self.embedding(rearrange(clips, "b (n p) f -> b n (p f)", p=self.patch))
         summary, x = self.transformer(x, positions.of_audio(x.shape[1]))
         return summary, self.seq_attnpool(rearrange(x, "b (k r) c -> b k r c", k=self.runs))
@@ -141,7 +144,7 @@ class SpanEncoder(nnx.Module):
 
 
 class JointEncoder(nnx.Module):
-    """With the encoders that feed it. Both twins in `flax_twin` extend it."""
+    """Holds the joint transformer and its input encoders. `Reserve` and `Chooser` extend it."""
 
     def __init__(self, s: Backbone, rngs: nnx.Rngs) -> None:
         self.no_vision = s.no_vision
@@ -151,7 +154,10 @@ class JointEncoder(nnx.Module):
         self.joint_transformer = Transformer(s, s.joint_num_layers, rngs)
 
     def encode(self, batch: Batch) -> tuple[Array, Array, Array]:
-        """Of each example: its sequences end to end, its frames' summaries, and its clips'."""
+        """Returns the joint encoder's outputs, the frames' summaries and the clips' summaries.
+
+        Each is (example, row, width). In the first, an example's sequences lie end to end.
+        """
         examples, sequences, length = batch["tokens"].shape
         frames, seen = self.vision_encoder(rows_of(batch["images"]))
         clips, heard = self.audio_encoder(rows_of(batch["audio_clips"]))
@@ -170,10 +176,13 @@ class JointEncoder(nnx.Module):
 
 
 def pick(rows: Array, at: Array) -> Array:
-    """Of (example, row, width), the rows `at` (example, choice). Below zero means the first."""
+    """Gathers the rows `at`, (example, choice), from `rows`, (example, row, width).
+
+    A negative index takes the first row.
+    """
     return jnp.take_along_axis(rows, jnp.maximum(at, 0)[..., None], 1)
 
 
 def rows_of(array: Array) -> Array:
-    """torch's `flatten(0, 1)`."""
+    """Merges the first two axes, like torch's `flatten(0, 1)`."""
     return array.reshape(-1, *array.shape[2:])

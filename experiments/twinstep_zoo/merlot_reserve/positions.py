@@ -1,6 +1,7 @@
-"""What queries and keys are multiplied by. Always float32, and made on the host for both twins.
+"""Computes the position encoding, a set of factors that multiply queries and keys.
 
-This was meant to be a rotary encoding and is not one, but the released weights depend on it.
+The factors are always float32, and are computed on the host for both twins. The original meant this
+to be a rotary encoding. It is not one, but the released weights depend on it.
 """
 
 import functools
@@ -8,12 +9,12 @@ import functools
 import numpy as np
 
 CHANNELS = 32
-"""Of each head. The others are left as they are."""
+"""Sets how many channels of each head carry positions. The others are left unchanged."""
 SEGMENT_UNIT = 1 / 16
 
 
 def modulation(coordinates: np.ndarray) -> np.ndarray:
-    """From (…, axis) to (…, 32)."""
+    """Maps coordinates, (…, axis), to the factors for queries and keys, (…, 32)."""
     *leading, axes = coordinates.shape
     frequencies = np.pi * 5 ** np.linspace(0, 1, CHANNELS // 2 // axes)
     angles = (coordinates[..., None] * frequencies).astype(np.float32)
@@ -22,7 +23,7 @@ def modulation(coordinates: np.ndarray) -> np.ndarray:
 
 
 def centred(count: int) -> np.ndarray:
-    """−2, −1, 1, 2, 3 for five. Zero is left for `cls`."""
+    """Returns coordinates around zero, such as −2, −1, 1, 2, 3 for five. Zero is left for `cls`."""
     steps = np.arange(count) - count // 2
     return steps + (steps >= 0)
 

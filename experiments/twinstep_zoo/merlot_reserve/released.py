@@ -1,4 +1,7 @@
-"""The original's checkpoints: a Flax parameter tree in msgpack, from which all sizes are read."""
+"""Converts the original's checkpoints, and infers all sizes from their tensors.
+
+A checkpoint is a Flax parameter tree in msgpack.
+"""
 
 import functools
 import re
@@ -33,7 +36,10 @@ def canonical_name(released: str) -> str:
 
 
 def canonical_array(released: str, array: np.ndarray) -> np.ndarray:
-    """Heads are joined. They are a kernel's outputs in maps into heads, and else its inputs."""
+    """Reshapes a released array to torch's layout, merging its head axis.
+
+    Heads are outputs of the query, key and value kernels, and inputs of the other kernels.
+    """
     if released.endswith("bias"):
         return array.reshape(-1)
     if not released.endswith("kernel"):
@@ -62,7 +68,7 @@ def convert(kind: type[Pretraining], file: Path) -> Converted:
             f"{file} is not a MERLOT Reserve checkpoint, which is one msgpack file with `params`: "
             f"{type(error).__name__}: {error}"
         ) from None
-    # Nothing in the weights tells the grid, but the released files' names do.
+    # The weights do not reveal the patch grid, but the released files' names do.
     definition = from_dict(
         kind, settings | (_SECOND_STAGE if "resadapt" in file.name else {}), "model"
     )

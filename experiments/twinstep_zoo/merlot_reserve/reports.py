@@ -1,4 +1,4 @@
-"""What both kinds of `predict` share: watching a video, and the table of ranked candidates."""
+"""Reads a video and writes the table of ranked candidates, for both kinds of `predict`."""
 
 import csv
 import io
@@ -29,7 +29,7 @@ def watched(path: Path, start: float, facts: Facts, most: int, reads: Reads) -> 
 
 
 def ranked(candidates: Sequence[str], logits: np.ndarray) -> list[list[Any]]:
-    """Each with its rank, probability and logit, the likeliest first."""
+    """Returns a row of candidate, rank, probability and logit for each, the likeliest first."""
     chances = np.exp(logits - np.logaddexp.reduce(logits))
     return [
         [candidates[n], rank, round(float(chances[n]), 6), round(float(logits[n]), 4)]

@@ -1,4 +1,4 @@
-"""Validation by retrieval: how often the right one of a fixed number of candidates is picked."""
+"""Measures how often the model retrieves the right one of a fixed number of candidates."""
 
 from typing import cast
 
@@ -9,13 +9,16 @@ from twinstep_zoo.merlot_reserve.examples.routing import INVALID_BELOW
 from twinstep_zoo.merlot_reserve.settings import SPAN_STREAMS, Pretraining
 
 SILENCED = "silenced"
-"""The mode in which every spectrogram is that of silence."""
+"""Names the mode in which every spectrogram is replaced by that of silence."""
 MOST_EXAMPLES = 1024
 _QUERIES_AT_ONCE = 512
 
 
 def retrieval(evaluation: Evaluation) -> dict[str, float]:
-    """Candidates come from all held-out examples, so the batch size does not matter."""
+    """Returns the retrieval accuracies and their chance levels.
+
+    Candidates are pooled across held-out batches, so the batch size does not matter.
+    """
     count = cast(Pretraining, evaluation.definition).retrieval_candidates
     found: dict[str, float] = {}
     heard, silenced = (_vectors(evaluation, mode) for mode in ("eval", SILENCED))
@@ -37,7 +40,7 @@ def retrieval(evaluation: Evaluation) -> dict[str, float]:
 
 
 def _vectors(evaluation: Evaluation, mode: str) -> Batch:
-    """With a row for each frame, clip or span."""
+    """Returns the held-out vectors, with a row for each frame, clip or span."""
     batches = list(evaluation.outputs("retrieve", MOST_EXAMPLES, mode))
     joined = {name: np.concatenate([each[name] for each in batches]) for name in batches[0]}
     return {name: each.reshape(-1, *each.shape[2:]) for name, each in joined.items()}
@@ -53,7 +56,10 @@ def _scores(
 
 
 def accuracy(queries: np.ndarray, pool: np.ndarray, right: np.ndarray, count: int) -> float:
-    """The exact mean over all ways to draw the wrong candidates from the pool. A tie is a miss."""
+    """Returns the accuracy of picking the right one of `count` candidates. A tie is a miss.
+
+    The result is the exact mean over all ways to draw the wrong candidates from the pool.
+    """
     wrong, drawn = len(pool) - 1, min(count, len(pool)) - 1
     # Of r better candidates, none is drawn with chance C(wrong − r, drawn) / C(wrong, drawn).
     left = wrong - np.arange(wrong)

@@ -1,6 +1,6 @@
-"""The `model.*` keys, the sizes that follow from them, and initial values.
+"""Declares the `model.*` keys, the sizes that follow from them, and initial values.
 
-The keys have the original's names, and the defaults are its base model.
+The keys have the original's names, and the defaults are those of its base model.
 """
 
 import math
@@ -17,9 +17,9 @@ from twinstep_zoo.merlot_reserve.tokens import SMALLEST_TRAINED
 
 EPS = 1e-5
 CLIPS = 3
-"""In a segment."""
+"""Gives the number of audio clips in a segment."""
 AUDIO_FEATURES = 65
-"""Mel bands, and the speed."""
+"""Counts the features of a spectrogram frame: 64 mel bands and the segment's speed."""
 LOSSES = ("imgs_to_audio", "text_to_audio", "stuff_to_span")
 SPAN_STREAMS = ("text2audio", "audio2text", "random_text")
 LARGEST_SCALE = math.log(100)
@@ -30,42 +30,48 @@ Reads = Literal["sound", "subtitles", "frames"]
 
 @dataclass(frozen=True, kw_only=True)
 class Backbone(Definition):
-    """What pretraining and finetuning share."""
+    """Holds the settings that pretraining and finetuning share."""
 
     hidden_size: Positive = 768
-    """The width of every encoder."""
+    """Sets the width of every encoder."""
     size_per_head: Annotated[int, Within(CHANNELS)] = 64
-    """The width of an attention head, whose first 32 channels carry positions."""
+    """Sets the width of an attention head, whose first 32 channels carry positions."""
     vocab_size: Positive = 32768
-    """Rows of the token table, and the most entries of a tokenizer that is trained."""
+    """Sets the rows of the token embedding, and limits the size of a newly trained tokenizer."""
     tokenizer: DataPath | None = None
-    """A `tokenizer.json`, or a run or export to take it from. Without one, it is trained."""
+    """Names a `tokenizer.json`, or a run or export that holds one. By default one is trained."""
     vit_num_layers: Positive = 12
-    """Layers of the vision encoder."""
+    """Sets the number of layers in the vision encoder."""
     audio_num_layers: Positive = 12
-    """Layers of the audio encoder."""
+    """Sets the number of layers in the audio encoder."""
     joint_num_layers: Positive = 12
-    """Layers of the joint encoder."""
+    """Sets the number of layers in the joint encoder."""
     output_grid: Grid = (12, 20)
-    """Rows and columns of patches in a frame."""
+    """Sets the rows and columns of patches in a frame."""
     vit_patch_size: Positive = 16
-    """The side of a patch, in pixels."""
+    """Sets the side of a patch, in pixels."""
     vit_pooling_ratio: Positive = 2
-    """Squares of so many patches a side are pooled for the joint encoder."""
+    """Sets the side of the squares of patches that are pooled for the joint encoder."""
     no_vision: bool = False
-    """The ablation in which the joint encoder gets zeros for the frames."""
+    """Gives the joint encoder zeros in place of the frames, as an ablation."""
     audio_seq_length: Positive = 60
-    """Spectrogram frames in a clip, at 37.5 a second. A segment has three clips."""
+    """Sets a clip's length in spectrogram frames, at 37.5 a second. A segment has three clips."""
     audio_patch_size: Positive = 2
-    """Spectrogram frames in an audio patch."""
+    """Sets the number of spectrogram frames in an audio patch."""
     audio_token_length: Positive = 6
-    """The vectors that a clip is pooled to."""
+    """Sets the number of vectors that a clip is pooled to."""
     lang_seq_len: Positive = 160
-    """The room for text and sound in a sequence that also holds frames."""
+    """Sets how many positions text and sound may take in a sequence that also holds frames."""
     position_unit: Positive = 1024
-    """So many tokens make one unit of position. In far shorter sequences, order goes unnoticed."""
+    """Sets how many tokens make one unit of the position coordinate.
+
+    In sequences far shorter than this, positions differ too little for the model to notice order.
+    """
     kernel_scale: Amount = 0.02
-    """Caps the scale of initial kernels. A narrow model needs more, or it starts out deaf."""
+    """Caps the scale of the initial kernels.
+
+    A model with a small `hidden_size` needs a larger value, or it starts out ignoring the sound.
+    """
 
     start_only: ClassVar[tuple[str, ...]] = ("tokenizer",)
 
@@ -91,7 +97,7 @@ class Backbone(Definition):
         return grid[0] // self.vit_pooling_ratio, grid[1] // self.vit_pooling_ratio
 
     def blank(self, segments: int) -> Batch:
-        """The frames and clips of one example, as zeros."""
+        """Returns zeros in the shapes of one example's frames and clips."""
         frames = (1, segments, *self.output_grid, 3 * self.vit_patch_size**2)
         clips = (1, CLIPS * segments, self.audio_seq_length, AUDIO_FEATURES)
         return {"images": np.zeros(frames, np.uint8), "audio_clips": np.zeros(clips, np.float32)}
@@ -126,37 +132,40 @@ class Backbone(Definition):
 @dataclass(frozen=True, kw_only=True)
 class Pretraining(Backbone):
     span_num_layers: Positive = 4
-    """Layers of the span encoder."""
+    """Sets the number of layers in the span encoder."""
     num_segments: Positive = 16
-    """Consecutive segments in an example."""
+    """Sets the number of consecutive segments in an example."""
     num_segment_groups: Positive = 2
-    """The sequences that those are split into, in the streams that see frames."""
+    """Sets how many sequences an example's segments are split into, in streams that see frames."""
     seq_len: Positive = 640
-    """The length that all sequences are padded to."""
+    """Sets the length that all sequences are padded to."""
     max_text_seq_len: Positive | None = None
-    """How much of that length prose and metadata may fill, if not all."""
+    """Limits how much of `seq_len` prose and metadata may fill. By default they may fill it all."""
     mask_rate: Fraction = 0.25
-    """The share of clips that each of the two video streams hides."""
+    """Sets the share of clips that each of the two video streams hides."""
     neighbour_text_prob: Fraction = 0.8
-    """In `audio2text`, the chance that a clip beside a hidden one is text rather than sound."""
+    """Sets the probability that `audio2text` gives a hidden clip's neighbour as text, not sound."""
     split_prob: Fraction = 0.1
-    """The chance that attention is cut between two segments of a sequence."""
+    """Sets the probability that attention is cut between two segments of a sequence."""
     text_span_length: Positive = 15
-    """The most tokens in a hidden span, or in a zero-shot label."""
+    """Limits the number of tokens in a hidden span, or in a zero-shot label."""
     text_span_budget: Count = 38
-    """Spans that are hidden in the prose, if the dataset has any."""
+    """Sets how many spans are hidden in the prose, if the dataset has any."""
     num_text_spans_to_include: Positive = 48
-    """Spans that enter the loss, for each example."""
+    """Sets how many spans enter the loss for each example."""
     span_group_size: Positive = 2
-    """So many examples compete for those places. The original's group was a device's batch."""
+    """Sets how many examples pool their spans for that selection.
+
+    The original's group was one device's batch.
+    """
     clean_negatives: bool = True
-    """Leave invalid spans and a span's duplicates out of the loss. The original kept both."""
+    """Leaves invalid spans and a span's duplicates out of the loss. The original kept both."""
     odd_step_grid: Grid | None = None
-    """The grid of every second training step, if it differs."""
+    """Sets the patch grid of every second training step. By default it is `output_grid`."""
     whole_frames: bool = False
-    """The second stage's framing: never rotated, and zoomed only as far as the grid is filled."""
+    """Uses the second stage's framing: no rotation, and no more zoom than fills the grid."""
     retrieval_candidates: Annotated[int, Within(2)] = 50
-    """Validation picks the right one of so many."""
+    """Sets the number of candidates among which validation must pick the right one."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -198,7 +207,7 @@ class Pretraining(Backbone):
         return self.max_text_seq_len or self.seq_len
 
     def span_streams(self, spans: int) -> tuple[str, ...]:
-        """Those that an example of so many spans has. Without prose there is no `random_text`."""
+        """Returns the streams of an example with this many spans. `random_text` needs prose."""
         return SPAN_STREAMS if spans > 2 * self.hidden_clips else SPAN_STREAMS[:2]
 
     def span_groups(self, examples: int) -> int:

@@ -1,4 +1,4 @@
-"""The byte-level BPE: training it, loading it, and applying it."""
+"""Trains, loads and applies the byte-level BPE tokenizer."""
 
 import functools
 import re
@@ -14,13 +14,13 @@ PAD, START, END, MASK, MASKAUDIO, AUDIOSPAN, LTOVPOOL = range(7)
 _MARKERS = ("PAD", "START", "END", "MASK", "MASKAUDIO", "AUDIOSPAN", "LTOVPOOL")
 _SPECIAL = [f"<|{name}|>" for name in (*_MARKERS, "unused7", "unused8", "unused9")]
 SMALLEST_TRAINED = 256 + len(_SPECIAL)
-_PLAIN = re.compile(r"[a-zA-Z0-9 ']*")
+_WORD_CHARACTERS = re.compile(r"[a-zA-Z0-9 ']*")
 
 
 @dataclass(frozen=True)
 class Tokenizer:
     json: str
-    """As the package `tokenizers` saves it. This is what an export holds."""
+    """Holds the tokenizer as the package `tokenizers` saves it. An export stores this text."""
 
     def encode(self, text: str) -> list[int]:
         return list(_parsed(self.json).encode(text, add_special_tokens=False).ids)
@@ -29,7 +29,8 @@ class Tokenizer:
         return _word(self, word)
 
     def is_plain(self, token: int) -> bool:
-        return _plain(self, token)
+        """Returns whether the token has only ASCII letters, digits, spaces and apostrophes."""
+        return _is_wordlike(self, token)
 
 
 @functools.lru_cache(maxsize=4)
@@ -37,7 +38,7 @@ def _parsed(json: str) -> Any:
     import tokenizers
 
     parsed = tokenizers.Tokenizer.from_str(json)
-    parsed.encode_special_tokens = True  # a subtitle that spells a marker stays text
+    parsed.encode_special_tokens = True  # A subtitle that spells out a marker stays text.
     parsed.no_padding()
     parsed.no_truncation()
     return parsed
@@ -49,8 +50,8 @@ def _word(tokenizer: Tokenizer, word: str) -> list[int]:
 
 
 @functools.lru_cache(maxsize=2**17)
-def _plain(tokenizer: Tokenizer, token: int) -> bool:
-    return bool(_PLAIN.fullmatch(_parsed(tokenizer.json).decode([token])))
+def _is_wordlike(tokenizer: Tokenizer, token: int) -> bool:
+    return bool(_WORD_CHARACTERS.fullmatch(_parsed(tokenizer.json).decode([token])))
 
 
 def train(texts: Iterable[str], size: int) -> Tokenizer:
@@ -73,7 +74,7 @@ def train(texts: Iterable[str], size: int) -> Tokenizer:
 
 
 def load(location: str, size: int) -> Tokenizer:
-    """From a file, or from the run or export that was trained with it."""
+    """Loads a tokenizer from a file, or from a run or export that was trained with it."""
     check_location(location, "model.tokenizer")
     if location.startswith(HUB) or Path(location).is_dir():
         tokenizer = of_facts(open_weights(location).card.get("facts", {}), location)
@@ -81,7 +82,7 @@ def load(location: str, size: int) -> Tokenizer:
         tokenizer = Tokenizer(Path(location).read_text("utf-8-sig", errors="replace"))
     try:
         parsed = _parsed(tokenizer.json)
-    except Exception as error:  # the package raises nothing narrower
+    except Exception as error:  # The package raises no more specific type.
         raise UsageError(f"{location} is not a tokenizer.json: {error}") from None
     markers = parsed.get_added_tokens_decoder()
     if not all(token in markers and markers[token].special for token in range(len(_MARKERS))):

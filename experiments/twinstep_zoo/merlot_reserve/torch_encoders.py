@@ -1,4 +1,4 @@
-"""The four encoders in torch. `flax_encoders` has the same, in the same order."""
+"""Defines the four encoders in torch. `flax_encoders` has the same ones, in the same order."""
 
 import numpy as np
 import torch
@@ -58,7 +58,10 @@ class Transformer(nn.Module):
         self.final_ln = layer_norm(s.hidden_size, EPS)
 
     def encode(self, x: Tensor, modulation: Tensor, label: Tensor | None) -> Tensor:
-        """Positions see those of equal `label`. Padding sees padding, and so stays finite."""
+        """Runs the layers, in which a position attends only to those with the same `label`.
+
+        Padding attends to padding, so its softmax stays finite.
+        """
         modulation = F.pad(modulation, (0, self.untouched), value=1.0)[..., None, :]
         mask = None if label is None else label[:, None, :, None] == label[:, None, None, :]
         x = self.pre_ln(x.float())
@@ -76,7 +79,7 @@ class Summariser(Transformer):
     def forward(
         self, x: Tensor, modulation: np.ndarray, valid: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The summary, and the sequence."""
+        """Returns the summary, which is read at a prepended `cls` token, and the sequence."""
         x = torch.cat([self.cls.expand(len(x), 1, -1), x.float()], 1)
         label = None if valid is None else F.pad(valid, (1, 0), value=True)
         x = self.encode(x, torch.tensor(modulation, device=x.device), label)
@@ -93,12 +96,12 @@ class AttentionPool(nn.Module):
         self.out = nn.Linear(s.hidden_size, s.hidden_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        """From (batch, block, member, width) to (batch, block, width)."""
+        """Pools (batch, block, member, width) to (batch, block, width)."""
         q, k, v = (
             each.unflatten(-1, (self.heads, -1))
             for each in (self.query(x.mean(2, keepdim=True)), self.key(x), self.value(x))
         )
-        # With one query, plain products are quicker than an attention kernel.
+        # With one query, elementwise products are faster than an attention kernel.
         scores = (q * k).float().sum(-1, keepdim=True) * q.shape[-1] ** -0.5
         return self.out((scores.softmax(2) * v).sum(2).flatten(-2))
 
@@ -112,7 +115,7 @@ class VisionEncoder(nn.Module):
         self.seq_attnpool = AttentionPool(s)
 
     def forward(self, frames: Tensor) -> tuple[Tensor, Tensor]:
-        """From patches (frame, row, column, value) to summaries and pooled vectors."""
+        """Encodes patches, (frame, row, column, value), into summaries and pooled vectors."""
         _, rows, columns, _ = frames.shape
         frames = frames if frames.is_floating_point() else frames / 255
         x = self.embedding(frames.flatten(1, 2))
@@ -125,13 +128,13 @@ class AudioEncoder(nn.Module):
     def __init__(self, s: Backbone) -> None:
         super().__init__()
         self.patch, self.runs = s.audio_patch_size, s.audio_token_length
-        # A convolution whose stride is its size.
+        # This is equivalent to a convolution whose stride equals its kernel size.
         self.embedding = nn.Linear(self.patch * AUDIO_FEATURES, s.hidden_size)
         self.transformer = Summariser(s, s.audio_num_layers)
         self.seq_attnpool = AttentionPool(s)
 
     def forward(self, clips: Tensor) -> tuple[Tensor, Tensor]:
-        """From spectrograms (clip, frame, feature) to summaries and pooled vectors."""
+        """Encodes spectrograms, (clip, frame, feature), into summaries and pooled vectors."""
         x = self.embedding(rearrange(clips.float(), "b (n p) f -> b n (p f)", p=self.patch))
         summary, x = self.transformer(x, positions.of_audio(x.shape[1]))
         return summary, self.seq_attnpool(rearrange(x, "b (k r) c -> b k r c", k=self.runs))
@@ -147,7 +150,7 @@ class SpanEncoder(nn.Module):
 
 
 class JointEncoder(nn.Module):
-    """With the encoders that feed it. Both twins in `torch_twin` extend it."""
+    """Holds the joint transformer and its input encoders. `Reserve` and `Chooser` extend it."""
 
     def __init__(self, s: Backbone) -> None:
         super().__init__()
@@ -158,7 +161,10 @@ class JointEncoder(nn.Module):
         self.joint_transformer = Transformer(s, s.joint_num_layers)
 
     def encode(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """Of each example: its sequences end to end, its frames' summaries, and its clips'."""
+        """Returns the joint encoder's outputs, the frames' summaries and the clips' summaries.
+
+        Each is (example, row, width). In the first, an example's sequences lie end to end.
+        """
         examples, sequences, length = batch["tokens"].shape
         frames, seen = self.vision_encoder(batch["images"].flatten(0, 1))
         clips, heard = self.audio_encoder(batch["audio_clips"].flatten(0, 1))
@@ -179,5 +185,8 @@ class JointEncoder(nn.Module):
 
 
 def pick(rows: Tensor, at: Tensor) -> Tensor:
-    """Of (example, row, width), the rows `at` (example, choice). Below zero means the first."""
+    """Gathers the rows `at`, (example, choice), from `rows`, (example, row, width).
+
+    A negative index takes the first row.
+    """
     return rows.take_along_dim(at.long().clamp(min=0)[..., None], 1)

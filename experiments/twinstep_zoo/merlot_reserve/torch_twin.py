@@ -1,4 +1,7 @@
-"""Pretraining and multiple choice in torch. `examples.routing` describes the batch."""
+"""Implements pretraining and multiple choice in torch.
+
+`examples.routing` describes the batch.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -44,7 +47,7 @@ class Reserve(JointEncoder):
         return {"loss": sum(losses.values()), **losses, **parts, **scales}
 
     def pairs(self, batch: Batch, knobs: Knobs) -> Batch:
-        """The scaled vectors of the three losses, and what is known of the selected spans."""
+        """Returns the scaled vectors of the three losses, and the selected spans' metadata."""
         pairs, chosen = self.queries_and_summaries(batch), self.select(batch)
 
         def selected(rows: Tensor) -> Tensor:
@@ -84,7 +87,10 @@ class Reserve(JointEncoder):
         return summaries.unflatten(0, spans.shape[:-1])
 
     def select(self, batch: Batch) -> Tensor:
-        """Numbers of spans in the global batch. Each group's best are dealt out to its examples."""
+        """Returns the spans that enter the loss, as indices into the global batch's spans.
+
+        The best-scoring spans of each group of examples are shared out evenly among them.
+        """
         scores = all_gather(batch["span_score"] + _NEVER * (batch["weight"] == 0)[:, None])
         (examples, spans), s = scores.shape, self.settings
         scores = scores.reshape(s.span_groups(examples), -1)
@@ -94,7 +100,10 @@ class Reserve(JointEncoder):
         return own_rows((best + firsts[:, None]).reshape(examples, -1))
 
     def span_loss(self, pairs: Batch) -> tuple[Tensor, Tensor]:
-        """The mean over the global batch, and for each stream the mean of the groups' means."""
+        """Returns the span loss over the global batch, and the span loss of each stream.
+
+        A stream's loss is averaged within each group of examples, and then over the groups.
+        """
         x, y = pairs["stuff_to_span/x"].flatten(0, 1), pairs["stuff_to_span/y"].flatten(0, 1)
         ids, counted = pairs["span_id"].flatten(), pairs["span_counted"].flatten()
         forward, backward = similarities(x, y, counted), similarities(y, x, counted)
@@ -119,7 +128,7 @@ class Reserve(JointEncoder):
         return mean, (totals / (counts + EPS)).sum(0) / present
 
     def retrieve(self, batch: Batch, knobs: Knobs) -> Batch:
-        """Unit vectors for every frame, clip and span, with no selection."""
+        """Returns unit vectors for every frame, clip and span, without selecting spans."""
         vectors = self.queries_and_summaries(batch)
         vectors["stuff_to_span/y"] = self.summarise(batch["text_spans"])
         known = {name: batch[name] for name in ("span_id", "span_stream", "span_score")}

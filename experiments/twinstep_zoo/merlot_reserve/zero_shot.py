@@ -1,4 +1,4 @@
-"""`predict` for a pretrained model: how well each label fills the MASK of a prompt."""
+"""Implements `predict` for a pretrained model: it scores how well labels fill a prompt's MASK."""
 
 import os
 import re
@@ -26,15 +26,15 @@ _MASK = re.compile(r"<\|?MASK\|?>")
 @dataclass(frozen=True, kw_only=True)
 class Ask:
     prompt: str = "<MASK>"
-    """Text with a `<MASK>` for the labels to fill, or with several."""
+    """Gives the text, with one or more `<MASK>` for the labels to fill."""
     segment: Count | None = None
-    """The segment whose sound or subtitles the prompt replaces. By default the last."""
+    """Chooses the segment whose sound or subtitles the prompt replaces. The default is the last."""
     start: Amount = 0.0
-    """The second at which the first segment starts."""
+    """Sets the time at which the first segment starts, in seconds."""
     reads: Reads = "sound"
-    """What the other segments give beside their frames; `frames` for nothing more."""
+    """Chooses what the other segments give beside their frames. `frames` adds nothing."""
     language: str | None = None
-    """Which subtitles to read, of several named like `talk.LANGUAGE.vtt`."""
+    """Chooses among several subtitle files named like `talk.LANGUAGE.vtt`."""
 
     def __post_init__(self) -> None:
         if not _MASK.search(self.prompt):

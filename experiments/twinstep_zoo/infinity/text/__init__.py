@@ -1,4 +1,4 @@
-"""Frozen text encoders. They run on the host, so both backends get the same features."""
+"""Provides frozen text encoders. They run on the host, so both backends get the same features."""
 
 import os
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ BUILT_IN = "builtin"
 
 
 class EncoderName(str):
-    """`builtin`, a hub's `owner/name`, or a folder, which is made absolute."""
+    """Names an encoder as `builtin`, a hub's `owner/name`, or a folder, which is made absolute."""
 
     @classmethod
     def from_setting(cls, value: Any, key: str) -> "EncoderName":
@@ -29,14 +29,17 @@ class EncoderName(str):
 
 class Encoder(Protocol):
     def encode(self, caption: str) -> np.ndarray:
-        """float32 (token, width), cut to the longest text that the model takes."""
+        """Returns float32 features, (token, width), cut to the model's longest text."""
 
     def count(self, caption: str) -> int:
-        """The number of tokens before that cut."""
+        """Returns the number of tokens in the caption before `encode` cuts it."""
 
 
 def padded(encoder: Encoder, captions: Sequence[str], length: int) -> tuple[np.ndarray, np.ndarray]:
-    """Features (caption, length, width) and their lengths. One length spares compilations."""
+    """Returns zero-padded features, (caption, length, width), and each caption's token count.
+
+    Padding every batch to the same length avoids recompilation.
+    """
     encoded = [encoder.encode(caption) for caption in captions]
     features = np.zeros((len(encoded), length, encoded[0].shape[1]), np.float32)
     for row, tokens in zip(features, encoded, strict=True):

@@ -1,4 +1,4 @@
-"""A text encoder's features on disk, one file a caption, which any rank or worker may add to."""
+"""Caches a text encoder's features on disk, one file a caption. Any rank or worker may add one."""
 
 import contextlib
 import hashlib
@@ -25,7 +25,7 @@ class Cached:
     def encode(self, caption: str) -> np.ndarray:
         name = hashlib.sha256(caption.encode()).hexdigest()[:32]
         path = self.folder / name[:2] / f"{name}.npy"
-        with contextlib.suppress(OSError, ValueError, EOFError):  # absent, or cut short by a crash
+        with contextlib.suppress(OSError, ValueError, EOFError):  # It is absent or truncated.
             return np.asarray(np.load(path))
         features, partial = (
             self.encoder.encode(caption),
@@ -43,7 +43,7 @@ class Cached:
         return self.encoder.count(caption)
 
     def fill(self, data: Data) -> None:
-        """A caption for every example, so that later runs need not even load the encoder."""
+        """Encodes one caption of every example, so that later runs need not load the encoder."""
         if (done := self.folder / f"{data.fingerprint}.done").exists():
             return
         try:

@@ -1,4 +1,4 @@
-"""The built-in encoder: a fixed random vector for each word, with no weights to download."""
+"""Defines the built-in encoder, which gives each word a fixed random vector and has no weights."""
 
 import functools
 import re
@@ -15,7 +15,7 @@ _SPELLING, _PLACE = 0.5, 0.25
 
 @dataclass(frozen=True)
 class HashedWords:
-    """Words that share runs of three letters, as `heart` and `hearts` do, get similar vectors."""
+    """Embeds words so that those sharing trigrams, like `heart` and `hearts`, come out similar."""
 
     width: int
     length: int
@@ -29,7 +29,7 @@ class HashedWords:
 
 
 def _words(caption: str) -> list[str]:
-    # A damaged example has no caption, and attention needs one token.
+    # A damaged example has an empty caption, but attention needs at least one token.
     return re.findall(r"\w+|[^\w\s]", unicodedata.normalize("NFKC", caption).casefold()) or [""]
 
 
@@ -42,6 +42,6 @@ def _word(word: str, width: int) -> np.ndarray:
 
 @functools.lru_cache(maxsize=2**14)
 def _vector(name: str | int, width: int) -> np.ndarray:
-    # Signs from Twinstep's own hash, so that an export reads a prompt alike on any machine.
+    # Twinstep's own hash draws the signs, so that a prompt has the same features on any machine.
     signs = Draws(0, "words", 0, np.zeros(1, np.int64)).integers(str(name), 2, width)[0]
     return (2 * signs - 1).astype(np.float32)

@@ -1,4 +1,4 @@
-"""Flan-T5's encoder, through transformers, from a hub or a folder."""
+"""Runs Flan-T5's encoder through `transformers`, with weights from a hub or a folder."""
 
 import functools
 import json
@@ -19,10 +19,10 @@ WIDTHS = {
     f"google/flan-t5-{size}": width
     for size, width in {"small": 512, "base": 768, "large": 1024, "xl": 2048, "xxl": 4096}.items()
 }
-"""Known, so that building or counting a model downloads nothing."""
+"""Lists the known encoders' widths, so that building or counting a model downloads nothing."""
 _KEY, _CONFIG = "model.text_encoder", "config.json"
 _FILES = ("*.json", "spiece.model", "*.safetensors")
-_IN_USE = threading.Lock()  # training and evaluation each have a loader thread
+_IN_USE = threading.Lock()  # Training and evaluation each have a loader thread.
 
 
 def width_of(name: str) -> int:
@@ -42,7 +42,7 @@ class T5:
     device: str = "cpu"
 
     def encode(self, caption: str) -> np.ndarray:
-        """A caption alone and unpadded, so that its features never depend on its batch."""
+        """Encodes a caption alone and unpadded, so that its features never depend on its batch."""
         with _IN_USE:
             torch, model = _model(self.name, self.device)
             tokens = _tokenizer(self.name)(caption, truncation=True, max_length=self.length)
@@ -56,7 +56,7 @@ class T5:
 
     @functools.cached_property
     def identity(self) -> str:
-        """Changes when the features would."""
+        """Returns a hash of the name, the files and the length, which determine the features."""
         files = sorted(each for kind in _FILES for each in _folder(self.name).glob(kind))
         stamps = [(each.name, each.stat().st_size, each.stat().st_mtime_ns) for each in files]
         return f"{stable_hash(self.name, stamps, self.length):016x}"
@@ -98,10 +98,10 @@ def _model(name: str, device: str) -> tuple[Any, Any]:
 
 def _load(kind: str, name: str, **options: Any) -> Any:
     transformers, folder = import_extra("transformers", "transformers"), _folder(name)
-    # It would list every weight of T5's decoder as unexpected.
+    # Otherwise transformers would list every weight of T5's decoder as unexpected.
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
         return getattr(transformers, kind).from_pretrained(folder, **options)
-    except Exception as error:  # each of the file formats has errors of its own
+    except Exception as error:  # Each file format raises errors of its own.
         raise UsageError(f"{_KEY}={name} cannot be loaded as a T5: {error}") from None

@@ -1,1 +1,1 @@
-"""The tokenizer: a convolutional autoencoder around a multi-scale residual code of bits."""
+"""Implements the tokenizer, a convolutional autoencoder with a multi-scale residual bit code."""

@@ -1,4 +1,4 @@
-"""The tokenizer as a model of its own: settings, skipped scales and initial values."""
+"""Defines the tokenizer as a trainable model: its settings, skipped scales and initial values."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,7 @@ from twinstep_zoo.infinity.tokenizer.shape import TokenizerShape
 from twinstep_zoo.lpips import Lpips
 
 CRITIC = "critic"
-"""The name of the discriminator's update."""
+"""Names the update that trains the discriminator."""
 _TRAINING_SIDES = (*range(1, 17), 20, 24, 28, 32, 40, 48, 56, 64)
 _SMALLEST_FOR_CRITIC, _SMALLEST_FOR_LPIPS, _RELEASED_SIDE = 24, 16, 256
 
@@ -41,15 +41,18 @@ def training_grids(side: int) -> list[Grid]:
 @dataclass(frozen=True, kw_only=True)
 class BitTokenizer(Definition):
     tokenizer: TokenizerShape = field(default_factory=TokenizerShape)
-    """The architecture."""
+    """Describes the autoencoder's architecture."""
     skip_scales: Fraction = 0.5
-    """The chance that a batch goes without a scale other than the last."""
+    """Sets the probability that a training batch skips a given scale. The last is never skipped."""
     critic_width: Positive | None = 128
-    """The discriminator's first width; null for none. The update `critic` trains it."""
+    """Sets the discriminator's first width, or null for none. The update `critic` trains it."""
     lpips: Lpips | None = field(default_factory=Lpips)
-    """The perceptual distance; null for none."""
+    """Configures the perceptual loss. Null turns it off."""
     sizes: tuple[tuple[Positive, Positive], ...] = ()
-    """Pairs [side, pictures]. Each step draws one, and every row of its batch has that many."""
+    """Lists [side, pictures] pairs for training at mixed resolutions.
+
+    Each step draws one pair, and every row of its batch holds that many pictures of that side.
+    """
 
     knobs: ClassVar[Mapping[str, float]] = {
         "lambda_l1": 1.0,
@@ -58,7 +61,7 @@ class BitTokenizer(Definition):
         "lambda_adversarial": 0.3,
     }
     variants: ClassVar[tuple[str, ...]] = ("transformer",)
-    spans_batch: ClassVar[str | None] = "narrows the bits' entropy and the critic's statistics"
+    spans_batch: ClassVar[str | None] = "shrinks the batch for bit entropy and critic statistics"
 
     def __post_init__(self) -> None:
         for side, _ in self.sizes:
@@ -110,7 +113,11 @@ class BitTokenizer(Definition):
         return replace(data, train=MixedSizes.of(data.train, self.sizes)) if self.sizes else data
 
     def prepare(self, batch: Batch, draws: Draws, mode: str) -> Batch:
-        """Adds `keep`, a flag for each scale. The variant keeps those of the transformer."""
+        """Adds `keep`, which flags the scales that the quantiser uses.
+
+        Training skips scales at random. The variant `transformer` keeps those that the transformer
+        predicts.
+        """
         image = batch["image"] if batch["image"].ndim == 5 else batch["image"][:, None]
         sides = [side for side, _ in training_grids(image.shape[2] // self.tokenizer.stride)]
         keep = np.ones((len(image), len(sides)), bool)

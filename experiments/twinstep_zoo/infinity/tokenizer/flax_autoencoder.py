@@ -1,4 +1,7 @@
-"""The encoder and decoder in Flax NNX. Both take and give (batch, height, width, channel)."""
+"""Defines the tokenizer's encoder and decoder in Flax NNX.
+
+Both take and return (batch, height, width, channel).
+"""
 
 from einops import repeat
 from flax import nnx

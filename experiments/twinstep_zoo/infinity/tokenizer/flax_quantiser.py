@@ -1,4 +1,7 @@
-"""Residual bits on ever finer grids, in JAX. Maps are (batch, height, width, channel)."""
+"""Quantises features into residual bits on ever finer grids, in JAX.
+
+Feature maps are (batch, height, width, channel).
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,23 +22,23 @@ def resampled(x: Array, grid: Sequence[int], kind: Callable[[int, int], np.ndarr
     if x.shape[1:3] == tuple(grid):
         return x
     rows, columns = (kind(n, m) for n, m in zip(x.shape[1:3], grid, strict=True))
-    # Signs are taken of this, and accelerators would round a product's inputs by default.
+    # The result's signs become bits, and by default accelerators round a product's inputs.
     return jnp.einsum("ih,jw,bhwc->bijc", rows, columns, x, precision="highest")
 
 
 def corner(bits: Array) -> Array:
-    """The point of the unit sphere that a token's bits stand for."""
+    """Returns the point on the unit sphere that a token's bits stand for."""
     return (2 * bits.astype(jnp.float32) - 1) / math.sqrt(bits.shape[-1])
 
 
 class Canvas:
-    """The sum of the scales so far. With `patch` 2, a token holds 2×2 of its cells."""
+    """Accumulates the sum of the scales so far. With `patch` 2, a token holds 2×2 of its cells."""
 
     def __init__(self, blank: Array, patch: int) -> None:
         self.total, self.patch = blank, patch
 
     def missing(self, features: Array, grid: Grid) -> Array:
-        """The bits that bring the sum nearest to `features`, as tokens."""
+        """Returns, as tokens on `grid`, the bits that bring the sum nearest to `features`."""
         return self._folded(resampled(features - self.total, self._cells(grid), area) > 0)
 
     def add(self, bits: Array, grid: Grid) -> None:
@@ -44,7 +47,7 @@ class Canvas:
         self.total = self.total + resampled(corner(bits), self.total.shape[1:3], linear)
 
     def tokens(self, grid: Grid) -> Array:
-        """What the transformer is shown of the sum."""
+        """Returns the sum resampled to `grid`, as the transformer's input tokens for that scale."""
         return self._folded(resampled(self.total, self._cells(grid), linear))
 
     def _cells(self, grid: Grid) -> Grid:
@@ -57,7 +60,7 @@ class Canvas:
 def tokenise(
     features: Array, scales: Scales, patch: int = 1, flips: Array | None = None
 ) -> tuple[Array, Array, Array]:
-    """Inputs for every token but the first, bits for all, and the sum of the scales.
+    """Returns the inputs of all tokens but the first, the bits of all, and the sum of the scales.
 
     `flips` corrupt the sum and never the labels, so later labels make up for earlier mistakes.
     """
@@ -72,9 +75,9 @@ def tokenise(
 def quantise(
     features: Array, grids: Sequence[Grid], keep: Array, weight: Array
 ) -> tuple[Array, Array]:
-    """For the tokenizer's training: the sum of the kept scales, and each scale's own loss.
+    """Returns the sum of the kept scales and each scale's loss, for training the tokenizer.
 
-    `keep` and that loss are (batch, scale). `weight` keeps padding out of the batch's statistics.
+    `keep` and the loss are (batch, scale). `weight` keeps padding out of the batch's statistics.
     """
     total, losses = jnp.zeros_like(features), []
     examples = jnp.maximum(all_sum(weight.sum()), 1)
@@ -91,5 +94,6 @@ def quantise(
 
 
 def _entropy(p: Array) -> Array:
-    rest = jnp.maximum(1 - p, 0)  # or the compiler adds 1e-8 to the 1 first, and loses it
+    # Without the maximum, the compiler would add 1e-8 to the 1 first, and lose it to rounding.
+    rest = jnp.maximum(1 - p, 0)
     return -(p * jnp.log(p + 1e-8) + rest * jnp.log(rest + 1e-8)).sum(-1)

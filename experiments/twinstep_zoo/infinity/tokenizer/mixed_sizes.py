@@ -1,4 +1,4 @@
-"""The tokenizer's second stage, in which each step has a resolution of its own."""
+"""Provides the data of the tokenizer's second stage, where each step draws its own resolution."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +11,10 @@ from twinstep.images import ImageSource
 
 @dataclass(frozen=True)
 class MixedSizes:
-    """A batch keeps its number of rows, so at a smaller size a row holds several pictures."""
+    """Reads each batch at a size drawn from `sizes`.
+
+    A batch keeps its number of rows, so at a smaller size a row holds several pictures.
+    """
 
     source: ImageSource
     sizes: Sequence[tuple[int, int]]

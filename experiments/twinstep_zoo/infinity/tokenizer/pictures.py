@@ -1,4 +1,4 @@
-"""Pictures above their reconstructions, in evaluation and from `predict`."""
+"""Draws sheets of pictures above their reconstructions, for evaluation and for `predict`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,7 +21,7 @@ def reconstructions(evaluation: Evaluation) -> dict[str, np.ndarray]:
 def predict(model: Definition, predictor: Predictor, inputs: Sequence[str], output: Path) -> None:
     check_suffix(output)
     if len(paths := find_images(inputs)) > MOST_PICTURES:
-        raise UsageError(f"A sheet holds {MOST_PICTURES} pictures, and these are {len(paths)}.")
+        raise UsageError(f"A sheet holds {MOST_PICTURES} pictures, but {len(paths)} were given.")
     batch = {"image": read_for_prediction(paths, predictor.facts)}
     batch = model.prepare(batch, Draws(0, "eval", 0, np.arange(len(paths))), "transformer")
     pixels = _compared([predictor.call("reconstruct", batch)])

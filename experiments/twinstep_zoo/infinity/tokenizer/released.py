@@ -1,4 +1,4 @@
-"""The original's tokenizer files, whose shape is read off their tensors."""
+"""Reads the original's tokenizer files, and infers the architecture from the tensors' shapes."""
 
 import functools
 import re
@@ -37,7 +37,7 @@ def require_shapes(weights: Tensors, build: Callable[[Any], Any], file: Path) ->
 
 
 def count(shapes: Mapping[str, Any], prefix: str) -> int:
-    """The length of the list of modules whose names start with `prefix`."""
+    """Counts the entries of the module list whose parameter names start with `prefix`."""
     return len(
         {name.removeprefix(prefix).split(".")[0] for name in shapes if name.startswith(prefix)}
     )

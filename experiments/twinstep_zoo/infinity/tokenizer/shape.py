@@ -1,4 +1,4 @@
-"""The tokenizer's architecture, which its own training and the transformer's both name."""
+"""Declares the tokenizer's architecture, which the tokenizer's and the transformer's runs share."""
 
 import itertools
 from dataclasses import dataclass
@@ -10,20 +10,20 @@ EPS = 1e-6
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizerShape:
-    """The defaults are those of the released tokenizer for the 2B model."""
+    """Holds the tokenizer's sizes. The defaults are those of the 2B model's released tokenizer."""
 
     bits: Positive = 32
-    """Channels of the code, each one bit of a token."""
+    """Sets the code's number of channels, each of which is one bit of a token."""
     base_channels: Positive = 128
-    """The width that the levels' multipliers apply to."""
+    """Sets the width that the levels' multipliers apply to."""
     encoder_mult: tuple[Positive, ...] = (1, 2, 4, 4, 4)
-    """A multiplier for each level. Every level but the last halves the picture."""
+    """Lists the encoder's width multipliers. Every level but the last halves the picture."""
     decoder_mult: tuple[Positive, ...] = (1, 2, 4, 4, 4)
-    """The decoder's, also from the finest level to the coarsest."""
+    """Lists the decoder's width multipliers, also from the finest level to the coarsest."""
     res_blocks: Positive = 2
-    """Residual blocks in a level of the encoder. The decoder has one more."""
+    """Sets the number of residual blocks in an encoder level. A decoder level has one more."""
     groups: Positive = 32
-    """Groups in each normalisation."""
+    """Sets the number of groups in each group normalisation."""
 
     def __post_init__(self) -> None:
         if not self.encoder_mult or len(self.encoder_mult) != len(self.decoder_mult):
@@ -42,11 +42,11 @@ class TokenizerShape:
 
     @property
     def down(self) -> list[tuple[int, int]]:
-        """The widths into and out of each level of the encoder, finest first."""
+        """Returns the input and output widths of each encoder level, finest first."""
         return list(itertools.pairwise(self.base_channels * m for m in (1, *self.encoder_mult)))
 
     @property
     def up(self) -> list[tuple[int, int]]:
-        """The same for the decoder, which runs through them backwards."""
+        """Returns the same widths for the decoder, which runs through its levels in reverse."""
         widths = [self.base_channels * m for m in self.decoder_mult]
         return list(zip([*widths[1:], widths[-1]], widths, strict=True))

@@ -1,4 +1,7 @@
-"""The encoder and decoder in torch. Both take and give (batch, height, width, channel)."""
+"""Defines the tokenizer's encoder and decoder in torch.
+
+Both take and return (batch, height, width, channel).
+"""
 
 import torch.nn.functional as F
 from torch import Tensor, nn

@@ -1,4 +1,7 @@
-"""Residual bits on ever finer grids, in torch. Maps are (batch, height, width, channel)."""
+"""Quantises features into residual bits on ever finer grids, in torch.
+
+Feature maps are (batch, height, width, channel).
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -22,18 +25,18 @@ def resampled(x: Tensor, grid: Sequence[int], kind: Callable[[int, int], np.ndar
 
 
 def corner(bits: Tensor) -> Tensor:
-    """The point of the unit sphere that a token's bits stand for."""
+    """Returns the point on the unit sphere that a token's bits stand for."""
     return (2 * bits.float() - 1) / math.sqrt(bits.shape[-1])
 
 
 class Canvas:
-    """The sum of the scales so far. With `patch` 2, a token holds 2×2 of its cells."""
+    """Accumulates the sum of the scales so far. With `patch` 2, a token holds 2×2 of its cells."""
 
     def __init__(self, blank: Tensor, patch: int) -> None:
         self.total, self.patch = blank, patch
 
     def missing(self, features: Tensor, grid: Grid) -> Tensor:
-        """The bits that bring the sum nearest to `features`, as tokens."""
+        """Returns, as tokens on `grid`, the bits that bring the sum nearest to `features`."""
         return self._folded(resampled(features - self.total, self._cells(grid), area) > 0)
 
     def add(self, bits: Tensor, grid: Grid) -> None:
@@ -42,7 +45,7 @@ class Canvas:
         self.total = self.total + resampled(corner(bits), self.total.shape[1:3], linear)
 
     def tokens(self, grid: Grid) -> Tensor:
-        """What the transformer is shown of the sum."""
+        """Returns the sum resampled to `grid`, as the transformer's input tokens for that scale."""
         return self._folded(resampled(self.total, self._cells(grid), linear))
 
     def _cells(self, grid: Grid) -> Grid:
@@ -55,7 +58,7 @@ class Canvas:
 def tokenise(
     features: Tensor, scales: Scales, patch: int = 1, flips: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Inputs for every token but the first, bits for all, and the sum of the scales.
+    """Returns the inputs of all tokens but the first, the bits of all, and the sum of the scales.
 
     `flips` corrupt the sum and never the labels, so later labels make up for earlier mistakes.
     """
@@ -70,9 +73,9 @@ def tokenise(
 def quantise(
     features: Tensor, grids: Sequence[Grid], keep: Tensor, weight: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """For the tokenizer's training: the sum of the kept scales, and each scale's own loss.
+    """Returns the sum of the kept scales and each scale's loss, for training the tokenizer.
 
-    `keep` and that loss are (batch, scale). `weight` keeps padding out of the batch's statistics.
+    `keep` and the loss are (batch, scale). `weight` keeps padding out of the batch's statistics.
     """
     total, losses = torch.zeros_like(features), []
     examples = all_sum(weight.sum()).clamp(min=1)

@@ -1,4 +1,4 @@
-"""The tokenizer's training in torch."""
+"""Implements the tokenizer's training losses and discriminator in torch."""
 
 import itertools
 
@@ -43,7 +43,10 @@ class PatchGan(nn.Module):
 
 
 class TokenizerTwin(Autoencoder):
-    """A row of the batch is a group of pictures: (batch, picture, height, width, channel)."""
+    """Computes the tokenizer's losses on a batch in which each row is a group of pictures.
+
+    `image` is (batch, picture, height, width, channel).
+    """
 
     def __init__(self, model: BitTokenizer) -> None:
         super().__init__(model.tokenizer)

@@ -1,1 +1,1 @@
-"""From video files to cached segments. Nothing here depends on a model's settings."""
+"""Turns video files into cached segments. Nothing here depends on a model's settings."""

@@ -1,4 +1,4 @@
-"""Sound and frames through PyAV, in passes that hold little more than one segment."""
+"""Decodes sound and frames with PyAV, holding little more than one segment in memory."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -15,10 +15,10 @@ from twinstep_zoo.merlot_reserve.data.subtitles import Unusable
 
 SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi")
 MOST_HOURS = 100
-# Without playlists, so that a file cannot name other files or addresses to be read.
+# Playlist formats are left out, so that a file cannot name other files or addresses to be read.
 _FORMATS = "mov,matroska,avi,image2,png_pipe,jpeg_pipe,webp_pipe"
 _DRIFT = RATE // 20
-"""Sound is moved to its time stamps when it is further from them than so many samples."""
+"""Sets how many samples the sound may drift from its time stamps before it is realigned."""
 _MISSING_SECONDS = 1.5
 _DARK, _WIDEST_BORDER = 32, 0.2
 
@@ -27,7 +27,7 @@ _DARK, _WIDEST_BORDER = 32, 0.2
 class Survey:
     seconds: float
     peak: float
-    """Of the sound; 0 if there is none."""
+    """Holds the sound's largest absolute sample, or 0 if there is no sound."""
 
 
 @contextlib.contextmanager
@@ -51,12 +51,12 @@ def _pictures(file: Any) -> Any:
 
 
 def _origin(file: Any) -> float:
-    """Subtitles count from the file's first moment, which need not be at time zero."""
+    """Returns the file's start time in seconds. Subtitles count from it, and it need not be 0."""
     return max(0, file.start_time or 0) / 1e6
 
 
 def has_sound_track(path: Path) -> bool:
-    """Reads only the header."""
+    """Returns whether the file has an audio stream, reading only its header."""
     with _opened(path) as file:
         _pictures(file)
         return bool(file.streams.audio)
@@ -82,7 +82,10 @@ def survey(path: Path) -> Survey:
 
 
 def sounds(path: Path, spans: Iterable[tuple[int, int]]) -> Iterator[np.ndarray]:
-    """The samples from each start to each end, by rising start. After the track comes silence."""
+    """Yields the samples of each (start, end) span, padded with silence after the track ends.
+
+    The spans must be sorted by their starts.
+    """
     chunks, held, first = _sound(path), np.zeros(0, np.float32), 0
     for start, end in spans:
         pieces, reached = [held], first + len(held)
@@ -98,7 +101,7 @@ def sounds(path: Path, spans: Iterable[tuple[int, int]]) -> Iterator[np.ndarray]
 
 
 def _sound(path: Path) -> Iterator[np.ndarray]:
-    """Mono at `RATE` from time zero, with silence where the track starts late or has gaps."""
+    """Yields mono chunks at `RATE` from time zero, with silence for a late start or for gaps."""
     with _opened(path) as file:
         if not file.streams.audio:
             return
@@ -139,14 +142,17 @@ def _decoded(file: Any, stream: Any) -> Iterator[Any]:
 
 
 def frames(path: Path, times: Iterable[float], size: tuple[int, int]) -> Iterator[Image.Image]:
-    """What is on screen at each of the rising times: upright, trimmed, and within `size`."""
+    """Yields the frame on screen at each of `times`, which must be ascending.
+
+    Each frame is turned upright, trimmed of dark borders, and shrunk to fit `size`.
+    """
     with _opened(path) as file:
         stream, origin = _pictures(file), _origin(file)
         decoded = _decoded(file, stream)
         if (shown := next(decoded, None)) is None:
             raise Unusable("has no picture")
         coming = next(decoded, None)
-        # One for all frames: setting it up takes longer than converting a small one.
+        # All frames share one converter: setting it up takes longer than converting a small frame.
         converter = import_extra("av", "video").video.reformatter.VideoReformatter()
         for time in times:
             while coming is not None and (coming.time or 0) - origin <= time:

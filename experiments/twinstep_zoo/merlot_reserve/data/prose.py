@@ -1,4 +1,4 @@
-"""Text that has nothing to do with the videos, read in place at random offsets."""
+"""Reads text that is unrelated to the videos, directly from its files and at random offsets."""
 
 import functools
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ _PASSAGE = 2**14
 
 @dataclass(frozen=True)
 class Prose:
-    """Of all the files end to end, the bytes from `start` to `end`."""
+    """Covers the bytes from `start` to `end` of all the text files laid end to end."""
 
     paths: Texts
     encodings: Texts
@@ -35,7 +35,7 @@ class Prose:
     digest: str
 
     def passage(self, place: float, characters: int) -> str:
-        """Whole words from one file, about `place` of the way through."""
+        """Returns whole words from one file, at about the fraction `place` of the range."""
         at, bounds = self.start + int(place * (self.end - self.start)), self.bounds.array
         number = int(np.searchsorted(bounds, at, "right")) - 1
         encoding, first = self.encodings[number], int(bounds[number])
@@ -56,7 +56,7 @@ class Prose:
 
 
 def open_prose(location: str, cache: str | None) -> tuple[Prose, Prose]:
-    """For training, and the last twentieth for validation."""
+    """Returns the prose for training and the prose for validation, which is the last twentieth."""
     path = Path(location)
     index = indexed(cache, path, functools.partial(_build, path), "prose")
     bounds = index.columns["bounds"]

@@ -1,4 +1,4 @@
-"""`dataset=video_questions`: multiple-choice questions about videos or pictures."""
+"""Implements `dataset=video_questions`: multiple-choice questions about videos or pictures."""
 
 import functools
 import json
@@ -39,7 +39,7 @@ class Question:
     label: int | None = None
     start: float = 0.0
     origin: str = ""
-    """The file and the line."""
+    """Names the file and the line that the question came from, for error messages."""
 
 
 def read_questions(path: Path, labelled: bool) -> Iterator[Question]:
@@ -81,7 +81,10 @@ def _question(line: str, labelled: bool, origin: str) -> Question:
 def watch(
     video: Video, starts: Sequence[float], most: int, reads: Reads, form: Format
 ) -> Iterator[tuple[int, Segment]]:
-    """Up to `most` segments from each start, numbered `most` × the start's place + their own."""
+    """Yields up to `most` consecutive segments from each start, each with its number.
+
+    The n-th segment from `starts[i]` has the number `most` × i + n.
+    """
     survey = media.survey(video.path)
     if reads == "sound" and not survey.peak:
         raise Unusable("has no sound. Set `reads` to subtitles or frames")
@@ -99,7 +102,7 @@ def watch(
 
 @dataclass(frozen=True)
 class Questions:
-    """One split."""
+    """Holds the questions of one split, and reads their segments."""
 
     store: Store
     rows: np.ndarray
@@ -126,11 +129,11 @@ class Questions:
 @dataclass(frozen=True, kw_only=True)
 class _Asked(VideoDataset):
     questions: str = "questions.jsonl"
-    """The file of questions, below the root."""
+    """Names the file of questions, relative to the root."""
     segments: Annotated[int, Within(1, 16)] = 8
-    """The most segments that a question is asked about, from its `start`."""
+    """Limits how many segments a question covers, counted from its `start`."""
     reads: Reads = "sound"
-    """What the model is given beside the frames; `frames` for nothing more."""
+    """Chooses what the model is given beside the frames. `frames` adds nothing."""
 
     def check(self) -> None:
         super().check()
@@ -200,9 +203,9 @@ class _Asked(VideoDataset):
 
 @dataclass(frozen=True, kw_only=True)
 class VideoQuestions(_Asked, InRoot):
-    """A folder of videos or pictures, with a JSON Lines file of questions about them."""
+    """Reads a folder of videos or pictures, with a JSON Lines file of questions about them."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SlideshowQuestions(_Asked, BuiltIn):
-    """Which of four names belongs to a slide of the built-in videos."""
+    """Asks which of four names belongs to a slide of the built-in videos."""

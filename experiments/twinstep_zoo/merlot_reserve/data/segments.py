@@ -1,4 +1,4 @@
-"""Where a video is cut, and what is kept of each piece."""
+"""Decides where a video is cut, and extracts each segment's frame, spectrogram and words."""
 
 import bisect
 import io
@@ -27,7 +27,7 @@ class Cut(NamedTuple):
 @dataclass(frozen=True)
 class Format:
     seconds: float
-    """Of a segment at speed 1."""
+    """Gives the length of a segment at speed 1."""
     frame_size: tuple[int, int]
 
 
@@ -37,7 +37,7 @@ class Segment:
     spectrogram: np.ndarray
     speed: int
     words: list[Word]
-    """Timed from the segment's start, and divided by its speed."""
+    """Holds the words, with times counted from the segment's start and divided by its speed."""
 
     @property
     def frame(self) -> Image.Image:
@@ -58,7 +58,7 @@ class Segment:
 def cuts(
     words: Sequence[Word], length: float, seconds: float, max_speed: int, rng: np.random.Generator
 ) -> Iterator[Cut]:
-    """Consecutive segments. Where little is said they are longer, and count as sped up."""
+    """Yields consecutive cuts. Where little is said, they are longer and count as sped up."""
     middles, last = [word.middle for word in words], length - _END_MARGIN
 
     def said(start: float, speed: int) -> int:
@@ -85,11 +85,12 @@ def cuts(
 def extract(
     path: Path, wanted: Sequence[Cut], words: Sequence[Word], peak: float, form: Format
 ) -> Iterator[tuple[int, Segment]]:
-    """Each with its place in `wanted`, in the order of the video. Cuts may overlap."""
+    """Yields each cut's index in `wanted` with its segment, in time order. Cuts may overlap."""
     samples = samples_in(form.seconds)
     halfway = [cut.start + cut.speed * form.seconds / 2 for cut in wanted]
     order = sorted(range(len(wanted)), key=halfway.__getitem__)
-    # Frames come by rising middle, and so does sound if all of it is read at the longest length.
+    # Cuts are sorted by their middles, where their frames are. Reading every cut's sound at the
+    # longest length keeps the starts in that order too.
     reach = samples * max((cut.speed for cut in wanted), default=1)
     firsts = [max(0, round(halfway[n] * RATE) - reach // 2 - 2) for n in order]
     sounds = media.sounds(path, ((first, first + reach + 4) for first in firsts))

@@ -1,4 +1,4 @@
-"""The keys that datasets of videos share, and how they treat a video that cannot be used."""
+"""Declares the keys that video datasets share, and reports the videos that cannot be used."""
 
 import contextlib
 from collections.abc import Iterator
@@ -24,19 +24,19 @@ Side = Annotated[int, Within(1, 4096)]
 @dataclass(frozen=True, kw_only=True)
 class VideoDataset(Dataset):
     segment_seconds: Annotated[float, Within(0.1, 60)] = PUBLISHED.seconds
-    """The length of a segment, which has one frame and three clips of sound."""
+    """Sets the length of a segment, which has one frame and three clips of sound."""
     frame_size: tuple[Side, Side] = PUBLISHED.frame_size
-    """Frames are stored with their shorter and longer sides within these."""
+    """Limits the shorter and the longer side of a stored frame, in pixels."""
     language: str | None = None
-    """Prefer subtitles named like `talk.LANGUAGE.vtt`, and ignore other languages."""
+    """Prefers subtitles named like `talk.LANGUAGE.vtt`, and ignores other languages."""
     held_out: tuple[str, ...] = _HELD_OUT
-    """Patterns for the paths, below the root, of the videos that are held out."""
+    """Lists patterns for the paths of the held-out videos, relative to the root."""
     val_fraction: Annotated[float, Within(0, 0.9)] = 0.1
-    """The share of videos that is held out if none matches those."""
+    """Sets the share of videos that is held out if none matches `held_out`."""
     skip_damaged: Annotated[bool, OPERATIONAL] = False
-    """Leave out videos without sound or subtitles, or with a broken stream, and name them."""
+    """Leaves out videos without sound or subtitles, or with a broken stream, and names them."""
     cache: Annotated[Folder | None, OPERATIONAL] = None
-    """Where prepared segments go. By default `$XDG_CACHE_HOME/twinstep`."""
+    """Names the folder for prepared segments. The default is `$XDG_CACHE_HOME/twinstep`."""
 
     @property
     def folder(self) -> Path:
@@ -53,7 +53,7 @@ class VideoDataset(Dataset):
         import_extra("av", "video")
 
     def split(self, names: list[str]) -> set[str]:
-        """The videos that are held out. The last one never is."""
+        """Returns the held-out videos' names. `val_fraction` leaves at least one for training."""
         if held := {n for n in names if any(fnmatchcase(n, each) for each in self.held_out)}:
             if self.val_fraction != VideoDataset.val_fraction:
                 raise UsageError("dataset.val_fraction has no effect, as dataset.held_out matches.")
@@ -69,7 +69,7 @@ class VideoDataset(Dataset):
 @dataclass(frozen=True, kw_only=True)
 class InRoot(VideoDataset):
     root: DataPath
-    """The folder that holds the videos, at any depth."""
+    """Names the folder that holds the videos, at any depth."""
 
     @property
     def folder(self) -> Path:
@@ -93,7 +93,7 @@ def facts_of(form: Format) -> dict[str, Any]:
 
 @dataclass
 class Problems:
-    """Gathered, so that one attempt names them all."""
+    """Collects the videos that cannot be used, so that one attempt reports them all."""
 
     skip: bool
     found: dict[str, str] = field(default_factory=dict)
@@ -114,8 +114,8 @@ class Problems:
         if self.found:
             terminal.warn(self._listed(root, "left out"))
 
-    def _listed(self, root: Path, verdict: str) -> str:
+    def _listed(self, root: Path, outcome: str) -> str:
         lines = [f"{name} {problem}" for name, problem in sorted(self.found.items())]
         if len(lines) > _MOST_NAMED:
             lines[_MOST_NAMED:] = [f"and {len(lines) - _MOST_NAMED} more"]
-        return "\n  ".join([f"{len(self.found)} video(s) in {root} {verdict}:", *lines])
+        return "\n  ".join([f"{len(self.found)} video(s) in {root} {outcome}:", *lines])

@@ -22,7 +22,7 @@ def is_video(name: str) -> bool:
 
 @dataclass(frozen=True)
 class Folder:
-    """One folder's files by stem, so that finding a video's siblings needs no search."""
+    """Indexes one folder's files by stem, so that finding a video's siblings needs no search."""
 
     path: Path
     names: Sequence[str]
@@ -33,7 +33,10 @@ class Folder:
 
     @functools.cached_property
     def _by_stem(self) -> dict[str, list[tuple[str, str]]]:
-        """`talk.en.vtt` is under `talk.en` with no tag, and under `talk` with the tag `en`."""
+        """Maps each stem to its (tag, file name) pairs.
+
+        `talk.en.vtt` is under `talk.en` with no tag, and under `talk` with the tag `en`.
+        """
         found: dict[str, list[tuple[str, str]]] = {}
         videos = {normalised_name(Path(name).stem) for name in self.names if is_video(name)}
         for name in self.names:
@@ -51,7 +54,7 @@ class Folder:
 
     def video(self, name: str, language: str | None = None) -> "Video":
         found: dict[str, Path] = {}
-        for suffix in reversed(subtitles.SUFFIXES):  # WebVTT wins, as it may time each word
+        for suffix in reversed(subtitles.SUFFIXES):  # WebVTT wins, as it may time each word.
             found |= {
                 t: p for t, p in self._beside(name, suffix) if not t or _LANGUAGE.fullmatch(t)
             }
@@ -65,7 +68,7 @@ class Folder:
 class Video:
     path: Path
     subtitles: tuple[Path, ...]
-    """Several if it is not clear which are meant."""
+    """Lists the subtitle files. There are several only if it is unclear which one is meant."""
     notes: Path | None
 
     @property
@@ -81,7 +84,7 @@ class Video:
         return subtitles.read_words(self.subtitles[0])
 
     def metadata(self) -> dict[str, str]:
-        """The title, description and tags, as far as there are any. yt-dlp writes such a file."""
+        """Returns any title, description and tags from the JSON file, such as yt-dlp writes."""
         if not self.notes:
             return {}
         try:

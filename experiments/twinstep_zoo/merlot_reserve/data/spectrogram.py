@@ -1,4 +1,4 @@
-"""The log-mel spectrogram. At speed v, a segment v times as long gives as many frames."""
+"""Computes log-mel spectrograms. At speed v, a segment v times as long gives as many frames."""
 
 import functools
 
@@ -20,7 +20,7 @@ def frames_in(seconds: float) -> int:
 
 
 def log_mel(waveform: np.ndarray, speed: int = 1) -> np.ndarray:
-    """(frame, band)."""
+    """Returns the spectrogram as (frame, band). `speed` multiplies the window and the hop."""
     size = WINDOW * speed
     windows = sliding_window_view(np.pad(waveform, size // 2, "reflect"), size)[:: HOP * speed]
     power = np.square(np.abs(np.fft.rfft(windows * np.hanning(size))))
@@ -29,7 +29,7 @@ def log_mel(waveform: np.ndarray, speed: int = 1) -> np.ndarray:
 
 @functools.cache
 def _filters(size: int) -> np.ndarray:
-    """Triangles of equal area, as (frequency, band)."""
+    """Returns triangular mel filters of equal area, as (frequency, band)."""
     highest = _KNEE_MEL + np.log(RATE / 2 / _KNEE_HZ) / _LOG_STEP
     mels = np.linspace(_LOWEST_HZ * _KNEE_MEL / _KNEE_HZ, highest, BANDS + 2)
     edges = _KNEE_HZ * np.where(

@@ -1,6 +1,7 @@
-"""Prepared segments: a file in the cache for each video, and an index of where each segment is.
+"""Stores prepared segments in the cache: a file for each video, and an index of their places.
 
-A video's file is named by all that shapes it, so adding videos never prepares the others again.
+A video's file is named by a hash of everything that determines its content, so adding videos never
+prepares the others again.
 """
 
 import hashlib
@@ -20,7 +21,7 @@ from twinstep_zoo.merlot_reserve.data.segments import Segment
 from twinstep_zoo.merlot_reserve.data.siblings import Video
 
 LAYOUT = 1
-"""Raise this when segments would come out differently."""
+"""Versions the cached segments. Raise it when a change makes segments come out differently."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,10 @@ class StoreWriter:
     def add(
         self, video: Video, segments: Iterable[tuple[int, Segment]], *settings: object
     ) -> tuple[int, list[int]]:
-        """The first new row, and the segments' numbers. `segments` is read only if need be."""
+        """Adds a video, and returns its first row in the store and its segments' numbers.
+
+        `segments` is consumed only if the video is not in the cache yet.
+        """
         stamps = [self._builder.stamps[str(path)] for path in video.files]
         path = self._folder / f"{stable_hash(LAYOUT, video.files, stamps, *settings):016x}.segments"
         record = _record_of(path) or _write(path, segments)
@@ -88,7 +92,7 @@ def _write(path: Path, segments: Iterable[tuple[int, Segment]]) -> dict[str, Any
         with partial.open("wb") as file:
             for number, segment in segments:
                 sizes.append((number, file.write(segment.packed())))
-                # Not the pixels or the sound, whose last bits differ between machines.
+                # The digest omits pixels and sound, whose last bits differ between machines.
                 digest.update(json.dumps([number, segment.speed, segment.words]).encode())
         files.sync(partial)
         partial.replace(path)

@@ -1,6 +1,6 @@
-"""Timed words from WebVTT and SRT.
+"""Reads timed words from WebVTT and SRT files.
 
-Cues are split here because the libraries lose words in silence: FFmpeg stops at the first stray
+Cues are parsed here because the libraries silently lose words: FFmpeg stops at the first stray
 line, and pysubs2 takes a line with two word times for a new cue.
 """
 
@@ -25,11 +25,14 @@ _BREAK = re.compile(r"<br\s*/?>|\\[Nnh]", re.IGNORECASE)
 _STYLING = re.compile(r"<rt>.*?</rt>|</?[a-zA-Z][^<>]*>|\{\\[^{}]*\}|[\u200e\u200f\ufeff]")
 _NOT_A_CUE = re.compile(r"(NOTE|STYLE|REGION)(\s|$)")
 _ROLLS_WITHIN = 0.1
-"""Seconds. A line that comes back after a longer pause was said again."""
+"""Sets the longest pause, in seconds, after which a repeated line counts as a rolling caption.
+
+A line that comes back after a longer pause was said again.
+"""
 
 
 class Unusable(Exception):
-    """What is wrong with a video, as the rest of a sentence that starts with its name."""
+    """Says what is wrong with a video, as the rest of a sentence that starts with its name."""
 
 
 class Word(NamedTuple):
@@ -49,7 +52,7 @@ class _Cue(NamedTuple):
 
 
 def read_words(path: Path) -> list[Word]:
-    """In the order in which they are said."""
+    """Returns a subtitle file's words in the order in which they are said."""
     cues = sorted(_cues(_lines(path), path.name), key=lambda cue: cue.start)
     words = [word for cue in _without_repeats(cues) for word in _words(cue)]
     if not words:
@@ -87,7 +90,11 @@ def _cues(lines: list[str], name: str) -> Iterator[_Cue]:
 
 
 def _without_identifier(body: list[str]) -> list[str]:
-    """The next cue's, which has a blank line before it and none after. A number may lack one."""
+    """Drops the next cue's identifier from the end of this cue's lines.
+
+    An identifier has a blank line before it and none after it. A number needs to meet only one of
+    these two conditions.
+    """
     filled = [number for number, line in enumerate(body) if line.strip()]
     if not filled or not (last := filled[-1]):
         return body
@@ -97,7 +104,7 @@ def _without_identifier(body: list[str]) -> list[str]:
 
 
 def _text_in(body: list[str]) -> Iterator[str]:
-    """Without comments, which are blocks that follow the cue's own."""
+    """Yields a cue's lines of text, without styling and without the comment blocks after it."""
     for number, block in enumerate(re.split(r"\n\s*\n", "\n".join(body))):
         if not (number and _NOT_A_CUE.match(block)):
             lines = _STYLING.sub("", _BREAK.sub(" ", block)).split("\n")
@@ -114,7 +121,7 @@ def _said(line: str) -> list[str]:
 
 
 def _without_repeats(cues: list[_Cue]) -> Iterator[_Cue]:
-    """Rolling captions show a line again, above the next one or with words added to it."""
+    """Drops the lines that rolling captions repeat, above the next line or with words added."""
     yield from cues[:1]
     for before, cue in itertools.pairwise(cues):
         shown = _shown_before(before, cue) if cue.start - before.end < _ROLLS_WITHIN else 0
@@ -127,7 +134,7 @@ def _without_repeats(cues: list[_Cue]) -> Iterator[_Cue]:
 
 
 def _shown_before(before: _Cue, cue: _Cue) -> int:
-    """How many of the cue's first words are the last lines of the cue before."""
+    """Counts how many of the cue's first words repeat the last lines of the cue before."""
     words = [word for line in cue.lines for word in _said(line)]
     for first in range(len(before.lines)):
         old = [word for line in before.lines[first:] for word in _said(line)]
@@ -144,7 +151,7 @@ def _without_first(line: str, words: int) -> str:
 
 
 def _words(cue: _Cue) -> Iterator[Word]:
-    """Between two known times, words take time in proportion to their lengths."""
+    """Yields a cue's words. Between two known times, they share the time by their lengths."""
     pieces = _WORD_TIME.split(" ".join(cue.lines))
     times = [cue.start, *(min(max(_seconds(t), cue.start), cue.end) for t in pieces[1::2]), cue.end]
     text = ""

@@ -1,4 +1,4 @@
-"""`dataset=videos`: subtitled videos, cut into segments once and then read at random."""
+"""Implements `dataset=videos`, which cuts subtitled videos into segments once and caches them."""
 
 import functools
 import json
@@ -36,17 +36,17 @@ from twinstep_zoo.merlot_reserve.data.store import LAYOUT, Store, StoreWriter, s
 from twinstep_zoo.merlot_reserve.data.subtitles import Unusable
 
 _TAKE = 2**32
-"""A segment's number is its take times this, plus its place in the take."""
+"""Spaces the segments' numbers: each is its take times this, plus its index in the take."""
 _SAMPLED_SEGMENTS, _SAMPLED_PROSE = 500_000, 2**25
 
 
 @dataclass(frozen=True)
 class Segments:
-    """One split. A take is one way to cut one video, and its segments are consecutive."""
+    """Holds one split's segments. A take is one way to cut one video into consecutive segments."""
 
     store: Store
     takes: np.ndarray
-    """Rows of: the first segment, how many there are, and the video."""
+    """Has a row for each take: its first segment, its number of segments, and its video."""
     prose: Prose | None
 
     def __len__(self) -> int:
@@ -68,7 +68,7 @@ class Segments:
         return dict(json.loads(self.store.index.texts("metadata")[self.takes[take, 2]]))
 
     def texts(self) -> Iterator[str]:
-        """An even sample of all that a tokenizer will meet."""
+        """Yields an even sample of the subtitles, metadata and prose, to train a tokenizer on."""
         for row in self.rows(np.array(evenly_spaced(len(self), _SAMPLED_SEGMENTS))):
             yield " ".join(word.text for word in self.store[row].words)
         for take in evenly_spaced(len(self.takes), _SAMPLED_SEGMENTS // 16):
@@ -79,13 +79,13 @@ class Segments:
 @dataclass(frozen=True, kw_only=True)
 class _Subtitled(VideoDataset):
     include: tuple[str, ...] = ("*",)
-    """Patterns for the paths, below the root, of the videos that are used at all."""
+    """Lists patterns for the paths of the videos to use, relative to the root."""
     max_speed: Annotated[int, Within(1, 8)] = 3
-    """Where little is said, a segment may be up to so many times as long."""
+    """Limits how many times longer than usual a segment may be where little is said."""
     takes: Annotated[int, Within(1, 64)] = 1
-    """How often each video is cut, each time from another start. Small sets gain from more."""
+    """Sets how often each video is cut, each time from another start. More helps small datasets."""
     prose: DataPath | None = None
-    """Unrelated text for the stream `random_text`: a .txt file, or a folder of them."""
+    """Names unrelated text for the stream `random_text`: a .txt file, or a folder of them."""
 
     def check(self) -> None:
         super().check()
@@ -117,7 +117,8 @@ class _Subtitled(VideoDataset):
     def _build(self, builder: IndexBuilder) -> IndexContents:
         videos, problems = dict(self._find(builder)), Problems(self.skip_damaged)
         builder.meter.count, builder.meter.total = 0, len(videos)
-        for name, video in videos.items():  # first what can be seen without decoding
+        # First report the problems that show without decoding.
+        for name, video in videos.items():
             for path in video.files:
                 builder.watch(path)
             with problems.noting(name):
@@ -178,9 +179,9 @@ class _Subtitled(VideoDataset):
 
 @dataclass(frozen=True, kw_only=True)
 class Videos(_Subtitled, InRoot):
-    """Video files, each with a `.vtt` or `.srt` of the same name."""
+    """Reads video files, each with a `.vtt` or `.srt` file of the same name."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Slideshow(_Subtitled, BuiltIn):
-    """Assembled, not filmed: Twemoji pictures, with their names spoken by espeak-ng."""
+    """Reads the built-in synthetic videos: Twemoji pictures whose names are spoken by espeak-ng."""

@@ -1,1 +1,1 @@
-"""From segments to what the twins read, on the host and anew on every read."""
+"""Builds the twins' inputs from segments, on the host and anew on every read."""

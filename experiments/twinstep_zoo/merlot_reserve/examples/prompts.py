@@ -1,4 +1,4 @@
-"""Sequences that ask something about up to a few segments, for zero-shot use and finetuning."""
+"""Builds sequences that put a prompt among a few segments, for zero-shot use and finetuning."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ from twinstep_zoo.merlot_reserve.tokens import AUDIOSPAN, Tokenizer
 def sights_and_sounds(
     s: Backbone, segments: Sequence[Segment], room: int, rng: np.random.Generator | None = None
 ) -> Batch:
-    """`images` and `audio_clips`, padded to `room` segments, of which some are `present`."""
+    """Returns `images` and `audio_clips`, padded to `room` segments. `present` marks real ones."""
     starts = views.clip_starts(len(segments[0].spectrogram), s.audio_seq_length)
     padded = [*segments, *[segments[-1]] * (room - len(segments))]
     frames = [views.patches(each.frame, s.output_grid, s.vit_patch_size, rng) for each in padded]
@@ -27,14 +27,17 @@ def sights_and_sounds(
 def content(
     s: Backbone, segment: Segment, number: int, reads: Reads, tokenizer: Tokenizer
 ) -> list[Piece]:
-    """What a segment puts in a sequence."""
+    """Returns the pieces that a segment adds to a sequence: its sound clips or its words."""
     if reads == "sound":
         return [Piece([AUDIOSPAN] * s.audio_token_length, CLIPS * number + n) for n in range(CLIPS)]
     return [Piece(tokenizer.encode_word(word.text), CLIPS * number) for word in segment.words]
 
 
 def fitted(s: Backbone, pieces: Sequence[Piece], prompt: Piece, subject: str) -> np.ndarray:
-    """Tokens and subsegments. The words or clips furthest from `prompt` make room for it."""
+    """Lays out the pieces as (position, 2), with the token and the subsegment of each position.
+
+    The words or clips furthest from `prompt` are dropped until the rest fit `lang_seq_len`.
+    """
     if len(prompt.ids) > s.lang_seq_len:
         raise UsageError(
             f"{subject} takes {len(prompt.ids)} tokens, more than "

@@ -1,4 +1,4 @@
-"""The stream of prose with hidden spans."""
+"""Builds the stream `random_text`, which is prose with hidden spans."""
 
 import numpy as np
 
@@ -8,11 +8,11 @@ from twinstep_zoo.merlot_reserve.settings import Pretraining
 from twinstep_zoo.merlot_reserve.tokens import MASK, Tokenizer
 
 _PER_MILLE = np.array([32, 52, 88, 118, 137, 137, 125, 103, 77, 54, 34, 20, 12, 7, 4])
-"""Of pieces of 1 to 15 tokens, which is how the lengths of spoken spans are spread."""
+"""Gives the frequencies of pieces of 1 to 15 tokens, which follow the lengths of spoken spans."""
 _SAVED_BY_A_MASK = 163 / 38
 _MIXED_WEIGHT = 0.2
 _CHARACTERS_PER_TOKEN = 10
-"""Generous, so that prose is left on both sides of the window."""
+"""Overestimates a token's length, so that prose is left on both sides of the window."""
 
 
 def random_text(
@@ -26,7 +26,7 @@ def random_text(
     bounds = zip([0, *ends], ends, strict=False)
     pieces = [Piece(window[first:end]) for first, end in bounds if first < len(window)]
 
-    # The earliest of exponential clocks are a weighted sample without replacement.
+    # The smallest of exponential draws over weights are a weighted sample without replacement.
     weights = [1 if all(map(tokenizer.is_plain, p.ids)) else _MIXED_WEIGHT for p in pieces]
     hidden = np.sort(np.argsort(rng.exponential(size=len(pieces)) / weights)[: s.text_span_budget])
     spans: list[list[int]] = [[] for _ in range(s.text_span_budget)]

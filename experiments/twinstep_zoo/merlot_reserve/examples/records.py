@@ -1,4 +1,4 @@
-"""Runs of consecutive segments, and the pretraining example that each read makes of one."""
+"""Groups consecutive segments into records, and makes a pretraining example of one on each read."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,10 @@ from twinstep_zoo.merlot_reserve.tokens import PAD, Tokenizer
 
 @dataclass(frozen=True)
 class Records:
-    """Each take's whole records come first. The takes' leftovers, packed together, follow."""
+    """Reads records of `num_segments` segments as pretraining examples.
+
+    Each take's whole records come first. The takes' leftover segments follow, packed together.
+    """
 
     settings: Pretraining
     segments: Segments
@@ -31,14 +34,14 @@ class Records:
 
     @functools.cached_property
     def _runs(self) -> tuple[np.ndarray, np.ndarray]:
-        """Where each run of segments ends, in the order above and in the store."""
+        """Returns where each run of segments ends, in the records' order and in the store."""
         first, count = self.segments.takes[:, :2].T
         left = count % self.settings.num_segments
         stored_ends = np.concatenate([first + count - left, first + count])
         return np.concatenate([count - left, left]).cumsum(), stored_ends
 
     def members(self, record: int) -> tuple[np.ndarray, np.ndarray]:
-        """Its segments' rows in the store, and their takes."""
+        """Returns the store rows of a record's segments, and the take of each."""
         (ends, stored_ends), size = self._runs, self.settings.num_segments
         places = record * size + np.arange(size)
         runs = np.searchsorted(ends, places, "right")
@@ -67,7 +70,7 @@ class Records:
         prose: Prose | None,
         rng: np.random.Generator,
     ) -> Batch:
-        """The clips, the streams with their pointers, and the hidden spans."""
+        """Returns an example's clips, its streams with their pointers, and its hidden spans."""
         s, clips, rows = self.settings, [], []
         for number, (segment, video) in enumerate(zip(segments, videos, strict=True)):
             starts = views.clip_starts(len(segment.spectrogram), s.audio_seq_length, rng)
@@ -109,7 +112,7 @@ def padded_spans(s: Pretraining, spans: Sequence[list[int]]) -> np.ndarray:
 
 
 def generators(draws: Draws) -> list[np.random.Generator]:
-    """One for each example, since how much an example draws depends on its words."""
+    """Returns a generator for each example, since its number of draws depends on its words."""
     return [np.random.default_rng(seed) for seed in draws.integers("example", 2**63)]
 
 

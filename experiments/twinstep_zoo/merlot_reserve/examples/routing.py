@@ -1,4 +1,4 @@
-"""Turns token streams and their pointers into plain indices, so that the twins only look things up.
+"""Turns token streams and their pointers into indices, so that the twins only look things up.
 
 Beside `images` (example, segment, row, column, value) and `audio_clips` (example, clip, frame,
 feature), the joint encoder reads these, each of shape (example, sequence, position):
@@ -6,7 +6,7 @@ feature), the joint encoder reads these, each of shape (example, sequence, posit
     tokens       the token
     source       the pooled vector that replaces it, or −1. The clips' come first, then the frames'.
     label        positions attend to those of equal label, and padding has −1
-    modulation   with a last axis of 32, from the position's coordinates
+    modulation   the position encoding's factors, with a further axis of 32
 
 A name that ends in `_at` holds places in an example's sequences laid end to end, or −1 for none.
 """
@@ -22,13 +22,19 @@ from twinstep_zoo.merlot_reserve.settings import CLIPS, SPAN_STREAMS, Backbone, 
 from twinstep_zoo.merlot_reserve.tokens import AUDIOSPAN, LTOVPOOL, MASK, MASKAUDIO, PAD
 
 INVALID_BELOW = -32.0
-"""No valid span's score is so low. The original's 10⁶ left float32 no digits for the draw."""
+"""Separates invalid spans from valid ones, whose scores are never this low.
+
+The original's penalty of 10⁶ left float32 no precision for the random part of the score.
+"""
 _VIDEO_BONUS = math.log(4)
 _PADDING = {"tokens": PAD, "source": -1, "label": -1, "coordinates": 0}
 
 
 def route(s: Pretraining, batch: Batch) -> Batch:
-    """Takes the streams with their draws, `draw/split_STREAM` and `draw/span_uniform`."""
+    """Builds the pretraining twins' batch from the streams and their draws.
+
+    The draws are the columns `draw/split_STREAM` and `draw/span_uniform`.
+    """
     names = [name for name in (*SPAN_STREAMS, "audio_text_matching") if name in batch]
     parts = [_video_stream(s, batch, name) for name in names[:2]]
     for name in names[2:]:
@@ -65,10 +71,10 @@ def route(s: Pretraining, batch: Batch) -> Batch:
 
 
 def route_prompts(s: Backbone, batch: Batch, masks: int = 1) -> Batch:
-    """For sequences that all see their example's frames, as far as those are `present`.
+    """Builds the batch for prompts, whose sequences all see their example's `present` frames.
 
-    `tokens` and `subsegment` are (example, sequence, position). `mask_at` gets each sequence's
-    first `masks` MASKs.
+    `tokens` and `subsegment` are (example, sequence, position). `mask_at` gets the places of each
+    sequence's first `masks` MASKs.
     """
     tokens, clip = batch["tokens"], batch["subsegment"]
     examples, sequences, _ = tokens.shape
@@ -109,7 +115,10 @@ def _text(
 
 
 def _frames(s: Backbone, shape: tuple[int, ...], numbers: np.ndarray, labels: np.ndarray) -> Batch:
-    """`numbers` and `labels` are (example, sequence, frame), and `shape` is that of `images`."""
+    """Returns the columns of the positions that hold pooled frame vectors.
+
+    `numbers` and `labels` are (example, sequence, frame), and `shape` is that of `images`.
+    """
     grid = positions.grid(*s.pooled_grid(shape[2:4]))
     after_clips = shape[1] * CLIPS * s.audio_token_length
     source = after_clips + numbers[..., None] * len(grid) + np.arange(len(grid))
@@ -147,7 +156,10 @@ def _finished(joint: Batch) -> Batch:
 
 
 def _places(marked: np.ndarray, number: np.ndarray, count: int) -> np.ndarray:
-    """For each example and each number below `count`, the marked place that bears it."""
+    """Returns, for each example and each number below `count`, the marked place with that number.
+
+    The place is −1 where there is none.
+    """
     places = np.full((len(marked), count), -1, np.int32)
     examples, at = np.nonzero(marked)
     places[examples, number[examples, at]] = at

@@ -1,4 +1,7 @@
-"""The three streams that are made from a video's tokens. A row is what is said during one clip."""
+"""Builds the three streams that are made from a video's tokens.
+
+A row holds what is said during one clip.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -41,7 +44,7 @@ class Row:
 
 @dataclass
 class Piece:
-    """Consecutive tokens of a sequence, with their `audio_ptr` and `text_ptr`."""
+    """Holds consecutive tokens of a sequence, with their `audio_ptr` and `text_ptr`."""
 
     ids: list[int]
     clip: int = -1
@@ -55,7 +58,7 @@ class Piece:
 @dataclass(frozen=True)
 class Stream:
     sequences: np.ndarray
-    """(sequence, position, 3): the token, `audio_ptr` and `text_ptr`."""
+    """Holds the token, `audio_ptr` and `text_ptr` of each position, as (sequence, position, 3)."""
     spans: list[list[int]]
 
 
@@ -100,7 +103,7 @@ def audio_text_matching(
         text = Piece([token for number in numbers for token in rows[number].ids], first)
         contents.append(sound if heard else [text])
     spare = s.text_room - s.num_segments - sum(len(p.ids) for each in contents for p in each)
-    for _ in range(-spare):  # only text can be too long
+    for _ in range(-spare):  # Only text can be too long.
         max((each[0].ids for each in contents), key=len).pop()
     prefix = []
     for name, words in metadata.items() if spare > 0 else ():
@@ -114,7 +117,10 @@ def audio_text_matching(
 def _with_neighbours_tokens(
     rows: Sequence[Row], hidden: Collection[int], rng: np.random.Generator
 ) -> list[Row]:
-    """Word times are rough, so a hidden row takes what could give its sound away."""
+    """Returns the rows, with neighbours' nearest tokens moved into the hidden ones.
+
+    Word times are rough, so a token just outside a hidden clip could give its sound away.
+    """
     rows = [Row(list(row.tokens), row.start, row.end, row.video) for row in rows]
     for only_if_empty in (True, False):
         for number in hidden:
@@ -140,7 +146,10 @@ def _grouped(s: Pretraining, pieces: list[Piece], rng: np.random.Generator) -> n
 
 
 def shortened(pieces: Sequence[Piece], length: int, rng: np.random.Generator) -> list[Piece]:
-    """From both ends in turn, and then by random rows. Masks stay, and clips go only whole."""
+    """Cuts the pieces to `length` tokens, from both ends in turn and then by random rows.
+
+    Masks always stay, and a clip is only dropped whole.
+    """
     pieces = [Piece(list(each.ids), each.clip, each.span) for each in pieces if each.ids]
     excess, lost = sum(len(each.ids) for each in pieces) - length, {0: 0, -1: 0}
     while excess > 0:

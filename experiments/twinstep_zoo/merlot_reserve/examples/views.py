@@ -1,4 +1,4 @@
-"""A segment's frame as patches, and its spectrogram as three clips."""
+"""Turns a segment's frame into patches, and its spectrogram into three clips."""
 
 import numpy as np
 from einops import rearrange
@@ -21,7 +21,11 @@ def patches(
     rotate: bool = False,
     fill: bool = False,
 ) -> np.ndarray:
-    """(row, column, value), as bytes. `rng` jitters it, with `fill` until it fills the grid."""
+    """Returns the frame's patches as bytes, (row, column, value).
+
+    `rng` randomises the filter, the zoom and the crop. With `fill`, the zoom stops where the frame
+    fills the grid.
+    """
     height, width = grid[0] * side, grid[1] * side
     if rotate and 3 * frame.height >= 4 * frame.width:
         frame = frame.transpose(Image.Transpose.ROTATE_90)
@@ -36,19 +40,23 @@ def patches(
     frame = frame.resize([max(1, round(each * scale)) for each in frame.size], resampling)
     spare = max(0, frame.width - width), max(0, frame.height - height)
     left, top = (int(rng.integers(each + 1)) if rng else 0 for each in spare)
-    pixels = np.asarray(frame.crop((left, top, left + width, top + height)))  # pads with zeros
+    # Cropping past the frame's edge pads with zeros.
+    pixels = np.asarray(frame.crop((left, top, left + width, top + height)))
     return rearrange(pixels, "(h i) (w j) c -> h w (i j c)", i=side, j=side)
 
 
 def clip_starts(frames: int, length: int, rng: np.random.Generator | None = None) -> np.ndarray:
-    """The frames that no clip takes lie before, between and after them; without `rng`, evenly."""
+    """Returns the first spectrogram frame of each clip.
+
+    The unused frames lie before, between and after the clips, in equal gaps unless `rng` is given.
+    """
     gaps = rng.random(CLIPS + 1) if rng else np.ones(CLIPS + 1)
     before = (frames - CLIPS * length) * gaps.cumsum()[:CLIPS] / gaps.sum()
     return before.astype(int) + length * np.arange(CLIPS)
 
 
 def clips(segment: Segment, starts: np.ndarray, length: int) -> np.ndarray:
-    """(clip, frame, feature). The last feature is the speed."""
+    """Returns a segment's clips as (clip, frame, feature). The last feature is the speed."""
     bands = segment.spectrogram[starts[:, None] + np.arange(length)]
     return np.concatenate(
         [bands, np.full_like(bands[..., :1], segment.speed)], -1, dtype=np.float32
@@ -56,5 +64,5 @@ def clips(segment: Segment, starts: np.ndarray, length: int) -> np.ndarray:
 
 
 def clip_times(starts: np.ndarray, length: int) -> np.ndarray:
-    """Each clip's first and last moment, in seconds from the segment's start."""
+    """Returns each clip's start and end, in seconds from the segment's start."""
     return (HOP * (starts[:, None] + [0, length]) + [-WINDOW / 2, WINDOW / 2]) / RATE

@@ -1,4 +1,4 @@
-"""Which tokenizer a run uses: the one it was trained with, the one named, or a new one."""
+"""Chooses a run's tokenizer: the one it was trained with, the one named, or a newly trained one."""
 
 from twinstep import Data
 from twinstep.caching import IndexBuilder, IndexContents, indexed

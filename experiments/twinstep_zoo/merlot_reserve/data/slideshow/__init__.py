@@ -1,1 +1,1 @@
-"""The built-in videos. The README beside this file has the credits."""
+"""Holds the built-in videos. The README beside this file has the credits."""
