@@ -1,1 +1,1 @@
-"""Published systems, each a definition with a Flax twin and a torch twin."""
+"""Implements published systems, each as a `Definition` with a Flax twin and a torch twin."""

@@ -1,4 +1,4 @@
-"""Released weights, which are often PyTorch pickles. Reading one runs none of its code."""
+"""Reads released weights, which are often PyTorch pickles, without running any code in them."""
 
 import argparse
 import functools
@@ -17,14 +17,14 @@ from twinstep.weights import HUB, Lazy, Slices, Tensors, download, open_safetens
 
 
 class Inert:
-    """Stands for an object of any class that a pickle names. It only holds what it was given."""
+    """Replaces an object of an unknown class in a pickle. It only holds the pickled attributes."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         pass
 
 
 def read_pickle(path: Path) -> Any:
-    """What `torch.save` wrote. Objects of unknown classes come back as `Inert`."""
+    """Returns what `torch.save` wrote. Objects of unknown classes come back as `Inert`."""
     import torch
 
     try:
@@ -39,11 +39,11 @@ def read_pickle(path: Path) -> Any:
         # torch's own message opens with the advice to turn the protection off.
         reason = re.search(r"WeightsUnpickler error:\s*(.*)", str(error))
         cause = reason[1] if reason else str(error).partition("\n")[0] or "it ends early"
-        raise UsageError(f"{path} is not a PyTorch file of plain weights: {cause}") from None
+        raise UsageError(f"{path} is not a PyTorch file that loads safely: {cause}") from None
 
 
 def as_tensors(state: Mapping[str, Any]) -> Tensors:
-    """A state dictionary's tensors, as float32, read when needed. Other entries are left out."""
+    """Returns a state dictionary's tensors as lazy float32 arrays, without its other entries."""
     return {
         name: Lazy(tuple(each.shape), functools.partial(_block, each))
         for name, each in state.items()
@@ -56,10 +56,10 @@ def _block(tensor: Any, index: Slices) -> np.ndarray:
 
 
 def read_weights(path: Path, *places: str) -> Tensors:
-    """As float32, from safetensors or a pickled state dictionary.
+    """Reads tensors as float32, from a safetensors file or a pickled state dictionary.
 
-    That is at the first of `places` that exists, as in `trainer/model`, or under `state_dict`, or
-    else the whole file.
+    In a pickle, the dictionary is looked for at each of `places` (nested keys such as
+    `trainer/model`), then under `state_dict`, and then at the top level.
     """
     if path.suffix == ".safetensors":
         return {name: _widened(each) for name, each in open_safetensors(path)[0].items()}
@@ -78,7 +78,10 @@ def _widened(tensor: Lazy) -> Lazy:
 
 
 def find_file(location: str, names: Sequence[str], key: str) -> Path:
-    """The file that `location` is, or else the first of `names` in that folder or on the hub."""
+    """Returns `location` if it is a file, or else the first of `names` that it contains.
+
+    `location` may be a file, a folder or a hub repository. `key` names the setting in errors.
+    """
     if not location.startswith(HUB) and not Path(location).is_dir():
         if not Path(location).is_file():
             raise UsageError(f"{key}={location} does not exist.")

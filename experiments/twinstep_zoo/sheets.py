@@ -1,4 +1,4 @@
-"""Pictures side by side."""
+"""Arranges pictures side by side in a contact sheet."""
 
 import numpy as np
 from einops import rearrange, repeat
@@ -7,14 +7,14 @@ _SMALLEST_SIDE, _GAP = 64, 2
 
 
 def to_bytes(images: np.ndarray) -> np.ndarray:
-    """From [−1, 1]; bytes stay as they are."""
+    """Converts floats in [−1, 1] to bytes. Bytes are returned unchanged."""
     if images.dtype == np.uint8:
         return images
     return np.round(127.5 * (np.clip(np.nan_to_num(images), -1, 1) + 1)).astype(np.uint8)
 
 
 def sheet(rows: np.ndarray) -> np.ndarray:
-    """One picture from (row, column, height, width, channel). Small ones are enlarged."""
+    """Tiles (row, column, height, width, channel) into one picture. Small tiles are enlarged."""
     pixels = to_bytes(rows[..., :3] if rows.shape[-1] >= 3 else rows[..., :1])
     zoom = -(-_SMALLEST_SIDE // rows.shape[2])
     pixels = repeat(pixels, "row n h w c -> row n (h i) (w j) c", i=zoom, j=zoom)

@@ -1,4 +1,4 @@
-"""CLIP's byte-pair encoding. A smaller vocabulary uses only the first, commonest merges."""
+"""Implements CLIP's byte-pair encoding. A smaller vocabulary uses only the commonest merges."""
 
 import functools
 import gzip
@@ -13,7 +13,11 @@ from twinstep.settings import Within
 
 CLIP_VOCABULARY = 49408
 UNMERGED = 514
-"""Each byte inside a word and at its end, and the start and end markers, which come last."""
+"""Counts the ids that need no merge.
+
+Each byte has one id inside a word and one at a word's end. The other two are the start and end
+markers, which come last in every vocabulary.
+"""
 Vocabulary = Annotated[int, Within(UNMERGED, CLIP_VOCABULARY)]
 
 _WORDS = r"'(?:s|t|re|ve|m|ll|d)|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
@@ -21,7 +25,11 @@ _WORD_END = "</w>"
 
 
 def encode(captions: Sequence[str], length: int, vocabulary: int = CLIP_VOCABULARY) -> np.ndarray:
-    """Rows of start, at most `length` − 2 pieces, end, and zeros. The end is the largest id."""
+    """Returns a row of `length` token ids for each caption.
+
+    A row holds the start marker, at most `length` − 2 tokens, the end marker, and zeros as padding.
+    The end marker is the largest id.
+    """
     rows = np.zeros((len(captions), length), np.int32)
     for row, caption in zip(rows, captions, strict=True):
         ids = [vocabulary - 2, *pieces(caption, vocabulary)[: length - 2], vocabulary - 1]
@@ -31,7 +39,7 @@ def encode(captions: Sequence[str], length: int, vocabulary: int = CLIP_VOCABULA
 
 @functools.lru_cache(maxsize=2**14)
 def pieces(caption: str, vocabulary: int = CLIP_VOCABULARY) -> tuple[int, ...]:
-    """All of a caption's ids, without markers."""
+    """Returns all of a caption's token ids, without the start and end markers."""
     import ftfy
 
     text = html.unescape(html.unescape(ftfy.fix_text(caption)))
@@ -43,7 +51,9 @@ def _tokenizer(vocabulary: int) -> Any:
     from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
     if not UNMERGED <= vocabulary <= CLIP_VOCABULARY:
-        raise ValueError(f"CLIP's encoding has {UNMERGED} to {CLIP_VOCABULARY} ids: {vocabulary}")
+        raise ValueError(
+            f"CLIP's encoding has {UNMERGED} to {CLIP_VOCABULARY} ids, not {vocabulary}."
+        )
     with gzip.open(Path(__file__).with_name("merges.txt.gz"), "rt", encoding="utf-8") as file:
         merges: list[Any] = [tuple(next(file).split()) for _ in range(vocabulary - UNMERGED)]
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())

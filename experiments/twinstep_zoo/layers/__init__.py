@@ -1,1 +1,1 @@
-"""Layers and losses that several systems use, once for each framework."""
+"""Defines the layers and losses that several systems use, once for each framework."""

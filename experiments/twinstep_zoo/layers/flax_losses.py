@@ -1,4 +1,4 @@
-"""GAN and contrastive losses in JAX, each with a value per row. See also `torch_losses`."""
+"""Defines per-example GAN and contrastive losses in JAX. `torch_losses` has the same."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,16 +10,20 @@ _NEVER = -1e9
 
 
 def per_example(values: Array) -> Array:
+    """Returns each example's mean over all other axes, in float32."""
     return values.reshape(len(values), -1).astype(jnp.float32).mean(1)
 
 
 def hinge(real: Array, fake: Array) -> Array:
-    """A discriminator's loss, from its logits."""
+    """Returns a discriminator's hinge loss, given its logits for real and fake inputs."""
     return per_example(relu(1 - real)) + per_example(relu(1 + fake))
 
 
 def similarities(x: Array, y: Array, valid: Array | None = None) -> Array:
-    """Of each row of `x` with every device's rows of `y`. Those that are not `valid` never win."""
+    """Returns the dot product of each row of `x` with the rows of `y` from every device.
+
+    Rows of `y` that are not `valid` get a very negative value, so that a softmax ignores them.
+    """
     logits = x.astype(jnp.float32) @ all_gather(y.astype(jnp.float32)).T
     return logits if valid is None else jnp.where(all_gather(valid) == 0, _NEVER, logits)
 
@@ -31,9 +35,10 @@ def contrastive(
     extra: Array | None = None,
     extra_valid: Array | None = None,
 ) -> Array:
-    """The mean of both directions' cross-entropies for pairs of rows, over the global batch.
+    """Returns the contrastive loss of paired rows, with negatives from the global batch.
 
-    The rows are scaled already. `extra` holds further negatives for `x`.
+    The loss is the mean of both directions' cross-entropies. The rows must already be scaled by the
+    inverse temperature. `extra` holds further negatives for `x`.
     """
     forward, backward = similarities(x, y, valid), similarities(y, x, valid)
     if extra is not None:

@@ -1,4 +1,4 @@
-"""Small operations in Flax NNX. `torch_ops` has the same, in the same order."""
+"""Defines small operations in Flax NNX. `torch_ops` has their counterparts, in the same order."""
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,10 @@ def attend(
     causal: bool = False,
     scale: float | None = None,
 ) -> Array:
-    """On (batch, token, head, channel). `mask` is true where (batch, head, query, key) may look."""
+    """Applies dot-product attention to arrays of shape (batch, token, head, channel).
+
+    `mask` has the shape (batch, head, query, key), and is true where a query may attend to a key.
+    """
     q, k = q.astype(v.dtype), k.astype(v.dtype)
     kernel = written_out if jax.default_backend() == "cpu" else jax.nn.dot_product_attention
     return kernel(q, k, v, mask=mask, is_causal=causal, scale=scale)
@@ -28,7 +31,11 @@ def attend(
 def written_out(
     q: Array, k: Array, v: Array, mask: Array | None, is_causal: bool, scale: float | None
 ) -> Array:
-    """JAX's own attention has heads last, and on a CPU keeps transposing the scores."""
+    """Computes attention with the heads before the tokens, which is faster on a CPU.
+
+    JAX's own attention keeps the heads after the tokens, and on a CPU it repeatedly transposes the
+    scores.
+    """
     q, k, v = (each.swapaxes(1, 2) for each in (q * (scale or q.shape[-1] ** -0.5), k, v))
     scores = jnp.einsum("bhid,bhjd->bhij", q, k, preferred_element_type=jnp.float32)
     if is_causal:
@@ -41,18 +48,22 @@ def written_out(
 
 
 def self_attend(qkv: Array, heads: int, causal: bool = False) -> Array:
-    """From a fused projection (batch, token, 3·width) to the joined heads (batch, token, width)."""
+    """Applies self-attention to a fused projection of shape (batch, token, 3·width).
+
+    The result has the heads concatenated, as (batch, token, width).
+    """
     q, k, v = rearrange(qkv, "b n (three h d) -> three b n h d", three=3, h=heads)
     return rearrange(attend(q, k, v, causal=causal), "b n h d -> b n (h d)")
 
 
 def unit(x: Array, axis: int = -1) -> Array:
-    # The floor is under the root, whose slope at zero is infinite.
+    """Scales vectors to an L2 norm of 1."""
+    # Clamp before taking the square root, whose gradient at zero is infinite.
     return x * jax.lax.rsqrt(jnp.maximum(jnp.square(x).sum(axis, keepdims=True), 1e-24))
 
 
 def signed(image: Array) -> Array:
-    """Bytes become floats in [−1, 1]; floats are so already."""
+    """Converts bytes to floats in [−1, 1]. Floats are taken to be in that range already."""
     return image if jnp.issubdtype(image.dtype, jnp.floating) else image / 127.5 - 1
 
 
@@ -73,7 +84,7 @@ def group_norm(channels: int, groups: int, eps: float, *, rngs: nnx.Rngs) -> nnx
 
 
 def float32(*modules: nnx.Module) -> None:
-    """Keeps these modules' products in float32, whatever `backend.precision` is."""
+    """Makes these modules' linear and conv layers use float32, whatever `backend.precision` is."""
     for module in modules:
         for _, layer in nnx.iter_modules(module):
             if isinstance(layer, nnx.Linear | nnx.Conv):

@@ -1,4 +1,4 @@
-"""The residual block of latent diffusion's autoencoders. `torch_residual` has the same."""
+"""Defines the residual block of latent diffusion's autoencoders, as `torch_residual` does."""
 
 from flax import nnx
 from jax import Array
@@ -10,7 +10,7 @@ class Residual(nnx.Module):
     def __init__(
         self, c_in: int, c_out: int, groups: int, eps: float, shortcut: str, rngs: nnx.Rngs
     ) -> None:
-        """Released weights disagree on what the `shortcut` is called."""
+        """Names the shortcut convolution `shortcut`, as its name varies among released weights."""
         self.norm1 = group_norm(c_in, groups, eps, rngs=rngs)
         self.conv1 = conv(c_in, c_out, rngs=rngs)
         self.norm2 = group_norm(c_out, groups, eps, rngs=rngs)

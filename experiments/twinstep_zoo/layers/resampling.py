@@ -1,4 +1,4 @@
-"""Resampling along one axis, as a (target, source) matrix that both frameworks multiply by."""
+"""Builds (target, source) matrices that resample one axis, for both frameworks to multiply by."""
 
 import functools
 
@@ -9,7 +9,7 @@ _KEYS_A = -0.75
 
 @functools.cache
 def area(source: int, target: int) -> np.ndarray:
-    """Each output is the mean of the inputs that it touches."""
+    """Returns the matrix that makes each output the mean of the inputs that it overlaps."""
     cells, outputs = np.arange(source), np.arange(target)[:, None]
     inside = (cells >= outputs * source // target) & (cells < -(-(outputs + 1) * source // target))
     return (inside / inside.sum(1, keepdims=True)).astype(np.float32)
@@ -17,14 +17,17 @@ def area(source: int, target: int) -> np.ndarray:
 
 @functools.cache
 def linear(source: int, target: int) -> np.ndarray:
-    """Between pixel centres, and never antialiased."""
+    """Returns the matrix that interpolates linearly between pixel centres, without antialiasing."""
     places = np.clip(_places(target, source / target), 0, source - 1)
     return np.maximum(0, 1 - np.abs(places - np.arange(source))).astype(np.float32)
 
 
 @functools.cache
 def bicubic(source: int, target: int, step: float | None = None) -> np.ndarray:
-    """With clamped borders and no antialiasing. Outputs lie `step` inputs apart."""
+    """Returns the matrix for bicubic interpolation, with clamped borders and no antialiasing.
+
+    Outputs lie `step` inputs apart, which is `source / target` by default.
+    """
     places = _places(target, step or source / target)
     taps = np.floor(places).astype(int) + np.arange(-1, 3)
     t, a = np.abs(places - taps), _KEYS_A

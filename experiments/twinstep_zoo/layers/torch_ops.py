@@ -1,4 +1,4 @@
-"""Small operations in torch. `flax_ops` has the same, in the same order."""
+"""Defines small operations in torch. `flax_ops` has their counterparts, in the same order."""
 
 from contextlib import AbstractContextManager
 
@@ -15,24 +15,31 @@ def attend(
     causal: bool = False,
     scale: float | None = None,
 ) -> Tensor:
-    """On (batch, token, head, channel). `mask` is true where (batch, head, query, key) may look."""
+    """Applies dot-product attention to arrays of shape (batch, token, head, channel).
+
+    `mask` has the shape (batch, head, query, key), and is true where a query may attend to a key.
+    """
     q, k, v = (each.transpose(1, 2) for each in (q, k, v))
     mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)
     return mixed.transpose(1, 2)
 
 
 def self_attend(qkv: Tensor, heads: int, causal: bool = False) -> Tensor:
-    """From a fused projection (batch, token, 3·width) to the joined heads (batch, token, width)."""
+    """Applies self-attention to a fused projection of shape (batch, token, 3·width).
+
+    The result has the heads concatenated, as (batch, token, width).
+    """
     q, k, v = qkv.unflatten(-1, (3, heads, -1)).unbind(-3)
     return attend(q, k, v, causal=causal).flatten(-2)
 
 
 def unit(x: Tensor, dim: int = -1) -> Tensor:
+    """Scales vectors to an L2 norm of 1."""
     return F.normalize(x, dim=dim, eps=1e-12)
 
 
 def signed(image: Tensor) -> Tensor:
-    """Bytes become floats in [−1, 1]; floats are so already."""
+    """Converts bytes to floats in [−1, 1]. Floats are taken to be in that range already."""
     return image if image.is_floating_point() else image / 127.5 - 1
 
 
@@ -45,5 +52,5 @@ def layer_norm(width: int, eps: float = 1e-6) -> nn.LayerNorm:
 
 
 def float32(like: Tensor) -> AbstractContextManager[object]:
-    """Within it, products keep their inputs' precision, whatever `backend.precision` is."""
+    """Returns a context that turns autocast off, whatever `backend.precision` is."""
     return torch.autocast(like.device.type, enabled=False)

@@ -1,4 +1,4 @@
-"""The residual block of latent diffusion's autoencoders. `flax_residual` has the same."""
+"""Defines the residual block of latent diffusion's autoencoders, as `flax_residual` does."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -8,7 +8,7 @@ from twinstep_zoo.layers.torch_ops import conv
 
 class Residual(nn.Module):
     def __init__(self, c_in: int, c_out: int, groups: int, eps: float, shortcut: str) -> None:
-        """Released weights disagree on what the `shortcut` is called."""
+        """Names the shortcut convolution `shortcut`, as its name varies among released weights."""
         super().__init__()
         self.norm1, self.conv1 = nn.GroupNorm(groups, c_in, eps), conv(c_in, c_out)
         self.norm2, self.conv2 = nn.GroupNorm(groups, c_out, eps), conv(c_out, c_out)

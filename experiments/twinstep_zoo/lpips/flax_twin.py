@@ -1,4 +1,4 @@
-"""LPIPS in Flax NNX. Pictures are (batch, height, width, channel), in [−1, 1]."""
+"""Implements LPIPS in Flax NNX. Pictures are (batch, height, width, channel), in [−1, 1]."""
 
 import jax.numpy as jnp
 from flax import nnx
@@ -39,7 +39,7 @@ class Distance(nnx.Module):
         float32(self)
 
     def __call__(self, a: Array, b: Array) -> Array:
-        """One value for each pair, computed in float32."""
+        """Returns the distance between each pair of pictures, computed in float32."""
         shift, scale = jnp.array(SHIFT), jnp.array(SCALE)
         a, b, total = (a - shift) / scale, (b - shift) / scale, jnp.zeros(())
         for group in self.groups:

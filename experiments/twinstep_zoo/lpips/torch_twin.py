@@ -1,4 +1,4 @@
-"""LPIPS in torch. Pictures are (batch, channel, height, width), in [−1, 1]."""
+"""Implements LPIPS in torch. Pictures are (batch, channel, height, width), in [−1, 1]."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -39,7 +39,7 @@ class Distance(nn.Module):
         )
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
-        """One value for each pair, computed in float32."""
+        """Returns the distance between each pair of pictures, computed in float32."""
         a, b = a.float(), b.float()
         shift, scale = (a.new_tensor(each)[:, None, None] for each in (SHIFT, SCALE))
         a, b, total = (a - shift) / scale, (b - shift) / scale, a.new_zeros(())

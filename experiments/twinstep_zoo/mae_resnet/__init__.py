@@ -1,4 +1,4 @@
-"""MAE-ResNet: a convolutional masked autoencoder with a classifier phase.
+"""Implements MAE-ResNet, a convolutional masked autoencoder with a classifier phase.
 
 Deng, Li, Li, Du and He, *Generative Modeling via Drifting*, arXiv:2602.04770.
 """

@@ -1,4 +1,4 @@
-"""Settings, masks and initial values, which both twins share."""
+"""Defines MAE-ResNet's settings, masks and initial weights, which both twins share."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -42,27 +42,27 @@ _RELEASED_SIDE = 256
 @dataclass(frozen=True, kw_only=True)
 class MaeResNet(Definition):
     base_channels: Positive = 256
-    """The first stage's width, which each later stage doubles."""
+    """Sets the first stage's width, which each later stage doubles."""
     layers: tuple[Positive, Positive, Positive, Positive] = (3, 4, 6, 3)
-    """Residual blocks in each stage."""
+    """Sets the number of residual blocks in each stage."""
     input_patch_size: Positive = 1
-    """Squares of this side are folded into channels before anything else."""
+    """Sets the side of the input patches that are folded into channels before anything else."""
     patch_size: Positive = 2
-    """The side of a mask cell, on the folded grid."""
+    """Sets the side of a mask cell, measured on the grid that remains after that folding."""
     dropout_prob: Fraction = 0.0
-    """Dropout inside the residual blocks."""
+    """Sets the dropout rate inside the residual blocks."""
     mask_ratio: tuple[Fraction, Fraction] = (0.5, 0.5)
-    """Each example draws its chance of hiding a cell from this range."""
+    """Sets the range from which each example draws its probability of masking a cell."""
     eval_mask_ratio: tuple[Fraction, Fraction] | None = None
-    """The range in evaluation, if it differs."""
+    """Sets the range for evaluation. The default is `mask_ratio`."""
     input: Literal["pixel", "online_latent", "cached_latent"] = "pixel"
-    """Pixels, or a frozen VAE's samples, made inside the step or once beforehand."""
+    """Chooses pixels, or a frozen VAE's samples that are made in each step or cached beforehand."""
     vae: DataPath = STABLE_DIFFUSION_VAE
-    """A diffusers `AutoencoderKL`: `hf://owner/repo[/folder]` or a folder."""
+    """Names a diffusers `AutoencoderKL`, as `hf://owner/repo[/folder]` or as a folder."""
     latent_scale: float = 0.18215
-    """What the VAE's samples are multiplied by."""
+    """Sets the factor that the VAE's samples are multiplied by."""
     latent_cache: Annotated[Folder | None, OPERATIONAL] = None
-    """Where cached latents go. By default `$XDG_CACHE_HOME/twinstep`."""
+    """Names the folder for cached latents. The default is `$XDG_CACHE_HOME/twinstep`."""
 
     knobs: ClassVar[Mapping[str, float]] = {"lambda_cls": 0.0}
     variants: ClassVar[tuple[str, ...]] = ("nomask",)
@@ -176,6 +176,7 @@ class MaeResNet(Definition):
         return Converted(definition, facts, tensors)
 
     def shapes(self, channels: int, num_classes: int) -> dict[str, tuple[int, ...]]:
+        """Returns the shape of each parameter outside the VAE, by its canonical name."""
         from twinstep_jax.modules import parameter_shapes
 
         facts = {"channels": channels, "num_classes": num_classes}
@@ -183,5 +184,5 @@ class MaeResNet(Definition):
 
 
 def groups(channels: int) -> int:
-    """The largest divisor that is at most 32."""
+    """Returns GroupNorm's group count, which is the largest divisor of `channels` up to 32."""
     return max(count for count in range(1, 33) if channels % count == 0)

@@ -1,4 +1,4 @@
-"""MAE-ResNet in Flax NNX. Maps are (batch, height, width, channel)."""
+"""Implements MAE-ResNet in Flax NNX. Feature maps are (batch, height, width, channel)."""
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +45,7 @@ class Stage(nnx.Module):
         self.norm = norm(c_out, rngs)
 
     def __call__(self, x: jax.Array) -> list[jax.Array]:
-        """Each block's output, and then the stage's."""
+        """Returns each block's output, followed by the stage's normalised output."""
         outputs = []
         for block in self.blocks:
             outputs.append(x := block(x))
@@ -107,9 +107,11 @@ class Decoder(nnx.Module):
 
 
 class MaskedAutoencoder(nnx.Module):
-    """A batch has `image` (bytes, or floats in [−1, 1]), `hidden` and `label`.
+    """Reconstructs the masked cells of an image, and classifies it.
 
-    With a VAE it also has `noise`, or else a ready `latent` in place of both that and the image.
+    A batch has `image` (bytes, or floats in [−1, 1]), `hidden` (true for each masked cell) and
+    `label`. With a VAE it also has `noise`, or else a cached `latent` in place of both `noise` and
+    `image`.
     """
 
     def __init__(
@@ -158,7 +160,10 @@ class MaskedAutoencoder(nnx.Module):
     def features(
         self, x: jax.Array, every_block: int = 2, squares: tuple[int, ...] = (2, 4)
     ) -> Maps:
-        """(batch, tokens, channels) arrays for what `input` returns. Call `eval()` first."""
+        """Returns the feature maps and their pooled statistics as (batch, tokens, channels).
+
+        `x` is what `input` returns. Call `eval()` first, to turn dropout off.
+        """
         x = self.fold(x)
         found = {"norm_x": jnp.sqrt(jnp.square(x).mean((1, 2))[:, None] + EPS)}
         for name, each in self.encoder(x, every_block).items():

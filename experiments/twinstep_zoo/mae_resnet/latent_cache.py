@@ -1,4 +1,4 @@
-"""A VAE's samples for every image and its mirror, made once and kept in the cache folder."""
+"""Encodes every image and its mirror image once with a VAE, and caches the samples on disk."""
 
 import functools
 import hashlib
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from twinstep_zoo.mae_resnet.definition import MaeResNet
 
 CHUNK = 1024
-"""Examples in a file. An interrupted build loses at most one file's work."""
+"""Sets how many examples a file holds. An interrupted build loses at most one file's work."""
 _AT_ONCE = 16
 
 
@@ -45,6 +45,8 @@ def cached_latents(model: "MaeResNet", data: Data, backend: str) -> Data:
 
 @dataclass(frozen=True)
 class Latents:
+    """Reads one split's cached latents. Training picks the image or its mirror at random."""
+
     folder: Path
     size: int
 
@@ -73,6 +75,8 @@ def _sampler(model: "MaeResNet", backend: str) -> Callable[[np.ndarray, np.ndarr
 def _complete(
     latents: Latents, source: Source, model: "MaeResNet", encode: Callable[[], Any]
 ) -> None:
+    """Encodes and writes the files that the cache still lacks."""
+
     def missing() -> list[int]:
         return [n for n in range(-(-len(source) // CHUNK)) if not latents.file(n).exists()]
 
@@ -94,7 +98,7 @@ def _complete(
 
 
 def _encoded(source: Source, indices: np.ndarray, model: "MaeResNet", encode: Any) -> np.ndarray:
-    """A record for each example, with both orientations and the source's other columns."""
+    """Returns a record for each example, with both latents and the source's other columns."""
     shape = model.vae_shape
     assert shape
     draws = Draws(0, "latent cache", 0, indices)

@@ -1,4 +1,4 @@
-"""A sheet with three rows: originals, what the encoder saw, and the filled-in result."""
+"""Draws three rows of pictures: the originals, the masked inputs and the filled-in results."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""`predict` for MAE-ResNet: classes in a table, or features in arrays."""
+"""Implements `predict` for MAE-ResNet, which writes classes as a table or features as arrays."""
 
 import csv
 import io
@@ -21,7 +21,7 @@ def predict(predictor: Predictor, inputs: Sequence[str], output: Path) -> None:
     writers = {".csv": _classes, ".npz": _pooled_features, ".safetensors": _feature_maps}
     if output.suffix.lower() not in writers:
         raise UsageError(
-            f"-o {output.name} should end in .csv for classes, .npz for one feature vector an "
+            f"-o {output.name} should end in .csv for classes, .npz for one feature vector per "
             "image, or .safetensors for every feature map."
         )
     paths = find_images(inputs)

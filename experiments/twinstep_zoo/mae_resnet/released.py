@@ -1,4 +1,4 @@
-"""The original's weights: a Flax parameter tree in msgpack, with `metadata.json` beside it."""
+"""Reads the original's weights: a Flax parameter tree in msgpack, beside a `metadata.json`."""
 
 import json
 import re
@@ -34,7 +34,7 @@ def canonical_weights(released: Mapping[str, np.ndarray]) -> dict[str, np.ndarra
 
 
 def read_release(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The model's settings and its canonical weights, from the folder or either of its files."""
+    """Returns a release's settings and canonical weights, given its folder or either file."""
     from flax.serialization import msgpack_restore
 
     folder = path if path.is_dir() else path.parent

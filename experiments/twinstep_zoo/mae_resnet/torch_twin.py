@@ -1,4 +1,7 @@
-"""MAE-ResNet in torch. Images come as (batch, height, width, channel); maps are channels-first."""
+"""Implements MAE-ResNet in torch.
+
+Images arrive as (batch, height, width, channel), and feature maps are channels-first.
+"""
 
 import torch
 from einops import rearrange, repeat
@@ -45,7 +48,7 @@ class Stage(nn.Module):
         self.norm = norm(c_out)
 
     def forward(self, x: torch.Tensor) -> list[torch.Tensor]:
-        """Each block's output, and then the stage's."""
+        """Returns each block's output, followed by the stage's normalised output."""
         outputs = []
         for block in self.blocks:
             outputs.append(x := block(x))
@@ -111,9 +114,11 @@ class Decoder(nn.Module):
 
 
 class MaskedAutoencoder(nn.Module):
-    """A batch has `image` (bytes, or floats in [−1, 1]), `hidden` and `label`.
+    """Reconstructs the masked cells of an image, and classifies it.
 
-    With a VAE it also has `noise`, or else a ready `latent` in place of both that and the image.
+    A batch has `image` (bytes, or floats in [−1, 1]), `hidden` (true for each masked cell) and
+    `label`. With a VAE it also has `noise`, or else a cached `latent` in place of both `noise` and
+    `image`.
     """
 
     def __init__(self, settings: MaeResNet, channels: int, num_classes: int) -> None:
@@ -161,7 +166,10 @@ class MaskedAutoencoder(nn.Module):
     def features(
         self, x: torch.Tensor, every_block: int = 2, squares: tuple[int, ...] = (2, 4)
     ) -> Maps:
-        """(batch, tokens, channels) arrays for what `input` returns. Call `eval()` first."""
+        """Returns the feature maps and their pooled statistics as (batch, tokens, channels).
+
+        `x` is what `input` returns. Call `eval()` first, to turn dropout off.
+        """
         x = self.fold(x)
         found = {"norm_x": torch.sqrt(x.square().mean((2, 3))[:, None] + EPS)}
         for name, each in self.encoder(x, every_block).items():

@@ -1,7 +1,7 @@
-"""Splice-site prediction: every base of a pre-mRNA is an acceptor, a donor or neither.
+"""Predicts splice sites: every base of a pre-mRNA is an acceptor, a donor or neither.
 
-Jaganathan et al., *Predicting Splicing from Primary Sequence with Deep Learning*, Cell 176 (2019),
-and the models of its JAX port, `akashc1/splice_transformer`.
+The models are those of Jaganathan et al., *Predicting Splicing from Primary Sequence with Deep
+Learning*, Cell 176 (2019), and of its JAX port, `akashc1/splice_transformer`.
 """
 
 from twinstep_zoo.splice.data.genome import FruitFly, Genome

@@ -1,4 +1,4 @@
-"""Settings and initial values, which both twins share."""
+"""Defines the splice models' settings and initial weights, which both twins share."""
 
 import math
 from collections.abc import Sequence
@@ -17,16 +17,17 @@ from twinstep_zoo.splice.pictures import along_a_gene
 from twinstep_zoo.splice.prediction import Scan
 
 Units = list[tuple[int, int]]
-"""The kernel size and the dilation of each residual unit."""
+"""Lists the kernel size and the dilation of each residual unit."""
 
 GROUP = 4
-"""Units between skip connections."""
+"""Sets how many residual units lie between two skip connections."""
 LN_EPS = 1e-6
 BN_EPS = {"paper": 1e-3, "port": 1e-5}
 _GROUPS = [(11, 1), (11, 4), (21, 10), (41, 25)]
 
 
 def reach(units: Units) -> int:
+    """Returns how many bases of context the units see, counting both sides of a position."""
     return sum(2 * dilation * (size - 1) for size, dilation in units)
 
 
@@ -39,17 +40,17 @@ PUBLISHED: dict[int, Units] = {
 @dataclass(frozen=True, kw_only=True)
 class SpliceModel(Definition):
     context: Count
-    """The bases that are seen around a window, half of them on each side."""
+    """Sets how many bases the model sees around a window, half of them on each side."""
     kernel_sizes: tuple[Positive, ...] = ()
-    """One odd size for each residual unit."""
+    """Sets each residual unit's kernel size, which must be odd."""
     dilations: tuple[Positive, ...] = ()
-    """One dilation for each residual unit."""
+    """Sets each residual unit's dilation."""
     threshold: Annotated[Fraction, OPERATIONAL] = 0.1
     """`predict` writes the sites that are at least this probable."""
     strand: Annotated[Literal["both", "forward", "reverse"], OPERATIONAL] = "both"
-    """The strands that `predict` reads."""
+    """Chooses the strands that `predict` reads."""
     site: Annotated[Literal["both", "acceptor", "donor"], OPERATIONAL] = "both"
-    """The sites that `predict` writes."""
+    """Chooses the kinds of site that `predict` writes."""
 
     def __post_init__(self) -> None:
         if self.context % 2:
@@ -57,7 +58,7 @@ class SpliceModel(Definition):
         if len(self.kernel_sizes) != len(self.dilations):
             raise SettingError(
                 f"kernel_sizes has {len(self.kernel_sizes)} entries and model.dilations has "
-                f"{len(self.dilations)}. Each unit needs one of both."
+                f"{len(self.dilations)}. Each unit needs one of each."
             )
         if not all(size % 2 for size in self.kernel_sizes):
             raise SettingError(f"kernel_sizes={list(self.kernel_sizes)} should all be odd.")
@@ -94,12 +95,18 @@ class SpliceModel(Definition):
 
 @dataclass(frozen=True, kw_only=True)
 class SpliceCnn(SpliceModel):
-    """Without `kernel_sizes`, the context chooses the published units."""
+    """Defines SpliceAI's dilated CNN.
+
+    Without `kernel_sizes`, it has the residual units that were published for its `context`.
+    """
 
     variant: Literal["paper", "port"] = "paper"
-    """The port ends each unit with a ReLU, and starts its skip path from the input."""
+    """Chooses the paper's network or its JAX port's.
+
+    The port ends each unit's branch with a ReLU, and starts its skip path from the input.
+    """
     width: Positive = 32
-    """Channels of every convolution."""
+    """Sets the number of channels in the convolutions."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -131,7 +138,7 @@ class SpliceCnn(SpliceModel):
     def initial(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
         if len(shape) == 1 or self.variant == "port":
             return _usual(name, shape, rng)
-        limit = math.sqrt(6 / ((shape[0] + shape[1]) * shape[2]))  # Glorot's
+        limit = math.sqrt(6 / ((shape[0] + shape[1]) * shape[2]))  # Glorot uniform
         return rng.uniform(-limit, limit, shape)
 
     @classmethod
@@ -145,18 +152,21 @@ class SpliceCnn(SpliceModel):
 
 @dataclass(frozen=True, kw_only=True)
 class SpliceTransformer(SpliceModel):
-    """With `kernel_sizes` it is the hybrid: the port's residual units come first."""
+    """Defines the port's transformer, perceiver and hybrid.
+
+    With `kernel_sizes` it is the hybrid, in which the port's residual units precede the blocks.
+    """
 
     width: Positive = 64
-    """Channels of every position."""
+    """Sets the number of channels at each position."""
     heads: Positive = 2
-    """Attention heads."""
+    """Sets the number of attention heads."""
     blocks: Positive = 1
-    """Post-norm blocks."""
+    """Sets the number of post-norm transformer blocks."""
     perceiver: bool = False
-    """Only the window's own positions ask in the first block, and later blocks see only them."""
+    """Uses only the window's positions as the first block's queries. Later blocks see only them."""
     dropout: Fraction = 0.1
-    """On the embeddings, the attention weights and each MLP's output."""
+    """Sets the dropout rate on the embeddings, the attention weights and each MLP's output."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

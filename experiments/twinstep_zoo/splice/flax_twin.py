@@ -1,4 +1,4 @@
-"""The splice models in Flax NNX. Arrays are (batch, position, channel)."""
+"""Implements the splice models in Flax NNX. Arrays are (batch, position, channel)."""
 
 import jax
 import jax.numpy as jnp
@@ -101,7 +101,10 @@ class Block(nnx.Module):
 
 
 class Classifier(nnx.Module):
-    """A batch has one-hot `sequence` (window + context, 4) and `labels` (window, 3)."""
+    """Turns a subclass's `logits` into the loss and into class probabilities.
+
+    An example has a one-hot `sequence` (window + context, 4) and one-hot `labels` (window, 3).
+    """
 
     def logits(self, x: jax.Array) -> jax.Array:
         raise NotImplementedError

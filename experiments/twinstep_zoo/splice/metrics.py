@@ -1,4 +1,4 @@
-"""Top-k accuracy and PR-AUC, pooled over a whole split."""
+"""Computes top-k accuracy and PR-AUC, pooled over a whole split."""
 
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -10,7 +10,7 @@ from twinstep import Batch, Evaluation
 from twinstep_zoo.splice.data.genes import SITES
 
 MULTIPLES = (0.5, 1, 2, 4)
-"""The values of k: the best k · n positions are selected, if there are n true sites."""
+"""Lists the values of k. If there are n true sites, the best k · n positions are selected."""
 _POSITION = np.dtype([("score", np.float32), ("true", bool)])
 _CHUNK = 1 << 20
 
@@ -20,8 +20,11 @@ def ranking(evaluation: Evaluation) -> dict[str, float]:
 
 
 def pooled(batches: Iterable[Batch]) -> dict[str, float]:
-    """Of `probabilities` and `labels`. Wholly unlabelled windows are left out."""
-    # A human split has 10⁸ positions, so they wait on disk until the true sites are known.
+    """Returns the metrics of batches with `probabilities` and `labels`.
+
+    Windows without any label are left out.
+    """
+    # A human split has 10⁸ positions, so scores stay on disk until all true sites are known.
     with tempfile.TemporaryFile() as acceptors, tempfile.TemporaryFile() as donors:
         pools = {"acceptor": _Pool(acceptors), "donor": _Pool(donors)}
         for batch in batches:
@@ -36,7 +39,7 @@ def pooled(batches: Iterable[Batch]) -> dict[str, float]:
 
 
 class _Pool:
-    """One class. Memory grows with the true sites, not with the positions."""
+    """Collects one class's scores. Memory grows with the true sites, not with the positions."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._true_scores = file, [np.empty(0, np.float32)]
@@ -60,7 +63,7 @@ class _Pool:
         return found
 
     def _best(self, count: int) -> np.ndarray:
-        """In descending order. Among ties, later positions win."""
+        """Returns the `count` best positions, best first. Among ties, later positions win."""
         best = np.empty(0, _POSITION)
         for chunk in self._chunks():
             floor = best["score"][0] if len(best) == count else -np.inf
@@ -69,7 +72,10 @@ class _Pool:
         return best[::-1]
 
     def _average_precision(self, true_scores: np.ndarray) -> float:
-        """Recall rises only at a true site's score, so no other threshold adds to the sum."""
+        """Returns the area under the precision-recall curve.
+
+        Recall rises only at a true site's score, so no other threshold adds to the sum.
+        """
         thresholds, true = np.unique(true_scores, return_counts=True)
         entering = np.zeros(len(thresholds) + 1, np.int64)
         for chunk in self._chunks():

@@ -1,4 +1,7 @@
-"""Predictions along one held-out gene: acceptors point up, donors down, true sites are rings."""
+"""Plots the predictions along one held-out gene.
+
+Acceptors' bars point up, donors' bars point down, and rings mark the annotated sites.
+"""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""FASTA in, and scored sites out as BED or bedGraph."""
+"""Scores the sequences of FASTA files, and writes the predicted sites as BED or bedGraph."""
 
 import heapq
 import itertools
@@ -22,7 +22,7 @@ _BASES_PER_CALL = 1 << 16
 
 class Site(NamedTuple):
     position: int
-    """From 0, on the forward strand."""
+    """Counts from 0 along the forward strand."""
     strand: str
     kind: str
     probability: float
@@ -70,7 +70,10 @@ class Scan:
             yield from heapq.merge(*(self._along(name, each) for each in strands))
 
     def _along(self, name: str, bases: Bases) -> Iterator[Site]:
-        """One strand's sites. Windows are cut from its 5′ end, but visited in forward order."""
+        """Yields one strand's sites.
+
+        Windows are cut from the strand's 5′ end, but are visited in the forward strand's order.
+        """
         length, step = self.predictor.facts["window"], -1 if bases.reverse else 1
         numbers, rows = range(-(-bases.length // length)), max(1, _BASES_PER_CALL // length)
         for first in numbers[::rows][::step]:
@@ -91,7 +94,7 @@ class Scan:
         return count
 
     def _bedgraph(self, sites: Iterable[Site], file: TextIO) -> int:
-        """The format has one value for a base, so each kind and strand is a track."""
+        """Writes a track for each kind and strand, since a track holds only one value per base."""
         count, keys = 0, itertools.product(self.kinds, _STRANDS[self.strand])
         tracks = {key: tempfile.TemporaryFile("w+", encoding="utf-8") for key in keys}  # noqa: SIM115
         for count, site in enumerate(sites, 1):  # noqa: B007
@@ -109,7 +112,7 @@ def _place(site: Site) -> str:
 
 
 def _unpacked(inputs: Sequence[str], scratch: Path) -> dict[str, Bases]:
-    """All inputs are read before any is scored, so that a bad one is refused at once."""
+    """Unpacks all inputs before any is scored, so that a bad one is refused at once."""
     sequences: dict[str, Bases] = {}
     for number, path in enumerate(inputs):
         file = scratch / str(number)

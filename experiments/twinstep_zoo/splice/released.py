@@ -1,4 +1,4 @@
-"""Reads SpliceAI's Keras files. They are the user's own: their licence keeps them out of here."""
+"""Reads SpliceAI's Keras files. The user supplies them, as their licence prevents bundling."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,7 @@ from twinstep import UsageError
 from twinstep_zoo.splice.data.hdf5 import open_hdf5
 
 WINDOW = 5000
-"""The positions that were labelled at once in training."""
+"""Gives the number of positions in the windows that the released models were trained on."""
 _CONV = {"kernel": "weight", "bias": "bias"}
 _NORM = {
     "gamma": "weight",
@@ -20,7 +20,10 @@ _NORM = {
 
 
 def names(units: int, group: int) -> dict[str, str]:
-    """Canonical names by `layer/tensor`. Keras numbers each kind of layer in the order of use."""
+    """Maps Keras's `layer/tensor` names to canonical ones.
+
+    Keras numbers the layers of each kind in the order in which they are used.
+    """
     convs, norms = ["trunk.init_conv", "trunk.init_skip"], []
     for number in range(units):
         convs += [f"trunk.units.{number}.conv{n}" for n in (1, 2)]
@@ -37,7 +40,7 @@ def names(units: int, group: int) -> dict[str, str]:
 
 
 def read(path: Path, group: int) -> tuple[dict[str, np.ndarray], int, list[tuple[int, int]]]:
-    """Canonical weights, the width, and each unit's kernel size and dilation."""
+    """Returns the canonical weights, the width, and each unit's kernel size and dilation."""
     with open_hdf5(path) as file:
         try:
             described = json.loads(file.attrs["model_config"])["config"]["layers"]

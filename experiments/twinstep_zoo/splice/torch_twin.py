@@ -1,4 +1,7 @@
-"""The splice models in torch. Tensors are (batch, position, channel), except in convolutions."""
+"""Implements the splice models in torch.
+
+Tensors are (batch, position, channel), except in the convolutions, where channels come first.
+"""
 
 import torch
 from einops import einsum, rearrange
@@ -82,7 +85,7 @@ class Attention(nn.Module):
             for each in (self.query(asking), self.key(z), self.value(z))
         )
         if self.training and self.dropout.p:
-            # Examples and heads share one draw, which the fused function cannot do.
+            # Examples and heads share one dropout mask, which the fused kernel cannot do.
             scores = einsum(q * q.shape[-1] ** -0.5, k, "b h i d, b h j d -> b h i j")
             mixed = (scores.softmax(-1) * self.dropout(scores.new_ones(scores.shape[2:]))) @ v
         else:
@@ -106,7 +109,10 @@ class Block(nn.Module):
 
 
 class Classifier(nn.Module):
-    """A batch has one-hot `sequence` (window + context, 4) and `labels` (window, 3)."""
+    """Turns a subclass's `logits` into the loss and into class probabilities.
+
+    An example has a one-hot `sequence` (window + context, 4) and one-hot `labels` (window, 3).
+    """
 
     def logits(self, x: torch.Tensor) -> torch.Tensor:
         raise NotImplementedError

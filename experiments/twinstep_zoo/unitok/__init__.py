@@ -1,4 +1,4 @@
-"""UniTok: an image tokenizer trained to reconstruct pictures and to match them with captions.
+"""Implements UniTok, an image tokenizer that reconstructs pictures and matches them with captions.
 
 Ma, Jiang, Wu, Yang, Yu, Yuan, Peng and Qi, *UniTok: A Unified Tokenizer for Visual Generation and
 Understanding*, arXiv:2502.20321.

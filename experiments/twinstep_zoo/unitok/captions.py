@@ -1,4 +1,4 @@
-"""Captions, or else class names, become ids as they are read."""
+"""Tokenises captions as they are read. Without captions, it makes them from class names."""
 
 import itertools
 from dataclasses import dataclass, replace
@@ -49,7 +49,7 @@ def _thinned(caption: str, kept: np.ndarray) -> str:
 def tokenised(data: Data, tower: TextTower, class_names: list[str]) -> Data:
     if tower.vocabulary < bpe.UNMERGED:
         raise UsageError(
-            f"model.text.vocabulary={tower.vocabulary} cannot spell every byte. "
+            f"model.text.vocabulary={tower.vocabulary} is too small to have an id for every byte. "
             f"Use at least {bpe.UNMERGED}."
         )
     val = data.val and Tokenised(data.val, tower, class_names)

@@ -1,4 +1,4 @@
-"""What both twins share: pretrained parts, draws, checks and commands."""
+"""Defines what UniTok's twins share: pretrained parts, random draws, checks and commands."""
 
 import functools
 import math
@@ -94,7 +94,7 @@ class UniTok(Settings, Definition):
         return towers
 
     def adopt(self, offered: Tensors, fresh: Tensors) -> Tensors:
-        """A tokenizer that comes without a discriminator gets a new one."""
+        """Returns the offered weights, with fresh discriminator heads if they include none."""
         has_heads = any(name.startswith("disc.") for name in offered)
         return offered | {n: t for n, t in fresh.items() if n.startswith("disc.") and not has_heads}
 
@@ -109,7 +109,12 @@ class UniTok(Settings, Definition):
         return captions.tokenised(data, self.text, evaluation.class_names(data.facts, self.scoring))
 
     def prepare(self, batch: Batch, draws: Draws, mode: str) -> Batch:
-        """In training, adds `paths` for stochastic depth, and the discriminator's draws."""
+        """Adds the random inputs of a training step to the batch.
+
+        `paths` holds the factors for stochastic depth. For each call of the discriminator,
+        `augment` holds the augmentation's uniform draws, and `views` holds a crop's corner, or −1
+        to resize.
+        """
         if mode != "train":
             return batch
         batch = dict(batch)
@@ -150,6 +155,7 @@ class UniTok(Settings, Definition):
         return Converted(definition, facts, weights)
 
     def shapes(self) -> dict[str, Shape]:
+        """Returns the shape of each tensor outside the discriminator and LPIPS, by name."""
         from twinstep_lightning.modules import tensor_shapes
 
         return tensor_shapes(functools.partial(self.for_prediction().torch, {}))

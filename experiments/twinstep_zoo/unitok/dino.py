@@ -1,4 +1,4 @@
-"""The weights of the discriminator's frozen backbone."""
+"""Provides the weights of the discriminator's frozen backbone, pretrained or random."""
 
 import json
 import math
@@ -27,7 +27,10 @@ _FROM_TRANSFORMERS = {
 
 
 def position_resampling(grid: int, height: int, width: int) -> list[np.ndarray]:
-    """Matrices for the rows and the columns. The 0.1 is DINOv2's own guard against rounding."""
+    """Returns the matrices that resize the position embedding's rows and columns.
+
+    The added 0.1 is DINOv2's own guard against rounding.
+    """
     if height == width == grid:
         return [np.eye(grid, dtype=np.float32)] * 2
     return [resampling.bicubic(grid, side, grid / (side + 0.1)) for side in (height, width)]
@@ -58,7 +61,7 @@ def backbone_weights(settings: Discriminator) -> Tensors:
 
 
 def _check_heads(settings: Discriminator) -> None:
-    """The one size that no tensor shows."""
+    """Checks the number of heads against `config.json`, since no tensor's shape shows it."""
     path = find_file(settings.backbone or "", ["config.json"], _KEY)
     try:
         heads = json.loads(path.read_text("utf-8-sig"))["num_attention_heads"]
@@ -79,7 +82,7 @@ def _from_transformers(stored: Tensors, name: str) -> Lazy:
 
 
 def _random(name: str, shape: Shape) -> np.ndarray:
-    """The same in every run, since `fixed` weights are in no checkpoint."""
+    """Returns the same random tensor in every run, since no checkpoint holds `fixed` weights."""
     rng = np.random.default_rng(stable_hash("random backbone", name))
     if len(shape) == 1:
         return np.full(shape, 0.0 if name.endswith("bias") else 1.0, np.float32)

@@ -1,4 +1,4 @@
-"""The published distributions of the first weights."""
+"""Draws UniTok's initial weights from the published distributions."""
 
 import math
 import re

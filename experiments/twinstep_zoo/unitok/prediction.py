@@ -1,4 +1,4 @@
-"""`predict` for UniTok: pictures to codes, and codes or pictures to pictures."""
+"""Implements `predict` for UniTok, which encodes pictures, decodes codes, or does both."""
 
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ MOST_CODE_BYTES, MOST_TOKENS = 4 * 2**30, 128 * 128
 _AT_ONCE = 64
 
 Named = tuple[list[str], np.ndarray]
-"""Names, and codes of shape (picture, codebook, row, column)."""
+"""Pairs the pictures' names with their codes, of shape (picture, codebook, row, column)."""
 
 
 def predict(settings: Settings, predictor: Predictor, inputs: Sequence[str], output: Path) -> None:
@@ -54,7 +54,7 @@ def _write_codes(predictor: Predictor, paths: Sequence[Path], output: Path) -> i
     for codes in _all_codes(predictor, [], paths):
         if len(paths) * codes[0].nbytes > MOST_CODE_BYTES:
             raise UsageError(
-                f"The codes would pass {MOST_CODE_BYTES >> 30} GiB. Give fewer images."
+                f"The codes would exceed {MOST_CODE_BYTES >> 30} GiB. Give fewer images."
             )
         parts.append(codes)
     if predictor.writes:
@@ -78,7 +78,10 @@ def read_codes(path: Path, settings: Settings) -> Named:
             f"shape (pictures, {settings.codebooks}, rows, columns)."
         )
     if not codes.size or codes[0, 0].size > MOST_TOKENS:
-        raise UsageError(f"{path} has codes of shape {codes.shape}: 1 to {MOST_TOKENS} tokens fit.")
+        raise UsageError(
+            f"{path} has codes of shape {codes.shape}, but only 1 to {MOST_TOKENS} tokens fit in "
+            "a picture, and there must be at least one picture."
+        )
     if codes.min() < 0 or codes.max() >= settings.codes:
         raise UsageError(
             f"{path} has codes from {codes.min()} to {codes.max()}, and this model's run from 0 "

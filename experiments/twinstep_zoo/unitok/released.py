@@ -1,4 +1,4 @@
-"""The original's weights, and the ViTamin CLIP checkpoints that it may start from."""
+"""Reads the original's weights, and the ViTamin CLIP checkpoints that training may start from."""
 
 import re
 from collections.abc import Mapping
@@ -54,7 +54,10 @@ def canonical_weights(released: Tensors) -> Tensors:
 
 
 def read_clip(location: str) -> Tensors:
-    """The two towers. Any other tensor keeps its name, and so is reported as not fitting."""
+    """Returns a CLIP's image and text towers under canonical names, without the image head.
+
+    An unknown tensor keeps its name, so that it is later reported as not fitting the model.
+    """
     stored = read_weights(find_file(location, _CLIP_FILES, "model.clip"))
     omitted = r"visual\.(trunk\.)?head\..*|visual\.trunk\.(pos_embed|fc_norm\..*)|logit_scale"
     towers = {}
@@ -66,7 +69,7 @@ def read_clip(location: str) -> Tensors:
 
 
 def read_release(path: Path) -> tuple[dict[str, Any], int, Tensors]:
-    """The settings that the weights show, the side of the pictures, and canonical weights."""
+    """Returns the settings inferred from a release, its pictures' side and canonical weights."""
     stored = read_pickle(find_file(str(path), ["unitok_tokenizer.pth"], "FILE"))
     try:
         weights = canonical_weights(as_tensors(stored["trainer"]["unitok"]))

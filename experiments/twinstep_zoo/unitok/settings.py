@@ -1,4 +1,4 @@
-"""The `model.*` keys. The defaults are those of the published large model."""
+"""Defines UniTok's `model.*` keys. The defaults are those of the published large model."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
@@ -19,14 +19,18 @@ from twinstep_zoo.bpe import CLIP_VOCABULARY
 from twinstep_zoo.lpips import Lpips
 
 STRIDE = 16
-"""Pixels along one side of a token."""
+"""Gives the number of pixels along one side of a token."""
 USED_ABOVE = 0.01
-"""A code is in use if its share exceeds this much of an even one."""
+"""A code counts as used if its frequency exceeds this fraction of the uniform frequency."""
 ADAPTIVE_RANGE = 0.015, 1e4
 DISC = "disc"
-"""The name of the discriminator's update, under `optimizer.updates`."""
+"""Names the discriminator's update under `optimizer.updates`."""
 CALLS = 5
-"""Of the discriminator in a step: for the generator, real, fake, and both again without blur."""
+"""Counts the discriminator's calls in a step.
+
+One is for the generator's loss. The others are on real and fake pictures, and on both again without
+blur.
+"""
 
 
 def _must_divide(settings: Any, part: str, whole: str, total: int | None = None) -> None:
@@ -38,19 +42,19 @@ def _must_divide(settings: Any, part: str, whole: str, total: int | None = None)
 @dataclass(frozen=True, kw_only=True)
 class TextTower:
     width: Positive = 768
-    """The width of its tokens."""
+    """Sets the width of the text tower's tokens."""
     heads: Positive = 12
-    """Attention heads."""
+    """Sets the number of attention heads."""
     depth: Positive = 12
-    """Blocks."""
+    """Sets the number of transformer blocks."""
     vocabulary: Annotated[int, Within(3, CLIP_VOCABULARY)] = CLIP_VOCABULARY
-    """Ids. A smaller vocabulary, of 514 or more, has only the commonest of CLIP's merges."""
+    """Sets the number of token ids, at least 514. Fewer than CLIP's keep its commonest merges."""
     context: Annotated[int, Within(3, 4096)] = 77
-    """Positions, with the start and end markers. Longer captions are cut."""
+    """Sets the number of positions, with the start and end markers. Longer captions are cut."""
     drop_words: Fraction = 0.0
-    """The chance that training leaves a word out, against learning few captions by heart."""
+    """Sets the chance that training drops a word, which makes captions harder to memorise."""
     lock: Literal["none", "all", "all_but_projection"] = "none"
-    """What stays as `model.clip` or `init_from` gave it."""
+    """Chooses which of the weights from `model.clip` or `init_from` stay frozen."""
 
     def __post_init__(self) -> None:
         _must_divide(self, "heads", "width")
@@ -59,21 +63,21 @@ class TextTower:
 @dataclass(frozen=True, kw_only=True)
 class Discriminator:
     backbone: DataPath | None = f"{HUB}facebook/dinov2-small"
-    """A DINOv2 in transformers' format, on the hub or in a folder; null for random features."""
+    """Names a DINOv2 in transformers' format, on the hub or in a folder. Null makes it random."""
     width: Positive = 384
-    """The backbone's width."""
+    """Sets the backbone's width."""
     heads: Positive = 6
-    """Its attention heads."""
+    """Sets the number of the backbone's attention heads."""
     patch: Positive = 14
-    """The side of its patches."""
+    """Sets the side of the backbone's patches, in pixels."""
     grid: Positive = 37
-    """The side of the grid that its position embedding was made for."""
+    """Sets the side of the patch grid that the backbone's position embedding was made for."""
     taps: tuple[Count, ...] = (0, 2, 5, 8, 11)
-    """The blocks that each feed a trainable head."""
+    """Lists the backbone's blocks whose outputs each feed a trainable head."""
     groups: Positive = 32
-    """Groups in the heads' norms."""
+    """Sets the number of groups in the trainable heads' GroupNorms."""
     kernel: Positive = 9
-    """The reach of the heads' second convolution, in tokens."""
+    """Sets the kernel size of each trainable head's second convolution, in tokens."""
 
     def __post_init__(self) -> None:
         _must_divide(self, "heads", "width")
@@ -91,63 +95,73 @@ class Discriminator:
 @dataclass(frozen=True, kw_only=True)
 class LossWeights:
     l1: Amount = 0.2
-    """Of the absolute pixel error."""
+    """Weights the absolute pixel error."""
     l2: Amount = 1.0
-    """Of the squared pixel error."""
+    """Weights the squared pixel error."""
     lpips: Amount = 1.0
-    """Of the perceptual distance."""
+    """Weights the perceptual distance."""
     vq: Amount = 1.0
-    """Of the quantiser's loss."""
+    """Weights the quantiser's loss."""
     commitment: Amount = 0.25
-    """Within that, of the pull on the encoder."""
+    """Weights the term of the quantiser's loss that pulls the encoder towards the codes."""
     clip: Amount = 1.0
-    """Of the contrastive loss."""
+    """Weights the contrastive loss."""
     gan: Amount = 0.4
-    """Of the adversarial loss. The knob `gan_ramp` multiplies it."""
+    """Weights the adversarial loss. The knob `gan_ramp` multiplies this weight."""
     adaptive: bool = True
-    """Also multiply it by the ratio of the two gradients at the decoder's last weight."""
+    """Also multiplies the adversarial loss by a ratio of gradient norms.
+
+    The ratio is that of the reconstruction loss's gradient to the adversarial loss's, at the
+    decoder's last weight.
+    """
     consistency: Amount = 4.0
-    """Of the discriminator's balanced consistency."""
+    """Weights the discriminator's balanced consistency regularisation (bCR)."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scoring:
     zero_shot: dict[str, DataPath] = field(default_factory=dict)
-    """Image folders to classify at every evaluation, by the name that their metrics get."""
+    """Maps a name for the metrics to an image folder, which every evaluation classifies."""
     templates: DataPath | None = None
-    """A text file of prompts, one a line, with `{}` for the class. By default CLIP's 80."""
+    """Names a file with one prompt per line, and `{}` for the class. The default is CLIP's 80."""
     class_names: DataPath | None = None
-    """A text file with a name for each class, in order. By default the folders' or ImageNet's."""
+    """Names a text file with one class name per line, in order.
+
+    The default is the folders' names, or ImageNet's class names for ImageNet's folders.
+    """
     features: DataPath | None = None
-    """For rFID and IS at the end: Inception's weights, or another classifier of transformers'."""
+    """Names the network for the final rFID and Inception score.
+
+    It is either Inception's weights or another image classifier in transformers' format.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     widths: tuple[Positive, Positive, Positive] = (160, 320, 1024)
-    """Of the two convolutional stages, and of the transformer."""
+    """Sets the widths of the two convolutional stages and of the transformer."""
     depth: Positive = 31
-    """Transformer blocks in the encoder, and again in the decoder."""
+    """Sets the number of transformer blocks in the encoder, and also in the decoder."""
     heads: Positive = 16
-    """Their attention heads."""
+    """Sets the number of attention heads in those blocks."""
     drop_path: Annotated[float, Within(0, 0.99)] = 0.1
-    """The chance of dropping a branch of the last block. It rises from 0 at the first."""
+    """Sets the last block's stochastic depth rate. The rate rises from 0 at the first block."""
     code_width: Positive = 64
-    """The width of a token's latent, which is cut among the codebooks."""
+    """Sets the width of a token's latent, which is split evenly among the codebooks."""
     codebooks: Positive = 8
-    """Codes for each token."""
+    """Sets the number of codebooks, each of which gives a token one code."""
     codes: Positive = 4096
-    """Rows in each codebook."""
+    """Sets the number of codes in each codebook."""
     embed_dim: Positive = 768
-    """The width of the features that pictures and captions are matched by."""
+    """Sets the width of the features by which pictures and captions are matched."""
     decoded: tuple[Positive, Positive] | None = None
-    """[R, G]: training decodes only the first R of every G examples. By default all."""
+    """With [R, G], training decodes only the first R of every G examples. Null decodes all."""
     text: TextTower = field(default_factory=TextTower)
     discriminator: Discriminator | None = field(default_factory=Discriminator)
     lpips: Lpips | None = field(default_factory=Lpips)
     losses: LossWeights = field(default_factory=LossWeights)
     clip: DataPath | None = None
-    """A ViTamin CLIP checkpoint for the encoder and the text tower to start from."""
+    """Names a ViTamin CLIP checkpoint for the encoder and the text tower to start from."""
     scoring: Annotated[Scoring, OPERATIONAL] = field(default_factory=Scoring)
 
     def __post_init__(self) -> None:
@@ -155,7 +169,10 @@ class Settings:
         _must_divide(self, "code_width", "transformer's width", self.widths[2])
         _must_divide(self, "codebooks", "code_width")
         if self.decoded and self.decoded[0] > self.decoded[1]:
-            raise SettingError(f"decoded={list(self.decoded)} asks for more than a group has.")
+            raise SettingError(
+                f"decoded={list(self.decoded)} asks for more examples than a group has. "
+                "The first number must not exceed the second."
+            )
         idle = [] if self.lpips else ["lpips"]
         for name in idle + ([] if self.discriminator else ["gan", "adaptive", "consistency"]):
             if getattr(self.losses, name) != getattr(LossWeights, name):
@@ -163,7 +180,10 @@ class Settings:
                 raise SettingError(f"losses.{name} has no effect with model.{part}=null.")
 
     def decoded_among(self, rows: int, training: bool) -> tuple[int, int]:
-        """R and G for a batch of which a twin sees so many rows."""
+        """Returns the R and G of `decoded`, checking that G divides the `rows` that a twin sees.
+
+        Outside training, or without `decoded`, both are 1.
+        """
         first, group = self.decoded if self.decoded and training else (1, 1)
         if rows % group:
             raise UsageError(

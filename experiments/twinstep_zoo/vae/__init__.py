@@ -1,1 +1,1 @@
-"""The encoder of Stable Diffusion's VAE, frozen, with diffusers' names for its tensors."""
+"""Defines the frozen encoder of Stable Diffusion's VAE, with diffusers' names for its tensors."""

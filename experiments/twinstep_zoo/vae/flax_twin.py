@@ -1,4 +1,4 @@
-"""The VAE encoder in Flax NNX. Maps are (batch, height, width, channel)."""
+"""Implements the VAE encoder in Flax NNX. Feature maps are (batch, height, width, channel)."""
 
 import functools
 import itertools
@@ -95,14 +95,14 @@ class VaeEncoder(nnx.Module):
         )
 
     def __call__(self, image: jax.Array, noise: jax.Array | float) -> jax.Array:
-        """A posterior sample for an image in [−1, 1]. No noise gives the mean."""
+        """Returns a posterior sample for an image in [−1, 1]. A `noise` of 0 gives the mean."""
         moments = self.quant_conv(self.encoder(image)).astype(jnp.float32)
         mean, log_variance = jnp.split(moments, 2, axis=-1)
         return mean + jnp.exp(0.5 * jnp.clip(log_variance, -30, 20)) * noise
 
 
 def sampler(shape: VaeShape, weights: Tensors) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
-    """The encoder as a function of NumPy arrays, on one device."""
+    """Returns the encoder as a function of NumPy images and noise, which runs on one device."""
     graph, state = nnx.split(filled(functools.partial(VaeEncoder, shape), weights))
     encode = jax.jit(lambda state, image, noise: nnx.merge(graph, state)(image, noise))
     return lambda image, noise: np.asarray(encode(state, image, noise))

@@ -1,4 +1,4 @@
-"""A diffusers `AutoencoderKL` on the hub or in a folder."""
+"""Reads a diffusers `AutoencoderKL` from the hub or from a folder."""
 
 import json
 from dataclasses import dataclass, fields
@@ -16,7 +16,7 @@ _OLDER_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "t
 
 @dataclass(frozen=True)
 class VaeShape:
-    """The defaults are Stable Diffusion's."""
+    """Holds the sizes of a VAE's encoder. The defaults are Stable Diffusion's."""
 
     block_out_channels: tuple[int, ...] = (128, 256, 512, 512)
     layers_per_block: int = 2
@@ -31,7 +31,8 @@ class VaeShape:
 
 def read_shape(location: str) -> VaeShape:
     if location == STABLE_DIFFUSION_VAE:
-        return VaeShape()  # known, so that building or counting the model downloads nothing
+        # Its sizes are the defaults, so building the model or counting it downloads nothing.
+        return VaeShape()
     path = _file(location, _CONFIG)
     try:
         config = dict(json.loads(path.read_text("utf-8-sig")))

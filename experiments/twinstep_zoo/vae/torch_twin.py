@@ -1,4 +1,4 @@
-"""The VAE encoder in torch. It takes and gives (batch, height, width, channel)."""
+"""Implements the VAE encoder in torch. It takes and returns (batch, height, width, channel)."""
 
 import itertools
 from collections.abc import Callable
@@ -97,14 +97,14 @@ class VaeEncoder(nn.Module):
         self.encoder, self.quant_conv = Encoder(shape), nn.Conv2d(moments, moments, 1)
 
     def forward(self, image: torch.Tensor, noise: torch.Tensor | float) -> torch.Tensor:
-        """A posterior sample for an image in [−1, 1]. No noise gives the mean."""
+        """Returns a posterior sample for an image in [−1, 1]. A `noise` of 0 gives the mean."""
         moments = self.quant_conv(self.encoder(image.permute(0, 3, 1, 2).contiguous())).float()
         mean, log_variance = moments.permute(0, 2, 3, 1).chunk(2, dim=-1)
         return mean + torch.exp(0.5 * log_variance.clamp(-30, 20)) * noise
 
 
 def sampler(shape: VaeShape, weights: Tensors) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
-    """The encoder as a function of NumPy arrays, on one device."""
+    """Returns the encoder as a function of NumPy images and noise, which runs on one device."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     encoder = filled(lambda: VaeEncoder(shape), weights).requires_grad_(False).to(device)
     return lambda *arrays: encoder(*(torch.tensor(a, device=device) for a in arrays)).cpu().numpy()

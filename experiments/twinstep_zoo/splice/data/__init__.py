@@ -1,1 +1,1 @@
-"""From a genome and its annotation to labelled windows."""
+"""Turns a genome and its annotation into labelled windows."""

@@ -1,4 +1,4 @@
-"""Reads genes from an annotation, whose format is told by its content."""
+"""Reads genes from an annotation file, and detects the file's format from its content."""
 
 import csv
 import itertools
@@ -14,10 +14,10 @@ from twinstep_zoo.splice.data.text import open_text
 
 
 def read_genes(path: Path) -> tuple[list[Gene], list[str]]:
-    """The genes, and a sentence on each kind of row that was left out."""
+    """Returns the genes, and a warning for each kind of row that was left out."""
     rows = _rows(path)
     if (first := next(rows, None)) and not any(cell[:1].isdigit() for cell in first.cells):
-        first = next(rows, None)  # the one before named the columns
+        first = next(rows, None)  # The first row was a header.
     if first is None:
         raise UsageError(f"{path} holds no annotation.")
     rows = itertools.chain([first], rows)
@@ -47,5 +47,5 @@ def _cells(line: str) -> list[str]:
     if "\t" not in line:
         return line.split(maxsplit=8)
     if line.startswith('"') or '\t"' in line:
-        return next(csv.reader([line], delimiter="\t"))  # as a spreadsheet quotes
+        return next(csv.reader([line], delimiter="\t"))  # Spreadsheets put cells in quotes.
     return line.split("\t")

@@ -1,7 +1,7 @@
-"""FASTA, unpacked to one byte a base on disk so that any stretch can be read.
+"""Unpacks FASTA to one byte per base on disk, so that any stretch can be read directly.
 
-The usual libraries hold a whole chromosome in memory, or need an index beside the file and cannot
-read plain gzip.
+The usual libraries hold a whole chromosome in memory, or need an index beside the file and can read
+gzip only if it is bgzip.
 """
 
 import hashlib
@@ -17,7 +17,7 @@ from twinstep import UsageError
 from twinstep_zoo.splice.data.text import open_text
 
 LETTERS = "NACGT"
-"""By code."""
+"""Lists the bases in the order of their codes."""
 _COMPLEMENTS = np.array([0, 4, 3, 2, 1], np.uint8)
 _KNOWN = dict.fromkeys("NRYSWKMBDHVX", 0) | {"A": 1, "C": 2, "G": 3, "T": 4, "U": 4}
 _INVALID = 255
@@ -27,7 +27,7 @@ _BLOCK = 1 << 16
 
 @dataclass(frozen=True)
 class Bases:
-    """A stretch of an unpacked file, on either strand."""
+    """Reads a stretch of an unpacked file, on either strand."""
 
     file: Path
     offset: int
@@ -35,7 +35,10 @@ class Bases:
     reverse: bool = False
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """Codes from the stretch's own 5′ end. Whatever lies outside it is N."""
+        """Returns the codes from `start` to `stop`, counted from the stretch's own 5′ end.
+
+        Positions outside the stretch read as N.
+        """
         if self.reverse:
             start, stop = self.length - stop, self.length - start
         codes = np.zeros(stop - start, np.uint8)
@@ -48,13 +51,15 @@ class Bases:
 
 @dataclass(frozen=True)
 class Record:
+    """Holds one sequence's place in the unpacked file, and the SHA-256 of its codes."""
+
     offset: int
     length: int
     digest: str
 
 
 def unpack(fasta: Path, target: Path) -> dict[str, Record]:
-    """Writes the codes of all sequences to `target`, and says where each lies."""
+    """Writes the codes of all sequences to `target`, and returns each one's record by name."""
     records = {}
     with target.open("wb") as file:
         for name, blocks in itertools.groupby(_blocks(fasta), key=lambda each: each[0]):
@@ -65,7 +70,7 @@ def unpack(fasta: Path, target: Path) -> dict[str, Record]:
                 if (bad := codes.find(_INVALID)) >= 0:
                     raise UsageError(
                         f"{fasta}: base {file.tell() - offset + bad + 1:,} of {name} is "
-                        f"{letters[bad]!r}, which is no nucleotide. Use unaligned DNA or RNA."
+                        f"{letters[bad]!r}, which is not a nucleotide. Use unaligned DNA or RNA."
                     )
                 file.write(codes)
                 digest.update(codes)
@@ -76,7 +81,7 @@ def unpack(fasta: Path, target: Path) -> dict[str, Record]:
 
 
 def _blocks(fasta: Path) -> Iterator[tuple[str, str]]:
-    """Pieces of bounded size with their sequence's name, even if a chromosome is one line."""
+    """Yields (sequence name, text) in pieces of bounded size, even if a chromosome is one line."""
     name, seen, size = "", set(), 0
     lines: list[str] = []
     with open_text(fasta) as file:

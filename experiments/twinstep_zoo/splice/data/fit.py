@@ -1,4 +1,4 @@
-"""Whether an annotation belongs to a genome: by names, by lengths and by the introns' ends."""
+"""Checks that an annotation fits a genome, by sequence names, lengths and the introns' ends."""
 
 import re
 from collections import Counter
@@ -12,12 +12,12 @@ from twinstep_zoo.splice.data.fasta import LETTERS, Bases, Record
 from twinstep_zoo.splice.data.genes import Gene
 
 _STRAY_SHARE = 0.001
-"""So few genes may run past an end, as those across the origin of a circular sequence do."""
+"""Sets the share of genes that may run past an end, such as a circular sequence's origin."""
 _ENOUGH_INTRONS, _DIAGNOSED_GENES = 20, 200
 
 
 def aliases(names: Collection[str]) -> dict[str, str]:
-    """`names` under their own spelling, and under the one that `chr1` and `1` share."""
+    """Returns a table in which `resolve` finds each name, so that `chr1` also matches `1`."""
     return {_bare(name): name for name in names} | {name: name for name in names}
 
 
@@ -27,11 +27,14 @@ def resolve(name: str, known: Mapping[str, str]) -> str | None:
 
 def _bare(name: str) -> str:
     bare = re.sub(r"^chr(om(osome)?)?_?", "", name.lower())
-    return " mt" if bare == "m" else f" {bare}"  # no real name has a space
+    return " mt" if bare == "m" else f" {bare}"  # The space prevents a clash with a real name.
 
 
 def placed(genes: Sequence[Gene], records: Mapping[str, Record]) -> tuple[list[Gene], list[str]]:
-    """The genes that lie on the genome, under its names, and a sentence on the others."""
+    """Returns the genes that lie on the genome, and warnings about the others.
+
+    The returned genes use the genome's sequence names. Too many mismatches are an error.
+    """
     known, notes = aliases(records), []
     names = {gene.sequence: resolve(gene.sequence, known) for gene in genes}
     found = [replace(gene, sequence=name) for gene in genes if (name := names[gene.sequence])]
@@ -66,7 +69,10 @@ def placed(genes: Sequence[Gene], records: Mapping[str, Record]) -> tuple[list[G
 def canonical_share(
     genes: Sequence[Gene], file: Path, records: Mapping[str, Record], least: float
 ) -> float:
-    """The share of introns that read GT..AG. Under `least`, here or on one sequence, is refused."""
+    """Returns the share of introns that read GT..AG.
+
+    A share below `least` is an error, whether overall or on one sequence with enough introns.
+    """
     introns: Counter[str] = Counter()
     canonical: Counter[str] = Counter()
     for gene in genes:
@@ -77,8 +83,8 @@ def canonical_share(
             f"None of the annotation's {len(genes):,} genes has an intron. The exons of a "
             "transcript must have a strand, and share their Parent or transcript_id."
         )
-    judged = [[name] for name, count in introns.items() if count >= _ENOUGH_INTRONS]
-    for names in (list(introns), *judged):
+    checked_alone = [[name] for name, count in introns.items() if count >= _ENOUGH_INTRONS]
+    for names in (list(introns), *checked_alone):
         good, count = (sum(each[name] for name in names) for each in (canonical, introns))
         if good < least * count:
             sample = [gene for gene in genes if gene.introns and gene.sequence in names]
@@ -102,6 +108,8 @@ def _canonical(gene: Gene, file: Path, records: Mapping[str, Record]) -> int:
 
 
 def _diagnosis(genes: Sequence[Gene], file: Path, records: Mapping[str, Record]) -> str:
+    """Returns a sentence on the likely cause, found by trying out fixes for common mistakes."""
+
     def moved(ends: int, starts: int) -> list[Gene]:
         return [
             replace(gene, introns=tuple((a + ends, b + starts) for a, b in gene.introns))

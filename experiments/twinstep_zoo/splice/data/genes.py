@@ -1,4 +1,4 @@
-"""A gene, and the windows that are cut from it."""
+"""Defines a gene, and cuts windows of bases and labels from it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,12 +8,12 @@ import numpy as np
 from twinstep_zoo.splice.data.fasta import Bases, Record
 
 SITES = {"acceptor": 1, "donor": 2}
-"""The classes beside 0, which is neither."""
+"""Gives the class index of each kind of site. Class 0 is neither kind."""
 
 
 @dataclass(frozen=True, slots=True)
 class Gene:
-    """Coordinates are 1-based, inclusive and on the forward strand."""
+    """Describes a gene. Coordinates are 1-based, inclusive and on the forward strand."""
 
     name: str
     sequence: str
@@ -21,7 +21,7 @@ class Gene:
     start: int
     end: int
     introns: tuple[tuple[int, int], ...]
-    """The last exonic base before each intron, and the first one after it."""
+    """Holds the last exonic base before each intron, and the first one after it."""
     paralog: bool = False
 
     @property
@@ -32,7 +32,7 @@ class Gene:
         return Bases(file, record.offset + self.start - 1, self.length, self.strand == "-")
 
     def sites(self) -> dict[str, np.ndarray]:
-        """Distinct positions from the gene's 5′ end."""
+        """Returns the distinct positions of each kind of site, counted from the gene's 5′ end."""
         left, right = np.array(self.introns, np.int64).reshape(-1, 2).T
         if self.strand == "+":
             found = {"donor": left - self.start, "acceptor": right - self.start}
@@ -41,7 +41,10 @@ class Gene:
         return {kind: np.unique(at[(at >= 0) & (at < self.length)]) for kind, at in found.items()}
 
     def labels(self, start: int, stop: int) -> np.ndarray:
-        """One-hot rows. Those past the end, and all of a gene without introns, are zero."""
+        """Returns one-hot labels for the positions from `start` to `stop`.
+
+        Rows past the gene's end are zero, and so are all rows of a gene without introns.
+        """
         rows = np.zeros((stop - start, 3), np.int8)
         rows[: self.length - start, 0] = bool(self.introns)
         # Acceptors come last, so that an exon of one base is labelled as in the paper's code.
@@ -51,6 +54,6 @@ class Gene:
 
 
 def window(bases: Bases, number: int, length: int, context: int) -> np.ndarray:
-    """One-hot rows for `length` positions, with half of `context` on each side."""
+    """Returns the `length` one-hot bases of window `number`, plus `context` / 2 on each side."""
     codes = bases.read(number * length - context // 2, (number + 1) * length + context // 2)
     return np.eye(5, dtype=np.int8)[:, 1:][codes]

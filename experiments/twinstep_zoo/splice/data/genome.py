@@ -1,4 +1,4 @@
-"""`dataset=genome`, and the stretch of fruit fly that is built in."""
+"""Defines `dataset=genome`, and the built-in stretch of the fruit fly's genome."""
 
 import hashlib
 from abc import abstractmethod
@@ -19,32 +19,32 @@ FLY = Path(__file__).with_name("fly")
 @dataclass(frozen=True, kw_only=True)
 class AnnotatedGenome(ThreeWay):
     window: Positive = 5000
-    """The positions that one example labels."""
+    """Sets how many positions one example labels."""
     max_context: Count = 10_000
-    """The bases that come with each window, half on each side. A model may use fewer."""
+    """Sets how many bases surround each window, half on each side. A model may use fewer."""
     test: tuple[str, ...] = ()
-    """Sequences (`chr1`) or regions (`chr1:1-500000`). Genes that start there are the test set."""
+    """Lists the sequences (`chr1`) or regions (`chr1:1-500000`) in which the test loci start."""
     validation: tuple[str, ...] = ()
-    """The same for validation. Without any, `validation_fraction` of the loci are drawn."""
+    """Lists the same for validation. Without any, `validation_fraction` of the loci are drawn."""
     background: Fraction = 1.0
-    """The share of training windows without a site that an epoch draws."""
+    """Sets the share of the training windows without a site that each epoch draws."""
     min_canonical: Annotated[Fraction, OPERATIONAL] = 0.5
     """An annotation is refused if a smaller share of its introns reads GT..AG."""
     cache: Annotated[Folder | None, OPERATIONAL] = None
-    """Where prepared data is kept. By default `$XDG_CACHE_HOME/twinstep`."""
+    """Names the folder for prepared data. The default is `$XDG_CACHE_HOME/twinstep`."""
 
     def __post_init__(self) -> None:
         if self.max_context % 2:
             raise SettingError(f"max_context={self.max_context} should be even.")
         for key in ("validation_fraction", "split_seed"):
             if self.validation and getattr(self, key) != getattr(ThreeWay, key):
-                raise SettingError(f"{key} has no effect beside dataset.validation.")
+                raise SettingError(f"{key} has no effect when dataset.validation is set.")
         if self.evaluate == "test" and not self.test:
             raise SettingError("evaluate=test needs dataset.test=[NAME,…], the sequences to test.")
 
     @abstractmethod
     def files(self) -> tuple[Path, Path]:
-        """The FASTA and the annotation."""
+        """Returns the paths of the FASTA file and of the annotation."""
 
     def open(self) -> Data:
         self.check()
@@ -77,7 +77,7 @@ class AnnotatedGenome(ThreeWay):
         return {
             "train": [gene for locus in train for gene in locus],
             "validation": [gene for locus in held for gene in locus],
-            # A gene with a relative among the training genes would be no test.
+            # A paralog may resemble a training gene, which would inflate the test scores.
             "test": [gene for locus in test for gene in locus if not gene.paralog],
         }
 
@@ -85,9 +85,9 @@ class AnnotatedGenome(ThreeWay):
 @dataclass(frozen=True, kw_only=True)
 class Genome(AnnotatedGenome):
     fasta: DataPath
-    """The genome: plain, gzip or bgzip."""
+    """Names the genome's FASTA file, which may be compressed with gzip or bgzip."""
     annotation: DataPath
-    """GTF, GFF3 or a SpliceAI table: plain, gzip or bgzip."""
+    """Names a GTF, a GFF3 or a SpliceAI table, which may be compressed with gzip or bgzip."""
 
     def files(self) -> tuple[Path, Path]:
         return Path(self.fasta), Path(self.annotation)
@@ -100,7 +100,7 @@ class Genome(AnnotatedGenome):
 
 @dataclass(frozen=True, kw_only=True)
 class FruitFly(AnnotatedGenome):
-    """5 Mb of chromosome arm 2R. `fly/README.md` has the credit and the licence."""
+    """Provides 5 Mb of chromosome arm 2R. `fly/README.md` has the credit and the licence."""
 
     def files(self) -> tuple[Path, Path]:
         return FLY / "chr2R.2M-7M.fa.gz", FLY / "scipio.gff.gz"

@@ -1,4 +1,7 @@
-"""GTF and GFF3. Transcripts that overlap on one strand become one gene with all their introns."""
+"""Reads GTF and GFF3.
+
+Transcripts that overlap on one strand become one gene with the introns of them all.
+"""
 
 import contextlib
 import itertools
@@ -23,7 +26,7 @@ _RANKS = {
     _MATCH_PART: r"match_part|hsp",
     _MATCH: r"(.*_)?match",
 }
-"""Kinds of row that can stand for exons. A transcript is made of the best kind that it has."""
+"""Ranks the row types that can represent exons. A transcript uses only the best rank it has."""
 _KIND = re.compile("|".join(f"(?P<rank{rank}>{kinds})" for rank, kinds in _RANKS.items()), re.I)
 _ATTRIBUTE = re.compile(r'(\w+)(?:\s*=\s*|\s+)(?:"([^"]*)"|([^;]*))')
 _TRANSCRIPT_KEYS = ("Parent", "transcript_id", "transcriptId", "ID", "gene_id", "Target", "name")
@@ -79,7 +82,7 @@ def _transcript_names(row: Row, attributes: dict[str, str], rank: int) -> list[s
             if key == "Parent":
                 return [each.strip() for each in value.split(",")]
             return [value.split()[0] if key == "Target" else value]
-    # The oldest GFF has just a group's name in this column.
+    # In the oldest GFF version, the ninth column holds only a group's name.
     return [row.cell(8) if re.fullmatch(r"\w[^\s=]*", row.cell(8)) else ""]
 
 

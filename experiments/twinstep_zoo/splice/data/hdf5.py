@@ -1,4 +1,4 @@
-"""`dataset=genome_hdf5`: windows that SpliceAI's own scripts have already cut."""
+"""Defines `dataset=genome_hdf5`, which reads windows that SpliceAI's own scripts have cut."""
 
 import re
 from collections.abc import Sequence
@@ -28,9 +28,9 @@ def open_hdf5(path: Path) -> Any:
 @dataclass(frozen=True, kw_only=True)
 class Hdf5Windows(ThreeWay):
     file: DataPath
-    """The chunks for training and validation, usually `dataset_train_all.h5`."""
+    """Names the file of training and validation chunks, usually `dataset_train_all.h5`."""
     test_file: DataPath | None = None
-    """The chunks for the test, usually `dataset_test_0.h5`."""
+    """Names the file of test chunks, usually `dataset_test_0.h5`."""
 
     def __post_init__(self) -> None:
         if self.evaluate == "test" and not self.test_file:
@@ -49,7 +49,8 @@ class Hdf5Windows(ThreeWay):
         if not train:
             raise UsageError(
                 f"{path} has {len(sizes)} chunk(s), which leaves none for training. Chunks are "
-                "never cut, as a gene might be. Lower dataset.validation_fraction, if need be to 0."
+                "never cut, because that could split a gene. Lower dataset.validation_fraction, "
+                "if need be to 0."
             )
         splits = {"train": Chunks(path, train), "validation": Chunks(path, validation)}
         if self.test_file:
@@ -58,14 +59,17 @@ class Hdf5Windows(ThreeWay):
                 raise UsageError(f"{self.test_file} has {test_facts}, but {path} has {facts}.")
             splits["test"] = Chunks(Path(self.test_file), list(sizes.items()))
         terminal.say(", ".join(f"{name}: {len(each):,} windows" for name, each in splits.items()))
-        # The file has gigabytes, so a change shows only in the sizes or in a chunk's first window.
+        # The file has gigabytes, so only the chunks' sizes and first windows are fingerprinted.
         firsts = splits["train"].firsts
         content = fingerprint(firsts, *splits["train"].read(firsts[:-1]).values())
         return Data(splits["train"], splits[self.evaluate] or None, content, facts)
 
 
 class Chunks:
-    """The file is opened for each batch, so no handle is ever shared with a loader worker."""
+    """Reads windows from some of an HDF5 file's chunks.
+
+    The file is opened for each batch, so no handle is ever shared with a loader worker.
+    """
 
     def __init__(self, path: Path, sizes: Sequence[tuple[int, int]]) -> None:
         self._path, self._numbers = path, [number for number, _ in sizes]
@@ -85,14 +89,14 @@ class Chunks:
             }
 
     def showcase(self) -> tuple[str, Batch]:
-        """The file does not say where genes end, so this is one window with many sites."""
+        """Returns a title and one window with many sites, since the file has no gene boundaries."""
         windows = self.read(np.arange(min(len(self), _SEARCHED_WINDOWS)))
         best = windows["labels"][..., 1:].sum((1, 2)).argmax()
         return f"held-out window {best}", {name: each[[best]] for name, each in windows.items()}
 
 
 def _layout(path: Path) -> tuple[dict[int, int], dict[str, int]]:
-    """The windows in each chunk that has any, and the facts."""
+    """Returns the number of windows in each non-empty chunk, and the dataset's facts."""
     sizes, lengths = {}, set()
     with open_hdf5(path) as file:
         for j in sorted({int(name[1:]) for name in file if re.fullmatch(r"[XY]\d+", name)}):

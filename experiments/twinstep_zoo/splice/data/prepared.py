@@ -1,4 +1,4 @@
-"""A genome and its annotation, checked against each other and stored for random access."""
+"""Checks a genome and its annotation against each other, and caches them for random access."""
 
 import functools
 import hashlib
@@ -23,12 +23,12 @@ class Prepared:
     file: Path
     records: dict[str, Record]
     genes: list[Gene]
-    """In the genome's order."""
+    """Lists the genes in the genome's order."""
     canonical: float
     left_out: list[str]
 
     def digest(self, genes: list[Gene]) -> str:
-        """Of what windows are made from, and not of names."""
+        """Returns a hash of the genes' sequences, strands and coordinates, but not their names."""
         digest = hashlib.sha256()
         for gene in genes:
             bases = self.records[gene.sequence].digest
@@ -80,7 +80,7 @@ def _build(
 
 
 def _keep(partial: Path, records: dict[str, Record]) -> Path:
-    """Named by content, so that all annotations of one genome share its gigabytes."""
+    """Stores the unpacked genome under its hash, so that all its annotations share one copy."""
     content = "".join(record.digest for record in records.values())
     file = partial.with_name(hashlib.sha256(content.encode()).hexdigest()[:16])
     if not file.exists() or file.stat().st_size != partial.stat().st_size:

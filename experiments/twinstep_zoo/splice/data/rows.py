@@ -1,4 +1,4 @@
-"""A line of an annotation, which knows where it stands for the sake of error messages."""
+"""Parses the cells of one annotation line, and names the file and the line in errors."""
 
 import re
 from pathlib import Path
@@ -19,7 +19,7 @@ class Row(NamedTuple):
         return UsageError(f"{self.path}, line {self.number}: {message}")
 
     def cell(self, column: int) -> str:
-        """Editors drop empty cells from the end of a line."""
+        """Returns a cell, or "" if it is missing: editors drop empty cells at a line's end."""
         return self.cells[column] if column < len(self.cells) else ""
 
     def has_strand(self, column: int) -> bool:
@@ -36,17 +36,17 @@ class Row(NamedTuple):
         return self.cell(column)
 
     def span(self, column: int, first_base: int = 1) -> tuple[int, int]:
-        """Two columns as a 1-based, inclusive start and end."""
+        """Returns `column` and the next one as a 1-based, inclusive start and end."""
         start, end = (self._whole(self.cell(each), each) for each in (column, column + 1))
         if not 1 <= start + 1 - first_base <= end:
             raise self.error(
-                f"{start} to {end} is no span. Bases count from {first_base}, and the lower "
-                "coordinate comes first on either strand."
+                f"{start} to {end} is not a valid span. Bases count from {first_base}, and the "
+                "lower coordinate comes first on either strand."
             )
         return start + 1 - first_base, end
 
     def pairs(self, column: int) -> list[tuple[int, int]]:
-        """Two columns of comma-separated numbers, side by side."""
+        """Pairs up the comma-separated numbers in `column` with those in the next column."""
         first, second = (
             [self._whole(text, each) for text in self.cell(each).replace(",", " ").split()]
             for each in (column, column + 1)

@@ -1,4 +1,4 @@
-"""Which genes are trained on and which are held out. Overlapping genes stay together."""
+"""Decides which genes are trained on and which are held out. Overlapping genes stay together."""
 
 import math
 import re
@@ -22,17 +22,20 @@ Locus = list[Gene]
 
 @dataclass(frozen=True, kw_only=True)
 class ThreeWay(Dataset):
-    """Data for training, for validation and for a test."""
+    """Holds the settings that split a dataset into training, validation and test data."""
 
     validation_fraction: Fraction = 0.1
-    """The share of loci, or of an HDF5 file's chunks, that is drawn for validation."""
+    """Sets the share of the loci, or of an HDF5 file's chunks, that is drawn for validation."""
     split_seed: Count = 0
-    """Decides that draw. It is apart from `seed`, so that an ensemble's runs share a split."""
+    """Seeds that draw. It is separate from `seed`, so that an ensemble's runs share a split."""
     evaluate: Annotated[Literal["validation", "test"], OPERATIONAL] = "validation"
-    """The held-out split that is evaluated."""
+    """Chooses the held-out split that is evaluated."""
 
     def by_chance(self, items: Sequence[T]) -> tuple[list[T], list[T]]:
-        """Of a seeded shuffle, the first ⌊(1 − fraction) · count⌋ and the rest."""
+        """Splits `items` at random into training and validation items, keeping their order.
+
+        Training gets the first ⌊(1 − `validation_fraction`) · count⌋ of a seeded shuffle.
+        """
         order = shuffled(np.arange(len(items)), len(items), self.split_seed, "split")
         kept = math.floor((1 - self.validation_fraction) * len(items) + 1e-9)
         return _divided(items, (np.argsort(order) >= kept).tolist())
@@ -62,7 +65,7 @@ class Region:
 
 
 def loci(genes: Sequence[Gene]) -> list[Locus]:
-    """Groups of genes that overlap on either strand. `genes` are in the genome's order."""
+    """Groups the genes that overlap on either strand. `genes` must be in the genome's order."""
     groups: list[Locus] = []
     end = 0
     for gene in genes:
@@ -77,7 +80,7 @@ def loci(genes: Sequence[Gene]) -> list[Locus]:
 def by_region(
     groups: Sequence[Locus], places: Sequence[str], records: Mapping[str, Record], key: str
 ) -> tuple[list[Locus], list[Locus]]:
-    """The loci that start outside all of `places`, and those that start in one."""
+    """Returns the loci that start outside all of `places`, and those that start inside one."""
     regions = [Region.parse(text, records, key) for text in places]
     for text, region in zip(places, regions, strict=True):
         if not any(map(region.holds, groups)):

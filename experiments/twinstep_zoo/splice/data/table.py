@@ -1,4 +1,4 @@
-"""SpliceAI's two tables, which have one transcript in each row."""
+"""Reads SpliceAI's two table formats, which have one transcript in each row."""
 
 import itertools
 
@@ -9,7 +9,11 @@ TRAINING_STRAND, PACKAGE_STRAND = 3, 2
 
 
 def training_gene(row: Row) -> Gene:
-    """Name, paralog flag, chromosome, strand, start, end, left boundaries, right boundaries."""
+    """Parses a row of SpliceAI's training table.
+
+    The columns are name, paralog flag, chromosome, strand, start, end, and the introns' left and
+    right boundaries.
+    """
     if row.cell(1) not in ("0", "1"):
         raise row.error(f"column 2, the paralog flag, should be 0 or 1, not {row.cell(1)!r}.")
     strand, introns = row.strand(TRAINING_STRAND), tuple(sorted(row.pairs(6)))
@@ -17,7 +21,10 @@ def training_gene(row: Row) -> Gene:
 
 
 def package_gene(row: Row) -> Gene:
-    """Name, chromosome, strand, start, end, exon starts, exon ends. Starts count from 0."""
+    """Parses a row of the `spliceai` package's table, whose starts count from 0.
+
+    The columns are name, chromosome, strand, start, end, exon starts and exon ends.
+    """
     exons = itertools.pairwise(sorted(row.pairs(5)))
     introns = tuple((before[1], after[0] + 1) for before, after in exons)
     strand, span = row.strand(PACKAGE_STRAND), row.span(3, first_base=0)

@@ -1,4 +1,4 @@
-"""Text files as they are downloaded or saved: compressed or not, with any line ending."""
+"""Opens text files as they were downloaded or saved: compressed or not, with any line ending."""
 
 import codecs
 import contextlib
@@ -23,7 +23,7 @@ _OTHER_PACKINGS = {
 
 @contextlib.contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """Compression is told by content, not by name. bgzip is a kind of gzip."""
+    """Opens a text file, and detects gzip (which includes bgzip) by content, not by name."""
     try:
         raw = path.open("rb")
     except OSError as error:
@@ -34,7 +34,9 @@ def open_text(path: Path) -> Iterator[TextIO]:
             start = stream.peek(8)
             for magic, packing in _OTHER_PACKINGS.items():
                 if start.startswith(magic):
-                    raise UsageError(f"{path} is {packing}. Save it as plain text, gzip or bgzip.")
+                    raise UsageError(
+                        f"{path} is {packing}. Save it as uncompressed text, gzip or bgzip."
+                    )
             wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
             with io.TextIOWrapper(stream, "utf-16" if wide else "utf-8-sig", "replace") as text:
                 yield text

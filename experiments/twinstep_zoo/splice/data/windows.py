@@ -1,4 +1,4 @@
-"""Sources of windows, which are cut from the unpacked genome as they are asked for."""
+"""Defines the data sources that cut windows from the unpacked genome on demand."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ _SHOWN_BASES = 20_000
 
 
 class GeneWindows:
-    """All windows of some genes, in order. A batch has `sequence` and `labels`."""
+    """Provides all windows of some genes, in order. A batch has `sequence` and `labels`."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class GeneWindows:
         return {"sequence": np.stack(sequences), "labels": np.stack(labels)}
 
     def with_sites(self) -> np.ndarray:
-        """The windows that have an acceptor or a donor."""
+        """Returns the indices of the windows that have an acceptor or a donor."""
         found = [
             first + at // self._length
             for gene, first in zip(self.genes, self._firsts, strict=False)
@@ -51,7 +51,10 @@ class GeneWindows:
         return np.unique(np.concatenate(found))
 
     def showcase(self) -> tuple[str, Batch]:
-        """A title and the windows of one gene: the first that is short and has several introns."""
+        """Returns a title and the windows of one gene to plot.
+
+        It prefers the first gene that is short and has several introns.
+        """
         fits = [len(gene.introns) >= 4 and gene.length <= _SHOWN_BASES for gene in self.genes]
         number = int(np.argmax(fits if any(fits) else [bool(g.introns) for g in self.genes]))
         gene, (first, stop) = self.genes[number], self._firsts[number : number + 2]
@@ -61,7 +64,7 @@ class GeneWindows:
 
 @dataclass(frozen=True)
 class Thinned:
-    """Every window with a site, and in each epoch a fresh draw from the others."""
+    """Provides every window with a site, and in each epoch a fresh sample of the others."""
 
     source: GeneWindows
     with_sites: np.ndarray

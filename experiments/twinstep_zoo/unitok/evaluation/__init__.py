@@ -1,4 +1,7 @@
-"""What is measured beyond the losses. Making the evaluators finds every file that they need."""
+"""Builds UniTok's evaluators, which measure what the losses do not.
+
+Building them locates every file that they need, so a missing one is reported early.
+"""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""rFID and the Inception score of reconstructions, when no training follows."""
+"""Computes the rFID and the Inception score of reconstructions, unless more training follows."""
 
 import numpy as np
 
@@ -28,14 +28,16 @@ class Fidelity:
         features, logits = (np.concatenate(each) for each in zip(*fake, strict=True))
         return {
             f"rfid{self._label}": frechet_distance(np.concatenate(real), features),
-            f"inception_score{self._label}": inception_score(logits),  # shuffled as it was read
+            # The score's splits need a random order, which the evaluation's shuffle provides.
+            f"inception_score{self._label}": inception_score(logits),
         }
 
 
 def frechet_distance(a: np.ndarray, b: np.ndarray) -> float:
     a, b = a.astype(np.float64), b.astype(np.float64)
     first, second = np.cov(a, rowvar=False), np.cov(b, rowvar=False)
-    # With a root of the first on both sides, the product is symmetric and its eigenvalues real.
+    # Putting a square root of `first` on both sides of `second` gives a symmetric product, whose
+    # eigenvalues are real.
     values, vectors = np.linalg.eigh(first)
     root = vectors * np.sqrt(values.clip(0))
     shared = np.sqrt(np.linalg.eigvalsh(root.T @ second @ root).clip(0)).sum()

@@ -1,4 +1,4 @@
-"""Pictures, retrieval and the codebooks' usage, on the run's own held-out data."""
+"""Draws reconstructions, and measures retrieval and codebook usage, on the held-out data."""
 
 import numpy as np
 
@@ -7,12 +7,12 @@ from twinstep_zoo.sheets import sheet
 from twinstep_zoo.unitok.settings import USED_ABOVE, Settings
 
 MOST_CANDIDATES = 50_000
-"""Retrieval ranks the first so many examples of the evaluation's shuffle."""
+"""Limits retrieval to this many examples, taken from the start of the evaluation's shuffle."""
 _PICTURES, _AT_ONCE, _RANKS = 12, 1024, (1, 5, 10)
 
 
 def reconstructions(evaluation: Evaluation) -> dict[str, np.ndarray]:
-    """Originals above their reconstructions."""
+    """Returns a picture of originals above their reconstructions."""
     batches = list(evaluation.outputs("describe", samples=_PICTURES))
     rows = [np.concatenate([each[key] for each in batches]) for key in ("image", "reconstruction")]
     return {"reconstructions": sheet(np.stack(rows))}
@@ -34,7 +34,10 @@ def held_out(settings: Settings, evaluation: Evaluation) -> dict[str, float]:
 
 
 def retrieval(images: np.ndarray, texts: np.ndarray, ids: np.ndarray) -> dict[str, float]:
-    """Recall in both directions. Equal captions are one candidate, and ties count against."""
+    """Returns the recall from images to captions and from captions to images.
+
+    Equal captions are one candidate, and a wrong candidate wins a tie.
+    """
     _, first, caption_of = np.unique(ids, axis=0, return_index=True, return_inverse=True)
     if len(first) < 2:
         return {}
@@ -51,7 +54,7 @@ def retrieval(images: np.ndarray, texts: np.ndarray, ids: np.ndarray) -> dict[st
 def _ranks(
     queries: np.ndarray, wanted: np.ndarray, candidates: np.ndarray, offered: np.ndarray
 ) -> np.ndarray:
-    """How many wrong candidates are not below each query's best right one."""
+    """Counts, for each query, the wrong candidates that do not score below its best right one."""
     parts = []
     for first in range(0, len(queries), _AT_ONCE):
         scores = queries[first : first + _AT_ONCE] @ candidates.T

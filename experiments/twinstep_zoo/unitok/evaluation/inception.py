@@ -1,4 +1,4 @@
-"""TensorFlow's Inception-v3 of 2015, as a function of the weights that torch-fidelity publishes."""
+"""Implements TensorFlow's Inception-v3 of 2015, for the weights that torch-fidelity publishes."""
 
 import functools
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ class Inception:
     weights: dict[str, Tensor]
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """From values of 0 to 255, to pooled features and logits without their bias."""
+        """Returns pooled features and logits without their bias, for pixels from 0 to 255."""
         x = (_resizing(x.shape[2]) @ x @ _resizing(x.shape[3]).T - 128) / 128
         x = self._conv(self._conv(x, "Conv2d_1a_3x3", 2), "Conv2d_2a_3x3", padded=False)
         x = F.max_pool2d(self._conv(x, "Conv2d_2b_3x3"), 3, 2)
@@ -34,7 +34,7 @@ class Inception:
 
     def _mixed(self, x: Tensor, block: str, depths: dict[str, int]) -> Tensor:
         prefix = f"Mixed_{block}.branch"
-        # The graph's last block pools by maximum, unlike the paper's.
+        # The released graph's last block uses max pooling, unlike the paper's.
         pool = F.max_pool2d if block == "7c" else _average
         branches = [self._chain(x, prefix + name, depth) for name, depth in depths.items()]
         pooled = self._conv(pool(x, 3, 1, 1), f"{prefix}_pool")
@@ -45,7 +45,10 @@ class Inception:
         return torch.cat([*branches, F.max_pool2d(x, 3, 2)], 1)
 
     def _chain(self, x: Tensor, name: str, depth: int, stride: int = 1) -> Tensor:
-        """Numbered convolutions. The last has the stride, and may fork into `a` and `b`."""
+        """Applies a branch's numbered convolutions.
+
+        The last one has the stride, and may fork into two that are named `a` and `b`.
+        """
         for number in range(1, depth):
             x = self._conv(x, f"{name}_{number}")
         last = f"{name}_{depth}" if depth else name
@@ -67,6 +70,6 @@ _average = functools.partial(F.avg_pool2d, count_include_pad=False)
 
 
 def _resizing(source: int) -> Tensor:
-    """TensorFlow 1's bilinear resizing, which aligns the first pixels' corners."""
+    """Returns the matrix of TensorFlow 1's bilinear resize, which aligns the top left corners."""
     places = (torch.arange(_SIDE)[:, None] * (source / _SIDE)).clamp(max=source - 1)
     return (1 - (places - torch.arange(source)).abs()).relu()

@@ -1,4 +1,4 @@
-"""The classifiers whose features rFID and IS are measured in. They run in torch on any backend."""
+"""Loads the classifiers for rFID and the Inception score. They run in torch on any backend."""
 
 import functools
 import hashlib
@@ -19,15 +19,18 @@ from twinstep_zoo.pickles import find_file, read_weights
 from twinstep_zoo.unitok.evaluation.inception import Inception
 
 Network = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
-"""From bytes (picture, height, width, 3) to pooled features and logits."""
+"""Maps bytes of shape (picture, height, width, 3) to pooled features and logits."""
 
 _KEY = "model.scoring.features"
 _STANDARD = "6726825d"
-"""How the SHA-256 of the standard Inception's file begins."""
+"""Holds the start of the SHA-256 of the standard Inception's weights file."""
 
 
 def open_network(location: str) -> tuple[str, Network]:
-    """With the ending of its scores' names, which only the standard network goes without."""
+    """Returns a suffix for the metrics' names, and the network.
+
+    The suffix is empty only for the standard Inception.
+    """
     path = find_file(location, ["config.json"], _KEY)
     if path.name == "config.json":
         name, forward = Path(location).name, _classifier(location)
@@ -37,7 +40,10 @@ def open_network(location: str) -> tuple[str, Network]:
         name, forward = "" if standard else path.stem, _inception(path)
     label = name and "_" + re.sub(r"\W", "_", name)
     if label:
-        terminal.say(f"rfid{label} is not the standard Inception's, nor comparable with papers'.")
+        terminal.say(
+            f"rfid{label} is not the standard Inception's rFID, so it cannot be compared with "
+            "published figures."
+        )
     return label, functools.partial(_run, forward)
 
 

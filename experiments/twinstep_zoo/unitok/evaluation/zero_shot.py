@@ -1,4 +1,4 @@
-"""Classification by the likeness of pictures to prompts that name each class."""
+"""Classifies pictures zero-shot, by their similarity to prompts that name each class."""
 
 import re
 from dataclasses import replace
@@ -16,7 +16,10 @@ _PROMPTS = Path(__file__).with_name("prompts")
 
 
 def class_names(facts: Facts, scoring: Scoring) -> list[str]:
-    """Words for the data's classes. ImageNet's folders are WordNet ids, and V2's are numbers."""
+    """Returns the class names for prompts, or none if the data has fewer than two classes.
+
+    ImageNet's folders are WordNet ids and ImageNet-V2's are numbers, so their names are looked up.
+    """
     folders = list(facts.get("class_names") or ())
     if len(folders) < 2:
         return []
@@ -46,13 +49,16 @@ def _lines(path: Path, key: str) -> list[str]:
 
 
 def logits(images: np.ndarray, prompts: np.ndarray) -> np.ndarray:
-    """From image features, and text features of shape (class, template, width)."""
+    """Returns class logits, given image features and (class, template, width) text features."""
     classes = prompts.mean(1)
     return 100 * images @ (classes / np.linalg.norm(classes, axis=1, keepdims=True)).T
 
 
 class ZeroShot:
-    """On the held-out data if it has classes, and on each folder of `model.scoring.zero_shot`."""
+    """Measures zero-shot accuracy.
+
+    It scores the held-out data if that has classes, and each folder of `model.scoring.zero_shot`.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._tower, self._scoring = settings.text, settings.scoring
@@ -95,7 +101,7 @@ class ZeroShot:
         return {f"{name}_top{k}": float(np.mean(np.concatenate(ranks) <= k)) for k in (1, 5)}
 
     def _embedded(self, evaluation: Evaluation, names: list[str]) -> np.ndarray:
-        """The prompts pass as a held-out set of their own, so that the ranks share the work."""
+        """Embeds the prompts as a held-out set of their own, so that the ranks share the work."""
         prompts = [each.replace("{}", name) for name in names for each in self._templates]
         ids = bpe.encode(prompts, self._tower.context, self._tower.vocabulary)
         source, config = Arrays({"text": ids, "row": np.arange(len(ids))}), evaluation.config

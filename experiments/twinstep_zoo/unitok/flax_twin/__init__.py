@@ -1,1 +1,4 @@
-"""UniTok in Flax NNX. Maps are (batch, height, width, channel), tokens (batch, token, channel)."""
+"""Implements UniTok in Flax NNX.
+
+Feature maps are (batch, height, width, channel), and tokens are (batch, token, channel).
+"""

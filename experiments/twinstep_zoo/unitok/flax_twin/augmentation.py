@@ -1,4 +1,7 @@
-"""What precedes every call of the discriminator. Moving pixels is a product along each axis."""
+"""Augments and resizes pictures before every call of the discriminator.
+
+Blurring, shifting, cropping and resizing are all matrix products along the rows and the columns.
+"""
 
 import math
 
@@ -9,7 +12,10 @@ from twinstep_zoo.layers import resampling
 
 
 def augment(x: Array, draws: Array, blur: Array) -> Array:
-    """Blur, shift, colour and cut-out. Each picture has seven uniform `draws` and its `blur`."""
+    """Applies a blur, a shift, colour jitter and a cut-out.
+
+    Each picture has seven uniform numbers in `draws`, and its own strength in `blur`.
+    """
     height, width = x.shape[1:3]
     rows, columns = _moving(height, draws[:, 0], blur), _moving(width, draws[:, 1], blur)
     x = _along_both(rows, x, columns)
@@ -22,7 +28,10 @@ def augment(x: Array, draws: Array, blur: Array) -> Array:
 
 
 def fit_patches(x: Array, views: Array, patch: int) -> Array:
-    """Shrinks to whole patches, by a crop at (top, left), or by area where those are −1."""
+    """Shrinks pictures to a whole number of patches.
+
+    `views` holds each picture's (top, left) corner for a crop, or −1 for resizing by area.
+    """
     if not any(side % patch for side in x.shape[1:3]):
         return x
     rows, columns = (_viewing(x.shape[1 + n], views[:, n], patch) for n in range(2))
@@ -34,7 +43,7 @@ def _along_both(rows: Array, x: Array, columns: Array) -> Array:
 
 
 def _moving(side: int, draw: Array, blur: Array) -> Array:
-    """(picture, output, input): each output is the blur around its shifted place."""
+    """Returns matrices of shape (picture, output, input) that shift and blur one axis."""
     cells, reach = jnp.arange(side), round(side / 8)
     places = cells[:, None] + (jnp.floor(draw * (2 * reach + 1)) - reach)[:, None, None]
     sigma = (blur * math.sqrt(side / 2)).clip(1e-6)[:, None, None]
@@ -58,6 +67,7 @@ def _hole(side: int, draw: Array) -> Array:
 
 
 def _viewing(side: int, start: Array, patch: int) -> Array:
+    """Returns matrices that crop one axis from `start`, or resize it where `start` is −1."""
     cells, start = jnp.arange(side), start[:, None, None]
     crop = cells[: side - side % patch, None] + start == cells
     return jnp.where(start < 0, resampling.area(side, side - side % patch), crop)

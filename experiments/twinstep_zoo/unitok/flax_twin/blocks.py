@@ -1,4 +1,4 @@
-"""The blocks that the towers are made of."""
+"""Defines the blocks that the encoder, the decoder, the text tower and DINOv2 are made of."""
 
 import functools
 
@@ -73,7 +73,10 @@ class Attention(nnx.Module):
 
 
 class Block(nnx.Module):
-    """ViTamin's, with a GeGLU; the text tower's, which is causal; and DINOv2's, with gains."""
+    """Applies a pre-norm transformer block.
+
+    ViTamin's has a GeGLU, the text tower's is `causal`, and DINOv2's has `gains` (LayerScale).
+    """
 
     def __init__(
         self,
@@ -91,7 +94,7 @@ class Block(nnx.Module):
         self.gamma2 = nnx.Param(jnp.ones(width)) if gains else None
 
     def __call__(self, x: Array, paths: Array | None = None) -> Array:
-        """`paths` holds each example's factors for the two branches."""
+        """Adds both branches to `x`, scaled by each example's stochastic depth factors `paths`."""
         factors = (self.gamma1, self.gamma2) if paths is None else paths.T[..., None, None]
         x = x + _scaled(self.attn(self.norm1(x)), factors[0])
         return x + _scaled(self.mlp(self.norm2(x)), factors[1])

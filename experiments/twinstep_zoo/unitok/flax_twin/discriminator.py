@@ -1,4 +1,4 @@
-"""A frozen DINOv2, and the trainable heads that read it."""
+"""Defines the discriminator: a frozen DINOv2, and the trainable heads that read its tokens."""
 
 import math
 
@@ -23,11 +23,11 @@ class Dino(nnx.Module):
         self.blocks = nnx.List(
             [Block(width, settings.heads, Mlp, rngs, gains=True) for _ in range(settings.depth)]
         )
-        # The heads read neither, but they are part of the published network.
+        # The heads use neither of these, but both are part of the published network.
         self.mask_token, self.norm = nnx.Param(jnp.zeros((1, width))), layer_norm(width, rngs=rngs)
 
     def __call__(self, image: Array) -> list[Array]:
-        """From [−1, 1] to the tokens after each tapped block, the class token first."""
+        """Returns the tokens after each tapped block, class token first, for images in [−1, 1]."""
         maps = self.patch_embed(((image + 1) / 2 - jnp.array(MEAN)) / jnp.array(STD))
         patches = rearrange(maps + self._positions(*maps.shape[1:3]), "b h w c -> b (h w) c")
         first = (self.cls_token[...] + self.pos_embed[:, :1]).repeat(len(image), 0)
@@ -60,6 +60,6 @@ class Head(nnx.Module):
         self.logit = nnx.Conv(settings.width, 1, 1, rngs=rngs)
 
     def __call__(self, tokens: Array) -> Array:
-        """A logit for each patch."""
+        """Returns a logit for each patch."""
         x = self.stem(tokens[:, 1:] + tokens[:, :1])
         return self.logit((x + self.body(x)) / math.sqrt(2))[..., 0].astype(jnp.float32)

@@ -1,4 +1,4 @@
-"""The tokenizer, with the losses of its two updates."""
+"""Defines the tokenizer, with the losses of its main update and of the discriminator's."""
 
 import functools
 
@@ -22,7 +22,7 @@ from twinstep_zoo.unitok.settings import ADAPTIVE_RANGE, DISC, Settings
 class Tokenizer(nnx.Module):
     def __init__(self, settings: Settings, rngs: nnx.Rngs) -> None:
         self.settings, width = settings, settings.widths[2]
-        self.deterministic = False  # set by `train` and `eval`
+        self.deterministic = False  # Flax's `train()` and `eval()` set this.
         self.encoder = Encoder(settings, rngs)
         self.quant_proj = Projection(width, settings.code_width, rngs)
         self.quantizer = Quantizer(settings)
@@ -49,14 +49,14 @@ class Tokenizer(nnx.Module):
         return results | {"loss": results["loss"] + weights.vq * vq + weights.clip * clip}
 
     def criticise(self, batch: Batch, knobs: Knobs) -> Outputs:
-        """The discriminator's loss, on the reconstructions from before the tokenizer's update."""
+        """Returns the discriminator's loss, on reconstructions from before the main update."""
         real, fake = signed(self._decoded(batch["image"])), batch["fake"]
         draws, views = (
             rearrange(self._decoded(batch[key])[:, 1:], "b call k -> (call b) k")
             for key in ("augment", "views")
         )
         blur = repeat(knobs["blur"] * jnp.array([1, 0]), "on -> (on n)", n=2 * len(real))
-        logits = self._judged(jnp.concatenate([real, fake, real, fake]), draws, views, blur)
+        logits = self._disc_logits(jnp.concatenate([real, fake, real, fake]), draws, views, blur)
         of_real, of_fake, sharp_real, sharp_fake = jnp.split(logits, 4)
         changes = (sharp_real - of_real) ** 2 + (sharp_fake - of_fake) ** 2
         results = {
@@ -68,7 +68,7 @@ class Tokenizer(nnx.Module):
         return self._for_all(results | {"loss": results["hinge"] + results["bcr"]}, batch)
 
     def tokenise(self, batch: Batch) -> tuple[Array, Array, Array]:
-        """The decoder's input, the indices and the quantiser's loss."""
+        """Returns the decoder's input, the code indices and the quantiser's loss."""
         paths = batch["paths"][:, 0] if "paths" in batch else None
         latents = self.quant_proj(self.encoder(signed(batch["image"]), paths))
         quantised, indices, loss = self.quantizer(latents, batch.get("indices"))
@@ -98,6 +98,7 @@ class Tokenizer(nnx.Module):
         return {"image_features": features, "label": batch["label"], "weight": batch["weight"]}
 
     def describe(self, batch: Batch, knobs: Knobs) -> Outputs:
+        """Returns the pictures, reconstructions, codes and features that the evaluators read."""
         tokens, indices, _ = self.tokenise(batch)
         return {
             "image": signed(batch["image"]),
@@ -139,19 +140,26 @@ class Tokenizer(nnx.Module):
         return results | {"nll": nll, "psnr": 10 * jnp.log10(4 / error), "loss": nll}
 
     def _fooling(self, fake: Array, batch: Batch, blur: Array) -> Outputs:
+        """Returns the generator's adversarial loss."""
         draws, views = (self._decoded(batch[key])[:, 0] for key in ("augment", "views"))
-        return {"loss": -per_example(self._judged(fake, draws, views, jnp.full(len(fake), blur)))}
+        return {
+            "loss": -per_example(self._disc_logits(fake, draws, views, jnp.full(len(fake), blur)))
+        }
 
-    def _judged(self, image: Array, draws: Array, views: Array, blur: Array) -> Array:
+    def _disc_logits(self, image: Array, draws: Array, views: Array, blur: Array) -> Array:
         return self.discriminate(augment(image, draws, blur), views)
 
     def _decoded(self, rows: Array) -> Array:
-        """The rows that are decoded."""
+        """Returns the rows of the examples that `model.decoded` selects for decoding."""
         first, group = self.settings.decoded_among(len(rows), not self.deterministic)
         return rows.reshape(-1, group, *rows.shape[1:])[:, :first].reshape(-1, *rows.shape[1:])
 
     def _for_all(self, results: Outputs, batch: Batch) -> Outputs:
-        """From values for the decoded rows, to means over them alone."""
+        """Expands the decoded rows' values to the whole batch.
+
+        The other rows get zeros, and the values are scaled up so that the batch's mean equals the
+        mean over the decoded rows.
+        """
         first, group = self.settings.decoded_among(len(batch["weight"]), not self.deterministic)
         if first == group:
             return results

@@ -1,4 +1,4 @@
-"""The way from tokens to codes and back. All of it runs in float32."""
+"""Maps tokens to codes and back, entirely in float32."""
 
 import jax.numpy as jnp
 from einops import rearrange, reduce
@@ -13,7 +13,11 @@ from twinstep_zoo.unitok.settings import USED_ABOVE, Settings
 
 
 class ResizingAttention(nnx.Module):
-    """Its heads have the narrower of its two widths, and together the wider."""
+    """Applies self-attention that changes the width from `c_in` to `c_out`.
+
+    Each head has the smaller of the two widths, and the heads together have the larger. To reduce
+    the width, the heads are averaged.
+    """
 
     def __init__(self, c_in: int, c_out: int, rngs: nnx.Rngs) -> None:
         wide, self.c_out = max(c_in, c_out), c_out
@@ -48,7 +52,10 @@ class Projection(nnx.Module):
 
 
 class Quantizer(nnx.Module):
-    """Indices are (batch, codebook, row, column)."""
+    """Quantises each part of a latent with its own codebook.
+
+    Indices are (batch, codebook, row, column).
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.books, self.codes = settings.codebooks, settings.codes
@@ -58,7 +65,10 @@ class Quantizer(nnx.Module):
         self.updates = nnx.BatchStat(jnp.zeros(1))
 
     def __call__(self, latents: Array, indices: Array | None = None) -> tuple[Array, ...]:
-        """The quantised latents, their indices and the loss. Given indices replace the choice."""
+        """Returns the quantised latents, their indices and the loss.
+
+        If `indices` are given, they are used instead of the nearest codes.
+        """
         chunks = unit(latents.reshape(*latents.shape[:3], self.books, -1))
         if indices is None:
             table = unit(self.codebooks[...])
@@ -72,7 +82,10 @@ class Quantizer(nnx.Module):
         return rearrange(rows, "b j h w d -> b h w (j d)")
 
     def track(self, indices: Array, weight: Array) -> Array:
-        """The share of codes that the global batch uses. The running shares follow it."""
+        """Updates the running code frequencies, and returns the share of codes that are in use.
+
+        Both are measured on the global batch.
+        """
         counts = jnp.zeros((self.books, self.codes))
         counts = counts.at[self._book_of_each(), indices].add(weight[:, None, None, None])
         shares = counts / jnp.maximum(counts.sum(1, keepdims=True), 1e-12)

@@ -1,4 +1,4 @@
-"""The ViTamin encoder and decoder, and the text tower."""
+"""Defines the ViTamin encoder and decoder, and the text tower."""
 
 from collections.abc import Callable
 
@@ -18,7 +18,7 @@ def stage(c_in: int, c_out: int, depth: int, rngs: nnx.Rngs, **first: bool) -> n
 
 
 class ConvPair(nnx.Module):
-    """The encoder's first layers, and the decoder's last."""
+    """Applies two convolutions, as the encoder's first layers or the decoder's last."""
 
     def __init__(self, conv1: Callable[[Array], Array], width: int, c_out: int, rngs: nnx.Rngs):
         self.conv1, self.norm1 = conv1, layer_norm(width, rngs=rngs)
@@ -61,7 +61,7 @@ class Encoder(Transformer):
             stage(c1, c1, 2, rngs, down=True), stage(c1, c2, 4, rngs, down=True)
         )
         self.pool = Pool(c2, width, rngs)
-        self.pos_embed = nnx.Param(jnp.zeros((1, 1, width)))  # frozen at zero, as published
+        self.pos_embed = nnx.Param(jnp.zeros((1, 1, width)))  # It stays zero, as published.
 
     def embed(self, image: Array) -> Array:
         return self.pool(self.stages(self.stem(image)))
@@ -80,7 +80,7 @@ class Decoder(Transformer):
         self.up_conv4 = ConvPair(Up(c1, c1, rngs), c1, 3, rngs)
 
     def __call__(self, maps: Array, paths: Array | None = None) -> tuple[Array, Array]:
-        """The unclamped picture, and the input of the last convolution."""
+        """Returns the unclamped picture, and the input of the last convolution."""
         x = self.up_conv3(self.up_conv2(self.up_conv1(self.transform(maps, paths))))
         hidden = self.up_conv4.hidden(x)
         return self.up_conv4.conv2(hidden).astype(jnp.float32), hidden

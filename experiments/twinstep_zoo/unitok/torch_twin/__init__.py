@@ -1,1 +1,4 @@
-"""UniTok in torch. Maps are (batch, height, width, channel), and tokens (batch, token, channel)."""
+"""Implements UniTok in torch.
+
+Feature maps are (batch, height, width, channel), and tokens are (batch, token, channel).
+"""

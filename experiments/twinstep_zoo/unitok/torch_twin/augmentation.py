@@ -1,4 +1,7 @@
-"""What precedes every call of the discriminator. Moving pixels is a product along each axis."""
+"""Augments and resizes pictures before every call of the discriminator.
+
+Blurring, shifting, cropping and resizing are all matrix products along the rows and the columns.
+"""
 
 import math
 
@@ -10,7 +13,10 @@ from twinstep_zoo.layers import resampling
 
 
 def augment(x: Tensor, draws: Tensor, blur: Tensor) -> Tensor:
-    """Blur, shift, colour and cut-out. Each picture has seven uniform `draws` and its `blur`."""
+    """Applies a blur, a shift, colour jitter and a cut-out.
+
+    Each picture has seven uniform numbers in `draws`, and its own strength in `blur`.
+    """
     height, width = x.shape[1:3]
     rows, columns = _moving(height, draws[:, 0], blur), _moving(width, draws[:, 1], blur)
     x = _along_both(rows, x, columns)
@@ -23,7 +29,10 @@ def augment(x: Tensor, draws: Tensor, blur: Tensor) -> Tensor:
 
 
 def fit_patches(x: Tensor, views: Tensor, patch: int) -> Tensor:
-    """Shrinks to whole patches, by a crop at (top, left), or by area where those are −1."""
+    """Shrinks pictures to a whole number of patches.
+
+    `views` holds each picture's (top, left) corner for a crop, or −1 for resizing by area.
+    """
     if not any(side % patch for side in x.shape[1:3]):
         return x
     rows, columns = (_viewing(x.shape[1 + n], views[:, n], patch) for n in range(2))
@@ -37,7 +46,7 @@ def _along_both(rows: Tensor, x: Tensor, columns: Tensor) -> Tensor:
 
 
 def _moving(side: int, draw: Tensor, blur: Tensor) -> Tensor:
-    """(picture, output, input): each output is the blur around its shifted place."""
+    """Returns matrices of shape (picture, output, input) that shift and blur one axis."""
     cells, reach = torch.arange(side, device=draw.device), round(side / 8)
     places = cells[:, None] + ((draw * (2 * reach + 1)).floor() - reach)[:, None, None]
     sigma = (blur * math.sqrt(side / 2)).clamp(min=1e-6)[:, None, None]
@@ -61,6 +70,7 @@ def _hole(side: int, draw: Tensor) -> Tensor:
 
 
 def _viewing(side: int, start: Tensor, patch: int) -> Tensor:
+    """Returns matrices that crop one axis from `start`, or resize it where `start` is −1."""
     cells, start = torch.arange(side, device=start.device), start[:, None, None]
     crop = cells[: side - side % patch, None] + start == cells
     area = torch.as_tensor(resampling.area(side, side - side % patch), device=start.device)

@@ -1,4 +1,4 @@
-"""The blocks that the towers are made of."""
+"""Defines the blocks that the encoder, the decoder, the text tower and DINOv2 are made of."""
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +9,7 @@ from twinstep_zoo.layers.torch_ops import layer_norm, self_attend
 
 
 class Conv(nn.Conv2d):
-    """On maps whose channels are last, which is the faster layout and the one that norms need."""
+    """Convolves channels-last maps, which is the faster layout and the one that the norms need."""
 
     def __init__(self, c_in: int, c_out: int, size: int = 3, stride: int = 1, groups: int = 1):
         super().__init__(c_in, c_out, size, stride, padding=size // 2, groups=groups)
@@ -80,7 +80,10 @@ class Attention(nn.Module):
 
 
 class Block(nn.Module):
-    """ViTamin's, with a GeGLU; the text tower's, which is causal; and DINOv2's, with gains."""
+    """Applies a pre-norm transformer block.
+
+    ViTamin's has a GeGLU, the text tower's is `causal`, and DINOv2's has `gains` (LayerScale).
+    """
 
     def __init__(
         self,
@@ -98,7 +101,7 @@ class Block(nn.Module):
         self.gamma2 = nn.Parameter(torch.ones(width)) if gains else None
 
     def forward(self, x: Tensor, paths: Tensor | None = None) -> Tensor:
-        """`paths` holds each example's factors for the two branches."""
+        """Adds both branches to `x`, scaled by each example's stochastic depth factors `paths`."""
         factors = (self.gamma1, self.gamma2) if paths is None else paths.T[..., None, None]
         x = x + _scaled(self.attn(self.norm1(x)), factors[0])
         return x + _scaled(self.mlp(self.norm2(x)), factors[1])

@@ -1,4 +1,4 @@
-"""A frozen DINOv2, and the trainable heads that read it."""
+"""Defines the discriminator: a frozen DINOv2, and the trainable heads that read its tokens."""
 
 import math
 
@@ -23,11 +23,11 @@ class Dino(nn.Module):
         self.blocks = nn.ModuleList(
             Block(width, settings.heads, Mlp, gains=True) for _ in range(settings.depth)
         )
-        # The heads read neither, but they are part of the published network.
+        # The heads use neither of these, but both are part of the published network.
         self.mask_token, self.norm = nn.Parameter(torch.zeros(1, width)), layer_norm(width)
 
     def forward(self, image: Tensor) -> list[Tensor]:
-        """From [−1, 1] to the tokens after each tapped block, the class token first."""
+        """Returns the tokens after each tapped block, class token first, for images in [−1, 1]."""
         image = ((image + 1) / 2 - image.new_tensor(MEAN)) / image.new_tensor(STD)
         maps = self.patch_embed(image.movedim(3, 1)).movedim(1, 3)
         patches = (maps + self._positions(*maps.shape[1:3])).flatten(1, 2)
@@ -63,6 +63,6 @@ class Head(nn.Module):
         self.logit = nn.Conv1d(settings.width, 1, 1)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """A logit for each patch."""
+        """Returns a logit for each patch."""
         x = self.stem((tokens[:, 1:] + tokens[:, :1]).transpose(1, 2))
         return self.logit((x + self.body(x)) / math.sqrt(2))[:, 0].float()

@@ -1,4 +1,4 @@
-"""The tokenizer, with the losses of its two updates."""
+"""Defines the tokenizer, with the losses of its main update and of the discriminator's."""
 
 import functools
 
@@ -47,14 +47,14 @@ class Tokenizer(nn.Module):
         return results | {"loss": results["loss"] + weights.vq * vq + weights.clip * clip}
 
     def criticise(self, batch: Batch, knobs: Knobs) -> Outputs:
-        """The discriminator's loss, on the reconstructions from before the tokenizer's update."""
+        """Returns the discriminator's loss, on reconstructions from before the main update."""
         real, fake = signed(self._decoded(batch["image"])), batch["fake"]
         draws, views = (
             rearrange(self._decoded(batch[key])[:, 1:], "b call k -> (call b) k")
             for key in ("augment", "views")
         )
         blur = repeat(knobs["blur"] * real.new_tensor([1, 0]), "on -> (on n)", n=2 * len(real))
-        logits = self._judged(torch.cat([real, fake, real, fake]), draws, views, blur)
+        logits = self._disc_logits(torch.cat([real, fake, real, fake]), draws, views, blur)
         of_real, of_fake, sharp_real, sharp_fake = logits.chunk(4)
         changes = (sharp_real - of_real).square() + (sharp_fake - of_fake).square()
         results = {
@@ -66,7 +66,7 @@ class Tokenizer(nn.Module):
         return self._for_all(results | {"loss": results["hinge"] + results["bcr"]}, batch)
 
     def tokenise(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """The decoder's input, the indices and the quantiser's loss."""
+        """Returns the decoder's input, the code indices and the quantiser's loss."""
         paths = batch["paths"][:, 0] if "paths" in batch else None
         latents = self.quant_proj(self.encoder(signed(batch["image"]), paths))
         quantised, indices, loss = self.quantizer(latents, batch.get("indices"))
@@ -97,6 +97,7 @@ class Tokenizer(nn.Module):
         return {"image_features": features, "label": batch["label"], "weight": batch["weight"]}
 
     def describe(self, batch: Batch, knobs: Knobs) -> Outputs:
+        """Returns the pictures, reconstructions, codes and features that the evaluators read."""
         tokens, indices, _ = self.tokenise(batch)
         return {
             "image": signed(batch["image"]),
@@ -138,21 +139,26 @@ class Tokenizer(nn.Module):
         return results | {"nll": nll, "psnr": 10 * torch.log10(4 / error), "loss": nll}
 
     def _fooling(self, fake: Tensor, batch: Batch, blur: Tensor) -> Outputs:
+        """Returns the generator's adversarial loss."""
         draws, views = (self._decoded(batch[key])[:, 0] for key in ("augment", "views"))
-        return {"loss": -per_example(self._judged(fake, draws, views, blur.expand(len(fake))))}
+        return {"loss": -per_example(self._disc_logits(fake, draws, views, blur.expand(len(fake))))}
 
-    def _judged(self, image: Tensor, draws: Tensor, views: Tensor, blur: Tensor) -> Tensor:
+    def _disc_logits(self, image: Tensor, draws: Tensor, views: Tensor, blur: Tensor) -> Tensor:
         with float32(image):
             image = augment(image, draws, blur)
         return self.discriminate(image, views)
 
     def _decoded(self, rows: Tensor) -> Tensor:
-        """The rows that are decoded."""
+        """Returns the rows of the examples that `model.decoded` selects for decoding."""
         first, group = self.settings.decoded_among(len(rows), self.training)
         return rows.unflatten(0, (-1, group))[:, :first].flatten(0, 1)
 
     def _for_all(self, results: Outputs, batch: Batch) -> Outputs:
-        """From values for the decoded rows, to means over them alone."""
+        """Expands the decoded rows' values to the whole batch.
+
+        The other rows get zeros, and the values are scaled up so that the batch's mean equals the
+        mean over the decoded rows.
+        """
         first, group = self.settings.decoded_among(len(batch["weight"]), self.training)
         if first == group:
             return results

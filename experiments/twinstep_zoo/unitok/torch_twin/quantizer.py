@@ -1,4 +1,4 @@
-"""The way from tokens to codes and back. All of it runs in float32."""
+"""Maps tokens to codes and back, entirely in float32."""
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,11 @@ from twinstep_zoo.unitok.torch_twin.blocks import GeGLU
 
 
 class ResizingAttention(nn.Module):
-    """Its heads have the narrower of its two widths, and together the wider."""
+    """Applies self-attention that changes the width from `c_in` to `c_out`.
+
+    Each head has the smaller of the two widths, and the heads together have the larger. To reduce
+    the width, the heads are averaged.
+    """
 
     def __init__(self, c_in: int, c_out: int) -> None:
         super().__init__()
@@ -43,7 +47,10 @@ class Projection(nn.Module):
 
 
 class Quantizer(nn.Module):
-    """Indices are (batch, codebook, row, column)."""
+    """Quantises each part of a latent with its own codebook.
+
+    Indices are (batch, codebook, row, column).
+    """
 
     usage: Tensor
     updates: Tensor
@@ -57,7 +64,10 @@ class Quantizer(nn.Module):
         self.register_buffer("updates", torch.zeros(1))
 
     def forward(self, latents: Tensor, indices: Tensor | None = None) -> tuple[Tensor, ...]:
-        """The quantised latents, their indices and the loss. Given indices replace the choice."""
+        """Returns the quantised latents, their indices and the loss.
+
+        If `indices` are given, they are used instead of the nearest codes.
+        """
         chunks = unit(latents.unflatten(-1, (self.books, -1)))
         if indices is None:
             with float32(latents), torch.no_grad():
@@ -73,7 +83,10 @@ class Quantizer(nn.Module):
 
     @torch.no_grad()
     def track(self, indices: Tensor, weight: Tensor) -> Tensor:
-        """The share of codes that the global batch uses. The running shares follow it."""
+        """Updates the running code frequencies, and returns the share of codes that are in use.
+
+        Both are measured on the global batch.
+        """
         votes = weight[:, None, None, None].expand(indices.shape).flatten()
         counts = weight.new_zeros(self.books * self.codes)
         counts = all_sum(counts.index_add_(0, self._among_all(indices).flatten(), votes))

@@ -1,4 +1,4 @@
-"""The ViTamin encoder and decoder, and the text tower."""
+"""Defines the ViTamin encoder and decoder, and the text tower."""
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +15,7 @@ def stage(c_in: int, c_out: int, depth: int, **first: bool) -> nn.Sequential:
 
 
 class ConvPair(nn.Module):
-    """The encoder's first layers, and the decoder's last."""
+    """Applies two convolutions, as the encoder's first layers or the decoder's last."""
 
     def __init__(self, conv1: nn.Module, width: int, c_out: int) -> None:
         super().__init__()
@@ -58,7 +58,7 @@ class Encoder(Transformer):
         self.stem = ConvPair(Conv(3, c1, stride=2), c1, c1)
         self.stages = nn.Sequential(stage(c1, c1, 2, down=True), stage(c1, c2, 4, down=True))
         self.pool = Pool(c2, width)
-        self.pos_embed = nn.Parameter(torch.zeros(1, 1, width))  # frozen at zero, as published
+        self.pos_embed = nn.Parameter(torch.zeros(1, 1, width))  # It stays zero, as published.
 
     def embed(self, image: Tensor) -> Tensor:
         return self.pool(self.stages(self.stem(image)))
@@ -76,7 +76,7 @@ class Decoder(Transformer):
         self.up_conv4 = ConvPair(Up(c1, c1), c1, 3)
 
     def forward(self, maps: Tensor, paths: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The unclamped picture, and the input of the last convolution."""
+        """Returns the unclamped picture, and the input of the last convolution."""
         x = self.up_conv3(self.up_conv2(self.up_conv1(self.transform(maps, paths))))
         hidden = self.up_conv4.hidden(x)
         return self.up_conv4.conv2(hidden).float(), hidden
