@@ -1,4 +1,4 @@
-"""The door for `python -m platform`.
+"""Makes `python -m platform` run Twinstep.
 
 This package hides the standard library's `platform`, which NumPy, JAX and torch import, so it
 becomes that module by running its source here.

@@ -1,6 +1,7 @@
-"""Hydra accepts launchers and sweepers only from this package. The work is in `twinstep.sweeps`.
+"""Gives Hydra thin launchers and sweepers, which hand the work to `twinstep.sweeps`.
 
-Every Hydra application imports this module, so it imports Twinstep only when it is used.
+Hydra accepts plugins only from this package. Every Hydra application imports this module, so it
+imports Twinstep only when a plugin is used.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""What models and datasets are written against, and Twinstep from Python.
+"""Exports the types that models and datasets are written against, and the Python API.
 
 The other public modules are `caching`, `datasets`, `errors`, `files`, `images`, `settings`,
 `terminal` and `weights`. Every other module may change in any release.
@@ -69,7 +69,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """Imports the rest on demand. It brings Hydra, which loader workers have no use for."""
+        """Imports the Python API on demand, since it loads Hydra and loader workers need none."""
         if name not in __all__:
             raise AttributeError(f"module 'twinstep' has no attribute {name!r}")
         home = "training.evaluation" if name == "Evaluation" else "api"

@@ -1,4 +1,4 @@
-"""Twinstep from Python. It imports a framework only to build that framework's module."""
+"""Trains, finds and loads runs from Python. A framework is imported only to build its module."""
 
 import contextlib
 import os
@@ -25,43 +25,55 @@ from twinstep.runs.folder import RunFolder
 from twinstep.runs.metrics_log import read_rows
 
 Location = str | os.PathLike[str]
+"""Is a path, as text or as a path-like object such as a `Run`."""
 Kind = Literal["auto", "raw", "ema"]
+"""Chooses the `raw` or the `ema` weights. `auto` prefers the EMA."""
 
 
 @dataclass(frozen=True)
 class Run:
-    """A run folder. It is read anew each time, so a run can be followed while it trains."""
+    """Reads a run folder. Get one from `train`, `open_run` or `find_runs`.
+
+    The folder is read anew on each access, so a run can be followed while it trains. A `Run` can be
+    passed wherever a path is expected.
+    """
 
     path: Path
+    """Is the path of the run folder."""
 
     def __fspath__(self) -> str:
         return str(self.path)
 
     @property
     def status(self) -> str:
-        """`queued`, `running`, `stopped`, `finished`, `failed`, `dead` or `damaged`."""
+        """Returns `queued`, `running`, `stopped`, `finished`, `failed`, `dead` or `damaged`.
+
+        A run is `dead` if it has not ended but its process or job is gone, and `damaged` if its
+        summary or its config cannot be read.
+        """
         return read_records([RunFolder(self.path)])[0].status
 
     @property
     def step(self) -> int:
+        """Returns the number of completed steps, as the run last recorded it."""
         return _record(self.path).step or 0
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The config, by dotted key."""
+        """Returns the run's config by dotted key, such as `optimizer.lr`."""
         return _record(self.path).settings
 
     @property
     def results(self) -> dict[str, float | None]:
-        """The latest value of each metric. None means that it was not finite."""
+        """Returns the latest value of each metric, with None for one that was not finite."""
         return _record(self.path).metrics
 
     def metrics(self) -> dict[str, Series]:
-        """Each metric's steps and values, as arrays."""
+        """Returns the logged steps and values of each metric, by name."""
         return read_curves(RunFolder(self.path))
 
     def rows(self) -> list[dict[str, Any]]:
-        """One dictionary for each step that has values, as `pandas.DataFrame` takes them."""
+        """Returns one dictionary for each logged step, in a form that `pandas.DataFrame` takes."""
         merged: dict[int, dict[str, Any]] = {}
         for row in read_rows(RunFolder(self.path).metrics_file):
             merged.setdefault(row["step"], {}).update(row)
@@ -75,25 +87,32 @@ def _record(folder: Path) -> Record:
 
 
 def open_run(path: Location) -> Run:
+    """Returns the run in the folder `path`. Raises `UsageError` if it holds no readable run."""
     run = Run(Path(path).expanduser().absolute())
     _record(run.path)
     return run
 
 
 def find_runs(root: Location = "runs", *where: str) -> list[Run]:
-    """The runs that `twinstep runs ROOT --where …` lists, but for damaged ones."""
+    """Returns the runs in or below `root`, oldest first, leaving out damaged ones.
+
+    Each of `where` is a condition as for `twinstep runs --where`, such as `"seed=0"` or
+    `"eval/loss<0.5"`. A run must meet them all.
+    """
     records = survey([Path(root).expanduser()])
     records = matching(records, where) if records else []
     return [Run(record.run.path) for record in records if record.status != DAMAGED]
 
 
 def save_report(runs: Sequence[Location], path: Location) -> None:
+    """Writes the curves, settings and pictures of `runs` to the HTML file `path`."""
     write_report([_record(open_run(run).path) for run in runs], Path(path).expanduser())
 
 
 def train(*overrides: str, config_dir: Location | None = None, quiet: bool = False) -> Run:
-    """Does what the command does with these overrides, and returns when the run has ended.
+    """Trains as the command does with these overrides, and returns the run once it has ended.
 
+    `config_dir` is a folder with your own configs and modules, and `quiet` hides the output.
     Training has a process of its own, since a framework chooses its devices only once. Raises
     `UsageError` for bad settings and `RunError` for a failure. An interrupt saves and stops.
     """
@@ -119,7 +138,10 @@ def _is_in_main(component: Any) -> bool:
 
 
 def _follow(arguments: Sequence[str], quiet: bool) -> tuple[int, str]:
-    """Passes the command's output on through `print`, which is all that a notebook shows."""
+    """Runs the command, and returns its exit status and its last lines of output.
+
+    The output is passed on through `print`, which is all that a notebook shows.
+    """
     path = os.pathsep.join(str(Path(each).absolute()) for each in sys.path)
     recent: deque[str] = deque(maxlen=40)
 
@@ -157,10 +179,11 @@ def load_flax(
     config_dir: Location | None = None,
     trust: Sequence[str] = (),
 ) -> Any:
-    """An export or a run as a `flax.nnx.Module` in evaluation mode, whichever backend wrote it.
+    """Loads an export or a run as a `flax.nnx.Module` in evaluation mode.
 
-    `auto` prefers the EMA. A model of your own needs its folder as `config_dir`, or its module
-    in `trust`: nothing else that the files name is imported.
+    Either backend may have written it. `weights` is `raw`, `ema`, or `auto`, which prefers the EMA.
+    `step` chooses one of a run's checkpoints, by default the newest. A model of your own needs its
+    folder as `config_dir`, or its module in `trust`: nothing else that the files name is imported.
     """
     return _load("jax", location, weights, step, _composer(config_dir), trust)
 
@@ -172,7 +195,10 @@ def load_torch(
     config_dir: Location | None = None,
     trust: Sequence[str] = (),
 ) -> Any:
-    """Like `load_flax`, but a `torch.nn.Module`, on the CPU."""
+    """Loads an export or a run as a `torch.nn.Module` on the CPU, in evaluation mode.
+
+    The arguments are those of `load_flax`.
+    """
     return _load("lightning", location, weights, step, _composer(config_dir), trust)
 
 

@@ -1,4 +1,4 @@
-"""Indexes and caches, which keep what is slow to learn about a dataset until it changes."""
+"""Provides indexes and caches, which keep what is slow to learn about data until it changes."""
 
 from twinstep.data.columns import MappedArray, Texts, TextsWriter
 from twinstep.data.images.files import indexed_listing

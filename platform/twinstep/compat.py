@@ -1,4 +1,4 @@
-"""Forwards the names that a release had to where they are now, so that its programs still run.
+"""Forwards the names of earlier releases to their present places, so that old programs still run.
 
 This is the only place that knows an old name. New code imports from the public modules.
 """
@@ -58,7 +58,7 @@ MOVED = {
     "training.backend": {"*": "contracts.backend"},
     "training.evaluation": {"Evaluator": "contracts.callbacks:Evaluator"},
 }
-"""For each released module, the present home of its names. `*` is the home of all the others."""
+"""Maps each released module's names to their present places. `*` stands for all other names."""
 
 
 class _Finder(MetaPathFinder):

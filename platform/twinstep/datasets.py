@@ -1,4 +1,4 @@
-"""Parts for a dataset: examples in memory, buckets, captions, hashes and shuffles."""
+"""Provides parts for a dataset: examples in memory, buckets, captions, hashes and shuffles."""
 
 from twinstep.contracts.draws import stable_hash
 from twinstep.data.buckets import Buckets, buckets_of

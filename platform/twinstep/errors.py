@@ -1,4 +1,4 @@
-"""The two kinds of failure that get a message instead of a traceback."""
+"""Defines the two kinds of failure that get a message instead of a traceback."""
 
 import difflib
 import importlib
@@ -7,15 +7,18 @@ from types import ModuleType
 
 
 class UsageError(Exception):
-    """Bad config or input. The command exits with status 2."""
+    """Reports a bad config or input. The command prints the message and exits with status 2."""
 
 
 class RunError(Exception):
-    """A failure while running whose cause is known. The command exits with status 1."""
+    """Reports a failure with a known cause. The command prints it and exits with status 1."""
 
 
 def suggest(word: str, options: Iterable[str], prefix: str = "") -> str:
-    """A sentence with the option nearest to `word`, or else with the first few."""
+    """Returns a sentence that offers the option nearest to `word`, or else lists the options.
+
+    `prefix` is put before the nearest option, as in "Did you mean model.depth?"
+    """
     options = list(options)
     if close := difflib.get_close_matches(word, options, n=1):
         return f"Did you mean {prefix}{close[0]}?"
@@ -25,12 +28,14 @@ def suggest(word: str, options: Iterable[str], prefix: str = "") -> str:
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:
+    """Joins the first `most` items with commas, and says how many more there are."""
     names = [str(item) for item in items]
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
+    """Imports an optional module, or raises a `UsageError` that says how to install `extra`."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""Reads people's folders and tables, and writes files that a kill cannot leave half done."""
+"""Reads users' folders and tables, and writes files that a kill cannot leave half done."""
 
 from twinstep.data.tables import Column, encoding_of, read_table
 from twinstep.data.tree import normalised_name, visible_entries, walk

@@ -1,4 +1,4 @@
-"""Parts for a dataset of pictures, and for reading and saving pictures in a prediction."""
+"""Provides parts for a dataset of pictures, and reads and saves pictures in a prediction."""
 
 from twinstep.data.images.aspects import in_buckets, nearest_ratio
 from twinstep.data.images.captioned.listed import Listed, index_tables

@@ -1,4 +1,4 @@
-"""Annotations that say what a setting may be, and settings to and from plain data."""
+"""Provides annotations for settings, and converts settings to and from dictionaries."""
 
 from twinstep.config.fields import fields_of
 from twinstep.config.serialization import flatten, to_dict

@@ -1,4 +1,4 @@
-"""What the user reads. Text is never parsed as markup, and paths are never wrapped."""
+"""Prints what the user reads. Text is never parsed as markup, and paths are never wrapped."""
 
 import functools
 import logging
@@ -18,7 +18,10 @@ _log.propagate = False  # a library's handler on the root logger would say every
 
 
 def console(stderr: bool = False) -> Console:
-    """On a terminal everything shares one console, which keeps messages above the progress bar."""
+    """Returns a rich console for the standard output, or with `stderr` for the standard error.
+
+    On a terminal everything shares one console, which keeps messages above the progress bar.
+    """
     on_terminal = sys.stdout.isatty() and (not stderr or sys.stderr.isatty())
     return _shared_console() if on_terminal else _new_console(stderr)
 
@@ -31,21 +34,25 @@ _shared_console = functools.cache(_new_console)
 
 
 def say(message: str, style: str | None = None) -> None:
+    """Prints a message and logs it. `style` is a rich style, such as `"bold"`."""
     _log.info(message)
     console().print(message, style=style)
 
 
 def warn(message: str) -> None:
+    """Prints a message to the standard error after "Warning:", and logs it."""
     _log.warning(message)
     console(stderr=True).print(f"Warning: {message}", style="bold yellow")
 
 
 def complain(message: str) -> None:
+    """Prints a message to the standard error after "Error:". It does not exit."""
     console(stderr=True).print(f"Error: {message}", style="red")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Padded by hand: rich would take seconds over a thousand rows."""
+    """Prints rows under a header in aligned columns, with each value formatted by `cell`."""
+    # The columns are padded here, because rich would take seconds over a thousand rows.
     grid = [[printable(cell(value)) for value in row] for row in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip_longest(*grid, fillvalue="")]
     lines = [
@@ -59,7 +66,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def printable(text: str) -> str:
-    """Line breaks and a terminal's control codes are spelled out."""
+    """Returns text with its line breaks and terminal control codes spelled out as escapes."""
     return (
         text
         if text.isprintable()
@@ -68,13 +75,17 @@ def printable(text: str) -> str:
 
 
 def cell(value: object) -> str:
+    """Formats a value for a table.
+
+    A fractional float gets five significant digits, and None is left blank.
+    """
     if isinstance(value, float):
         return f"{value:.0f}" if value.is_integer() and abs(value) < 1e12 else f"{value:.5g}"
     return "" if value is None else str(value)
 
 
 def pasteable(path: Path | str) -> str:
-    """A path as it can be pasted into a shell, alone or after `key=`."""
+    """Returns a path as it can be pasted into a shell, alone or after `key=`."""
     path = Path(path).absolute()
     if path.is_relative_to(Path.cwd()) and len(path.relative_to(Path.cwd()).parts) > 1:
         path = path.relative_to(Path.cwd())
@@ -82,6 +93,7 @@ def pasteable(path: Path | str) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Formats a number of seconds as `M:SS`, or from an hour on as `H:MM:SS`."""
     minutes, second = divmod(round(seconds), 60)
     hours, minute = divmod(minutes, 60)
     return f"{hours}:{minute:02}:{second:02}" if hours else f"{minute}:{second:02}"

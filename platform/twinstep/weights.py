@@ -1,4 +1,4 @@
-"""Tensors by canonical name: drawing their first values, and reading and writing them."""
+"""Draws initial values for tensors, and reads and writes tensors by canonical name."""
 
 from twinstep.contracts.tensors import Lazy, Shape, Slices, Tensors, require_fit
 from twinstep.model.initial import lecun_normal, truncated_normal

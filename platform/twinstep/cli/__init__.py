@@ -1,1 +1,1 @@
-"""The commands."""
+"""Implements the commands, each in a module of its own."""

@@ -1,4 +1,7 @@
-"""`twinstep cancel RUN_OR_SWEEP…`: trials save and stop, and waiting ones never start."""
+"""Implements `twinstep cancel RUN_OR_SWEEP…`.
+
+Running trials save and stop, and waiting ones never start.
+"""
 
 import argparse
 import contextlib
@@ -21,7 +24,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("folders", metavar="RUN_OR_SWEEP", type=Path, nargs="+")
     folders = parser.parse_args(arguments).folders
     runs = [run for folder in folders for run in _runs_in(folder)]
-    # Launchers first, so that they start nothing in place of what is cancelled.
+    # Launchers are stopped first, so that they start nothing in place of what is cancelled.
     for folder in folders:
         if (folder / SWEEP_FILE).exists():
             _stop_owner(folder)

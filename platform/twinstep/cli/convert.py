@@ -1,4 +1,4 @@
-"""`twinstep convert MODEL FILE -o DIR`."""
+"""Implements `twinstep convert MODEL FILE -o DIR`."""
 
 import argparse
 import dataclasses
@@ -17,7 +17,9 @@ from twinstep.runs.weights import check_location
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser("twinstep convert", description="A release as an export.")
+    parser = argparse.ArgumentParser(
+        "twinstep convert", description="Turns an original release's weights into an export."
+    )
     parser.add_argument("model", metavar="MODEL", help="a name in the config group `model`")
     parser.add_argument("file", metavar="FILE", type=Path)
     parser.add_argument("-o", "--output", metavar="DIR", type=Path, required=True)

@@ -1,4 +1,4 @@
-"""`twinstep eval RUN… [OVERRIDE…]`."""
+"""Implements `twinstep eval RUN… [OVERRIDE…]`."""
 
 import argparse
 import os

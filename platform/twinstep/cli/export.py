@@ -1,4 +1,4 @@
-"""`twinstep export RUN -o DIR [--step N]`."""
+"""Implements `twinstep export RUN -o DIR [--step N]`."""
 
 import argparse
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from twinstep.runs.weights import check_location, open_weights
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser("twinstep export", description="A run's weights as an export.")
+    parser = argparse.ArgumentParser("twinstep export", description="Exports a run's weights.")
     parser.add_argument("run", metavar="RUN")
     parser.add_argument("-o", "--output", metavar="DIR", type=Path, required=True)
     options.add_step(parser)

@@ -1,4 +1,4 @@
-"""`twinstep list`: the experiments and config groups."""
+"""Implements `twinstep list`, which shows the experiments and config groups."""
 
 import argparse
 from collections.abc import Sequence
@@ -11,7 +11,9 @@ from twinstep.host import packages
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser("twinstep list", description="Experiments and config groups.")
+    parser = argparse.ArgumentParser(
+        "twinstep list", description="Lists the experiments and config groups."
+    )
     options.add_config_dir(parser)
     composer = Composer(parser.parse_args(arguments).config_dir)
     roots = [*map(Path, reversed(composer.folders)), packages.CONF]
@@ -29,7 +31,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _purpose(roots: Sequence[Path], name: str) -> str:
-    """The first comment of an experiment's file."""
+    """Returns the first comment in an experiment's file."""
     paths = (root / "experiment" / f"{name}.yaml" for root in roots)
     path = next(filter(Path.is_file, paths), None)
     lines = path.read_text("utf-8-sig", errors="replace").splitlines() if path else []

@@ -1,4 +1,4 @@
-"""The entry point of `twinstep`, `python -m twinstep` and `python -m platform`."""
+"""Provides the entry point of `twinstep`, `python -m twinstep` and `python -m platform`."""
 
 import importlib
 import io
@@ -33,7 +33,7 @@ def main() -> None:
 
 
 def run(arguments: Sequence[str]) -> int:
-    """Returns the exit status."""
+    """Runs a command line, and returns the exit status."""
     try:
         return _dispatch(arguments)
     except (UsageError, RunError) as error:

@@ -1,4 +1,4 @@
-"""The flags that several commands share."""
+"""Defines the flags that several commands share."""
 
 import argparse
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from twinstep.errors import UsageError
 
 def add_config_dir(parser: argparse.ArgumentParser) -> None:
     """Adds `--config-dir`, whose list of folders is what a `Composer` takes."""
-    meaning = "a folder with your own configs and modules; of several, the last comes first"
+    meaning = "a folder with your own configs and modules; the last one is searched first"
     parser.add_argument(
         "--config-dir", "-cd", metavar="DIR", action="append", default=[], help=meaning
     )

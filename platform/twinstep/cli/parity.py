@@ -1,4 +1,4 @@
-"""`twinstep parity +experiment=… [OVERRIDE…]`."""
+"""Implements `twinstep parity +experiment=… [OVERRIDE…]`."""
 
 import argparse
 import contextlib

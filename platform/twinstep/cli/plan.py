@@ -1,4 +1,4 @@
-"""`twinstep plan +experiment=… [OVERRIDE…] [--json]`."""
+"""Implements `twinstep plan +experiment=… [OVERRIDE…] [--json]`."""
 
 import argparse
 import contextlib
@@ -28,7 +28,9 @@ from twinstep.sweeps.local import LocalSettings
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser("twinstep plan", description="What a run would do and need.")
+    parser = argparse.ArgumentParser(
+        "twinstep plan", description="Says what a run would do and need, without training."
+    )
     add = parser.add_argument
     options.add_training_arguments(parser)
     add("--json", action="store_true")

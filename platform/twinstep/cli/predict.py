@@ -1,4 +1,4 @@
-"""`twinstep predict RUN INPUT… -o PATH [OVERRIDE…]`."""
+"""Implements `twinstep predict RUN INPUT… -o PATH [OVERRIDE…]`."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""`twinstep prepare +experiment=… [OVERRIDE…]`."""
+"""Implements `twinstep prepare +experiment=… [OVERRIDE…]`."""
 
 import argparse
 from collections.abc import Sequence

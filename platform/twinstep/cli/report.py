@@ -1,4 +1,4 @@
-"""`twinstep report RUN… -o FILE.html`."""
+"""Implements `twinstep report RUN… -o FILE.html`."""
 
 import argparse
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from twinstep.results.records import DAMAGED, survey
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser("twinstep report", description="Runs as one web page.")
+    parser = argparse.ArgumentParser("twinstep report", description="Writes runs as one web page.")
     add = parser.add_argument
     add("runs", metavar="RUN", type=Path, nargs="+", help="runs, sweeps or folders of them")
     add("-o", "--output", metavar="FILE.html", type=Path, default=Path(REPORT))

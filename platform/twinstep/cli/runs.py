@@ -1,4 +1,4 @@
-"""`twinstep runs [ROOT…] [--json | --csv]`."""
+"""Implements `twinstep runs [ROOT…] [--json | --csv]`."""
 
 import argparse
 import csv
@@ -19,7 +19,7 @@ from twinstep.results.records import DAMAGED, DEAD, Record, survey
 from twinstep.results.spreadsheets import spreadsheet_text
 
 Row = dict[str, Any]
-"""Facts by name, and then `settings` and `metrics`."""
+"""Holds a row's own columns, such as `status`, and the dictionaries `settings` and `metrics`."""
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,4 +1,4 @@
-"""Training, sweeps, and Hydra's own flags."""
+"""Implements the default command, which trains, sweeps, or answers one of Hydra's own flags."""
 
 import argparse
 import sys
@@ -54,7 +54,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _inform(composer: Composer, parser: argparse.ArgumentParser, flags: argparse.Namespace) -> bool:
-    """Serves the flags that only print something, if there is one."""
+    """Handles a flag that only prints something, and returns whether there was one."""
     hydra, name = hydra_internals.application(composer), composer.config_name
     try:
         if flags.help:
@@ -78,7 +78,7 @@ def _inform(composer: Composer, parser: argparse.ArgumentParser, flags: argparse
 
 
 def _asks_for_launcher(composed: DictConfig) -> bool:
-    """Hydra itself would ignore these settings without `-m`."""
+    """Says whether the launcher or sweeper was changed, which Hydra would ignore without `-m`."""
     defaults = {
         "launcher": {"_target_": f"{_PLUGINS}LocalLauncher"},
         "sweeper": {"_target_": f"{_PLUGINS}GridSweeper"},

@@ -1,1 +1,1 @@
-"""From a command line to typed, checked settings."""
+"""Turns a command line into typed, checked settings."""

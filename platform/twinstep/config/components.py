@@ -1,4 +1,4 @@
-"""Classes that the config names by their `_target_`."""
+"""Imports and builds the classes that the config names by their `_target_`."""
 
 import functools
 import sys
@@ -11,7 +11,7 @@ from twinstep.errors import UsageError, suggest
 
 @dataclass(frozen=True, kw_only=True)
 class Component:
-    """A `_target_` with its arguments, which were checked against the target's signature."""
+    """Holds a `_target_` and its arguments, which were checked against the target's signature."""
 
     target: str
     settings: Mapping[str, Any] = field(default_factory=dict)
@@ -26,7 +26,10 @@ def locate(target: str) -> Any:
 
 
 def _partial(target: str) -> functools.partial[Any]:
-    """Hydra gets the target alone, since it would interpolate the arguments' text a second time."""
+    """Imports a target through Hydra, and returns it as a partial with no arguments.
+
+    Hydra is not given the arguments, since it would interpolate their text a second time.
+    """
     # Loader workers import this module, and have no use for Hydra.
     from hydra.errors import InstantiationException
     from hydra.utils import instantiate

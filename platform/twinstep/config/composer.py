@@ -1,4 +1,4 @@
-"""Composition. Hydra picks and merges the groups; values are checked against our own schemas."""
+"""Composes the config. Hydra picks and merges the groups, and our own schemas check the values."""
 
 import importlib
 import re
@@ -33,7 +33,7 @@ OmegaConf.register_new_resolver("ratio", lambda a, b: float(a) / float(b), repla
 
 class Composer(ConfigLoader):
     def __init__(self, folders: Sequence[str] = (), config_name: str = "config") -> None:
-        """`folders` hold a user's configs and modules. Of several, the last is searched first."""
+        """Takes the folders of a user's configs and modules. The last one is searched first."""
         self.folders = [str(Path(each).expanduser().absolute()) for each in folders]
         self.config_name = config_name
         for folder in self.folders:
@@ -46,12 +46,12 @@ class Composer(ConfigLoader):
 
     @property
     def flags(self) -> list[str]:
-        """What a command needs, beside its overrides, to compose as this does."""
+        """Returns the flags that a command needs, beside its overrides, to compose as this does."""
         named = [] if self.config_name == "config" else [f"--config-name={self.config_name}"]
         return [*(f"--config-dir={folder}" for folder in self.folders), *named]
 
     def config(self, overrides: Sequence[str], base: dict[str, Any] | None = None) -> Config:
-        """`base` is stored data that takes the place of an experiment."""
+        """Composes and validates a config. `base` is a stored one that replaces the experiment."""
         lines = list(overrides)
         composed = self.load_configuration(self.config_name, lines, RunMode.RUN, base=base)
         return from_dict(Config, {key: resolved(composed, key) for key in _own_keys(composed)})
@@ -132,7 +132,7 @@ class Composer(ConfigLoader):
             composed[key] = raw[key]
 
     def _drop_leftovers(self, composed: DictConfig, choice: Override) -> None:
-        """What an experiment set for its own model or dataset lapses if the chosen one lacks it."""
+        """Drops the experiment's model or dataset settings that the chosen one does not have."""
         group, option = choice.key_or_group, _value(choice)
         if (
             group not in ("model", "dataset")
@@ -156,7 +156,10 @@ class Composer(ConfigLoader):
 
 
 def _read_yaml(path: Path) -> tuple[str, DictConfig | ListConfig]:
-    """Hydra reads only UTF-8, and misses a `# @package` line behind a byte-order mark."""
+    """Returns the text and the content of a YAML file in UTF-8 or UTF-16.
+
+    Hydra reads only UTF-8, and misses a `# @package` line behind a byte-order mark.
+    """
     data = path.read_bytes()
     try:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
@@ -183,7 +186,7 @@ def resolved(config: DictConfig, key: str) -> Any:
 
 
 def _start_from(base: dict[str, Any], composed: DictConfig, choices: list[Override]) -> set[str]:
-    """Replaces all but the groups that the command chooses. Returns the stored `_target_`s."""
+    """Copies `base` over all groups that the command does not choose. Returns its `_target_`s."""
     base = {key: stored.inert(value) for key, value in base.items() if key != "hydra"}
     chosen = {each.key_or_group for each in choices}
     if "backend" in chosen:

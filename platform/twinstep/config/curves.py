@@ -1,4 +1,4 @@
-"""The keys of a knob's curve."""
+"""Defines the config keys of a knob's curve."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -10,23 +10,26 @@ from twinstep.contracts.settings import Fraction, SettingError
 @dataclass(frozen=True, kw_only=True)
 class Curve:
     shape: Literal["linear", "constant", "cosine", "exponential", "staircase"] = "linear"
-    """The way from `from` to `to`."""
+    """Sets how the value moves from `from` to `to`."""
     from_: float | None = None
-    """The first value. By default, wherever the knob stands."""
+    """Sets the first value. By default it is the knob's current value."""
     to: float | None = None
-    """The value reached after `over`, and then held."""
+    """Sets the value that is reached after `over`, and then held."""
     over: Length | None = None
-    """By default the phase. A longer curve spans phases, and `rest` is the rest of the run."""
+    """Sets the length of the curve, which by default is that of the phase.
+
+    A longer curve spans phases, and `rest` is the rest of the run.
+    """
     factor: float | None = None
-    """For `staircase`: what each stair multiplies by."""
+    """Sets what each stair of a `staircase` multiplies the value by."""
     every: Length | None = None
-    """For `staircase`: the width of a stair."""
+    """Sets the length of each stair of a `staircase`."""
     stretch: int | None = None
-    """Steps added to `over`. With -1, the curve arrives on its last step and not just after it."""
+    """Adds steps to `over`. With -1, the curve arrives on its last step and not just after it."""
     hold: Fraction | None = None
-    """The share of `over` for which the first value is held, before the curve moves."""
+    """Sets the share of `over` for which the first value is held, before the curve moves."""
     plus: float | None = None
-    """A constant that is added to the whole curve, such as a floor under an exponential."""
+    """Adds a constant to the whole curve, such as a floor under an exponential."""
 
     def __post_init__(self) -> None:
         needed = ("factor", "every") if self.shape == "staircase" else ("to",)

@@ -12,7 +12,7 @@ REQUIRED = inspect.Parameter.empty
 
 
 class Field(NamedTuple):
-    """One argument of a schema. Its `default` is `REQUIRED` if it has none."""
+    """Describes one argument of a schema. Its `default` is `REQUIRED` if it has none."""
 
     name: str
     hint: Any
@@ -22,7 +22,9 @@ class Field(NamedTuple):
 def fields_of(schema: Any) -> dict[str, Field]:
     """Returns the arguments of a dataclass, class or function, by config key.
 
-    A trailing underscore is not part of the key, so the argument `from_` is the key `from`.
+    Each has a `name`, a type `hint` and a `default`, which is `inspect.Parameter.empty` if the
+    argument is required. A trailing underscore is not part of the key, so the argument `from_` is
+    the key `from`.
     """
     described: Any = schema if dataclasses.is_dataclass(schema) else _constructor(schema)
     try:

@@ -1,4 +1,4 @@
-"""Every use of Hydra's private API. `pyproject.toml` bounds the version that these were read in.
+"""Holds every use of Hydra's private API. `pyproject.toml` bounds Hydra's version for its sake.
 
 Hydra's public API composes only through one global instance, and runs a command line only by
 calling a task itself.
@@ -23,7 +23,7 @@ ReadYaml = Callable[[Path], tuple[str, DictConfig | ListConfig]]
 
 
 class ConfigLoader(ConfigLoaderImpl):
-    """Hydra's loader, which searches the user's `folders` in order and then the `own` one."""
+    """Extends Hydra's loader to search the user's `folders` in order, and then the `own` one."""
 
     def __init__(self, own: Path, folders: Sequence[str], read: ReadYaml) -> None:
         search_path = create_config_search_path(str(own))

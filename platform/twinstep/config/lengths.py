@@ -1,4 +1,4 @@
-"""Lengths as people write them: `100`, `2epochs`, `10%` or `rest`."""
+"""Parses lengths as people write them: `100`, `2epochs`, `10%` or `rest`."""
 
 import re
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Command-line overrides, forgiving where Hydra's grammar would surprise a user."""
+"""Parses command-line overrides, and is forgiving where Hydra's grammar would surprise a user."""
 
 import os
 import re
@@ -11,12 +11,12 @@ from twinstep.errors import UsageError
 
 
 def escaped(text: str) -> str:
-    """Text in which OmegaConf finds no interpolation."""
+    """Escapes text so that OmegaConf finds no interpolation in it."""
     return re.sub(r"(\\*)\$\{", lambda match: 2 * match[1] + r"\${", text)
 
 
 def literal(key: str, text: str) -> str:
-    """The override that sets `key` to exactly `text`."""
+    """Returns the override that sets `key` to exactly `text`."""
     return f"{key}={QuotedString(escaped(text), Quote.single).with_quotes()}"
 
 

@@ -1,4 +1,7 @@
-"""Every config key outside models and datasets, with its default and its meaning."""
+"""Defines the config's keys, with their defaults and meanings.
+
+Models and datasets add their own.
+"""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
@@ -25,31 +28,35 @@ from twinstep.contracts.settings import (
 @dataclass(frozen=True, kw_only=True)
 class DatasetConfig(Component):
     workers: Annotated[Count, OPERATIONAL] = 0
-    """Loader processes for each rank. With none, a thread prefetches."""
+    """Sets the number of loader processes for each rank. With 0, a thread prefetches."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class PhaseConfig:
     length: Length = REST
-    """Steps (`100`), epochs (`2epochs`), a share of the run (`10%`), or `rest`."""
+    """Sets the length: steps (`100`), epochs (`2epochs`), a share of the run (`10%`), or `rest`."""
     knobs: dict[str, float | Curve] = field(default_factory=dict)
-    """A value or a curve for each knob that changes here. The others carry on."""
+    """Gives a value or a curve to each knob that changes in this phase. The others carry on."""
     freeze: Patterns = ()
-    """Parameters and statistics that stay as they are during this phase."""
+    """Selects the parameters and statistics that stay as they are during this phase."""
     start: tuple[str, ...] = ()
-    """Updates that are off until this phase."""
+    """Names the updates that are off until this phase."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScheduleConfig:
     steps: Length = field(default_factory=lambda: Length(1000, "steps"))
-    """The length of the run, in steps or epochs."""
+    """Sets the length of the run, in steps or epochs."""
     batch_size: Positive = 32
-    """Examples in a step, over all devices and micro-batches."""
+    """Sets the number of examples in a step, over all devices and micro-batches."""
     phases: dict[str, PhaseConfig] = field(default_factory=dict)
-    """Named phases, in order."""
+    """Lists the phases by name, in the order in which they run."""
     rounding: Literal["nearest", "none"] = "nearest"
-    """With `none`, curves start and end between steps, and a phase has the steps past its start."""
+    """Sets whether the boundaries of phases are rounded to whole steps.
+
+    With `none`, curves may start and end between steps, and a phase begins with the first step past
+    its boundary.
+    """
 
     def __post_init__(self) -> None:
         if self.steps.unit not in ("steps", "epochs") or not self.steps.amount:
@@ -61,17 +68,17 @@ class ScheduleConfig:
 @dataclass(frozen=True, kw_only=True)
 class UpdateConfig(RuleConfig):
     parameters: Patterns
-    """The parameters that this update trains. The main update has all the others."""
+    """Selects the parameters that this update trains. The main update has all the others."""
     method: str
-    """The model's method that computes this update's loss."""
+    """Names the model's method that computes this update's loss."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig(RuleConfig):
     ema: Fraction | None = None
-    """The decay of the weights' moving average; null for none."""
+    """Sets the decay of the weights' moving average. With null, no average is kept."""
     updates: dict[str, UpdateConfig] = field(default_factory=dict)
-    """Further updates, made in order after the main one. Each has the keys above but `ema`."""
+    """Adds updates, made in order after the main one. Each has the optimizer's keys but `ema`."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -86,13 +93,13 @@ class OptimizerConfig(RuleConfig):
 @dataclass(frozen=True, kw_only=True)
 class InitConfig:
     weights: Literal["auto", "raw", "ema"] = "auto"
-    """Which of `init_from`'s weights to take. `auto` prefers the EMA."""
+    """Chooses which of `init_from`'s weights to take. `auto` prefers the EMA."""
     rename: dict[str, str] = field(default_factory=dict)
-    """Prefixes of names in `init_from`, and what they are in this model."""
+    """Maps prefixes of names in `init_from` to the prefixes that they have in this model."""
     skip: Patterns = ()
-    """This model's tensors that keep their fresh values."""
+    """Selects the tensors of this model that keep their fresh values."""
     moments: bool = False
-    """Also take the optimizer's state, with the raw weights. `init_from` needs a checkpoint."""
+    """Also takes the optimizer's state, with the raw weights. `init_from` needs a checkpoint."""
 
     def __post_init__(self) -> None:
         if self.moments and self.weights == "ema":
@@ -104,31 +111,31 @@ class InitConfig:
 @dataclass(frozen=True, kw_only=True)
 class NeedConfig:
     experiment: str
-    """The experiment whose export is needed. Settings refer to it as `needs://NAME`."""
+    """Names the experiment whose export is needed. Settings refer to it as `needs://NAME`."""
     overrides: tuple[str, ...] = ()
-    """Overrides for that experiment."""
+    """Lists overrides for that experiment."""
     run: DataPath | None = None
-    """Its run folder. Found, and trained if need be, unless it is given."""
+    """Names its run folder. By default the run is found, and trained if need be."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeclaredConfig:
-    """What `plan` assumes of data that is absent. Training always uses the data itself."""
+    """Holds what `plan` assumes of data that is absent. Training always uses the data itself."""
 
     examples: Positive | None = None
-    """The number of training examples."""
+    """Gives the number of training examples."""
     facts: dict[str, Any] = field(default_factory=dict)
-    """What the dataset would tell the model, such as `channels` and `num_classes`."""
+    """Gives what the dataset would tell the model, such as `channels` and `num_classes`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class LogConfig:
     every: Positive = 50
-    """Steps between lines of training metrics, which are means over those steps."""
+    """Sets how many steps lie between lines of training metrics, which are means over them."""
     profile: tuple[Positive, Positive] | None = None
-    """The first and the last step of a profiler trace, which goes to the run's `profile/`."""
+    """Sets the first and the last step of a profiler trace, which goes to the run's `profile/`."""
     peak_flops: Annotated[float, Within(1)] | None = None
-    """One device's peak FLOPs a second, for `time/mfu`. Common accelerators' are known."""
+    """Gives one device's peak FLOPs a second, for `time/mfu`. Common accelerators need none."""
 
     def __post_init__(self) -> None:
         if self.profile and self.profile[0] > self.profile[1]:
@@ -138,61 +145,64 @@ class LogConfig:
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig:
     every: Length | None = None
-    """The length between evaluations. There is always one at the end."""
+    """Sets the interval between evaluations. There is always one at the end."""
     samples: Positive | None = None
-    """Evaluate only the first so many of one fixed shuffle."""
+    """Limits evaluation to this many examples, which are the first of one fixed shuffle."""
     quick_every: Length | None = None
-    """The length between quick looks at a sample of held-out and of training data."""
+    """Sets the interval between quick evaluations on samples of held-out and training data."""
     quick_samples: Positive = 256
-    """The size of those samples, whose prefixes are `eval_quick` and `eval_quick_train`."""
+    """Sets the size of those samples. They are logged as `eval_quick` and `eval_quick_train`."""
     batch_size: Positive | None = None
-    """Examples in an evaluation batch, over all devices. By default one micro-batch."""
+    """Sets the size of an evaluation batch, over all devices. By default it is one micro-batch."""
     variants: tuple[str, ...] | None = None
-    """Which of the model's variants to evaluate. By default all."""
+    """Chooses which of the model's variants to evaluate. By default all are."""
     evaluators: dict[str, Component] = field(default_factory=dict)
-    """Your own evaluators, each a `_target_`."""
+    """Adds your own evaluators, each as a `_target_`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointConfig:
     every: Length | None = None
-    """The length between checkpoints. There is always one at the end."""
+    """Sets the interval between checkpoints. There is always one at the end."""
     every_minutes: Amount | None = 30.0
-    """The longest time between checkpoints."""
+    """Sets the longest time between checkpoints."""
     before_eval_seconds: Amount = 60.0
-    """Save before an evaluation that is expected to take longer than this."""
+    """Saves before an evaluation that is expected to take longer than this."""
     dir: Folder | None = None
-    """Another place for checkpoints, such as scratch. Each run gets a folder in it."""
+    """Puts checkpoints in another place, such as scratch. Each run gets a folder in it."""
     keep_last: Positive | None = 2
-    """How many of the newest to keep; null keeps all."""
+    """Sets how many of the newest checkpoints are kept. With null, all are."""
     keep_every: Positive | None = None
-    """Also keep those whose step is a multiple of this."""
+    """Also keeps the checkpoints whose step is a multiple of this."""
     keep_phase_ends: bool = False
-    """Also keep the one saved at the end of each phase."""
+    """Also keeps the checkpoint at the end of each phase."""
     keep_best: str | None = None
-    """Also keep the best by this evaluation metric, saving at every evaluation."""
+    """Also keeps the best checkpoint by this evaluation metric, and saves at every evaluation."""
     best_is: Literal["min", "max"] = "min"
-    """Whether the lowest or the highest value of `keep_best` is best."""
+    """Says whether the lowest or the highest value of `keep_best` is best."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrackerConfig:
     wandb: bool = False
-    """Set by `tracker=wandb`."""
+    """Turns on logging to Weights & Biases. `tracker=wandb` sets it."""
     tensorboard: bool = False
-    """Set by `tracker=tensorboard`."""
+    """Turns on logging to TensorBoard. `tracker=tensorboard` sets it."""
     project: str | None = None
-    """W&B's project. By default `WANDB_PROJECT`, or else `twinstep`."""
+    """Names the W&B project. By default it is `WANDB_PROJECT`, or else `twinstep`."""
     entity: str | None = None
-    """W&B's team or user."""
+    """Names the W&B team or user."""
     name: str | None = None
-    """The run's name in W&B. By default the experiment and the folder."""
+    """Names the run in W&B. By default the name is made of the experiment and the folder."""
     notes: str | None = None
-    """W&B's notes."""
+    """Sets the run's notes in W&B."""
     tags: tuple[str, ...] = ()
-    """W&B's tags."""
+    """Sets the run's tags in W&B."""
     mode: Literal["online", "offline", "disabled"] | None = None
-    """By default `WANDB_MODE`, or else online if there are credentials and a network."""
+    """Sets W&B's mode.
+
+    By default it is `WANDB_MODE`, or else online if there are credentials and a network.
+    """
 
     def __post_init__(self) -> None:
         for key in ("project", "entity", "name", "notes", "tags", "mode"):
@@ -203,25 +213,25 @@ class TrackerConfig:
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
     experiment: str = "default"
-    """The folder under `run.root`. Set by `+experiment=`."""
+    """Names the folder under `run.root`. `+experiment=` sets it."""
     root: Folder = "runs"
-    """Where run folders go."""
+    """Sets where run folders go."""
     dir: Folder | None = None
-    """Names the run folder outright."""
+    """Names the run folder, which otherwise follows from the config."""
     stop_at: Positive | None = None
-    """Save and stop after this step. The schedule is unchanged."""
+    """Saves and stops after this step. The schedule is unchanged."""
     accept_changes: bool = False
-    """With `run.dir`: continue although training settings or data differ, and record it."""
+    """Continues the run in `run.dir` although training settings or data differ, and records it."""
     resume_from: Positive | None = None
-    """Go back to this step's checkpoint, once. Later ones are set aside."""
+    """Goes back to this step's checkpoint, once. Later checkpoints are set aside."""
     fresh: bool = False
-    """Start again in a new folder."""
+    """Starts again in a new folder."""
     trust: tuple[str, ...] = ()
-    """Modules that a stored config may import, beside Twinstep's and those in `--config-dir`."""
+    """Lists modules that a stored config may import, beside Twinstep's and `--config-dir`'s."""
     max_nonfinite: Positive = 10
-    """So many non-finite steps in a row fail the run."""
+    """Fails the run after this many non-finite steps in a row."""
     check_gradients: bool = False
-    """List the parameters that get no gradient, once in each phase."""
+    """Lists the parameters that get no gradient, once in each phase."""
 
     def __post_init__(self) -> None:
         if self.fresh and self.resume_from:
@@ -240,17 +250,20 @@ class Config:
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     init_from: DataPath | None = None
-    """An export, a run, a safetensors file or `hf://owner/repo[/folder]`. Used at step 0 only."""
+    """Names the weights to start from, which are used at step 0 only.
+
+    It is an export, a run, a safetensors file or `hf://owner/repo[/folder]`.
+    """
     init: InitConfig = field(default_factory=InitConfig)
     needs: dict[str, NeedConfig] = field(default_factory=dict)
-    """Experiments that must finish first."""
+    """Names the experiments that must finish first."""
     declared: Annotated[DeclaredConfig, OPERATIONAL] = field(default_factory=DeclaredConfig)
     log: Annotated[LogConfig, OPERATIONAL] = field(default_factory=LogConfig)
     eval: Annotated[EvalConfig, OPERATIONAL] = field(default_factory=EvalConfig)
     checkpoint: Annotated[CheckpointConfig, OPERATIONAL] = field(default_factory=CheckpointConfig)
     tracker: Annotated[TrackerConfig, OPERATIONAL] = field(default_factory=TrackerConfig)
     callbacks: Annotated[dict[str, Component], OPERATIONAL] = field(default_factory=dict)
-    """Your own step callbacks, each a `_target_`."""
+    """Adds your own step callbacks, each as a `_target_`."""
     run: Annotated[RunConfig, OPERATIONAL] = field(default_factory=RunConfig)
 
     def __post_init__(self) -> None:

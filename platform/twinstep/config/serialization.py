@@ -1,4 +1,4 @@
-"""Turns settings back into plain data: whole, or only what defines the training."""
+"""Turns settings back into dictionaries: whole, or only the part that defines the training."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -24,7 +24,11 @@ def _has_entries(value: Any) -> bool:
 
 
 def to_dict(value: Any, terse: bool = False) -> Any:
-    """Dictionaries, lists and scalars. Entries of a mapping, such as phases, omit unset keys."""
+    """Converts settings to dictionaries, lists and scalars, which `from_dict` reads back.
+
+    With `terse`, keys that are unset (None or empty, as by default) are left out. They always are
+    in the entries of a mapping, such as phases.
+    """
     if hasattr(value, "to_setting"):
         return value.to_setting()
     if _has_entries(value):
@@ -63,7 +67,7 @@ def _is_data(value: Any) -> bool:
 
 
 def training_settings(settings: Any, prefix: str = "") -> dict[str, Any]:
-    """The training settings that differ from their defaults, by dotted key."""
+    """Returns the training settings that differ from their defaults, by dotted key."""
     found: dict[str, Any] = {}
     for key, field, value in _entries(settings):
         if Mark.OPERATIONAL in marks_of(field.hint) or value == field.default:
@@ -84,7 +88,7 @@ def _flat_settings(value: Any, key: str) -> dict[str, Any]:
 
 
 def location_keys(settings: Any, prefix: str = "") -> set[str]:
-    """The keys that only say where data lies."""
+    """Returns the keys that only say where data lies."""
     found = set()
     for key, field, value in _entries(settings):
         if Mark.LOCATION in marks_of(field.hint):
@@ -95,6 +99,10 @@ def location_keys(settings: Any, prefix: str = "") -> set[str]:
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Returns the values of nested mappings by dotted key, with `prefix` before each key.
+
+    Lists and empty mappings are kept as values.
+    """
     flat: dict[str, Any] = {}
     for key, value in values.items():
         nested = isinstance(value, Mapping) and value

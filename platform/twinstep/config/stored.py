@@ -1,4 +1,4 @@
-"""A stored config as the base of a new command. It may be someone else's, so it is only data."""
+"""Makes a stored config the base of a new command. It may be someone else's, so it is only data."""
 
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping
@@ -16,14 +16,14 @@ _FOR_ONE_COMMAND = ("dir", "stop_at", "accept_changes", "resume_from", "fresh", 
 
 def continuable(folder: Path) -> dict[str, Any]:
     """Reads a run's config, without the keys that were meant for one command only."""
-    formats.read_summary(folder)  # This refuses what is no run, or is in a newer format.
+    formats.read_summary(folder)  # This refuses a folder that is not a run, or is too new.
     config = formats.read_config(folder)
     config["run"] = {k: v for k, v in config.get("run", {}).items() if k not in _FOR_ONE_COMMAND}
     return config
 
 
 def inert(value: Any) -> Any:
-    """The same data, in which OmegaConf will call no resolver."""
+    """Returns the same data with its text escaped, so that OmegaConf calls no resolver in it."""
     if isinstance(value, Mapping):
         return {key: inert(each) for key, each in value.items()}
     if isinstance(value, list):

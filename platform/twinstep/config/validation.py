@@ -51,7 +51,7 @@ def from_dict(schema: type[T], value: Any, key: str = "") -> T:
 
 
 class _Invalid(ValueError):
-    """A validator's complaint. It becomes a message once pydantic has found the value's key."""
+    """Carries a validator's error, which becomes a message once pydantic has found the key."""
 
     def __init__(self, message: Callable[[str], str]) -> None:
         self.message = message
@@ -213,7 +213,7 @@ def _component(kind: Any, value: Any) -> Any:
     if not isinstance(name := values.pop("_target_", None), str):
         raise _Invalid("No {0} is chosen. Add +experiment=…, {0}=… or {0}._target_=…".format)
     target = locate(name)
-    # A plain class may take further arguments from the dataset, so only a dataclass must be whole.
+    # Other classes may take arguments from the dataset, so only a dataclass must have them all.
     complete = dataclasses.is_dataclass(target)
     settings = _arguments((target, kind), values, complete)
     own = {each: settings.pop(each) for each in fields_of(kind) if each in settings}

@@ -1,1 +1,1 @@
-"""The protocols and value types that the core, the backends and users' code share."""
+"""Defines the protocols and value types that the core, the backends and users' code share."""

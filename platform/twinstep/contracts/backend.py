@@ -1,4 +1,4 @@
-"""What a backend supplies, and where its package is. Everything else is written once, in the core.
+"""Defines what a backend supplies, and finds its package. Everything else is in the core.
 
 A backend's package has these modules, which are imported only when they are needed:
 
@@ -29,23 +29,23 @@ PACKAGES = {"jax": "twinstep_jax", "lightning": "twinstep_lightning"}
 
 @dataclass(frozen=True)
 class TrainerSpec:
-    """All that a backend is told about a run, apart from its `OptimizationPlan`."""
+    """Holds all that a backend is told about a run, apart from its `OptimizationPlan`."""
 
     definition: Definition
     facts: Facts
     backend: BackendConfig
     seed: int
     batch_size: int
-    """The examples in a step, over all devices and micro-batches."""
+    """Is the number of examples in a step, over all devices and micro-batches."""
     check_gradients: bool
-    """Whether a step also reports each parameter's squared gradient."""
+    """Says whether a step also reports each parameter's squared gradient."""
 
 
 class Backend(Protocol):
-    """This process's devices and its connection to the other ranks."""
+    """Represents this process's devices and its connection to the other ranks."""
 
     accelerator: str
-    """`cpu`, `gpu` or `tpu`."""
+    """Is `cpu`, `gpu` or `tpu`."""
     device_name: str
 
     def gather(self, value: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The `backend.*` keys, which every backend must honour."""
+"""Defines the `backend.*` keys, which every backend must honour."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -9,31 +9,40 @@ from twinstep.contracts.settings import OPERATIONAL, Positive, SettingError
 @dataclass(frozen=True, kw_only=True)
 class BackendConfig:
     name: Annotated[Literal["jax", "lightning"], OPERATIONAL] = "jax"
-    """Set by `backend=`."""
+    """Names the backend. `backend=` sets it."""
     accelerator: Annotated[Literal["auto", "cpu", "gpu", "tpu"], OPERATIONAL] = "auto"
-    """`auto` takes an accelerator if the framework sees one."""
+    """Chooses the kind of device. `auto` takes an accelerator if the framework sees one."""
     devices: Annotated[Positive, OPERATIONAL] = 1
-    """Devices per node. On a CPU they are virtual (JAX) or processes (Lightning)."""
+    """Sets the devices per node. On a CPU they are virtual (JAX) or processes (Lightning)."""
     nodes: Annotated[Positive, OPERATIONAL] = 1
-    """Machines."""
+    """Sets the number of machines."""
     processes: Annotated[Positive | None, OPERATIONAL] = None
-    """Processes per node. By default JAX has one, and Lightning always has one per device."""
+    """Sets the processes per node. JAX has one by default, and Lightning always one per device."""
     sharding: Annotated[Literal["ddp", "fsdp", "hsdp"], OPERATIONAL] = "ddp"
-    """State is copied to all devices, split over all, or split within groups."""
+    """Sets how the state is spread over the devices.
+
+    `ddp` copies it to all, `fsdp` splits it over all, and `hsdp` splits it within groups.
+    """
     shards: Annotated[Positive | None, OPERATIONAL] = None
-    """The size of a group under `hsdp`. By default a node, or half of a single node."""
+    """Sets the size of a group under `hsdp`. By default it is a node, or half of a single node."""
     precision: Literal["fp32", "tf32", "bf16", "fp16"] = "fp32"
-    """The precision of matrix products. Weights stay float32; `fp16` scales the loss."""
+    """Sets the precision of matrix products. Weights stay float32, and `fp16` scales the loss."""
     deterministic: Annotated[bool | None, OPERATIONAL] = None
-    """Use only kernels that repeat bit for bit. By default on a CPU, where they cost little."""
+    """Allows only kernels that repeat bit for bit.
+
+    It is the default on a CPU, where they cost little.
+    """
     microbatches: Annotated[Positive, OPERATIONAL] = 1
-    """Gradient accumulation. The global batch stays the same."""
+    """Splits each step into this many parts to accumulate gradients.
+
+    The global batch stays the same.
+    """
     activation_checkpointing: Annotated[bool, OPERATIONAL] = False
-    """Recompute each block in the backward pass, to save memory."""
+    """Recomputes each block in the backward pass, to save memory."""
     compile: Annotated[bool | None, OPERATIONAL] = None
-    """`torch.compile` or `jax.jit`. By default JAX compiles and Lightning does not."""
+    """Turns on `torch.compile` or `jax.jit`. By default JAX compiles and Lightning does not."""
     ema_on_cpu: Annotated[bool, OPERATIONAL] = False
-    """Hold the EMA in host memory."""
+    """Holds the EMA in host memory."""
 
     def __post_init__(self) -> None:
         if self.shards and self.sharding != "hsdp":
@@ -64,7 +73,7 @@ class BackendConfig:
 
     @property
     def mesh(self) -> tuple[int, int]:
-        """The numbers of replicas and of shards."""
+        """Returns the numbers of replicas and of shards."""
         halves = self.nodes == 1 and self.devices > 2 and self.devices % 2 == 0
         group = self.shards or (self.devices // 2 if halves else self.devices)
         shards = {"ddp": 1, "fsdp": self.total_devices, "hsdp": group}[self.sharding]

@@ -1,4 +1,4 @@
-"""The code that a run calls as it goes: callbacks, evaluators and trackers."""
+"""Defines the code that a run calls as it goes: callbacks, evaluators and trackers."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,14 +6,20 @@ from typing import Any, Protocol
 
 
 class Callback(Protocol):
-    """An entry of `callbacks`. It runs on rank 0, up to two steps behind the device."""
+    """Is called after every step, as an entry of `callbacks` in the config.
+
+    It runs on rank 0, up to two steps behind the device.
+    """
 
     def __call__(self, step: int, metrics: dict[str, float], /) -> object:
-        """Receives the number of completed steps, and the last one's metrics."""
+        """Receives the number of completed steps, and the last step's metrics."""
 
 
 class Evaluator(Protocol):
-    """An entry of `eval.evaluators`. Every rank calls it, for the raw and the EMA weights."""
+    """Computes metrics or pictures during an evaluation, as an entry of `eval.evaluators`.
+
+    Every rank calls it, once for the raw weights and once for the EMA, if there is one.
+    """
 
     def __call__(self, evaluation: Any, /) -> Mapping[str, Any]:
         """Takes an `Evaluation`. Returns numbers, and uint8 pictures (height, width, 1 or 3)."""

@@ -1,4 +1,4 @@
-"""What a model may do beyond its core. Each capability's defaults do nothing.
+"""Defines what a model may do beyond its core. Each capability's defaults do nothing.
 
 `Definition` inherits them all, so a model takes one up by overriding its members.
 """
@@ -16,25 +16,28 @@ from twinstep.errors import UsageError
 
 
 class TrainingRules:
-    """The model has a say in how it is trained."""
+    """Lets a model declare its knobs, its frozen tensors and limits on its parameters."""
 
     knobs: ClassVar[Mapping[str, float]] = {}
-    """The model's own knobs, with the values that they have until a phase sets them."""
+    """Declares the model's own knobs, with the values that they have until a phase sets them."""
     frozen: ClassVar[tuple[str, ...]] = ()
-    """Patterns of tensors that no phase trains. They are still in checkpoints and exports."""
+    """Lists patterns of tensors that no phase trains. They are still in checkpoints and exports."""
     limits: ClassVar[Mapping[str, tuple[float, float]]] = {}
-    """Ranges that parameters are clamped to after every update, by pattern."""
+    """Maps patterns to the ranges that those parameters are clamped to after every update."""
     spans_batch: ClassVar[str | None] = None
-    """What accumulation would change, worded to end a warning: "shrinks the set of negatives"."""
+    """Says what gradient accumulation would change, if the model's loss spans the batch.
+
+    The text follows `backend.microbatches=N` in a warning, as in "shrinks the set of negatives".
+    """
 
 
 class PretrainedWeights:
-    """The model starts from weights that were trained elsewhere, or holds some that never move."""
+    """Lets a model start from weights trained elsewhere, or hold some that never change."""
 
     fixed: ClassVar[tuple[str, ...]] = ()
-    """Patterns of networks that never change, and so are in no optimizer, EMA or checkpoint."""
+    """Lists patterns of networks that never change, so are in no optimizer, EMA or checkpoint."""
     start_only: ClassVar[tuple[str, ...]] = ()
-    """Settings that only step 0 reads, such as the path of another run. Exports leave them out."""
+    """Names settings that only step 0 reads, such as another run's path. Exports leave them out."""
 
     def fixed_weights(self) -> Tensors:
         """Returns the values of the `fixed` tensors."""
@@ -50,7 +53,7 @@ class PretrainedWeights:
 
 
 class DataRequirements:
-    """The model needs its data to be of a certain kind, or transforms it once before training."""
+    """Lets a model check its data, or transform it once before training."""
 
     def check(self, facts: Facts) -> None:
         """Raises `UsageError` if the model does not fit the data."""
@@ -72,13 +75,16 @@ class DataRequirements:
 
 
 class CustomMetrics:
-    """The model is measured by more than the means of what its twin returns."""
+    """Lets a model be measured by more than the means of what its twin returns."""
 
     variants: ClassVar[tuple[str, ...]] = ()
-    """The names of further evaluation passes. `prepare` gets each name as its `mode`."""
+    """Names further evaluation passes. `prepare` gets each name as its `mode`."""
 
     def summarise(self, metrics: dict[str, float], mode: str) -> dict[str, float]:
-        """Adds to or drops from the mean metrics of a pass, before they are logged."""
+        """Returns the metrics to log, given the means of a pass.
+
+        `mode` is `train`, `eval` or a variant.
+        """
         return metrics
 
     def evaluators(self) -> list[Evaluator]:
@@ -87,29 +93,32 @@ class CustomMetrics:
 
 
 class Predictor(Protocol):
-    """Trained weights on devices, as `predict` is given them."""
+    """Runs trained weights on the devices. `Prediction.predict` is given one."""
 
     @property
     def facts(self) -> Facts:
-        """The facts of the data that the model was trained on."""
+        """Returns the facts of the data that the model was trained on."""
 
     @property
     def seed(self) -> int:
-        """The command's seed, for a prediction that draws random numbers."""
+        """Returns the command's seed, for a prediction that draws random numbers."""
 
     @property
     def writes(self) -> bool:
-        """Whether this rank is the one that should write the output."""
+        """Says whether this rank is the one that should write the output."""
 
     def call(self, method: str, batch: Batch) -> Batch:
         """Calls a method of the twin, in evaluation mode, on any number of examples."""
 
 
 class Prediction:
-    """The model works with `twinstep predict`."""
+    """Lets a model work with `twinstep predict`."""
 
     def predict(self, predictor: Predictor, inputs: Sequence[str], output: Path) -> None:
-        """Applies the model to the command's inputs. Every rank calls it."""
+        """Applies the model to the command's `inputs`, and writes the result to `output`.
+
+        Every rank calls it, but should write only if `predictor.writes` is true.
+        """
         raise UsageError(
             "This model cannot predict. Make it a twinstep.Definition with a `predict` method."
         )
@@ -121,15 +130,18 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Converted:
-    """What `convert` has read: the definition that fits a file, its facts and its weights."""
+    """Holds what `Conversion.convert` has read from a file."""
 
     definition: Any
+    """Is the `Definition` whose settings fit the file."""
     facts: Facts
+    """Holds the facts of the data that the weights were trained on."""
     weights: Tensors
+    """Holds the weights, by canonical name."""
 
 
 class Conversion:
-    """The model works with `twinstep convert`."""
+    """Lets a model work with `twinstep convert`."""
 
     @classmethod
     def convert(cls, file: Path) -> Converted:

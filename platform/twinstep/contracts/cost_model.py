@@ -1,4 +1,4 @@
-"""What a backend supplies to `plan`: a twin that has shapes but no values."""
+"""Defines what a backend supplies to `plan`: a twin that has shapes but no values."""
 
 import math
 from collections.abc import Mapping
@@ -12,30 +12,33 @@ from twinstep.contracts.optimizer_config import RuleConfig
 from twinstep.contracts.tensors import Shape
 
 Columns = Mapping[str, tuple[Shape, np.dtype]]
-"""One micro-batch, over all devices."""
+"""Gives the shape and type of each column of one micro-batch, over all devices."""
 
 
 class Cost(NamedTuple):
     flops: int
-    """Of one micro-batch's products and convolutions, forward and backward, on all devices."""
+    """Counts one micro-batch's products and convolutions, forward and backward, on all devices."""
     working_bytes: int
-    """The most that one device holds at once of activations, gradients and rounded weights."""
+    """Is the most that one device holds at once of activations, gradients and rounded weights."""
 
 
 class CostModel(Protocol):
     module_spec: ModuleSpec
 
     def itemsize(self, name: str) -> int:
-        """The bytes of one element of a parameter or a statistic."""
+        """Returns the bytes of one element of a parameter or a statistic."""
 
     def share(self, shape: Shape) -> int:
-        """The elements that the fullest device holds of a parameter of this shape."""
+        """Returns how many elements the fullest device holds of a parameter of this shape."""
 
     def optimizer_state(self, rule: RuleConfig, shape: Shape) -> list[tuple[Shape, int]]:
-        """The shapes and item sizes of what a framework's own optimizer keeps for a parameter."""
+        """Returns the shapes and item sizes of a framework optimizer's state for one parameter."""
 
     def gathered_bytes(self) -> int:
-        """Whole weights and gradients that a device holds for a moment, beside its shards."""
+        """Returns the bytes of whole weights and gradients that a device holds beside its shards.
+
+        It holds them only for a moment.
+        """
 
     def trace_cost(
         self,

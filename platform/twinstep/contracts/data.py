@@ -1,4 +1,4 @@
-"""What a dataset is: settings that open into random-access sources of NumPy examples."""
+"""Defines a dataset as settings that open into random-access sources of NumPy examples."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -10,47 +10,60 @@ import numpy as np
 from twinstep.contracts.draws import Draws
 
 Batch = dict[str, Any]
-"""Arrays by name, each with a leading axis of examples."""
+"""Holds arrays by name, each with a leading axis of examples."""
 
 Facts = Mapping[str, Any]
-"""What models need to know of the data, as JSON: `channels`, `num_classes`, `class_names`…"""
+"""Holds what models need to know of the data, as JSON, such as `channels` and `num_classes`."""
 
 
 class Source(Protocol):
-    """One split. It is pickled for loader workers.
+    """Reads the examples of one split by index. It is pickled for loader workers.
 
-    One that is slow to read at random may have a method `epoch_order`, which training then calls
-    in the place of `twinstep.data.order.shuffled`. One whose examples differ in shape has the
-    attribute `buckets`, a `twinstep.data.buckets.Buckets`, and is read one bucket at a time.
+    A source that is slow to read at random may have a method `epoch_order`, which training then
+    calls in the place of `twinstep.datasets.shuffled`. One whose examples differ in shape has the
+    attribute `buckets`, a `twinstep.datasets.Buckets`, and is read one bucket at a time.
     """
 
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        """Returns the number of examples."""
 
     def read(self, indices: np.ndarray, draws: Draws) -> Batch:
-        """The examples at `indices`. Augmentation takes its randomness from `draws`."""
+        """Returns the examples at `indices`. Augmentation takes its randomness from `draws`."""
 
 
 @dataclass(frozen=True)
 class Data:
+    """Holds an opened dataset: its splits, its fingerprint and its facts."""
+
     train: Source
+    """Reads the training examples."""
     val: Source | None
+    """Reads the held-out examples. With None, the run is not evaluated."""
     fingerprint: str
-    """Changes when the examples do, and not when they only move."""
+    """Identifies the examples. It must change when they do, and not when their files only move."""
     facts: Facts = field(default_factory=dict)
+    """Tells the model about the data."""
 
 
 class Dataset(ABC):
-    """Subclasses are frozen dataclasses, whose fields are the `dataset.*` keys."""
+    """Holds a dataset's settings, and opens it.
+
+    Subclass it as a frozen dataclass. The fields are the `dataset.*` keys.
+    """
 
     def check(self) -> None:  # noqa: B027
-        """Raises `UsageError` if the data is plainly absent. Quick, as it precedes queueing."""
+        """Raises `UsageError` if the data is clearly absent.
+
+        It must be quick, because it is called before a job is queued.
+        """
 
     @abstractmethod
-    def open(self) -> Data: ...
+    def open(self) -> Data:
+        """Opens the data, and returns its splits and facts. Every rank calls it."""
 
 
 class Batches(Protocol):
-    """One rank's share of a sequence of batches, any of which can be read at any time."""
+    """Holds one rank's share of a sequence of batches, any of which can be read at any time."""
 
     def __len__(self) -> int: ...
 
@@ -58,6 +71,6 @@ class Batches(Protocol):
 
 
 class Stream(Protocol):
-    """The training batches as the loop sees them: in order, from the step that it starts at."""
+    """Yields the training batches to the loop, in order, from the step that it starts at."""
 
     def __next__(self) -> Batch: ...

@@ -1,4 +1,4 @@
-"""The framework-free half of a model."""
+"""Defines the framework-free half of a model."""
 
 from typing import Any
 
@@ -16,13 +16,13 @@ from twinstep.contracts.data import Batch, Facts
 from twinstep.contracts.draws import Draws
 
 _BUILT_BY = {"jax": "flax", "lightning": "torch"}
-"""The method that builds each backend's twin."""
+"""Names the method that builds each backend's twin."""
 
 
 class Definition(
     TrainingRules, PretrainedWeights, DataRequirements, CustomMetrics, Prediction, Conversion
 ):
-    """A model's settings, and how to build it. Subclass it as a frozen dataclass.
+    """Holds a model's settings, and builds its twins. Subclass it as a frozen dataclass.
 
     The fields are the `model.*` keys. The core is `flax`, `torch`, `initial` and `prepare`, and
     only one of the first two is required. The base classes are optional capabilities. Tensors
@@ -38,11 +38,14 @@ class Definition(
         raise NotImplementedError
 
     def initial(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
-        """Draws a parameter's first value. Without this method, the twin's initialisers run."""
+        """Draws a parameter's initial value. Without this method, the twin's initialisers run."""
         raise NotImplementedError
 
     def prepare(self, batch: Batch, draws: Draws, mode: str) -> Batch:
-        """Adds masks and other draws, on the host. `mode` is `train`, `eval` or a variant."""
+        """Returns the batch with masks and other random draws added. It runs on the host.
+
+        `mode` is `train`, `eval` or a variant.
+        """
         return batch
 
     def backends(self) -> list[str]:
@@ -51,7 +54,7 @@ class Definition(
 
     @property
     def draws_initial_values(self) -> bool:
-        """Whether the subclass has its own `initial`."""
+        """Says whether the subclass has its own `initial`."""
         return is_overridden(self, "initial")
 
 

@@ -1,4 +1,4 @@
-"""What a trainer is told about its parameters: which update trains each, how, and when."""
+"""Describes a trainer's parameters: which update trains each, how, and when."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -9,13 +9,13 @@ from twinstep.contracts.tensors import Shape
 
 @dataclass(frozen=True)
 class ModuleSpec:
-    """What a twin is made of, by canonical name and shape."""
+    """Describes a twin's tensors, by canonical name and shape, and its methods."""
 
     parameters: dict[str, Shape]
     statistics: dict[str, Shape]
     methods: frozenset[str]
     frozen: frozenset[str] = frozenset()
-    """Parameters that the module itself has marked as not to be trained."""
+    """Names the parameters that the module itself has marked as not to be trained."""
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -38,12 +38,12 @@ class Update:
     method: str
     rule: RuleConfig
     parameters: dict[str, ParamOptions]
-    """Only those that some phase trains: the others need no optimizer state."""
+    """Holds only the parameters that some phase trains. The others need no optimizer state."""
 
 
 @dataclass(frozen=True)
 class Stage:
-    """All that shapes a step's program. Phases with equal stages share one compilation."""
+    """Holds all that shapes a step's program. Phases with equal stages share one compilation."""
 
     frozen: frozenset[str]
     active: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""The `optimizer.*` keys of one update, from which each backend builds its own optimizer."""
+"""Defines the `optimizer.*` keys of one update, from which each backend builds its optimizer."""
 
 import re
 from dataclasses import dataclass, field
@@ -14,11 +14,11 @@ from twinstep.contracts.settings import (
 from twinstep.errors import suggest
 
 MAIN = "main"
-"""The name of a step's first update."""
+"""Is the name of a step's first update."""
 
 
 ANCHOR = "anchor"
-"""The optimizer's slot for what a weight decays towards."""
+"""Names the optimizer's slot for the value that a weight decays towards."""
 
 
 _ADAM_KEYS = ("betas", "eps", "bias_correction", "decay_to")
@@ -29,34 +29,38 @@ _KEYS_READ = {"adamw": _ADAM_KEYS, "adam_bf16": _ADAM_KEYS, "sgd": ("momentum", 
 
 @dataclass(frozen=True, kw_only=True)
 class RuleConfig:
-    """How one update turns gradients into new weights."""
+    """Describes how one update turns gradients into new weights."""
 
     name: str = "adamw"
-    """`adamw`, `adam_bf16`, `sgd`, or one framework's own: `optax.lion`, `torch.optim.RMSprop`."""
+    """Names the optimizer.
+
+    It is `adamw`, `adam_bf16`, `sgd`, or one framework's own, such as `optax.lion` or
+    `torch.optim.RMSprop`.
+    """
     lr: Amount = 1e-3
-    """The peak rate. The knob `lr` multiplies it."""
+    """Sets the peak learning rate. The knob `lr` multiplies it."""
     weight_decay: Amount = 0.0
-    """Decoupled under Adam. The knob `weight_decay` multiplies it."""
+    """Sets the weight decay, which Adam decouples. The knob `weight_decay` multiplies it."""
     decay_to: Literal["zero", "initial"] = "zero"
-    """What weights decay towards. `initial` keeps a copy of those that the run began with."""
+    """Sets what weights decay towards. `initial` keeps a copy of those that the run began with."""
     clip: Amount | None = None
-    """The limit of the global gradient norm. The knob `clip` multiplies it."""
+    """Limits the global gradient norm. The knob `clip` multiplies it."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
-    """For `adamw` and `adam_bf16`."""
+    """Sets the decay rates of the two moments of `adamw` and `adam_bf16`."""
     eps: Amount = 1e-8
-    """For `adamw` and `adam_bf16`."""
+    """Sets the constant that `adamw` and `adam_bf16` add to the denominator."""
     bias_correction: bool = True
-    """For `adamw` and `adam_bf16`: allow for moments that start at zero."""
+    """Makes `adamw` and `adam_bf16` correct for moments that start at zero."""
     momentum: Fraction = 0.0
-    """For `sgd`."""
+    """Sets the momentum of `sgd`."""
     options: dict[str, Any] = field(default_factory=dict)
-    """Further arguments for a framework's own optimizer."""
+    """Passes further arguments to a framework's own optimizer."""
     no_decay: Patterns = ()
-    """Parameters without weight decay."""
+    """Selects the parameters that have no weight decay."""
     decay_min_axes: Count = 0
-    """Parameters with fewer axes have no weight decay; 2 spares biases and norms."""
+    """Exempts parameters with fewer axes than this from weight decay. 2 spares biases and norms."""
     lr_scales: dict[str, Amount] = field(default_factory=dict)
-    """Multipliers of the rate, by pattern. The last match counts."""
+    """Maps patterns to multipliers of the learning rate. The last match counts."""
 
     def __post_init__(self) -> None:
         if self.name not in _KEYS_READ and not self.backend:
@@ -73,7 +77,7 @@ class RuleConfig:
 
     @property
     def slots(self) -> dict[str, int]:
-        """The state that is shaped like a parameter, in bytes an element, as far as it is known."""
+        """Returns the bytes per element of each known state that is shaped like a parameter."""
         moments = {
             "adamw": {"exp_avg": 4, "exp_avg_sq": 4},
             "adam_bf16": {"exp_avg": 2, "exp_avg_sq_code": 2},
@@ -83,12 +87,12 @@ class RuleConfig:
 
     @property
     def backend(self) -> str | None:
-        """The only backend that has this optimizer, if it is a framework's own."""
+        """Returns the only backend that has this optimizer, if it is a framework's own."""
         if re.fullmatch(r"optax(\.contrib)?\.[a-z]\w*", self.name):
             return "jax"
         return "lightning" if re.fullmatch(r"torch\.optim\.[A-Z]\w*", self.name) else None
 
 
 def prefixed(update: str, name: str) -> str:
-    """The name of an update's knob or metric: `lr` for the main one, `critic_lr` for another."""
+    """Names an update's knob or metric: `lr` for the main update, and `critic_lr` for `critic`."""
     return name if update == MAIN else f"{update}_{name}"

@@ -1,4 +1,4 @@
-"""What goes into a twin and what comes out.
+"""Defines what goes into a twin and what comes out.
 
 A twin's method maps `(batch, knobs)` to a dictionary. `loss` is minimised and every entry is
 logged. An entry is a value per example, one value for the whole batch, a `Ratio` or a `Carry`.
@@ -10,31 +10,38 @@ from typing import Any, NamedTuple
 from twinstep.errors import UsageError
 
 Outputs = dict[str, Any]
+"""Holds what a twin's method returns, by name. `loss` is minimised, and metrics are logged.
+
+An entry is a value per example, one value for the whole batch, a `Ratio` or a `Carry`.
+"""
 Totals = dict[str, tuple[Any, Any]]
-"""A sum and a count for each metric."""
+"""Holds a sum and a count for each metric."""
 
 
 class Ratio(NamedTuple):
-    """A mean over items, such as tokens, of which examples have unequal numbers.
+    """Marks an output as a mean over items, such as tokens, whose number differs by example.
 
     Both fields have a value per example. They are summed over the global batch before dividing.
     """
 
     total: Any
+    """Holds the sum over each example's items."""
     items: Any
+    """Holds the number of each example's items."""
 
 
 class Carry(NamedTuple):
-    """A value per example that the step's later updates find in their batch, without gradient."""
+    """Marks an output that the step's later updates find in their batch, without gradient."""
 
     value: Any
+    """Holds a value per example."""
 
 
 class Knobs(dict[str, Any]):
-    """The step's knobs, as scalars on the device."""
+    """Holds the step's knobs by name, as scalars on the device."""
 
     active: tuple[str, ...]
-    """The updates that this step makes. Unlike the values, it can be tested with `if`."""
+    """Names the updates that this step makes. Unlike the values, it can be tested with `if`."""
 
     def __init__(self, values: Mapping[str, Any], active: tuple[str, ...] = ("main",)) -> None:
         super().__init__(values)
@@ -42,7 +49,10 @@ class Knobs(dict[str, Any]):
 
 
 def reduce(outputs: Outputs, weight: Any) -> tuple[Totals, dict[str, Any]]:
-    """Weighted sums and counts of the metrics, and what is carried. For arrays of any framework."""
+    """Returns the weighted sums and counts of the metrics, and the values that are carried.
+
+    The arrays may be of any framework.
+    """
     if not isinstance(outputs, Mapping) or "loss" not in outputs:
         raise UsageError("A model must return a dictionary with the key 'loss'.")
     examples = weight.sum()

@@ -1,4 +1,4 @@
-"""What a backend supplies to `parity`: its own trainer, on one device, with its insides shown."""
+"""Defines what a backend supplies to `parity`: its trainer on one device, open to inspection."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ Arrays = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Call:
-    """One call of a module. Arrays have their framework's own layout."""
+    """Records one call of a module. Arrays have their framework's own layout."""
 
     layer: str
     inputs: list[np.ndarray]
@@ -25,22 +25,25 @@ class Call:
 
 
 class Probe(Trainer, Protocol):
-    """Elementwise dropout is off, since each framework draws its own."""
+    """Extends a trainer to expose its state, its gradients and its layers' calls.
+
+    Elementwise dropout is off, since each framework draws its own.
+    """
 
     def load(self, optimization: OptimizationPlan, state: Tensors) -> None:
-        """May be called again, to go on from another state."""
+        """Places the state on the device. It may be called again, to go on from another state."""
 
     def tensors(self) -> Arrays:
-        """A copy of the state, named and laid out as in a checkpoint."""
+        """Returns a copy of the state, named and laid out as in a checkpoint."""
 
     def gradients(self) -> Arrays:
-        """Those that the last step gave its optimizers, normalised and clipped."""
+        """Returns the gradients that the last step gave its optimizers, normalised and clipped."""
 
     def epsilons(self) -> dict[str, float]:
-        """Of the layers that have one."""
+        """Returns the epsilon of each layer that has one."""
 
     def calls(self, batch: Batch, plan: StepPlan) -> list[Call]:
-        """The forward passes of a step's updates, with no update, in the order that calls end."""
+        """Runs a step's forward passes with no update, and returns the calls as they end."""
 
 
 def epsilon_of(layer: object) -> float | None:
@@ -49,7 +52,7 @@ def epsilon_of(layer: object) -> float | None:
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    """The arrays in nested containers, in an order that both frameworks share."""
+    """Yields the arrays in nested containers, in an order that both frameworks share."""
     if isinstance(value, Mapping):
         value = [value[key] for key in sorted(value, key=str)]
     if isinstance(value, tuple | list):

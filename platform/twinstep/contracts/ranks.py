@@ -1,4 +1,4 @@
-"""A process's place among the ranks of an attempt."""
+"""Describes a process's place among the ranks of an attempt."""
 
 import socket
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class World:
     address: str = LOOPBACK
     port: int = 0
     launcher: str = "twinstep"
-    """What started the ranks: `twinstep`, `torchrun` or `srun`."""
+    """Names what started the ranks: `twinstep`, `torchrun` or `srun`."""
 
     @property
     def nodes(self) -> int:

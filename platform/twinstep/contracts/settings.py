@@ -1,4 +1,4 @@
-"""The vocabulary of schemas: annotations that say what a setting may be."""
+"""Defines the annotations that say what a setting may be."""
 
 import math
 from dataclasses import dataclass
@@ -10,8 +10,12 @@ from twinstep.errors import UsageError
 
 @dataclass(frozen=True)
 class Within:
+    """Limits a number to a range that includes both ends, as in `Annotated[int, Within(1, 8)]`."""
+
     low: float
+    """Is the smallest value allowed."""
     high: float = math.inf
+    """Is the largest value allowed."""
 
 
 class Mark(Enum):
@@ -21,17 +25,37 @@ class Mark(Enum):
 
 
 Count = Annotated[int, Within(0)]
+"""Annotates a whole number that is at least 0."""
 Positive = Annotated[int, Within(1)]
+"""Annotates a whole number that is at least 1."""
 Amount = Annotated[float, Within(0)]
+"""Annotates a number that is at least 0."""
 Fraction = Annotated[float, Within(0, 1)]
+"""Annotates a number from 0 to 1."""
 DataPath = Annotated[str, Mark.LOCATION]
+"""Annotates a path or URL that says where data lies. A path is made absolute.
+
+A dataset's may change between attempts, since the data's fingerprint is compared instead.
+"""
 Folder = Annotated[str, Mark.FOLDER]
+"""Annotates a file-system path, which is made absolute. A URL is refused."""
 OPERATIONAL = Mark.OPERATIONAL
+"""Marks a setting that does not define the training, as in `Annotated[int, OPERATIONAL]`.
+
+It has no part in the run folder's name, and may change between attempts.
+"""
 
 
 class SettingError(UsageError):
-    """Raised by a schema's own checks; the reader puts the schema's key before the message."""
+    """Reports a bad value from the `__post_init__` of a dataclass of settings.
+
+    Begin the message with the field's name. The dataclass's own key is put before it, so that
+    `depth=0 is too small.` becomes `model.depth=0 is too small.`
+    """
 
 
 Patterns = tuple[str, ...]
-"""Shell-style patterns for canonical names. `encoder` also matches everything under it."""
+"""Annotates shell-style patterns for canonical names.
+
+`encoder` also matches everything under it.
+"""

@@ -1,4 +1,4 @@
-"""Requests to stop. A handler only takes note: the loop decides when it is safe to leave."""
+"""Receives requests to stop. They are only recorded: the loop decides when it is safe to leave."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
 
 class Signals:
     def __init__(self, before_leaving: Callable[[], None] = lambda: None) -> None:
-        """`before_leaving` runs when a second Ctrl-C ends the process."""
+        """Takes a function to call before a second Ctrl-C ends the process."""
         self.received: list[int] = []
         self._before_leaving = before_leaving
 
@@ -51,7 +51,10 @@ class Signals:
 
 @contextlib.contextmanager
 def signals_held() -> Iterator[None]:
-    """A process started within inherits the hold, and so loses no signal while it starts."""
+    """Blocks the stop signals while it is entered.
+
+    A process that is started meanwhile inherits the block, and so loses no signal as it starts.
+    """
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield

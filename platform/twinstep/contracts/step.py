@@ -1,4 +1,4 @@
-"""What the schedule asks of one step."""
+"""Describes what the schedule asks of one step."""
 
 from dataclasses import dataclass
 
@@ -14,10 +14,10 @@ class Phase:
 
 @dataclass(frozen=True)
 class StepPlan:
-    """What one step does."""
+    """Holds the phase and the knob values of one step."""
 
     step: int
     phase: Phase
     knobs: dict[str, float]
     last: bool = True
-    """Whether no training follows."""
+    """Says whether no training follows this step."""

@@ -1,4 +1,4 @@
-"""The place where a run's checkpoints are kept, as the loop sees it."""
+"""Defines what the loop needs from the place where a run's checkpoints are kept."""
 
 from pathlib import Path
 from typing import Any, Protocol

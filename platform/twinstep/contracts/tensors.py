@@ -1,4 +1,4 @@
-"""Tensors that are read only when, and only as far as, they are needed.
+"""Defines tensors that are read only when, and only as far as, they are needed.
 
 Initial values, exports and both backends' checkpoints all look like this, so a backend has one
 way to load state, and no process holds more than one whole tensor at a time.
@@ -12,22 +12,29 @@ import numpy as np
 from twinstep.errors import UsageError, listing
 
 Shape = tuple[int, ...]
+"""Gives the size of each axis of a tensor."""
 Slices = tuple[slice, ...]
+"""Selects a block of a tensor, with one slice for each axis."""
 
 
 @dataclass(frozen=True)
 class Lazy:
+    """Stands for a tensor whose shape is known, and whose values are read on demand."""
+
     shape: Shape
+    """Is the shape of the whole tensor."""
     load: Callable[[Slices], np.ndarray]
-    """Takes a slice with explicit bounds for each axis."""
+    """Returns a block of the tensor, given a slice with explicit bounds for each axis."""
 
     def read(self, index: Sequence[slice] = ()) -> np.ndarray:
-        """A fresh, contiguous copy of a block, or of the whole."""
+        """Returns a fresh, contiguous copy of the block at `index`, or by default of the whole."""
         whole = (*index, *[slice(None)] * (len(self.shape) - len(index)))
         bounded = (slice(*each.indices(n)[:2]) for each, n in zip(whole, self.shape, strict=True))
         return np.array(self.load(tuple(bounded)), order="C")
 
     def transposed(self, axes: Sequence[int]) -> "Lazy":
+        """Returns the tensor with its axes permuted as by `np.transpose`, without reading it."""
+
         def load(index: Slices) -> np.ndarray:
             return self.load(tuple(index[axis] for axis in np.argsort(axes))).transpose(axes)
 
@@ -35,14 +42,16 @@ class Lazy:
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Lazy":
+        """Wraps an array that is already in memory, without copying it."""
         return cls(array.shape, array.__getitem__)
 
 
 Tensors = dict[str, Lazy]
+"""Holds lazy tensors by name."""
 
 
 def strip_prefix(prefix: str, tensors: Mapping[str, Lazy]) -> Tensors:
-    """The tensors whose names start with `prefix/`, without it."""
+    """Returns the tensors whose names start with `prefix/`, with that removed from the names."""
     start = f"{prefix}/"
     return {name[len(start) :]: each for name, each in tensors.items() if name.startswith(start)}
 
@@ -52,7 +61,10 @@ def with_prefix(prefix: str, tensors: Mapping[str, Lazy]) -> Tensors:
 
 
 def require_fit(tensors: Mapping[str, Lazy], shapes: Mapping[str, Shape], subject: str) -> None:
-    """Refuses names that only one side has, and shapes that differ."""
+    """Raises `UsageError` unless `tensors` has exactly the names and shapes in `shapes`.
+
+    The message begins with `subject`, which is a plural such as "The pretrained weights".
+    """
     found = {name: each.shape for name, each in tensors.items()}
     if unfit := sorted({name for name, _ in found.items() ^ shapes.items()}):
         raise UsageError(f"{subject} do not fit the model: {listing(unfit)}.")

@@ -1,4 +1,4 @@
-"""A model on devices, as the loop sees it."""
+"""Defines what the loop needs from a model on devices."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -21,11 +21,11 @@ class Saving:
     wait: Callable[[], object]
     """Returns, on rank 0, once every rank's files are written. Called from another thread."""
     layout: dict[str, Any]
-    """What the backend's reader needs beside the files, as JSON."""
+    """Holds what the backend's reader needs beside the files, as JSON."""
 
 
 class Trainer(Protocol):
-    """A model with its training state. All ranks call its methods together.
+    """Holds a model with its training state. All ranks call its methods together.
 
     State is named `model/NAME`, `ema/NAME`, `optimizer/SLOT/NAME` and `scaler/UPDATE`.
     """
@@ -40,16 +40,16 @@ class Trainer(Protocol):
     def evaluate(self, batch: Batch, plan: StepPlan) -> Pending: ...
 
     def predict(self, method: str, batch: Batch, plan: StepPlan) -> Batch:
-        """What a method of the twin returns for the global batch, as NumPy arrays."""
+        """Returns a twin method's outputs for the global batch, as NumPy arrays."""
 
     def using_ema(self) -> AbstractContextManager[None]:
-        """Within it, `evaluate` and `predict` use the averaged weights."""
+        """Makes `evaluate` and `predict` use the averaged weights, while it is entered."""
 
     def save(self, folder: Path) -> Saving:
         """Copies the state aside and writes it in the background."""
 
     def state_bytes(self) -> int:
-        """The size of one device's share of the state."""
+        """Returns the size of one device's share of the state."""
 
     def compilations(self) -> int:
-        """How often the training step, or a part of it, has been compiled."""
+        """Returns how often the training step, or a part of it, has been compiled."""

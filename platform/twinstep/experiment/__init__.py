@@ -1,1 +1,1 @@
-"""The one place where a config becomes data, a model, a timeline and a trainer."""
+"""Turns a config into data, a model, a timeline and a trainer. No other package does so."""

@@ -1,4 +1,4 @@
-"""What can be known to be wrong with a config before any framework is imported."""
+"""Finds the mistakes in a config that can be known before any framework is imported."""
 
 from twinstep.config.schema import Config
 from twinstep.contracts.model import Definition

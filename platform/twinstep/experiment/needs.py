@@ -1,4 +1,4 @@
-"""Settings that name another experiment's export, as `needs://NAME`."""
+"""Resolves settings that name another experiment's export, as `needs://NAME`."""
 
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,10 @@ NEEDS = "needs://"
 
 
 def with_exports(stored: dict[str, Any], only_existing: bool = False) -> Config:
-    """The config of a run whose needs have their folders, with `needs://` made into paths."""
+    """Builds a stored config, with each `needs://NAME` replaced by the path of that export.
+
+    Every need must already name its run folder.
+    """
 
     def filled(value: object) -> object:
         if isinstance(value, dict):

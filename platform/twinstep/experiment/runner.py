@@ -46,7 +46,7 @@ def train(experiment: Experiment, run: RunFolder, signals: Signals) -> bool:
 
 
 def _build_loop(experiment: Experiment, run: RunFolder, signals: Signals) -> Loop:
-    # In this order, a fault of the data or the schedule is found before the model is built.
+    # In this order, a mistake in the data or the schedule is found before the model is built.
     config, world, backend = experiment.config, experiment.world, experiment.backend
     steps_per_epoch, timeline = experiment.steps_per_epoch, experiment.timeline
     start = _load_state(experiment, run)

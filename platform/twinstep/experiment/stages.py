@@ -1,4 +1,4 @@
-"""`Experiment`, from which every command gets its data, model, timeline and trainer."""
+"""Defines `Experiment`, from which every command gets its data, model, timeline and trainer."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -24,7 +24,7 @@ from twinstep.training.param_groups import plan_optimization
 
 
 class Experiment:
-    """A config, and the things that it describes. Each is built when it is first asked for.
+    """Builds the things that a config describes, each when it is first asked for.
 
     The stages are `data`, `model`, `timeline` and `trainer`, and only the last imports a
     framework. A command that needs another kind of stage overrides it in a subclass.
@@ -37,44 +37,44 @@ class Experiment:
         backend: Backend | None = None,
         kept_lengths: Mapping[str, int] | None = None,
     ) -> None:
-        """A rank passes its place and connection. An extended run passes its phases' lengths."""
+        """Takes a rank's place and connection, and an extended run's finished phases' lengths."""
         self.config, self.world = config, world or World()
         self._connected, self._kept_lengths = backend, kept_lengths
 
     @cached_property
     def dataset(self) -> Dataset:
-        """The dataset's settings. Nothing has been opened."""
+        """Returns the dataset's settings, without opening anything."""
         return as_dataset(self.config.dataset)
 
     @cached_property
     def raw_data(self) -> Data:
-        """The data as the dataset opens it."""
+        """Returns the data as the dataset opens it."""
         return self.dataset.open()
 
     @cached_property
     def data(self) -> Data:
-        """The data, once the model has checked and prepared it."""
+        """Returns the data, once the model has checked and prepared it."""
         self.model.check(self.raw_data.facts)
         return self.model.prepare_data(self.raw_data, self.config.backend.name)
 
     @cached_property
     def facts(self) -> Facts:
-        """What the twin is told about the data."""
+        """Returns what the twin is told about the data."""
         return self.data.facts
 
     @cached_property
     def steps_per_epoch(self) -> int:
-        """The whole batches in one pass over the training data."""
+        """Returns the number of whole batches in one pass over the training data."""
         return steps_per_epoch(self.data.train, self.config.schedule.batch_size)
 
     @cached_property
     def model(self) -> Definition:
-        """The model's definition. A plain module is wrapped in one."""
+        """Returns the model's definition. A plain module is wrapped in one."""
         return as_definition(self.config.model)
 
     @cached_property
     def timeline(self) -> Timeline:
-        """The schedule, laid out on steps. The data is opened only if a length is in epochs."""
+        """Returns the schedule, laid out on steps. Only a length in epochs opens the data."""
         return self._lay_out(lambda: self.steps_per_epoch)
 
     def _lay_out(self, steps_per_epoch: Callable[[], int]) -> Timeline:
@@ -83,12 +83,12 @@ class Experiment:
 
     @cached_property
     def backend(self) -> Backend:
-        """The devices. A process can choose them only once for each framework."""
+        """Connects to the devices. A process can choose them only once for each framework."""
         return self._connected or connect(self.config.backend, self.world)
 
     @cached_property
     def trainer(self) -> Trainer:
-        """The twin on the devices. It has no state until `load` is called."""
+        """Returns the twin on the devices. It has no state until `load` is called."""
         return self.backend.trainer(self._trainer_spec())
 
     def _trainer_spec(self) -> TrainerSpec:
@@ -104,12 +104,12 @@ class Experiment:
 
     @property
     def module_spec(self) -> ModuleSpec:
-        """The names and shapes of the twin's tensors."""
+        """Returns the names and shapes of the twin's tensors."""
         return self.trainer.module_spec
 
     @cached_property
     def optimization(self) -> OptimizationPlan:
-        """Which update trains which parameter, how, and in which phase."""
+        """Says which update trains which parameter, how, and in which phase."""
         return plan_optimization(self.config, self.model, self.timeline, self.module_spec)
 
     def initial_state(self) -> Tensors:

@@ -1,1 +1,1 @@
-"""The machine that Twinstep runs on: its files, cache, GPUs, installed packages and SLURM."""
+"""Deals with the machine itself: its files, cache, GPUs, installed packages and SLURM."""

@@ -1,4 +1,4 @@
-"""The one folder for what is slow to make and safe to delete."""
+"""Finds and locks the cache folder, which holds what is slow to make and safe to delete."""
 
 import contextlib
 import fcntl
@@ -8,13 +8,20 @@ from pathlib import Path
 
 
 def cache_folder(setting: str | None = None) -> Path:
+    """Returns `setting` as a path if it is given, and otherwise Twinstep's cache folder.
+
+    That is `twinstep` in `XDG_CACHE_HOME`, or else in `~/.cache`. The folder is not created.
+    """
     base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(setting) if setting else Path(base, "twinstep").absolute()
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Waits until no other process builds in `folder`."""
+    """Holds a lock on the existing `folder` while it is entered, and waits for it if need be.
+
+    With it, one process builds a cache while the others wait.
+    """
     with (folder / "lock").open("a") as file:
         # On a file system without locks, ranks merely do the same work twice.
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""Writes that a kill cannot leave half done."""
+"""Writes files and replaces folders so that a kill cannot leave them half done."""
 
 import contextlib
 import ctypes
@@ -13,6 +13,7 @@ from twinstep.errors import UsageError
 
 
 def sync(path: Path) -> None:
+    """Flushes a file, or a folder's list of entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -21,6 +22,7 @@ def sync(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Writes a UTF-8 file atomically, so that a reader sees either the old text or all the new."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
         partial.write_text(text, encoding="utf-8")
@@ -53,7 +55,7 @@ def replace_folder(new: Path, target: Path) -> None:
 
 
 def replaced(target: Path) -> Path:
-    """Where a folder waits while it is replaced, on file systems that cannot swap two names."""
+    """Returns where the old folder is kept during a replacement, if names cannot be swapped."""
     return target.with_name(f".{target.name}.old")
 
 
@@ -64,7 +66,7 @@ def _exchange(first: Path, second: Path) -> bool:
 
 
 def make_folder(path: Path) -> list[Path]:
-    """Returns the folders that had to be made, deepest first."""
+    """Makes a folder with its parents, and returns those that were new, deepest first."""
     made = [each for each in (path, *path.parents) if not each.exists()]
     try:
         path.mkdir(parents=True, exist_ok=True)

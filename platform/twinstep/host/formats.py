@@ -10,7 +10,7 @@ from twinstep import terminal
 from twinstep.errors import UsageError
 
 FORMAT_VERSION = 1
-"""The version of run folders, checkpoints and exports."""
+"""Is the version of the format of run folders, checkpoints and exports."""
 SUMMARY, CONFIG = "summary.json", "config.yaml"
 
 
@@ -28,7 +28,7 @@ def read_versioned(path: Path) -> dict[str, Any]:
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
-    """Reads a run folder's summary as plain data."""
+    """Reads a run folder's summary as a dictionary."""
     if not (path := folder / SUMMARY).is_file():
         raise UsageError(f"{terminal.pasteable(folder)} is not a run folder: it has no {SUMMARY}.")
     try:

@@ -1,4 +1,4 @@
-"""Where Twinstep's own code lies, in a checkout or installed."""
+"""Finds Twinstep's own code, in a checkout or installed, and tells it from libraries."""
 
 import csv
 import functools
@@ -25,7 +25,7 @@ def is_own(dotted_name: str) -> bool:
 
 
 def is_library(path: Path) -> bool:
-    """Whether a file came with Python or from an installed package."""
+    """Says whether a file came with Python or from an installed package."""
     if not {"site-packages", "dist-packages"}.isdisjoint(path.parts):
         return True
     if path.is_relative_to(sysconfig.get_path("stdlib")):
@@ -34,7 +34,7 @@ def is_library(path: Path) -> bool:
 
 
 def is_installed(path: Path) -> bool:
-    """Whether pip put this package or module here, as `pip install --target` does anywhere."""
+    """Says whether pip put this package or module here, as `pip install --target` can anywhere."""
     return path.name in _installed_in(path.parent)
 
 

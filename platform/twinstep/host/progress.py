@@ -1,4 +1,4 @@
-"""Progress, as one bar on a terminal and as a line every ten seconds anywhere else."""
+"""Shows progress as one bar on a terminal, and as a line every ten seconds anywhere else."""
 
 import math
 import time
@@ -13,7 +13,7 @@ _SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_FRAMES = 10.0, 0.2
 
 class ProgressBar:
     def __init__(self, transient: bool = False) -> None:
-        """A `transient` bar disappears when it is closed, and says nothing of a short task."""
+        """Starts the bar. A `transient` one vanishes when closed, and logs no short task."""
         console = terminal.console()
         self._drawn = console.is_terminal
         self._shown_at = time.monotonic() if transient else -math.inf
@@ -51,7 +51,8 @@ class ProgressBar:
 class Meter:
     """Shows the progress of preparing data, while it is entered.
 
-    It counts `things`, such as files. Set `done` and `total` to show a share as well.
+    It prints `task` and then counts `things`, a plural such as "files". Set the attributes `done`
+    and `total` to show a percentage as well.
     """
 
     def __init__(self, task: str, things: str) -> None:
@@ -72,7 +73,7 @@ class Meter:
             terminal.say(f"  {self.count:,} {self._things} in {took}")
 
     def tick(self, count: int = 1) -> None:
-        """Counts so many more things."""
+        """Adds `count` to the number of things, and shows the progress if that is due."""
         self.count += count
         if self._bar and self._bar.due():
             share = f", {self.done / self.total:.0%}" if self.total else ""

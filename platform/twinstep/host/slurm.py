@@ -1,4 +1,4 @@
-"""SLURM's commands."""
+"""Calls SLURM's commands."""
 
 import functools
 import os
@@ -20,7 +20,7 @@ def _call(*command: str) -> str:
 
 
 def queued_jobs(everyones: bool = False) -> dict[str, str]:
-    """The states of all jobs that are waiting or running. Needs no accounting database."""
+    """Returns the state of each waiting or running job. It needs no accounting database."""
     if not shutil.which("squeue"):
         return {}
     whose = [] if everyones else ["--me"]

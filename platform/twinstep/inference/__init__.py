@@ -1,1 +1,1 @@
-"""Trained weights put to use: evaluation and prediction."""
+"""Evaluates trained weights, and predicts with them."""

@@ -27,7 +27,7 @@ _REQUEST = "request.json"
 
 
 def submit(config: Config, request: Request) -> int:
-    """Returns the exit status."""
+    """Runs a request on its ranks, and returns the exit status."""
     if place := worlds.detect():
         config = replace(config, backend=worlds.fitted(config.backend, place))
         for member in request.members:
@@ -53,7 +53,7 @@ def submit(config: Config, request: Request) -> int:
 def apply_weights(
     config: Config, folder: RunFolder, world: World, backend: Backend, signals: Signals
 ) -> bool:
-    """Is the task of every rank under `eval` and `predict`."""
+    """Evaluates or predicts on one rank. It is the `Task` of `eval` and `predict`."""
     request = Request(**json.loads((folder.path / _REQUEST).read_text("utf-8")))
     try:
         members = [Trained(each, world, backend) for each in request.members]

@@ -1,4 +1,7 @@
-"""What `eval` and `predict` ask for: weights, and a config made from their card and overrides."""
+"""Describes what `eval` and `predict` ask for: weights, and a config for each set of them.
+
+The config is made from the weights' card (`model.json`) and the command's overrides.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -33,21 +36,21 @@ class NoData(Dataset):
 
 
 class Member(BaseModel):
-    """One set of weights, with the config that it is used under."""
+    """Names one set of weights, with the config that it is used under."""
 
     name: str
     location: str
-    """A checkpoint or an export, which has been checked."""
+    """Is the path of a checkpoint or an export, which has already been checked."""
     config: dict[str, Any]
 
 
 class Request(BaseModel):
-    """What the ranks read from a file."""
+    """Holds a command's arguments, which the ranks read from a file."""
 
     members: list[Member]
     output: Path | None = None
     inputs: list[str] = []
-    """What to predict from. With none, the members are evaluated."""
+    """Lists what to predict from. If it is empty, the members are evaluated."""
     weights: str = "auto"
 
 

@@ -1,4 +1,4 @@
-"""`eval`: each set of weights, and with several, their ensemble."""
+"""Evaluates each set of weights for `eval`, and also their ensemble if there are several."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

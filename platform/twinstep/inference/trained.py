@@ -1,4 +1,4 @@
-"""The experiment behind `eval`, `predict` and the loading of a module: weights and no optimizer."""
+"""Loads weights without an optimizer, for `eval`, `predict`, `load_flax` and `load_torch`."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -28,7 +28,10 @@ _ROWS_PER_DEVICE = 32
 
 
 class Trained(Experiment):
-    """Its facts come from the weights' card, so the dataset is opened only to evaluate."""
+    """Builds an experiment around trained weights.
+
+    Its facts come from the weights' card, so the dataset is opened only to evaluate.
+    """
 
     def __init__(
         self, member: Member, world: World | None = None, backend: Backend | None = None
@@ -57,7 +60,7 @@ class Trained(Experiment):
 
     @cached_property
     def last_step(self) -> StepPlan:
-        """The knobs and the active updates at the step that the weights were saved."""
+        """Returns the knobs and the active updates of the step at which the weights were saved."""
         card = self.weights.card
         phase = Phase("inference", 0, 0, (), tuple(card.get("active", [MAIN])))
         return StepPlan(0, phase, {"lr": 0.0, **self.model.knobs, **card.get("knobs", {})})

@@ -1,1 +1,1 @@
-"""The training command: one run, from its overrides to its exit status."""
+"""Takes one training run from its overrides to its exit status."""

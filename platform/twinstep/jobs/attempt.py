@@ -1,4 +1,4 @@
-"""One attempt at training a queued run, and the record of how it failed."""
+"""Makes one attempt at training a queued run, and records its failure if it fails."""
 
 from twinstep.config.schema import Config
 from twinstep.contracts.backend import Backend
@@ -17,7 +17,7 @@ from twinstep.runs.lock import Lock
 
 
 def train(config: Config, run: RunFolder, world: World, backend: Backend, signals: Signals) -> bool:
-    """Is the task of every rank in a training run."""
+    """Trains on one rank, and reports a complete run. It is the `Task` of a training run."""
     experiment = Experiment(config, world, backend, run.state().kept_lengths)
     complete = runner.train(experiment, run, signals)
     if complete and world.rank == 0:

@@ -1,4 +1,4 @@
-"""A run that a sweep has queued, in the process that this machine or SLURM starts for it."""
+"""Trains a run that a sweep has queued, in the process that this machine or SLURM starts for it."""
 
 import contextlib
 import signal
@@ -18,14 +18,14 @@ _SECONDS_FOR_THE_LOCK = 30
 
 
 def local_job(run: RunFolder, signals: Signals) -> int:
-    """Is the function of a trial's process on this machine."""
+    """Trains a trial in its process on this machine, and returns the exit status."""
     with contextlib.ExitStack() as stack:
         lock = _take_over(run, None, stack)
         return attempt(run, config_of(run).backend.processes_per_node, signals, lock)
 
 
 def slurm_job(run: RunFolder, signals: Signals, max_restarts: int) -> int:
-    """Is the function of each task of a SLURM job. The job requeues itself at its time limit."""
+    """Trains a trial in each task of a SLURM job. The job requeues itself at its time limit."""
     place = world.detect()
     if place and place.rank > 0:
         status = attempt_among_peers(run, place, signals)

@@ -1,4 +1,4 @@
-"""A single run, from the command that a user typed or that torchrun or srun repeated."""
+"""Trains a single run, from a command that a user typed or that torchrun or srun repeated."""
 
 import contextlib
 from collections.abc import Iterator
@@ -38,7 +38,10 @@ def train_here(config: Config, command: str) -> int:
 
 
 def join(config: Config, command: str, place: World) -> None:
-    """Every rank has composed the config, but only rank 0 chooses and opens the folder."""
+    """Trains as one of the ranks that torchrun or srun started, and then exits.
+
+    Every rank has composed the config, but only rank 0 chooses and opens the folder.
+    """
     config = replace(config, backend=world.fitted(config.backend, place))
     check_batches(config)
     with Signals() as signals, contextlib.ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""From lists of overrides to checked trials, each with its folder."""
+"""Turns lists of overrides into checked trials, each with its folder."""
 
 import shlex
 from collections.abc import Sequence
@@ -33,7 +33,10 @@ class Trial:
 def make_trial(
     composer: Composer, overrides: Sequence[str], depth: int = 0, inputs_here: bool = True
 ) -> Trial:
-    """Without `inputs_here`, the data and the first weights may be absent."""
+    """Composes and checks a trial, along with the trials that it needs.
+
+    Without `inputs_here`, the data and the weights of `init_from` may be absent.
+    """
     config = composer.config(overrides)
     Experiment(config).check(inputs_here)
     needed, needs = [], _referenced_needs(config)
@@ -56,7 +59,7 @@ def make_trial(
 
 
 def _referenced_needs(config: Config) -> dict[str, NeedConfig]:
-    """A need lapses when an override replaces the setting that referred to it."""
+    """Returns the needs that a setting still refers to, since an override may have replaced it."""
     names = set()
     for key, value in flatten(to_dict(config)).items():
         if isinstance(value, str) and value.startswith(NEEDS):
@@ -73,7 +76,7 @@ def label(varied: dict[str, str]) -> str:
 
 
 def with_needs(trials: Sequence[Trial]) -> list[Trial]:
-    """Each folder once, after all that it needs."""
+    """Returns the trials and their needs, with each folder once and after all that it needs."""
     ordered: dict[RunFolder, Trial] = {}
     for trial in trials:
         for each in (*with_needs(trial.needs), trial):

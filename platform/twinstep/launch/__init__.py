@@ -1,1 +1,1 @@
-"""The processes of one attempt at a run."""
+"""Starts and supervises the processes of one attempt at a run."""

@@ -13,7 +13,10 @@ _TALKATIVE = ("lightning", "lightning.fabric", "lightning.pytorch", "torch", "ja
 
 @contextlib.contextmanager
 def captured(log: Path | None, visible: bool) -> Iterator[None]:
-    """Native code writes to descriptors 1 and 2, so those go to the log. `print` stays visible."""
+    """Redirects descriptors 1 and 2, to which native code writes, and logging to `log`.
+
+    If `visible` is true, `print` still reaches the terminal.
+    """
     if log:
         log.parent.mkdir(exist_ok=True)
     with contextlib.ExitStack() as stack:
@@ -41,12 +44,12 @@ def captured(log: Path | None, visible: bool) -> Iterator[None]:
 
 
 def _log_unraisable(event: Any) -> None:
-    """Such as those of TensorStore's other writes, once one has failed and been reported."""
+    """Logs an unraisable error, as TensorStore's other writes give once one has failed."""
     logging.getLogger("unraisable").warning(event.err_msg or "", exc_info=event.exc_value)
 
 
 def hush_frameworks() -> None:
-    """Some give their loggers a handler of their own on import, which would reach the terminal."""
+    """Removes the log handlers that frameworks add on import, which would reach the terminal."""
     for name in list(logging.root.manager.loggerDict):
         if name.startswith(_TALKATIVE):
             logging.getLogger(name).handlers.clear()

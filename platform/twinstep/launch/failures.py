@@ -1,4 +1,7 @@
-"""When one rank fails the others follow. These notes tell the cause from its consequences."""
+"""Records each rank's failure in a note.
+
+When one rank fails the others follow, and the earliest note tells the cause from its consequences.
+"""
 
 import contextlib
 import json

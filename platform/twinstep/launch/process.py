@@ -34,16 +34,16 @@ def _import_path() -> list[str]:
 
 @dataclass(frozen=True)
 class ProcessSpec:
-    """What a new process is told. It travels as JSON on the command line."""
+    """Describes what a new process should run. It travels as JSON on the command line."""
 
     function: str
-    """The `name_of` a function `(run, signals, **arguments)` that returns the exit status."""
+    """Is the `name_of` a function `(run, signals, **arguments)` that returns the exit status."""
     run: str
     arguments: dict[str, Any] = field(default_factory=dict)
     path: list[str] = field(default_factory=_import_path)
-    """Where to import from, before the interpreter's own places."""
+    """Lists the folders to import from, before the interpreter's own."""
     parent: int | None = None
-    """The process that this one must not outlive."""
+    """Is the id of the process that this one must not outlive."""
 
     def command(self) -> list[str]:
         """Returns the arguments for `exec`. No shell ever reads them."""

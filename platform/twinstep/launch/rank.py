@@ -16,13 +16,13 @@ from twinstep.launch.failures import Failure
 from twinstep.runs.folder import RunFolder
 
 Task = Callable[[Config, RunFolder, World, Backend, Signals], bool]
-"""A top-level function that every rank calls. It returns False if a signal cut it short."""
+"""Is a top-level function that every rank calls. It returns False if a signal cut it short."""
 
 
 def run_rank(
     task: Task, run: RunFolder, world: World, signals: Signals, backend: Backend | None = None
 ) -> int | Failure:
-    """Returns 0, or 128 + the signal that stopped the task, or what went wrong."""
+    """Runs a task, and returns 0, or 128 + the signal that stopped it, or its `Failure`."""
     with captured(run.logs / f"rank-{world.rank}.log", visible=world.rank == 0):
         try:
             config = config_of(run)
@@ -44,7 +44,7 @@ def run_rank(
 
 
 def supervised_rank(run: RunFolder, signals: Signals, task: str, world: dict[str, Any]) -> int:
-    """Is the function of a process that a supervisor has started."""
+    """Runs a task in a process that a supervisor has started, and returns the exit status."""
     outcome = run_rank(pkgutil.resolve_name(task), run, World(**world), signals)
     return outcome.status if isinstance(outcome, Failure) else outcome
 

@@ -17,7 +17,7 @@ from twinstep.launch.world import free_port
 from twinstep.runs.folder import RunFolder
 
 _GRACE_SECONDS = 15.0
-"""For the other ranks to notice a failure, and to close their trackers."""
+"""Gives the other ranks time to notice a failure, and to close their trackers."""
 
 
 def run_on_ranks(
@@ -60,7 +60,10 @@ def _watch(run: RunFolder, ranks: list[subprocess.Popen[bytes]], signals: Signal
 
 
 def _cause(run: RunFolder, codes: list[int | None], failed: list[int]) -> Failure:
-    """A rank that died without a note came first: the others only noticed its absence."""
+    """Returns the failure that set off the others.
+
+    A rank that was killed without leaving a note came first: the others only noticed its absence.
+    """
     silent = [rank for rank in failed if not (run.path / f".failure-{rank}.json").exists()]
     killed = [rank for rank in silent if codes[rank] == -signal.SIGKILL]
     if not killed and (noted := failures.first_noted(run)):

@@ -1,4 +1,4 @@
-"""A process's place among the ranks of an attempt."""
+"""Finds a process's place among the ranks that torchrun or srun started, and checks the layout."""
 
 import os
 import socket
@@ -19,7 +19,7 @@ def free_port() -> int:
 
 
 def detect(env: Mapping[str, str] = os.environ) -> World | None:
-    """The place that `torchrun` or `srun` has given this process, if either has."""
+    """Returns the place that `torchrun` or `srun` has given this process, if either has."""
     if "RANK" in env and "WORLD_SIZE" in env:
         rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
         local = int(env.get("LOCAL_RANK", rank)), int(env.get("LOCAL_WORLD_SIZE", size))
@@ -45,7 +45,10 @@ def _first_host(nodelist: str) -> str:
 
 
 def fitted(settings: BackendConfig, world: World) -> BackendConfig:
-    """The settings for ranks that another launcher started. Unset counts follow the launcher."""
+    """Fits the settings to ranks that another launcher started.
+
+    Unset counts follow the launcher.
+    """
     if settings.total_devices == 1:
         settings = replace(settings, devices=world.local_size, nodes=world.nodes)
     if (

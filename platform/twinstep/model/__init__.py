@@ -1,1 +1,1 @@
-"""What a model is, whatever its framework."""
+"""Handles a model's definition and tensors, whatever its framework."""

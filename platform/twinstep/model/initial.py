@@ -1,4 +1,4 @@
-"""Initial values, drawn on the host tensor by tensor, so that both backends start equal."""
+"""Draws initial values on the host, tensor by tensor, so that both backends start equal."""
 
 import functools
 import math
@@ -24,6 +24,10 @@ def initial_values(definition: Definition, shapes: Mapping[str, Shape], seed: in
 
 
 def truncated_normal(rng: np.random.Generator, shape: Shape, limit: float = 2.0) -> np.ndarray:
+    """Draws float32 standard normal values, and redraws those beyond ±`limit`.
+
+    The result is not rescaled, so its standard deviation is below 1.
+    """
     values = rng.standard_normal(math.prod(shape), np.float32)
     outside = np.flatnonzero(np.abs(values) > limit)
     while outside.size:
@@ -33,6 +37,6 @@ def truncated_normal(rng: np.random.Generator, shape: Shape, limit: float = 2.0)
 
 
 def lecun_normal(rng: np.random.Generator, shape: Shape) -> np.ndarray:
-    """For a weight of shape (out, in, …)."""
+    """Draws a weight of shape (out, in, …) from a truncated normal with variance 1 / fan-in."""
     fan_in = math.prod(shape[1:])
     return truncated_normal(rng, shape) / (_DEVIATION_WHEN_CUT_AT_TWO * math.sqrt(fan_in))

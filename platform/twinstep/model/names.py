@@ -1,4 +1,4 @@
-"""Choosing tensors by their canonical names."""
+"""Selects tensors by their canonical names."""
 
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
@@ -7,11 +7,18 @@ from twinstep.errors import UsageError, suggest
 
 
 def name_matches(name: str, pattern: str) -> bool:
+    """Says whether a shell-style pattern matches a canonical name, or a module that contains it.
+
+    So `encoder` and `*.bias` both match `encoder.stem.bias`.
+    """
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
 def select(names: Collection[str], patterns: Iterable[str], key: str) -> frozenset[str]:
-    """The names that match any pattern. A pattern that matches none is a mistake in `key`."""
+    """Returns the names that match any pattern.
+
+    A pattern that matches none is an error in `key`.
+    """
     chosen: set[str] = set()
     for pattern in patterns:
         if not (found := {name for name in names if name_matches(name, pattern)}):

@@ -1,4 +1,4 @@
-"""A user's model that is just one Flax NNX or torch module."""
+"""Wraps a user's model that is just one Flax NNX or torch module in a `Definition`."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def as_definition(component: Component) -> Definition:
 
 
 class PlainModule(Definition):
-    """Constructor arguments that the config omits are taken from the dataset's facts."""
+    """Builds a plain module. Arguments that the config omits come from the dataset's facts."""
 
     def __init__(self, component: Component) -> None:
         self._component = component

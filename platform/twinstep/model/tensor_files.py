@@ -20,10 +20,11 @@ _DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "F16": "<f2", "F32": "<f4", "F64"
 
 
 def open_safetensors(path: Path) -> tuple[Tensors, dict[str, str]]:
-    """A file's tensors and its metadata.
+    """Returns a safetensors file's tensors, which are read on demand, and its metadata.
 
-    The library checks the file, but does not read it: it parses the whole header each time that
-    it opens one, and pages of a file that it keeps open count as this process's memory.
+    Raises `UsageError` if the file is unreadable. The safetensors library checks the file, but is
+    not used to read it: it parses the whole header each time that it opens one, and pages of a file
+    that it keeps open count as this process's memory.
     """
     try:
         with safe_open(path, framework="numpy") as checked, path.open("rb") as file:
@@ -53,7 +54,10 @@ def _read_block(path: Path, start: int, entry: dict[str, Any], index: Slices) ->
 
 
 def write_safetensors(path: Path, tensors: Tensors) -> None:
-    """Holds one tensor at a time. The library's writer wants them all in memory at once."""
+    """Writes tensors to a safetensors file, with only one of them in memory at a time.
+
+    The safetensors library's own writer needs them all in memory at once.
+    """
     header: dict[str, Any] = {}
     names = sorted(tensors)
     # Types are known only once a tensor is read, so the header gets room and is written last.

@@ -1,1 +1,1 @@
-"""Compares a model's twins, and finds where they part."""
+"""Compares a model's twins, and finds where they begin to differ."""

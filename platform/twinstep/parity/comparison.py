@@ -1,7 +1,7 @@
 """Runs both twins through some steps of every phase.
 
-Left alone, two runs drift apart by rounding, and at once if a discrete choice falls differently.
-So each step starts both twins from torch's state, and is judged by itself.
+Left alone, two runs drift apart by rounding, and at once if a discrete choice falls differently. So
+each step starts both twins from torch's state, and is compared on its own.
 """
 
 from collections.abc import Iterator, Mapping
@@ -25,16 +25,16 @@ from twinstep.training.totals import means
 
 LIMITS = {"loss": 3e-6, "gradients": 1e-4, "weights": 1e-2}
 _NO_TIE_EXPLAINS = 3e-2
-"""A difference in the loss that fails the twins, although only one step shows it."""
+"""Is the difference in the loss that fails the comparison even if only one step shows it."""
 
 
 @dataclass(frozen=True)
 class Measured:
     plan: StepPlan
     losses: dict[str, tuple[float, float]]
-    """Lightning's and JAX's, for each update."""
+    """Holds Lightning's and JAX's loss for each update."""
     differences: dict[str, dict[str, float]]
-    """For each kind in `LIMITS`, and for the other `metrics`, by name."""
+    """Holds relative differences by name, for each kind in `LIMITS` and for the other `metrics`."""
 
     def worst(self, kind: str) -> float:
         return max(self.differences[kind].values(), default=0.0)
@@ -44,13 +44,13 @@ class Measured:
 class Outcome:
     steps: list[Measured] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
-    """Empty if the twins agree."""
+    """Says where the twins disagree. It is empty if they agree."""
     drift: float | None = None
-    """The largest difference in the loss when each twin keeps its own state."""
+    """Is the largest difference in the loss when each twin keeps its own state."""
 
 
 class _Probed(Experiment):
-    """An experiment whose trainer is a probe of one backend's twin."""
+    """Replaces an experiment's trainer by a probe of one backend's twin."""
 
     def __init__(self, original: Experiment, backend: str, twin: Definition) -> None:
         settings = replace(original.config.backend, name=backend)  # type: ignore[arg-type]
@@ -66,7 +66,7 @@ class _Probed(Experiment):
 
 class Comparison:
     def __init__(self, experiment: Experiment, twins: Mapping[str, Definition], steps: int) -> None:
-        """`twins` has a definition for each backend, and `steps` is the number in each phase."""
+        """Takes a definition for each backend, and the number of steps to compare in each phase."""
         timeline, self._batches = experiment.timeline, experiment.train_batches()
         self._plans = [timeline.at(n) for each in timeline.phases for n in _spread(each, steps)]
         self._leading = _Probed(experiment, "lightning", twins["lightning"])
@@ -117,7 +117,7 @@ class Comparison:
         return Measured(plan, pairs, found), after
 
     def _unclipped(self, probe: Probe, metrics: dict[str, float], plan: StepPlan) -> Arrays:
-        """Through the clip's factor, one wrong gradient would make all the others look wrong."""
+        """Undoes clipping, through which one wrong gradient would make all others look wrong."""
         gradients = dict(probe.gradients())
         for name in plan.phase.active:
             if clip := plan.knobs[prefixed(name, "clip")]:
@@ -137,7 +137,7 @@ class Comparison:
         return largest
 
     def _unlike_epsilons(self) -> Iterator[Finding]:
-        """Between 1e-5 and 1e-6, the numbers can differ too little to show it."""
+        """Compares the layers' epsilons, since outputs may not tell 1e-5 from 1e-6."""
         ours, theirs = self._torch.epsilons(), self._jax.epsilons()
         if names := [name for name, each in ours.items() if theirs.get(name, each) != each]:
             name, more = names[0], f" So do {listing(names[1:], 4)}." if names[1:] else ""
@@ -176,7 +176,7 @@ class Comparison:
 
 
 def _spread(phase: Phase, count: int) -> list[int]:
-    """Over the whole phase, since a rate or a loss weight may start at zero and hide a fault."""
+    """Picks steps across a whole phase, since a knob may start at zero and hide a bug."""
     return sorted(set(np.linspace(phase.end - 1, phase.start, count).round().astype(int).tolist()))
 
 
@@ -192,12 +192,18 @@ def by_phase(steps: list[Measured]) -> dict[str, list[Measured]]:
 
 
 def typical(steps: list[Measured], kind: str) -> float:
-    """What all steps but one reach. That one may have a weight or a knob at zero."""
+    """Returns the smallest difference among the steps, or the second smallest of four or more.
+
+    One step is passed over because it may have a weight or a knob at zero.
+    """
     return sorted(each.worst(kind) for each in steps)[1 if len(steps) > 3 else 0]
 
 
 def _failures(steps: list[Measured]) -> Iterator[Measured]:
-    """A fault shows all through a phase. A near-tie in an argmax or a ReLU shows now and then."""
+    """Yields the steps whose differences point to a bug.
+
+    A bug shows all through a phase, but rounding at an argmax or a ReLU shows only now and then.
+    """
     for some in by_phase(steps).values():
         kinds = [kind for kind, limit in LIMITS.items() if typical(some, kind) > limit]
         for each in some:

@@ -1,4 +1,4 @@
-"""How far two backends' numbers are apart, relative to their size."""
+"""Measures how far two backends' numbers are apart, relative to their size."""
 
 import itertools
 import math
@@ -9,7 +9,7 @@ import numpy as np
 from twinstep.contracts.probe import Arrays
 
 _NEGLIGIBLE = 1e-2
-"""A tensor is taken to be at least this share of the usual one. Less may be all rounding."""
+"""Sets a floor under a tensor's norm, as a share of the usual norm. Less may be all rounding."""
 
 
 def norm(array: np.ndarray) -> float:
@@ -17,18 +17,18 @@ def norm(array: np.ndarray) -> float:
 
 
 def relative(gap: float, size: float) -> float:
-    """What is not finite is as far apart as can be."""
+    """Returns `gap / size`, or infinity if either is not finite."""
     return math.inf if not math.isfinite(gap + size) else gap / size if size else 0.0
 
 
 def of_numbers(first: Mapping[str, float], second: Mapping[str, float]) -> dict[str, float]:
-    """A metric that one side lacks is as far apart as can be."""
+    """Returns each metric's relative difference, which is infinite if one side lacks it."""
     pairs = {n: (first.get(n, math.nan), second.get(n, math.nan)) for n in {**first, **second}}
     return {n: relative(abs(a - b), max(abs(a), abs(b), 0.1)) for n, (a, b) in pairs.items()}
 
 
 def of_tensors(first: Arrays, second: Arrays, least: Mapping[str, float] = {}) -> dict[str, float]:
-    """`least` gives sizes below which a tensor's own is not used."""
+    """Returns each tensor's relative difference. `least` puts floors under the tensors' norms."""
     sizes = {name: max(norm(each), norm(second[name])) for name, each in first.items()}
     usual = math.hypot(*sizes.values()) / math.sqrt(len(sizes) or 1)
     return {
@@ -61,13 +61,16 @@ def of_changes(
 
 
 def of_activations(first: Iterable[np.ndarray], second: Iterable[np.ndarray]) -> float | None:
-    """None if the two have nothing to compare."""
+    """Returns the largest relative difference, or None if no arrays can be compared."""
     pairs = [(a, b) for a, b in zip(first, second, strict=False) if a.size == b.size > 0]
     return max((_in_any_layout(a, b) for a, b in pairs), default=None)
 
 
 def _in_any_layout(first: np.ndarray, second: np.ndarray) -> float:
-    """Twins may order axes as they like, and fold them. Failing a match, values are sorted."""
+    """Returns the relative difference under the best permutation of the axes.
+
+    Twins may order and merge axes as they like. If no permutation fits, sorted values are compared.
+    """
     first, second = (
         np.nan_to_num(a.squeeze().astype(np.float32), False, 0, 0, 0) for a in (first, second)
     )

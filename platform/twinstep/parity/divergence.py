@@ -1,4 +1,4 @@
-"""Says where twins that disagree begin to."""
+"""Finds the first layer at which two twins disagree."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from twinstep.contracts.probe import Call
 from twinstep.parity.differences import of_activations
 
 _CLEAR, _ROUNDING = 1e-4, 5e-6
-"""Above the first an output plainly differs. Below the other, it may be only rounding."""
+"""A difference above the first is real, and one below the second may be only rounding."""
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,9 @@ class _Compared:
 def in_forward_pass(leading: Sequence[Call], following: Sequence[Call]) -> Finding | None:
     compared = _paired(leading, following)
     largest = max((each.outputs for each in compared), default=0.0)
-    # A small fault grows on its way, so the search goes back to where it first stands out.
-    first_plain = next((each.outputs for each in compared if each.outputs > _CLEAR), largest)
-    limit = max(_ROUNDING, min(_CLEAR, first_plain / 10))
+    # A small error grows from layer to layer, so the search goes back to where it first stands out.
+    first_clear = next((each.outputs for each in compared if each.outputs > _CLEAR), largest)
+    limit = max(_ROUNDING, min(_CLEAR, first_clear / 10))
     for number, each in enumerate(compared):
         if each.outputs <= limit:
             continue
@@ -49,7 +49,7 @@ def in_forward_pass(leading: Sequence[Call], following: Sequence[Call]) -> Findi
 
 
 def _paired(leading: Sequence[Call], following: Sequence[Call]) -> list[_Compared]:
-    """A layer's calls are matched in order, among those that give arrays of the same size."""
+    """Compares each layer's calls in order, among those that return arrays of the same size."""
 
     def identity(call: Call) -> tuple[str, int]:
         return call.layer, sum(each.size for each in call.outputs)
@@ -70,7 +70,7 @@ def _paired(leading: Sequence[Call], following: Sequence[Call]) -> list[_Compare
 def in_backward_pass(
     gradients: Mapping[str, float], limit: float, calls: Sequence[Call]
 ) -> Finding:
-    """Gradients flow from the last layer to the first."""
+    """Finds the last layer whose gradient differs, which the backward pass reaches first."""
     order = list(dict.fromkeys(call.layer for call in calls))
     position = {layer: number for number, layer in enumerate(order)}
     off = [name for name, difference in gradients.items() if difference > limit]

@@ -1,1 +1,1 @@
-"""What a run would do and need, worked out from shapes alone."""
+"""Works out what a run would do and need, from shapes alone."""

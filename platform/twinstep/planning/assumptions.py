@@ -1,4 +1,4 @@
-"""What stands in for whatever a planned run lacks here: paths, data and other runs' exports."""
+"""Supplies stand-ins for what `plan` does not find here: paths, data and other runs' exports."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -30,7 +30,7 @@ _NOT_GIVEN = "/path/not/given"
 
 
 class Unknown(Exception):
-    """Only something absent could tell. The message says what."""
+    """Signals that a figure depends on something that is absent. The message says on what."""
 
 
 class LenientComposer(Composer):
@@ -54,7 +54,7 @@ class LenientComposer(Composer):
         except UsageError as error:
             if _NOT_GIVEN not in str(error):
                 raise
-        return super().config(overrides, base)  # what is missing is no path, and this names it
+        return super().config(overrides, base)  # A non-path is missing, and this names it.
 
 
 def blank_keys(config: Config) -> list[str]:
@@ -62,14 +62,14 @@ def blank_keys(config: Config) -> list[str]:
 
 
 class Assumed(Experiment):
-    """An experiment with no weights, and with declared data if the real data is absent."""
+    """Builds an experiment with no weights, and with declared data if the real data is absent."""
 
     def __init__(
         self, config: Config, declared_only: bool, kept_lengths: Mapping[str, int]
     ) -> None:
         super().__init__(config, kept_lengths=kept_lengths)
         self.absence = "--declared was given." if declared_only else self._try_to_open()
-        """Why the data is taken as declared, or None if it is here."""
+        """Says why the declared data is used. It is None if the real data is here."""
 
     def _try_to_open(self) -> str | None:
         if blanks := [key for key in blank_keys(self.config) if key.startswith("dataset.")]:
@@ -100,7 +100,7 @@ class Assumed(Experiment):
 
     @cached_property
     def outline(self) -> tuple[Facts, Batch | None]:
-        """The facts that the twin is built from, and a batch like those it gets, if known."""
+        """Returns the facts that the twin is built from, and a typical batch if one is known."""
         config, model = self.config, self.model
         facts = _Declared(config.declared.facts) if self.absence else self.data.facts
         model.check(facts)
@@ -117,7 +117,7 @@ class Assumed(Experiment):
 
     @cached_property
     def cost_model(self) -> CostModel:
-        """The twin without values, which takes the trainer's place."""
+        """Returns the twin without values, which takes the trainer's place."""
         return make_cost_model(self.config.backend, self.model, self.facts)
 
     @property

@@ -1,4 +1,4 @@
-"""A plan, for a person."""
+"""Prints the results of `plan` as text and tables."""
 
 from collections.abc import Callable
 from typing import Any
@@ -97,7 +97,7 @@ def _show_phases(phases: list[Estimate]) -> None:
 
 
 def _courses(curves: list[list[list[float]]]) -> list[str]:
-    """Each phase's part of a knob's curve, all drawn to one scale."""
+    """Draws each phase's part of a knob's curve, all to one scale."""
     everything = [value for curve in curves for _, value in curve]
     low, high = min(0, *everything), max(everything)
 

@@ -1,4 +1,4 @@
-"""The plan of one trial, as plain data. None stands for what cannot be known here."""
+"""Works out what `plan` says of one trial, as JSON. None stands for what cannot be known here."""
 
 import contextlib
 import math
@@ -26,7 +26,7 @@ from twinstep.schedule.timeline import Timeline
 from twinstep.training import overview
 
 _SAMPLES = 17
-"""Points on each knob's curve in each phase."""
+"""Sets how many points of each knob's curve are taken in each phase."""
 
 
 def dry_run(trial: Trial, declared_only: bool = False) -> dict[str, Any]:
@@ -75,7 +75,7 @@ class _DryRun:
             try:
                 check_location(config.init_from, "init_from")
             except UsageError as error:
-                self._unknown.append(f"Whether the first weights fit: {error}")
+                self._unknown.append(f"The initial weights cannot be checked: {error}")
         return plan
 
     def _lay_out_timeline(self) -> bool:
@@ -90,7 +90,7 @@ class _DryRun:
 
     def _add_model(self, plan: dict[str, Any], timeline: Timeline) -> None:
         config, settings = self._config, self._config.backend
-        # The model may refuse for want of something absent, which is no fault of the config.
+        # The model may fail because an input is absent, which is not a mistake in the config.
         with self._as_unknown_if_lacking():
             cost_model = self._experiment.cost_model
         optimization, shapes = self._experiment.optimization, cost_model.module_spec.parameters
@@ -152,7 +152,7 @@ class _DryRun:
         return {name: costs[stage] for name, stage in optimization.stages.items()}
 
     def _awaited(self, prefix: str) -> bool:
-        """Whether a setting is a path that is not given, or the export of an unfinished need."""
+        """Says whether a setting is a path that is not given, or an unfinished need's export."""
         values = flatten(to_dict(self._config))
         keys = [*blank_keys(self._config), *(k for k, v in values.items() if NEEDS in str(v))]
         return any(key.startswith(prefix) for key in keys)

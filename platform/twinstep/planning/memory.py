@@ -16,7 +16,10 @@ _KINDS = ("trained", "frozen", "fixed")
 
 
 def count_parameters(module_spec: ModuleSpec, optimization: OptimizationPlan) -> dict[str, Any]:
-    """`total` leaves out the `fixed` networks, as checkpoints and papers do."""
+    """Counts parameters by kind, update and part.
+
+    `total` leaves out the `fixed` networks, as checkpoints and papers do.
+    """
     trained = {name for update in optimization.updates.values() for name in update.parameters}
     parts: dict[str, dict[str, int]] = defaultdict(lambda: dict.fromkeys(_KINDS, 0))
     for name, shape in module_spec.parameters.items():
@@ -34,7 +37,10 @@ def count_parameters(module_spec: ModuleSpec, optimization: OptimizationPlan) ->
 def state_sizes(
     config: Config, cost_model: CostModel, optimization: OptimizationPlan
 ) -> tuple[Counter[str], Counter[str]]:
-    """Bytes of `weights`, `optimizer`, `ema` and `fixed`: on the fullest device, and in all."""
+    """Returns the bytes of the state on the fullest device, and in all.
+
+    Both are split into `weights`, `optimizer`, `ema` and `fixed`.
+    """
     held: Counter[str] = Counter()
     whole: Counter[str] = Counter()
     for kind, shape, itemsize, sharded in _arrays(config, cost_model, optimization):

@@ -1,4 +1,4 @@
-"""Whether a command would start its run, continue it, or find nothing to do."""
+"""Says whether a command would start its run, continue it, or find nothing to do."""
 
 from typing import Any
 

@@ -1,1 +1,1 @@
-"""One HTML file about some runs, which needs nothing beside it."""
+"""Writes one self-contained HTML file about some runs."""

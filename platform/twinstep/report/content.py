@@ -1,4 +1,4 @@
-"""What a report shows, as data for its script. Its size does not grow with the runs' length."""
+"""Gathers the data that a report's script shows. Its size does not grow with the runs' length."""
 
 import math
 import os
@@ -59,7 +59,7 @@ def content(records: Sequence[Record]) -> dict[str, Any]:
 
 
 def _names(records: Sequence[Record], keys: Sequence[str]) -> list[str]:
-    """The name that a user gave a run; or what sets it apart, if that is short; or its folder."""
+    """Labels each run by its given name, or its differing settings if short, or else its folder."""
     paths = [record.run.path for record in records]
     above = os.path.commonpath([path.parent for path in paths]) if paths else ""
 

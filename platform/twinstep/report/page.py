@@ -41,7 +41,7 @@ def write_report(records: Sequence[Record], path: Path) -> None:
 
 
 def write_own_report(runs: Sequence[RunFolder], folder: Path) -> None:
-    """For a run or a sweep that has ended, and that its report must not make fail."""
+    """Writes the report of a run or a sweep that has ended. A failure only gives a warning."""
     try:
         write_report(read_records(runs), folder / REPORT)
     except (UsageError, OSError) as error:
@@ -51,7 +51,7 @@ def write_own_report(runs: Sequence[RunFolder], folder: Path) -> None:
 
 
 def write_sweep_report_if_last(run: RunFolder, root: str) -> None:
-    """A sweep whose command has returned gets its report from the job that ends last."""
+    """Writes a sweep's report if this job ends last, since the command may have returned."""
     with contextlib.suppress(UsageError):
         if sweep := run.state().sweep:
             runs = runs_of_sweep(folder := Path(root, SWEEPS, sweep))
@@ -60,9 +60,9 @@ def write_sweep_report_if_last(run: RunFolder, root: str) -> None:
 
 
 def _packed_library() -> str:
-    """plotly.js, from the package of its makers, which is never imported.
+    """Returns plotly.js, gzipped and in base64, from the plotly package, which is never imported.
 
-    Every run holds a copy, so it is compressed to under half, once for all reports.
+    Every run holds a copy, so it is compressed to under half. The result is cached for all reports.
     """
     if not (package := importlib.util.find_spec("plotly")) or not package.origin:
         raise UsageError("plotly is not installed. In Twinstep's checkout, run: make setup")

@@ -1,4 +1,4 @@
-"""The pictures in `media/STEP/`, as many as fit."""
+"""Embeds as many of the pictures in `media/STEP/` as fit in a report."""
 
 import base64
 import io
@@ -15,11 +15,14 @@ from twinstep.runs.folder import RunFolder
 _ROOM, _LARGEST_FILE, _LONGEST_SIDE = 3 * 2**20, 300_000, 1280
 
 Gallery = dict[str, list[tuple[int, str]]]
-"""For each name, the steps and their pictures as `data:` URLs."""
+"""Holds the steps and the pictures of each name, with the pictures as `data:` URLs."""
 
 
 def gather_pictures(runs: Sequence[RunFolder]) -> tuple[list[Gallery], int]:
-    """Also says how many are left out. Every series gets its newest before any gets a second."""
+    """Returns each run's pictures, and the number that are left out.
+
+    Every series gets its newest picture before any gets a second.
+    """
     queues = [
         [(number, path) for path in _most_telling_first(paths)]
         for number, run in enumerate(runs)
@@ -48,7 +51,7 @@ def _series(run: RunFolder) -> list[list[Path]]:
 
 
 def _most_telling_first(paths: Sequence[Path]) -> Iterator[Path]:
-    """The last, the first, and then the middle of each gap in turn."""
+    """Yields the last, the first, and then the middle of each gap in turn."""
     yield from dict.fromkeys([paths[-1], paths[0]])
     gaps = deque([(0, len(paths) - 1)])
     while gaps:
@@ -68,6 +71,6 @@ def _as_url(path: Path) -> str | None:
                 image.convert("RGB").save(smaller := io.BytesIO(), "JPEG", quality=85)
                 data, kind = smaller.getvalue(), "jpeg"
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
-        terminal.warn(f"{terminal.pasteable(path)} is no readable picture, and is left out.")
+        terminal.warn(f"{terminal.pasteable(path)} is not a readable picture, and is left out.")
         return None
     return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"

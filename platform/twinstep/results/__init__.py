@@ -1,1 +1,1 @@
-"""Reading run folders, which may be live, dead or damaged. Nothing here changes one."""
+"""Reads run folders, which may be live, dead or damaged. Nothing here changes one."""

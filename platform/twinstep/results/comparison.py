@@ -1,4 +1,4 @@
-"""What tells runs apart, and what they have to show."""
+"""Finds the settings that tell runs apart, and summarises their metrics."""
 
 import json
 import statistics
@@ -14,7 +14,7 @@ _BOOKKEEPING = ("run.*", "tracker.*", "declared.*", "needs.*.run", "checkpoint.d
 
 
 def differing(records: Sequence[Record]) -> list[str]:
-    """The settings that are not the same in all runs. Where a run is kept does not count."""
+    """Returns the keys whose values differ between runs. Where a run is kept does not count."""
     configs = [record.settings for record in records if record.status != DAMAGED]
     keys = dict.fromkeys(key for config in configs for key in config)
     return [
@@ -30,9 +30,9 @@ def metric_names(records: Iterable[Record]) -> list[str]:
 
 
 def headline(names: Sequence[str], first: str | None = None) -> list[str]:
-    """The few metrics that a table has room for."""
+    """Chooses the few metrics that a table has room for."""
     evaluated = [name for name in names if name.startswith("eval/") and name != "eval/examples"]
-    # A part, such as accuracy_01, waits until every whole, such as accuracy, has its place.
+    # A breakdown, such as accuracy_01, comes after every overall metric, such as accuracy.
     evaluated.sort(key=lambda name: name.rpartition("_")[0] in names)
     leading = [name for name in (first, "train/loss", "eval/loss") if name and name in names]
     return list(dict.fromkeys([*leading, *evaluated]))[:_MOST_RESULTS]
@@ -42,13 +42,13 @@ def headline(names: Sequence[str], first: str | None = None) -> list[str]:
 class Spread:
     mean: float
     std: float | None
-    """The sample's standard deviation, which one value does not have."""
+    """Is the sample standard deviation, or None for a single value."""
     n: int
 
 
 @dataclass(frozen=True)
 class Group:
-    """Finished runs that differ only in their seed."""
+    """Holds finished runs that differ only in their seed."""
 
     records: list[Record]
 
@@ -57,7 +57,10 @@ class Group:
         return [record.settings.get("seed") for record in self.records]
 
     def spread(self, metric: str) -> Spread | None:
-        """None unless every seed has a value: one that diverged must not flatter the mean."""
+        """Returns a metric's mean and deviation, or None unless every seed has a value.
+
+        Leaving out a seed that diverged would flatter the mean.
+        """
         values = [v for record in self.records if (v := record.metrics.get(metric)) is not None]
         if len(values) < len(self.records):
             return None
@@ -66,7 +69,7 @@ class Group:
 
 
 def over_seeds(records: Sequence[Record]) -> list[Group]:
-    """A seed that was trained twice counts once, by the later of its records."""
+    """Groups finished runs over seeds. Of a seed that was trained twice, the later run counts."""
     finished = [record for record in records if record.status == "finished"]
     keys = ["run.experiment", *(key for key in differing(finished) if key != "seed")]
     groups: dict[str, dict[Any, Record]] = {}

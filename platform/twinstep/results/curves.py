@@ -1,4 +1,4 @@
-"""A run's logged values, metric by metric."""
+"""Reads a run's logged values, metric by metric."""
 
 import math
 from array import array
@@ -12,12 +12,15 @@ from twinstep.runs.metrics_log import read_rows
 
 
 class Series(NamedTuple):
+    """Holds the logged values of one metric, with their steps."""
+
     steps: np.ndarray
+    """Holds the steps at which the metric was logged."""
     values: np.ndarray
-    """NaN where the logged value was not finite."""
+    """Holds the value at each of those steps, with NaN for one that was not finite."""
 
     def thinned(self, most: int) -> "Series":
-        """At most `most` of the points: the ends, and each stretch's lowest and highest.
+        """Returns at most `most` points: the ends, and the lowest and highest of each interval.
 
         So a spike stays in the picture, and so does a value that was not finite.
         """
@@ -34,7 +37,7 @@ class Series(NamedTuple):
 
 
 def read_curves(run: RunFolder) -> dict[str, Series]:
-    # Flat arrays, since a million rows of Python's floats would take a gigabyte.
+    # These are flat arrays, since a million rows of Python's floats would take a gigabyte.
     pairs: dict[str, array[float]] = defaultdict(lambda: array("d"))
     for row in read_rows(run.metrics_file):
         step = row.pop("step")

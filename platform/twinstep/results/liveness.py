@@ -1,4 +1,4 @@
-"""Whether anything is at work on a run. One that was killed could not say so in its summary."""
+"""Finds out whether a run is still alive. One that was killed could not say so in its summary."""
 
 import contextlib
 import functools

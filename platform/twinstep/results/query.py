@@ -1,4 +1,4 @@
-"""Filtering and sorting runs by any setting, metric or fact."""
+"""Filters and sorts runs by any setting, any metric, or a column such as `status`."""
 
 import contextlib
 import json
@@ -27,7 +27,7 @@ def value_of(record: Record, key: str) -> Any:
 
 
 def text_of(value: Any) -> str:
-    """As an override would have it."""
+    """Writes a value as it would appear in an override."""
     if isinstance(value, str):
         return value
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str)
@@ -42,7 +42,10 @@ def known_key(key: str, records: Sequence[Record], flag: str) -> str:
 
 
 def where(records: Sequence[Record], conditions: Sequence[str]) -> list[Record]:
-    """A damaged run stays unless its status is asked about, since it might have matched."""
+    """Returns the runs that meet every condition.
+
+    A damaged run stays unless its status is asked about, since it might have matched.
+    """
     chosen = list(records)
     for condition in conditions:
         if not (match := _CONDITION.fullmatch(condition)):
@@ -80,7 +83,7 @@ def _equal(value: Any, wanted: str) -> bool:
 
 
 def in_order(items: Sequence[T], value: Callable[[T], Any], descending: bool) -> list[T]:
-    """Numbers come before text, and what has no value comes last either way."""
+    """Sorts items by value, with numbers below text. Those without one come last either way."""
 
     def rank(item: T) -> tuple[bool, float, str]:
         number = as_number(value(item))

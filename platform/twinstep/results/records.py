@@ -28,7 +28,7 @@ _SIGNS_OF_A_RUN = {"summary.json", "metrics.jsonl"}
 class Record:
     run: RunFolder
     status: str
-    """The summary's, or `dead` if nothing is at work on a run that has not ended, or `damaged`."""
+    """Is the summary's status, `damaged`, or `dead` if an active run's process or job is gone."""
     problem: str | None = None
     experiment: str = ""
     step: int | None = None
@@ -36,14 +36,14 @@ class Record:
     started: str | None = None
     code_changed: bool = False
     settings: dict[str, Any] = field(default_factory=dict)
-    """The config, by dotted key."""
+    """Holds the config, by dotted key."""
     metrics: dict[str, float | None] = field(default_factory=dict)
     phases: dict[str, tuple[int, int]] = field(default_factory=dict)
     restarts: tuple[int, ...] = ()
 
 
 def survey(roots: Iterable[Path]) -> list[Record]:
-    """Every run in or below the folders, oldest first. A sweep's folder stands for its runs."""
+    """Reads every run in or below the folders, oldest first. A sweep stands for its runs."""
     found = dict.fromkeys(run for root in roots for run in _named_by(root))
     records = read_records(found)
     return sorted(records, key=lambda each: (not each.started, each.started or ""))
@@ -82,7 +82,7 @@ def read_records(runs: Iterable[RunFolder]) -> list[Record]:
 
 
 class _Reader:
-    """Runs have most things in common, so what is slow to find out is remembered between them."""
+    """Reads records, and caches what is slow to find out, since runs have most of it in common."""
 
     def __init__(self) -> None:
         self._watch = Watch()
@@ -103,7 +103,7 @@ class _Reader:
         status: str = state.status
         problem = state.error
         if state.active and not self._watch.alive(run, state, settings):
-            # It may have ended in good order while we looked.
+            # It may have ended normally since its state was read.
             if (now := run.state()) != state:
                 state, status, problem = now, now.status, now.error
             else:
@@ -124,7 +124,7 @@ class _Reader:
         )
 
     def _settings(self, run: RunFolder) -> dict[str, Any]:
-        """Parsing a thousand configs would take seconds, but their sections are mostly alike."""
+        """Parses a config by cached sections, since a thousand whole configs would take seconds."""
         try:
             sections = re.split(r"\n(?=\w)", run.config_file.read_text("utf-8-sig"))
             return {key: value for text in sections for key, value in self._section(text).items()}

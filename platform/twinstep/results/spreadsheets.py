@@ -1,7 +1,7 @@
-"""Cells of a CSV file."""
+"""Makes text safe for the cells of a CSV file."""
 
 
 def spreadsheet_text(text: str) -> str:
-    """A spreadsheet would run text that starts like a formula. After a quote it is only text."""
+    """Returns text for a CSV cell, after a `'` if a spreadsheet would run it as a formula."""
     formula = text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{text}" if formula else text

@@ -1,1 +1,1 @@
-"""The run folder and what it holds."""
+"""Manages the run folder and what it holds."""

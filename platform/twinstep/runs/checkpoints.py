@@ -1,4 +1,4 @@
-"""Checkpoints on disk: publishing, finding, checking and setting aside."""
+"""Publishes, finds, checks and sets aside checkpoints on disk."""
 
 import hashlib
 import json
@@ -32,7 +32,7 @@ class Checkpoint:
         return read_state(manifest["backend"], self.path / STATE, manifest["layout"])
 
     def damage(self, rank: int = 0, ranks: int = 1) -> str | None:
-        """What is wrong with this rank's share of the files, if anything."""
+        """Says what is wrong with this rank's share of the files, or returns None."""
         try:
             for name, expected in list(self.manifest()["files"].items())[rank::ranks]:
                 found = _describe(self.path / name)
@@ -56,7 +56,7 @@ def _describe(path: Path) -> dict[str, Any]:
 
 
 class FolderStore:
-    """A run's checkpoints. New ones go to its home, which is the run folder or `checkpoint.dir`.
+    """Keeps a run's checkpoints. New ones go to its home: the run folder or `checkpoint.dir`.
 
     Earlier homes are inherited up to some step. They are read but never changed, because a copy
     of the run may share them.
@@ -74,7 +74,7 @@ class FolderStore:
         return _listed(self.published)
 
     def all(self) -> dict[int, Checkpoint]:
-        """Newest first."""
+        """Returns the run's own and inherited checkpoints by step, newest first."""
         found = {
             step: checkpoint
             for home, last in self._inherited.items()
@@ -120,7 +120,7 @@ class FolderStore:
         return terminal.pasteable(found.path if found else self.published / str(step))
 
     def delete(self, step: int) -> None:
-        # Renamed first, so that a kill leaves no half of a checkpoint among the whole ones.
+        # It is renamed first, so that a kill leaves no partial checkpoint among the whole ones.
         doomed = self._partial / f"deleted-{step}"
         self._partial.mkdir(exist_ok=True)
         (self.published / str(step)).rename(doomed)

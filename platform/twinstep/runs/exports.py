@@ -1,4 +1,4 @@
-"""Exports: safetensors and JSON, the same from either backend."""
+"""Writes exports, which are safetensors and JSON, and the same from either backend."""
 
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ CARD, RAW, EMA = "model.json", "model.safetensors", "ema.safetensors"
 
 
 def split_weights(state: Tensors) -> tuple[Tensors, Tensors | None]:
-    """The raw and the averaged weights. Statistics are not averaged, so both have the same."""
+    """Returns the raw and the EMA weights. Statistics are not averaged, so both have the same."""
     raw, averaged = strip_prefix("model", state), strip_prefix("ema", state)
     return raw, raw | averaged if averaged else None
 

@@ -1,4 +1,4 @@
-"""A run folder's config and summary."""
+"""Reads and writes a run folder's config and summary."""
 
 import contextlib
 import threading
@@ -63,7 +63,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[RunState]:
-        """Yields the state, and writes it back. Its status is for `lifecycle` to change."""
+        """Yields the state, and writes it back. Only `lifecycle` may change the status."""
         with self.updating:
             yield (state := self.state())
             self.write_state(state)
@@ -77,7 +77,10 @@ class RunFolder:
 
 
 def runs_of_sweep(folder: Path) -> list[RunFolder]:
-    """Those that exist. A tree that was moved or copied as a whole has its own."""
+    """Returns those of a sweep's runs that exist.
+
+    If the whole root was moved or copied, the runs under the new root are preferred.
+    """
     try:
         listed = [Path(each) for each in formats.read_versioned(folder / SWEEP_FILE)["runs"]]
     except (OSError, ValueError, KeyError, TypeError) as error:

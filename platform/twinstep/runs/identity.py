@@ -1,4 +1,4 @@
-"""Which folder a config belongs in, and how it differs from what a folder holds."""
+"""Decides which folder a config belongs in, and finds how it differs from what a folder holds."""
 
 import hashlib
 import json
@@ -15,6 +15,7 @@ LENGTH_KEY = "schedule.steps"
 
 
 def short_hash(value: Any) -> str:
+    """Hashes a JSON value to eight hexadecimal digits, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
 
 
@@ -23,13 +24,13 @@ def base_folder(config: Config) -> Path:
         return Path(config.run.dir)
     settings = training_settings(config)
     for name, need in config.needs.items():
-        # By name alone, so that `run.root` can move.
+        # Only the folder's name counts, so that `run.root` can move.
         settings[f"needs.{name}.run"] = need.run and Path(need.run).name
     return Path(config.run.root, config.run.experiment, short_hash([config.backend.name, settings]))
 
 
 def choose_folder(config: Config, suffix: str = "") -> RunFolder:
-    """The newest generation, or under `run.fresh` the next one."""
+    """Returns the config's newest folder, or under `run.fresh` a new one with the next number."""
     base = Path(f"{base_folder(config)}{suffix}")
     if config.run.dir and not config.run.fresh:
         return RunFolder(base)
@@ -54,7 +55,10 @@ def movable_keys(config: Config) -> set[str]:
 
 
 def differences(config: Config, run: RunFolder) -> Differences:
-    """Changed training settings. Where data lies is none: its fingerprint is compared instead."""
+    """Returns the training settings that have changed.
+
+    The location of the data does not count, because its fingerprint is compared instead.
+    """
     state, movable = run.state(), movable_keys(config)
     keys = [key for key in changed_keys(config, state) if key not in movable]
     if not keys:
@@ -69,7 +73,7 @@ def describe(changes: Differences) -> str:
 
 
 def near_relative(config: Config, run: RunFolder) -> tuple[RunFolder, list[str]] | None:
-    """A run beside `run` that differs from `config` only in its length or its data's place."""
+    """Finds a run beside `run` that differs from `config` only in length or in data paths."""
     tolerated = movable_keys(config) | {LENGTH_KEY}
     for other in (RunFolder(path.parent) for path in run.path.parent.glob("*/summary.json")):
         try:

@@ -1,4 +1,4 @@
-"""Every change of a run's status.
+"""Makes every change of a run's status.
 
     queued → running → finished, stopped or failed
 
@@ -23,11 +23,11 @@ from twinstep.runs.state import Change, Request, RunState, Status
 
 @dataclass(frozen=True)
 class Queued:
-    """A run that has just been queued, with what it takes to undo that."""
+    """Holds a run that has just been queued, with what it takes to undo that."""
 
     run: RunFolder
     before: dict[Path, str]
-    """The summary and the config as they were. A new run had neither."""
+    """Holds the summary and the config as they were. A new run had neither."""
     attempts: int
 
     def undo(self) -> None:

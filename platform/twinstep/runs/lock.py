@@ -1,4 +1,4 @@
-"""One live owner for a folder.
+"""Makes sure that a folder has at most one live owner.
 
 The kernel's file lock ends with its holder, however that dies. But some shared file systems have
 no locks, or only within a machine, so the owner also writes a heartbeat that others can watch.
@@ -37,7 +37,7 @@ class Busy(UsageError):
 
 class Lock:
     def __init__(self, folder: Path, patience: float = 2.0) -> None:
-        """`patience` lets a process that was just killed finish dying."""
+        """Takes the seconds to wait for the lock, in which a killed owner can finish dying."""
         self._folder, self._patience = folder, patience
         self._record = {
             "host": socket.gethostname(),
@@ -81,7 +81,7 @@ class Lock:
                 time.sleep(0.05)
 
     def _changes(self, seen: dict[str, Any]) -> bool:
-        """Watches for a beat, since the clocks of two machines cannot be compared."""
+        """Watches for a heartbeat, since the clocks of two machines cannot be compared."""
         deadline = time.monotonic() + _MISSED_BEATS * BEAT_SECONDS
         while time.monotonic() < deadline:
             time.sleep(BEAT_SECONDS / 10)
@@ -113,7 +113,7 @@ class Lock:
 
 
 def live_owner(folder: Path) -> dict[str, Any] | None:
-    """The `host` and `pid` of the process that holds a folder, if one does."""
+    """Returns the `host` and `pid` of the process that holds a folder, if one does."""
     if not (folder / LOCK_NAME).exists():
         return None
     try:
@@ -124,7 +124,10 @@ def live_owner(folder: Path) -> dict[str, Any] | None:
 
 
 def seems_held(folder: Path) -> bool:
-    """A glance, which neither writes nor waits. It trusts another machine's clock to a minute."""
+    """Guesses whether a folder is held, without writing or waiting.
+
+    It trusts another machine's clock to within a minute.
+    """
     try:
         with (folder / LOCK_NAME).open("rb") as file:
             owner = json.loads(file.read())

@@ -1,4 +1,4 @@
-"""Pictures among an evaluation's results."""
+"""Separates and saves the pictures among an evaluation's results."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +14,10 @@ def split_results(results: Mapping[str, Any]) -> tuple[dict[str, float], dict[st
 
 
 def save_picture(folder: Path, name: str, pixels: np.ndarray) -> Path:
+    """Saves uint8 pixels of shape (height, width, 1 or 3) as `folder/name.png`.
+
+    Makes the folder if need be, and returns the file's path. A `/` in the name becomes `_`.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{name.replace('/', '_')}.png"
     Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).save(path)

@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: one flat object a line."""
+"""Reads and writes `metrics.jsonl`, which has one flat object on each line."""
 
 import json
 import math
@@ -12,12 +12,12 @@ Row = dict[str, Any]
 
 
 def jsonable(metrics: Mapping[str, float]) -> Row:
-    """JSON has no NaN, so what is not finite becomes null."""
+    """Replaces values that are not finite by None, since JSON has no NaN."""
     return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    """Passes over a line that a kill has torn."""
+    """Yields the logged rows, and skips a line that a kill has cut short."""
     if not path.exists():
         return
     with path.open("rb") as lines:

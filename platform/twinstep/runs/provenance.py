@@ -1,4 +1,4 @@
-"""What an attempt ran: its command, code, versions and devices."""
+"""Records what an attempt ran: its commit, its source files and its packages' versions."""
 
 import hashlib
 import json
@@ -32,7 +32,7 @@ def versions() -> dict[str, str]:
 
 
 def revision() -> str | None:
-    """The commit of the working directory, with `-dirty` if it has uncommitted changes."""
+    """Returns the working directory's commit, with `-dirty` if it has uncommitted changes."""
     command = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
     try:
         result = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True)
@@ -42,7 +42,7 @@ def revision() -> str | None:
 
 
 def source_files() -> dict[str, Path]:
-    """Twinstep's and the user's imported modules, named by their path below the import root."""
+    """Returns Twinstep's and the user's imported files, by their path below the import root."""
     found = {}
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
@@ -70,7 +70,7 @@ def store_source(run: RunFolder) -> str:
 
 
 def changed_source(run: RunFolder, state: RunState) -> list[str]:
-    """The files of the last attempt that an import would now find with other contents."""
+    """Lists the last attempt's source files that an import would now find with other contents."""
     try:
         fingerprint = state.attempts[-1].source
         digests = json.loads((run.path / "source" / f"{fingerprint}.json").read_text())

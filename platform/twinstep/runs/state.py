@@ -1,4 +1,4 @@
-"""The contents of a run's `summary.json`."""
+"""Defines the contents of a run's `summary.json`."""
 
 from typing import Any, Literal
 
@@ -8,7 +8,7 @@ from twinstep.host.formats import FORMAT_VERSION
 
 Status = Literal["queued", "running", "stopped", "finished", "failed"]
 Differences = dict[str, list[Any]]
-"""The old and the new value of each setting that differs."""
+"""Holds the old and the new value of each setting that differs."""
 
 
 class _Record(BaseModel):
@@ -17,27 +17,27 @@ class _Record(BaseModel):
 
 
 class Request(_Record):
-    """The command that asked for an attempt, and the commit of the folder that it was typed in."""
+    """Records the command that asked for an attempt, and the commit of its working directory."""
 
     command: str = ""
     revision: str | None = None
 
 
 class Attempt(Request):
-    """One start of a run. It also records the settings that may change between attempts."""
+    """Records one start of a run, with the settings that may change between attempts."""
 
     time: str
     first_step: int
     job: str | None = None
     source: str | None = None
-    """The fingerprint of its code, which names a file in the run's `source/`."""
+    """Is the fingerprint of the attempt's code, which names a file in the run's `source/`."""
     versions: dict[str, str] = {}
     devices: list[str] = []
     state_bytes_per_device: int | None = None
 
 
 class Change(_Record):
-    """Differences that `run.accept_changes` let a run continue with."""
+    """Records the differences that `run.accept_changes` let a run continue with."""
 
     step: int
     time: str
@@ -47,43 +47,43 @@ class Change(_Record):
 class RunState(_Record):
     format_version: int = FORMAT_VERSION
     status: Status = Field(frozen=True)
-    """Only `twinstep.runs.lifecycle` changes it."""
+    """Says where the run is in its lifecycle. Only `twinstep.runs.lifecycle` changes it."""
     step: int
     steps: int | None = None
     metrics: dict[str, int | float | None]
-    """The latest value of each metric. None stands for one that was not finite."""
+    """Holds the latest value of each metric. None stands for one that was not finite."""
     id: str = ""
     """Names the run in trackers and in `checkpoint.dir`. A copy of the folder gets its own."""
     data: str | None = None
-    """The size and the fingerprint of the training data."""
+    """Describes the training data by its size and its fingerprint."""
     phases: dict[str, tuple[int, int]] = {}
     kept_lengths: dict[str, int] = {}
-    """The lengths of the phases that had finished when the run was extended."""
+    """Holds the lengths of the phases that had finished when the run was extended."""
     checkpoint: int = 0
-    """The step of the newest published checkpoint."""
+    """Is the step of the newest published checkpoint."""
     checkpoint_home: str = "."
-    """Where new checkpoints go, relative to the run folder."""
+    """Says where new checkpoints go, relative to the run folder."""
     inherited_checkpoints: dict[str, int] = {}
-    """Earlier homes, each with the last step at which its checkpoints belong to this run."""
+    """Maps each earlier home to the last step at which its checkpoints belong to this run."""
     rewind_to: int | None = None
-    """The step that the next attempt goes back to."""
+    """Is the step that the next attempt goes back to."""
     resumed_from: int | None = None
-    """The last command's `run.resume_from`, so that repeating it does not go back again."""
+    """Keeps the last command's `run.resume_from`, so that repeating it does not go back again."""
     changes: list[Change] = []
     changed_source: list[str] = []
-    """The source files that changed between attempts."""
+    """Lists the source files that changed between attempts."""
     attempts: list[Attempt] = []
     location: str | None = None
-    """Where the folder was when it was last queued, by which a copy is recognised."""
+    """Says where the folder was when it was last queued, so that a copy can be recognised."""
     error: str | None = None
     job: str | None = None
-    """The id of the SLURM job that has the run."""
+    """Is the id of the SLURM job that has the run."""
     sweep: str | None = None
     settings: dict[str, Any] = {}
-    """The training settings that differ from their defaults, by dotted key."""
+    """Holds the training settings that differ from their defaults, by dotted key."""
     request: Request = Request()
 
     @property
     def active(self) -> bool:
-        """Whether the run is queued or running, as far as it knows. A killed one cannot know."""
+        """Says whether the run is recorded as queued or running. A killed run still is."""
         return self.status in ("queued", "running")

@@ -1,4 +1,4 @@
-"""Weights from someone's run, export or file. Reading them runs none of their code."""
+"""Opens the weights of anyone's run, export or file, without running any code from them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,21 +16,33 @@ from twinstep.runs.checkpoints import MANIFEST, Checkpoint, FolderStore
 from twinstep.runs.folder import RunFolder
 
 HUB = "hf://"
+"""Begins a location on the Hugging Face Hub, as in `hf://owner/repo[/folder]`."""
 
 
 @dataclass(frozen=True)
 class Weights:
+    """Holds the weights that `open_weights` has found. Their values are read on demand."""
+
     path: Path
+    """Is the path of the checkpoint, the export or the file."""
     card: dict[str, Any]
+    """Describes the model, as an export's `model.json` does. It is empty for a bare file."""
     raw: Tensors
+    """Holds the weights as the optimizer left them, by canonical name."""
     ema: Tensors | None
+    """Holds their moving average, or is None if none was kept."""
 
     @property
     def origin(self) -> str:
+        """Returns the path as text for a message."""
         return terminal.pasteable(self.path)
 
     def choose(self, kind: str, key: str) -> tuple[Tensors, str]:
-        """The weights that `auto`, `raw` or `ema` means, and a phrase for them."""
+        """Returns the weights of one `kind`, and a phrase that describes them for a message.
+
+        `kind` is `raw`, `ema`, or `auto`, which prefers the EMA. If `ema` is asked for and there is
+        none, the `UsageError` names the setting `key`.
+        """
         if kind == "ema" and not self.ema:
             raise UsageError(f"{key}=ema, but {self.origin} has no EMA. Use {key}=raw.")
         averaged = self.ema if kind != "raw" else None
@@ -38,6 +50,7 @@ class Weights:
 
 
 def check_location(location: str, key: str) -> None:
+    """Raises a `UsageError` that names `key`, unless `location` exists or is an `hf://` URL."""
     if is_url(location) and not location.startswith(HUB):
         raise UsageError(
             f"{key}={location}: the only URLs understood are {HUB}owner/repo[/folder]."
@@ -47,7 +60,12 @@ def check_location(location: str, key: str) -> None:
 
 
 def open_weights(location: str, step: int | None = None, checked: bool = False) -> Weights:
-    """`checked` spares the checksums of a checkpoint that was opened a moment ago."""
+    """Opens an export, a run, a checkpoint, a safetensors file or `hf://owner/repo[/folder]`.
+
+    A run gives its checkpoint at `step`, or by default its newest undamaged one. `checked` skips
+    the checksums of a checkpoint folder that was verified a moment ago. Raises `UsageError` if
+    there are no readable weights.
+    """
     wanted = exports.CARD, exports.RAW, exports.EMA
     path = download(location, wanted) if location.startswith(HUB) else Path(location)
     if (run := RunFolder(path)).exists() and (step or FolderStore(run).all()):
@@ -70,7 +88,7 @@ def open_weights(location: str, step: int | None = None, checked: bool = False) 
 
 
 def readable_checkpoint(run: RunFolder, step: int | None = None) -> Checkpoint:
-    """That of `step`, or else the newest that is whole."""
+    """Returns the checkpoint at `step`, or by default the newest that is undamaged."""
     found = FolderStore(run).all()
     if step is not None and step not in found:
         raise UsageError(
@@ -104,7 +122,10 @@ def _from_export(folder: Path) -> Weights:
 
 
 def download(location: str, names: Sequence[str]) -> Path:
-    """The folder that holds those of the named files that a hub location has."""
+    """Downloads the files `names` from `hf://owner/repo[/folder]`, and returns their folder.
+
+    Files that the location lacks are skipped. Raises `UsageError` if the download fails.
+    """
     parts = location.removeprefix(HUB).strip("/").split("/")
     if len(parts) < 2 or ".." in parts:
         raise UsageError(f"{location} should look like {HUB}owner/repo[/folder].")

@@ -1,1 +1,1 @@
-"""Phases and the curves of their knobs."""
+"""Lays out phases and the curves of their knobs."""

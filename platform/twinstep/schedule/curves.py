@@ -1,4 +1,4 @@
-"""How a knob moves."""
+"""Computes a knob's value along a curve."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from twinstep.config.curves import Curve
 
 @dataclass(frozen=True)
 class Segment:
-    """A curve placed on the run's steps."""
+    """Places a curve on the run's steps."""
 
     curve: Curve
     start: int
@@ -16,7 +16,7 @@ class Segment:
     span: float
     stair: float
     lead: float = 0
-    """How far before the step `start` the curve begins, if it begins between two steps."""
+    """Says how far before the step `start` the curve begins, if it begins between two steps."""
 
     def at(self, step: float) -> float:
         held = self.span * (self.curve.hold or 0)

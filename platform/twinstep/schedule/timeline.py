@@ -1,4 +1,4 @@
-"""A schedule laid out on steps. Everything in it is a function of the step."""
+"""Lays a schedule out on steps. Everything in it is a function of the step."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -12,7 +12,7 @@ from twinstep.errors import UsageError, suggest
 from twinstep.schedule.curves import Segment
 
 MULTIPLIERS = ("lr", "weight_decay", "clip")
-"""The knobs that every update has. Each scales the optimizer's setting of the same name."""
+"""Names the knobs that every update has. Each scales the optimizer's setting of the same name."""
 
 
 class Timeline:
@@ -24,7 +24,7 @@ class Timeline:
         steps_per_epoch: Callable[[], int],
         kept_lengths: Mapping[str, int] | None = None,
     ) -> None:
-        """`kept_lengths` pins the phases that had finished when the run was extended."""
+        """Lays the schedule out. `kept_lengths` pins the finished phases of an extended run."""
         self._optimizer = optimizer
         self._steps_per_epoch = steps_per_epoch
         self.steps = max(1, round(self._exact(schedule.steps)))
@@ -44,7 +44,10 @@ class Timeline:
         self.scheduled = [knob for knob, segments in self._segments.items() if len(segments) > 1]
 
     def at(self, step: int) -> StepPlan:
-        """The plan of the update that follows `step` completed ones. Rates in it are absolute."""
+        """Returns the `StepPlan` that follows `step` completed steps.
+
+        Its `lr`, `weight_decay` and `clip` are absolute values, and no longer multipliers.
+        """
         phase = next((each for each in self.phases if step < each.end), self.phases[-1])
         knobs = {
             knob: _value(segments, step) * self._scales.get(knob, 1.0)
@@ -53,7 +56,7 @@ class Timeline:
         return StepPlan(step, phase, knobs, last=step + 1 >= self.steps)
 
     def interval(self, length: Length | None, key: str) -> int | None:
-        """A length between recurring events, in steps."""
+        """Converts the interval between recurring events to steps."""
         if length is not None and not length.amount:
             raise UsageError(f"{key}={length} should be more than nothing. Use null for never.")
         return None if length is None else max(1, round(self._exact(length)))
@@ -95,7 +98,10 @@ class Timeline:
         return bounds
 
     def _first_step(self, bound: float) -> int:
-        """Unrounded, a step on a bound stays in the earlier phase, as no curve has yet moved."""
+        """Returns the first step of a phase that starts at `bound`.
+
+        Without rounding, a step on the bound stays in the earlier phase, as no curve has moved yet.
+        """
         return int(bound) if self._rounds or not bound else min(self.steps, math.floor(bound) + 1)
 
     def _lay_out(self) -> list[Phase]:
@@ -120,7 +126,7 @@ class Timeline:
     def _place_curves(self, initial: Mapping[str, float]) -> dict[str, list[Segment]]:
         self._check_knob_names(initial)
         placed = {knob: [_constant(value, 0)] for knob, value in initial.items()}
-        # Unrounded, a phase may fall between two steps, and its curves count all the same.
+        # Without rounding, a phase may fall between two steps, and its curves still count.
         for name in [phase.name for phase in self.phases] if self._rounds else self._written:
             start = self._bounds[name][0]
             for knob, curve in self._written[name].knobs.items():

@@ -1,1 +1,1 @@
-"""Many runs: on this machine or on SLURM, by grid or by search."""
+"""Trains many runs, on this machine or on SLURM, by grid or by search."""

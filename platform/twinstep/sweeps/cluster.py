@@ -1,4 +1,4 @@
-"""Trials as SLURM jobs.
+"""Runs trials as SLURM jobs.
 
 submitit writes and submits the batch script. Its task then replaces itself with an attempt, so
 that signals and the exit status are Twinstep's own.
@@ -33,49 +33,52 @@ from twinstep.sweeps.internals import batch_script
 @dataclass(frozen=True, kw_only=True)
 class SlurmSettings:
     detach: bool = False
-    """Return as soon as the jobs are queued."""
+    """Returns as soon as the jobs are queued."""
     timeout_min: Positive = 60
-    """A job's time limit. A run that meets it saves and is requeued."""
+    """Sets a job's time limit. A run that meets it saves and is requeued."""
     signal_delay_s: Positive | None = None
-    """How long before the limit a job starts to save. By default 120, or a third of the limit."""
+    """Sets how long before the limit a job starts to save.
+
+    By default it is 120 seconds, or a third of the limit if that is less.
+    """
     max_num_timeout: Count = 20
-    """The most restarts after which a job that meets its time limit is still requeued."""
+    """Limits how often a job that meets its time limit is requeued."""
     gpus: bool | None = None
-    """Whether to ask for a GPU per device. By default, if the cluster has any."""
+    """Says whether to ask for a GPU per device. By default a job does if the cluster has any."""
     cpus_per_task: Positive | None = None
-    """By default one for each device of a task and one for each of its loader workers."""
+    """Sets a task's cores. By default it has one for each of its devices and loader workers."""
     mem_gb: Amount | None = None
-    """Memory per node."""
+    """Sets the memory per node."""
     name: str | None = None
-    """The job's name. By default the experiment's."""
+    """Names the job. By default it has the experiment's name."""
     setup: tuple[str, ...] = ()
-    """Shell lines that run before the tasks start, such as `module load cuda`."""
+    """Lists shell lines that run before the tasks start, such as `module load cuda`."""
     array_parallelism: Positive = 256
-    """The most trials of one array that run at once."""
+    """Limits how many trials of one array run at once."""
     srun_args: tuple[str, ...] = ()
-    """Further arguments for `srun`."""
+    """Passes further arguments to `srun`."""
     additional_parameters: dict[str, Any] = field(default_factory=dict)
-    """Further options for `sbatch`."""
+    """Passes further options to `sbatch`."""
     partition: str | None = None
-    """The queue."""
+    """Names the partition to submit to."""
     account: str | None = None
-    """Who is charged."""
+    """Names the account that is charged."""
     qos: str | None = None
-    """The quality of service."""
+    """Names the quality of service."""
     constraint: str | None = None
-    """Features that the nodes must have."""
+    """Names features that the nodes must have."""
     exclude: str | None = None
-    """Nodes to avoid."""
+    """Names nodes to avoid."""
     nodelist: str | None = None
-    """Nodes to use."""
+    """Names nodes to use."""
     gres: str | None = None
-    """Generic resources per node, as in `gpu:h100:8`."""
+    """Asks for generic resources per node, as in `gpu:h100:8`."""
     comment: str | None = None
-    """A note in SLURM's records."""
+    """Adds a note to SLURM's records."""
     mem_per_gpu: str | None = None
-    """Memory per GPU, as in `64G`."""
+    """Sets the memory per GPU, as in `64G`."""
     mem_per_cpu: str | None = None
-    """Memory per core, as in `4G`."""
+    """Sets the memory per core, as in `4G`."""
 
     set_elsewhere: ClassVar[dict[str, str]] = {
         "nodes": "backend.nodes",
@@ -154,7 +157,7 @@ class SlurmExecutor:
                 terminal.say(f"Queued job {job}: {trial.run}")
 
     def scripts(self, trials: Sequence[Trial], folder: Path) -> list[str]:
-        """What `submit` would hand to `sbatch`. This needs no cluster, and writes nothing."""
+        """Returns what `submit` would hand to `sbatch`. It needs no cluster, and writes nothing."""
         if self._settings.gpus is None and any(
             t.config.backend.accelerator == "auto" for t in trials
         ):
@@ -172,7 +175,7 @@ class SlurmExecutor:
         return scripts
 
     def _arrays(self, trials: Sequence[Trial]) -> Iterator[tuple[list[Trial], dict[str, Any]]]:
-        """Trials that ask for the same things share an array, which follows those it needs."""
+        """Groups trials that ask for the same resources into arrays, each after those it needs."""
         waiting = list(trials)
         while waiting:
             wanted, unsent = self._parameters(waiting[0]), {trial.run for trial in waiting}

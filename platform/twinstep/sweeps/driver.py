@@ -1,4 +1,4 @@
-"""The one sweep driver: it checks trials, submits those with work left, waits and reports."""
+"""Drives every sweep: it checks trials, submits those with work left, waits and reports."""
 
 import contextlib
 import time
@@ -66,7 +66,7 @@ class Sweep:
             return lifecycle.queue(trial.config, trial.run, trial.command, group)
 
     def wait(self, until: Callable[[set[RunFolder]], bool] = lambda active: not active) -> None:
-        """Calls `until` with the active trials, now and then. A signal ends the command."""
+        """Polls until `until`, given the active trials, returns true. A signal ends the command."""
         while not self._signals.received and not until(self.executor.active()):
             deadline = time.monotonic() + self.executor.poll_seconds
             while time.monotonic() < deadline and not self._signals.received:
@@ -82,7 +82,7 @@ class Sweep:
 
     def say_how_to_return(self) -> None:
         terminal.say(
-            "The jobs go on without this command. Repeat it to see how they stand, or end them: "
+            "The jobs go on without this command. Repeat it to see their status, or end them: "
             f"twinstep cancel {terminal.pasteable(self.folder)}"
         )
 

@@ -1,4 +1,4 @@
-"""Where trials run."""
+"""Defines what a sweep needs from the place where its trials run."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,9 +10,9 @@ from twinstep.runs.folder import RunFolder
 
 class Executor(Protocol):
     at_once: int
-    """How many trials a search keeps going, unless it is told."""
+    """Sets how many trials a search runs at once, unless `hydra.sweeper.n_jobs` is given."""
     detached: bool
-    """Whether to return as soon as the trials are submitted."""
+    """Says whether the command returns as soon as the trials are submitted."""
 
     @property
     def poll_seconds(self) -> float: ...
@@ -24,13 +24,13 @@ class Executor(Protocol):
         """Takes queued trials, each after those that it needs."""
 
     def follow(self, trial: Trial) -> bool:
-        """Whether the trial is already queued or running. If so, it counts as active."""
+        """Says whether the trial is already queued or running. If so, it now counts as active."""
 
     def active(self) -> set[RunFolder]:
-        """The trials that have yet to end. One that has died is marked as failed."""
+        """Returns the trials that have yet to end, and marks any that has died as failed."""
 
     def stop(self, run: RunFolder) -> None:
         """Asks a trial to save and stop."""
 
     def interrupt(self, number: int) -> bool:
-        """The launcher got a signal. Returns whether to wait for the trials to end."""
+        """Reacts to a signal to the launcher, and returns whether to wait for the trials to end."""

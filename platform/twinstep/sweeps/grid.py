@@ -1,4 +1,4 @@
-"""Every combination of the swept values."""
+"""Makes a trial of every combination of the swept values."""
 
 import math
 from collections import Counter
@@ -21,11 +21,11 @@ MOST_TRIALS = 1000
 @dataclass(frozen=True, kw_only=True)
 class GridSettings:
     params: dict[str, str] = field(default_factory=dict)
-    """What to sweep, beside the command line, as in `seed: 0,1,2`."""
+    """Adds values to sweep to those on the command line, as in `seed: 0,1,2`."""
 
 
 def all_overrides(arguments: Sequence[str], params: Mapping[str, str]) -> list[Override]:
-    """The command line has the last word on a key."""
+    """Merges `params` with the command line, which wins where both have a key."""
     overrides = [parse(line) for line in (*map("=".join, params.items()), *arguments)]
     return list({each.key_or_group: each for each in overrides}.values())
 
@@ -36,7 +36,7 @@ def expand(arguments: Sequence[str], settings: GridSettings) -> list[list[str]]:
     for override in swept:
         if not override.is_discrete_sweep():
             raise UsageError(
-                f"{override.input_line} is no list of values. Add hydra/sweeper=optuna."
+                f"{override.input_line} is not a list of values. Add hydra/sweeper=optuna."
             )
     size = math.prod(sum(1 for _ in each.sweep_string_iterator()) for each in swept)
     if not 0 < size <= MOST_TRIALS:

@@ -1,4 +1,4 @@
-"""Every use of submitit's and Optuna's private API. `pyproject.toml` bounds their versions."""
+"""Holds every use of submitit's and Optuna's private API. `pyproject.toml` bounds the versions."""
 
 from pathlib import Path
 from typing import Any

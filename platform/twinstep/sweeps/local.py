@@ -1,4 +1,4 @@
-"""Trials on this machine, each in fresh processes."""
+"""Runs trials on this machine, each in fresh processes."""
 
 import os
 import signal
@@ -24,7 +24,7 @@ from twinstep.runs.lock import live_owner
 @dataclass(frozen=True, kw_only=True)
 class LocalSettings:
     jobs: Positive = 1
-    """How many trials run at once. They share the GPUs out among themselves."""
+    """Sets how many trials run at once. The GPUs are divided among them."""
 
 
 class LocalExecutor:
@@ -99,7 +99,7 @@ class LocalExecutor:
         self._running[trial.run], self._gpus_of[trial.run] = spec.start(env, stdout=stdout), gpus
 
     def _free_gpus(self, trial: Trial) -> list[str] | None:
-        """None means that the trial must wait for some."""
+        """Returns the GPUs to give a trial, or None if it must wait for some."""
         backend = trial.config.backend
         if self.at_once == 1 or backend.accelerator == "cpu" or not visible_gpus():
             return []

@@ -1,4 +1,7 @@
-"""Optuna proposes trials and says which to prune. The study is a file in the sweep's folder."""
+"""Searches with Optuna, which proposes and prunes trials.
+
+The study is a file in the sweep's folder.
+"""
 
 import math
 from collections.abc import Sequence
@@ -24,19 +27,19 @@ from twinstep.sweeps.internals import running_trial
 @dataclass(frozen=True, kw_only=True)
 class SearchSettings(GridSettings):
     metric: str = "eval/loss"
-    """What to optimise."""
+    """Names the metric to optimise."""
     direction: Literal["minimize", "maximize"] = "minimize"
-    """Which way is better."""
+    """Says whether a lower or a higher value is better."""
     n_trials: Positive = 20
-    """The size of the study, counting earlier commands' trials."""
+    """Sets the number of trials in the study, counting those of earlier commands."""
     n_jobs: Positive | None = None
-    """Trials at once. By default `hydra.launcher.jobs`, or one on SLURM."""
+    """Sets how many trials run at once. By default it is `hydra.launcher.jobs`, or 1 on SLURM."""
     seed: Count = 0
-    """The sampler's."""
+    """Seeds the sampler."""
     prune: bool = True
-    """Stop a trial whose best value so far is worse than the median at its step."""
+    """Stops a trial whose best value so far is worse than the median at its step."""
     startup_trials: Count = 5
-    """Trials that finish before the sampler learns from them and before any is pruned."""
+    """Sets how many trials finish before the sampler learns from them and before any is pruned."""
 
 
 class Search:
@@ -129,7 +132,7 @@ class Search:
                 self._conclude(number, self._going.pop(number))
         room = self._settings.n_jobs or self._executor.at_once
         while len(self._going) < room and (asked := self._asked()) < self._settings.n_trials:
-            # Seeded by the trial's number, so that a resumed study does not propose its past again.
+            # The seed follows the trial's number, so that a resumed study repeats no proposals.
             self._study.sampler = self._optuna.samplers.TPESampler(
                 seed=(self._settings.seed * 100_003 + asked) % 2**32,
                 n_startup_trials=self._settings.startup_trials,
@@ -140,7 +143,7 @@ class Search:
         return not self._going
 
     def _asked(self) -> int:
-        """Trials that a user has enqueued in the study are still to come."""
+        """Counts the trials begun so far, leaving out those that a user has only enqueued."""
         waiting = self._optuna.trial.TrialState.WAITING
         return sum(each.state != waiting for each in self._study.get_trials(deepcopy=False))
 

@@ -1,4 +1,4 @@
-"""A copy of the code as it is at submission, for jobs that start later."""
+"""Copies the code as it is at submission, for jobs that start later."""
 
 import hashlib
 import secrets
@@ -42,7 +42,7 @@ def snapshot(parent: Path, user_folders: Sequence[str]) -> list[str]:
 
 
 def _user_roots(folders: Iterable[str]) -> list[Path]:
-    """The config folders, and wherever a module of the user's has been imported from."""
+    """Returns the config folders, and every folder that a user's module was imported from."""
     roots = {Path(folder) for folder in folders}
     for name, path in provenance.source_files().items():
         if not packages.is_own(name.partition("/")[0]) and not name.startswith("hydra_plugins/"):

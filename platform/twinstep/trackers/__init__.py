@@ -1,1 +1,1 @@
-"""Copies of a run's results for outside dashboards."""
+"""Copies a run's results to outside dashboards."""

@@ -1,4 +1,4 @@
-"""TensorBoard's event files, written without torch or TensorFlow."""
+"""Writes TensorBoard's event files, without torch or TensorFlow."""
 
 import textwrap
 import time

@@ -1,4 +1,4 @@
-"""Weights & Biases: one run there for each run folder, on Twinstep's own step axis."""
+"""Logs to Weights & Biases, with one run there for each run folder, on Twinstep's own step axis."""
 
 import netrc
 import os
@@ -87,7 +87,7 @@ class WandbTracker:
 
 
 def _obstacle() -> str | None:
-    """Why recording online would prompt or hang, if it would."""
+    """Says why recording online would prompt or hang, or returns None."""
     url = urlsplit(wandb.setup().settings.base_url)
     if not _has_credentials(url.netloc):
         return "there are no credentials (run `wandb login`)"

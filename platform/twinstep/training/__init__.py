@@ -1,1 +1,1 @@
-"""The runner and the loop that both backends share."""
+"""Holds the loop that both backends share, and the parts that it calls."""

@@ -1,4 +1,4 @@
-"""One evaluation: the raw and the averaged weights, each plainly and in every variant."""
+"""Evaluates the raw and the averaged weights, each in the default mode and in every variant."""
 
 import contextlib
 import functools
@@ -21,7 +21,7 @@ from twinstep.training.predictor import LoadedModel
 from twinstep.training.totals import add_to, means
 
 Results = dict[str, Any]
-"""Numbers, and pictures as uint8 arrays of shape (height, width, 1 or 3)."""
+"""Holds numbers, and pictures as uint8 arrays of shape (height, width, 1 or 3), by name."""
 
 
 class Interrupted(Exception):
@@ -30,20 +30,34 @@ class Interrupted(Exception):
 
 @dataclass(frozen=True)
 class Evaluation:
-    """What an evaluator is given."""
+    """Gives an `Evaluator` the weights under evaluation and the held-out data.
+
+    All ranks must call its methods together.
+    """
 
     config: Config
+    """Is the run's config."""
     definition: Definition
+    """Is the model's definition."""
     data: Data
+    """Holds the data, whose `val` split is evaluated."""
     trainer: Trainer
+    """Holds the weights on the devices."""
     world: World
+    """Gives this process's `rank`, and the number of ranks as `size`."""
     plan: StepPlan
+    """Gives the phase and the knobs that the twin is called with."""
     should_stop: Callable[[], bool]
+    """Says whether a signal has asked the run to stop. It is called before each batch."""
 
     def outputs(
         self, method: str, samples: int | None = None, mode: str = "eval"
     ) -> Iterator[Batch]:
-        """What a method of the twin returns for each held-out batch, whole and without padding."""
+        """Yields what the twin's `method` returns for each held-out batch, as NumPy arrays.
+
+        Every rank gets the global batch, without padding. `samples` limits the number of examples,
+        and `mode` is passed to the definition's `prepare`.
+        """
         batches = self.batches(mode, samples)
         for number, batch in enumerate(self._read(batches)):
             real = batches.unpadded(number)
@@ -51,6 +65,10 @@ class Evaluation:
             yield {name: array[:real] for name, array in outputs.items()}
 
     def metrics(self, mode: str) -> dict[str, float]:
+        """Makes one pass over the held-out data, and returns its mean metrics and counts.
+
+        `mode` is `eval` or one of the model's variants.
+        """
         pending = [
             self.trainer.evaluate(each, self.plan) for each in self._read(self.batches(mode))
         ]
@@ -63,6 +81,11 @@ class Evaluation:
         return self.definition.summarise(means(sums), mode) | counts
 
     def batches(self, mode: str, samples: int | None = None) -> EvalBatches:
+        """Returns this rank's share of the held-out batches, as `prepare` makes them in `mode`.
+
+        They hold at most `samples` examples, and at most `eval.samples`. A partial batch is padded
+        with rows whose `weight` is zero.
+        """
         config, source = self.config, self.data.val
         assert source is not None
         size = config.eval.batch_size or config.schedule.batch_size // config.backend.microbatches
@@ -109,7 +132,7 @@ class Evaluations:
         return len(self._template.batches("eval")) * len(self._weights) * (1 + len(self._variants))
 
     def run_quick(self, plan: StepPlan) -> Results:
-        """The raw weights on fixed samples of both splits. Pictures wait for a full evaluation."""
+        """Evaluates the raw weights on fixed samples of both splits, and drops any pictures."""
         config, data = self._template.config, self._template.data
         results: Results = {}
         config = replace(config, eval=replace(config.eval, samples=config.eval.quick_samples))

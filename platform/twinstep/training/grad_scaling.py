@@ -1,4 +1,4 @@
-"""The arithmetic between a backward pass and an optimizer, shared by both frameworks.
+"""Does the arithmetic between a backward pass and an optimizer, for both frameworks.
 
 `xp` is `jax.numpy` or `torch`. Nothing here waits for the device.
 """
@@ -10,15 +10,15 @@ from twinstep.contracts.optimizer_config import prefixed
 from twinstep.contracts.outputs import Totals
 
 FIRST_SCALER = (2.0**11, 0.0)
-"""Under fp16: the loss scale, and the number of clean steps since it changed."""
+"""Is fp16's initial scaler: the loss scale, and the number of finite steps since it changed."""
 _LOWEST_SCALE, _HIGHEST_SCALE, _DOUBLE_AFTER = 2.0**-8, 2.0**15, 1000
 
 
 class GradScaling(NamedTuple):
     finite: Any
-    """Whether to make the update."""
+    """Says whether to make the update."""
     factor: Any
-    """What to multiply the gradients by, to normalise, unscale and clip them."""
+    """Multiplies the gradients, to normalise, unscale and clip them."""
     scaler: Any
     totals: Totals
 
@@ -26,8 +26,10 @@ class GradScaling(NamedTuple):
 def unscale_and_clip(
     xp: Any, update: str, totals: Totals, squares: Any, gain: Any, clip: Any, scaler: Any
 ) -> GradScaling:
-    """Takes global sums. Gradients are those of `gain` × the summed loss, with `squares` as their
-    squared norm. Dividing by the count only now lets micro-batches have unequal counts.
+    """Decides from global sums whether to make an update, and how to scale its gradients.
+
+    The gradients are those of `gain` × the summed loss, and `squares` is their squared norm.
+    Dividing by the count only now lets micro-batches have unequal counts.
     """
     loss, count = totals["loss"]
     factor = xp.reciprocal(gain * xp.where(count > 0, count, 1.0))

@@ -28,7 +28,9 @@ def fresh_state(
     }
     weights = initial_values(definition, shapes, config.seed)
     stored, pretrained = module_spec.stored_shapes(optimization.fixed), definition.initial_weights()
-    require_fit(pretrained, {n: stored[n] for n in pretrained if n in stored}, "The first weights")
+    require_fit(
+        pretrained, {n: stored[n] for n in pretrained if n in stored}, "The initial weights"
+    )
     weights |= pretrained
     moments: Tensors = {}
     if config.init_from:
@@ -83,7 +85,10 @@ def _borrowed(
 def _moments(
     source: Weights, init: InitConfig, optimization: OptimizationPlan, borrowed: Tensors
 ) -> Tensors:
-    """The optimizer's state for the borrowed weights. Counts come too, as they date the moments."""
+    """Returns the optimizer's state for the borrowed weights.
+
+    Step counts are included, since bias correction needs the age of the moments.
+    """
     checkpoint = _checkpoint_behind(source)
     before, state = (
         checkpoint.manifest()["optimizers"],
@@ -108,7 +113,10 @@ def _moments(
 
 
 def _checkpoint_behind(source: Weights) -> Checkpoint:
-    """A run's own export, which is what `needs://` names, stands for the checkpoint of its step."""
+    """Returns the checkpoint that the weights came from.
+
+    A run's own export, which is what `needs://` names, stands for the checkpoint of its step.
+    """
     if (source.path / MANIFEST).is_file():
         return Checkpoint(source.path)
     if (run := RunFolder(source.path.parent)).exists() and source.path == run.export:

@@ -1,4 +1,4 @@
-"""The one loop. Every rank of either backend runs it, and takes the same turns."""
+"""Runs the training loop. Every rank of either backend runs it, and takes the same branches."""
 
 import contextlib
 import time
@@ -34,7 +34,7 @@ class Loop:
     signals: Signals
     profiler: Profiler
     step: int
-    """Updates completed."""
+    """Counts the completed steps."""
     _interrupted: bool = False
     _eval_seconds: float | None = None
 
@@ -119,5 +119,5 @@ class Loop:
         yield
         self.monitor.throughput.discount(time.perf_counter() - started)
 
-    def _agreed(self, wish: bool) -> bool:
-        return any(self.backend.gather(wish))
+    def _agreed(self, flag: bool) -> bool:
+        return any(self.backend.gather(flag))

@@ -1,4 +1,4 @@
-"""Follows the steps' results from a short distance, so that the device is never left idle."""
+"""Reads each step's results a few steps late, so that the device is never left idle."""
 
 import math
 from collections import deque
@@ -22,7 +22,7 @@ from twinstep.training.throughput import Throughput, Timing
 from twinstep.training.totals import FLAGS, NO_GRADIENT, add_to, means
 
 LAG = 2
-"""How many steps the host runs ahead of the results it has seen."""
+"""Sets how many steps the host runs ahead of the results that it has seen."""
 
 
 class Diverged(RunError):
@@ -31,7 +31,10 @@ class Diverged(RunError):
 
 @dataclass
 class MetricState:
-    """Saved with every checkpoint, so that a resumed run logs what an unbroken one would."""
+    """Holds the sums not yet logged, and the counts of skipped updates and damaged examples.
+
+    It is saved with every checkpoint, so that a resumed run logs what an unbroken one would.
+    """
 
     window: dict[str, list[float]] = field(default_factory=dict)
     skipped: int = 0
@@ -60,17 +63,20 @@ class Monitor:
         self._timings: list[Timing] = []
         self.seconds_per_step = 0.0
         self.stop = False
-        """Whether the ranks have agreed to stop."""
+        """Says whether the ranks have agreed to stop."""
         self.save = False
-        """Whether the ranks have agreed that a checkpoint is overdue."""
+        """Says whether the ranks have agreed that a checkpoint is overdue."""
 
     def vote(self, batch: Batch, stop: bool, save: bool) -> Batch:
-        """Puts this rank's wishes in the batch. All ranks learn of them at the same later step."""
+        """Adds this rank's stop and save flags to the batch, to be summed with the metrics.
+
+        All ranks then learn of them at the same later step.
+        """
         if self._alone:
             self.stop, self.save = stop, save
             return batch
-        wishes = zip(FLAGS, (stop, save), strict=True)
-        return batch | {name: np.full_like(batch["weight"], wish) for name, wish in wishes}
+        flags = zip(FLAGS, (stop, save), strict=True)
+        return batch | {name: np.full_like(batch["weight"], flag) for name, flag in flags}
 
     def record(self, plan: StepPlan, pending: Pending, timing: Timing) -> None:
         self._pending.append((plan, pending, timing))

@@ -1,4 +1,4 @@
-"""What is said before and after training."""
+"""Prints the setup before training, and the results after it."""
 
 import math
 from collections import Counter

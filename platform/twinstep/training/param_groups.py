@@ -1,4 +1,4 @@
-"""Which update trains which parameter, how, and in which phase."""
+"""Works out which update trains which parameter, how, and in which phase."""
 
 from collections.abc import Mapping
 

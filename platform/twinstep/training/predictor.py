@@ -1,4 +1,4 @@
-"""The `Predictor` that a definition's `predict` is given."""
+"""Implements the `Predictor` that a definition's `predict` is given."""
 
 import math
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from twinstep.data.batches import Share
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """Trained weights on devices, with no optimizer."""
+    """Runs trained weights on the devices, with no optimizer."""
 
     name: str
     config: Config
@@ -36,7 +36,7 @@ class LoadedModel:
 
     def call(self, method: str, batch: Batch) -> Batch:
         count, devices = len(next(iter(batch.values()))), self.config.backend.total_devices
-        # Few rows are padded only to a power of two for each device: each size is compiled.
+        # Each size is compiled anew, so a small batch is padded to a power of two per device.
         enough = devices * 2 ** math.ceil(math.log2(math.ceil(count / devices)))
         size = min(enough, self.config.eval.batch_size or enough)
         parts = []

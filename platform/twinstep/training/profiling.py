@@ -1,4 +1,4 @@
-"""A profiler trace of the steps that `log.profile` names."""
+"""Records a profiler trace of the steps that `log.profile` names."""
 
 import contextlib
 from pathlib import Path
@@ -9,12 +9,12 @@ from twinstep.errors import UsageError
 
 
 class Profiler(contextlib.ExitStack):
-    """Closing it ends a trace that a stop has cut short."""
+    """Starts and ends the trace. Closing it ends a trace that a stop has cut short."""
 
     def __init__(
         self, span: tuple[int, int] | None, steps: range, backend: Backend, run: Path, rank: int
     ) -> None:
-        """`steps` are those that this attempt has yet to make, counted from 1."""
+        """Takes the `span` to trace and the `steps` left in this attempt, both counted from 1."""
         super().__init__()
         if span and span[0] >= steps.stop:
             raise UsageError(
@@ -22,7 +22,7 @@ class Profiler(contextlib.ExitStack):
             )
         self._backend = backend
         self.turns: tuple[int, ...] = ()
-        """The numbers of completed steps at which the trace starts and ends."""
+        """Holds the numbers of completed steps at which the trace starts and ends."""
         if span and (first := max(span[0], steps.start)) <= span[1]:
             self.turns = first - 1, span[1]
             self._folder = run / "profile" / f"{first}-{span[1]}" / f"rank-{rank}"

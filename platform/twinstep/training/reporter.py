@@ -1,4 +1,4 @@
-"""Where results go: the run's files, the terminal, trackers and callbacks. Only rank 0 writes."""
+"""Sends results to the run's files, the terminal, trackers and callbacks. Only rank 0 writes."""
 
 import contextlib
 import math
@@ -25,24 +25,24 @@ _SECONDS_BETWEEN_SUMMARIES = 5.0
 
 
 class Reporter:
-    """The other ranks' reporter, which keeps everything to itself."""
+    """Reports nothing, as suits every rank but rank 0, which has a `MainReporter`."""
 
     writes = False
 
     def advance(self, plan: StepPlan, totals: Totals) -> None:
-        """A step's results have arrived."""
+        """Passes one step's results to the progress bar and the callbacks."""
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        """A line of metrics is complete."""
+        """Logs one line of metrics."""
 
     def evaluated(self, step: int, results: Mapping[str, Any]) -> None:
-        """An evaluation is complete."""
+        """Logs an evaluation's numbers, and saves its pictures."""
 
     def has_evaluated(self, step: int) -> bool:
         return False
 
     def scores(self, metric: str | None) -> dict[int, float]:
-        """An evaluation metric, by step."""
+        """Returns an evaluation metric's values, by step."""
         return {}
 
     def sync(self) -> None:
@@ -90,9 +90,11 @@ class MainReporter(Reporter):
             self._trackers.send("picture", step, name, path)
         self.log(step, numbers)
         if "eval/examples" not in numbers:
-            return  # only a quick look
+            return  # It was only a quick evaluation.
         if (best := self._config.checkpoint.keep_best) and best not in numbers:
-            raise UsageError(f"checkpoint.keep_best={best} is no metric. {suggest(best, numbers)}")
+            raise UsageError(
+                f"checkpoint.keep_best={best} is not a metric. {suggest(best, numbers)}"
+            )
         if step < self._steps:
             shown = [n for n in numbers if n.startswith("eval/") and n != "eval/examples"][:5]
             terminal.say(f"step {step}  " + "  ".join(f"{n} {numbers[n]:.4g}" for n in shown))

@@ -16,18 +16,18 @@ from twinstep.runs.folder import RunFolder
 
 @dataclass(frozen=True)
 class Start:
-    """Where an attempt begins."""
+    """Holds the step and the state that an attempt begins with."""
 
     step: int
     state: Tensors
     metric_state: dict[str, Any] = field(default_factory=dict)
-    """The host's part of the state: sums not yet logged, and counts of skipped updates."""
+    """Holds the host's part of the state: sums not yet logged, and counts of skipped updates."""
 
 
 def find_checkpoint(
     run: RunFolder, world: World, gather: Callable[[Any], list[Any]]
 ) -> Checkpoint | None:
-    """The newest whole checkpoint. The ranks share the work of checking it."""
+    """Returns the newest undamaged checkpoint. The ranks share the work of checking it."""
     state, store = run.state(), FolderStore(run)
     found = store.all()
     if rewind := state.rewind_to:

@@ -69,7 +69,7 @@ class Saver:
         self.wait()
         self._prune()
         if self._reporter.writes:
-            # Not sooner: another rank may begin the next save while this one still publishes.
+            # This waits until the end, as another rank may begin a save while this one publishes.
             self._store.clear_staging()
 
     def _prune(self) -> None:
@@ -87,7 +87,7 @@ class Saver:
                 self._store.publish(step, contents)
             self._whole = step
             self._prune()
-        except BaseException as error:  # torch's CheckpointException is no Exception
+        except BaseException as error:  # torch's CheckpointException is not an Exception
             self._error = error
 
     def _failure(self, error: BaseException) -> RunError:

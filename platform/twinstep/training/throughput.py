@@ -1,4 +1,4 @@
-"""How fast the steps go, and a word of warning when something holds them back."""
+"""Measures how fast the steps go, and warns when the loader or recompilation slows them."""
 
 import math
 import resource
@@ -14,7 +14,7 @@ from twinstep.contracts.data import Batch
 from twinstep.contracts.step import StepPlan
 from twinstep.errors import listing
 
-_STARVED_SHARE, _JUDGED_SECONDS, _JUDGED_STEPS = 0.25, 10.0, 10
+_STARVED_SHARE, _WINDOW_SECONDS, _WINDOW_STEPS = 0.25, 10.0, 10
 _SPARE_COMPILATIONS = 4
 
 
@@ -22,7 +22,7 @@ class Timing(NamedTuple):
     step: float
     data: float
     ideal: float
-    """What the devices would take at their peak rate, or NaN."""
+    """Is the time that the devices would take at their peak rate, or NaN."""
 
 
 class Throughput:
@@ -34,14 +34,14 @@ class Throughput:
         device_memory: Callable[[], int | None],
         ideal: Callable[[StepPlan, Batch], float] | None = None,
     ) -> None:
-        """`programs` is how many the run has need of: its stages times its buckets."""
+        """Takes as `programs` the number of compilations to expect: stages times buckets."""
         self._config, self._programs, self._ideal = config, programs, ideal
         self._compilations, self._device_memory = compilations, device_memory
         self._clock = time.perf_counter()
         self._compiled = self._compiling_steps = 0
         self._compiled_for: dict[str, object] = {}
-        self._unjudged: list[float] | None = [0, 0.0, 0.0]
-        """Steps, their seconds and their wait for data, until the loader has been warned of."""
+        self._window: list[float] | None = [0, 0.0, 0.0]
+        """Sums recent steps, their seconds and their wait for data. It is None after a warning."""
 
     def stepped(self, plan: StepPlan, batch: Batch, waited: float) -> Timing:
         seconds = time.perf_counter() - self._clock
@@ -49,9 +49,9 @@ class Throughput:
         self._clock = time.perf_counter()
         if (compiled := self._compilations()) > self._compiled:
             self._compiled = compiled
-            self._judge_compiling(plan, batch)
+            self._check_recompiling(plan, batch)
         else:
-            self._judge_loader(seconds, waited)
+            self._check_loader(seconds, waited)
         return Timing(seconds, waited, ideal)
 
     def discount(self, seconds: float) -> None:
@@ -70,24 +70,24 @@ class Throughput:
             **({} if math.isnan(ideal) else {"time/mfu": ideal / step}),
         }
 
-    def _judge_loader(self, seconds: float, waited: float) -> None:
-        if self._unjudged is None:
+    def _check_loader(self, seconds: float, waited: float) -> None:
+        if self._window is None:
             return
-        before = self._unjudged
+        before = self._window
         steps, seconds, waited = before[0] + 1, before[1] + seconds, before[2] + waited
-        if steps < _JUDGED_STEPS or seconds < _JUDGED_SECONDS:
-            self._unjudged = [steps, seconds, waited]
+        if steps < _WINDOW_STEPS or seconds < _WINDOW_SECONDS:
+            self._window = [steps, seconds, waited]
         elif waited < _STARVED_SHARE * seconds:
-            self._unjudged = [0, 0.0, 0.0]
+            self._window = [0, 0.0, 0.0]
         else:
-            self._unjudged = None
+            self._window = None
             terminal.warn(
                 f"The loader holds training back: {waited / seconds:.0%} of the last {steps:.0f} "
                 "steps' time went on waiting for data. If there are cores to spare, raise "
                 f"dataset.workers from {self._config.dataset.workers}."
             )
 
-    def _judge_compiling(self, plan: StepPlan, batch: Batch) -> None:
+    def _check_recompiling(self, plan: StepPlan, batch: Batch) -> None:
         kinds: dict[str, object] = {name: (a.shape, a.dtype) for name, a in batch.items()}
         changed = [name for name, each in kinds.items() if self._compiled_for.get(name) != each]
         self._compiled_for, self._compiling_steps = kinds, self._compiling_steps + 1

@@ -1,4 +1,4 @@
-"""The sums and counts that a step returns. `xp` is `jax.numpy` or `torch`."""
+"""Handles the sums and counts that a step returns. `xp` is `jax.numpy` or `torch`."""
 
 from typing import Any
 
@@ -6,18 +6,18 @@ from twinstep.contracts.data import Batch
 from twinstep.contracts.outputs import Totals
 
 FLAGS = ("_stop", "_save")
-"""Columns through which ranks agree, at no cost: they are summed along with the metrics."""
+"""Names the columns through which ranks agree. They are summed with the metrics, at no cost."""
 
 
 def count_flags(batch: Batch) -> Totals:
-    """Global counts of the votes, of the examples, and of those that a dataset had to skip."""
+    """Counts the stop and save flags, the examples, and the examples that a dataset had to skip."""
     columns = {"_examples": "weight", "_damaged": "damaged", **{name: name for name in FLAGS}}
     sums = {name: (1.0 * batch[each]).sum() for name, each in columns.items() if each in batch}
     return {name: (total, total) for name, total in sums.items()}
 
 
 def pack(xp: Any, totals: Totals) -> Any:
-    """One vector, so that there is one transfer or one collective. Names are in sorted order."""
+    """Stacks the totals by sorted name in one vector, which takes one transfer or collective."""
     return xp.stack([value for name in sorted(totals) for value in totals[name]])
 
 

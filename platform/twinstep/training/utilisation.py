@@ -1,4 +1,4 @@
-"""What a step would take if the devices did nothing but its products, at their peak rate."""
+"""Computes how long a step's matrix products would take at the devices' peak rate."""
 
 import functools
 import re
@@ -16,7 +16,7 @@ from twinstep.contracts.optimization import OptimizationPlan, Stage
 from twinstep.contracts.step import StepPlan
 
 _TERAFLOPS = {
-    # Dense, in fp32, tf32 and 16 bits. An H200 has an H100's processor.
+    # These are dense rates in fp32, tf32 and 16 bits. An H200 has an H100's processor.
     r"H100.*(HBM3|SXM)|H200(?! NVL)": (66.9, 494.7, 989.4),
     r"H100.*PCIe": (51.2, 378, 756),
     r"A100": (19.5, 156, 312),
@@ -37,7 +37,7 @@ def peak_flops(device_name: str, precision: str) -> float | None:
 
 
 class IdealTime:
-    """Counts as `plan` does, once for each stage and shape. Recomputation is not useful work."""
+    """Counts FLOPs as `plan` does, once for each stage and shape, leaving out recomputation."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class IdealTime:
         self._countable = True
 
     def __call__(self, plan: StepPlan, batch: Batch) -> float:
-        """In seconds, or NaN if the model cannot be traced without values."""
+        """Returns the step's ideal seconds, or NaN if the model cannot be traced without values."""
         stage = self._optimization.stages[plan.phase.name]
         case = stage, *(column.shape for column in batch.values())
         if self._countable and case not in self._known:
@@ -61,11 +61,13 @@ class IdealTime:
                 self._known[case] = self._flops(stage, plan, batch) / self._peak
             except Exception as error:  # a figure for the log must never end a run
                 self._countable = False
-                terminal.warn(f"time/mfu is not logged: counting FLOPs met {type(error).__name__}.")
+                terminal.warn(
+                    f"time/mfu is not logged: counting FLOPs raised {type(error).__name__}."
+                )
         return self._known.get(case, np.nan)
 
     def _flops(self, stage: Stage, plan: StepPlan, batch: Batch) -> float:
-        """Of one device."""
+        """Returns one device's FLOPs in a step."""
         settings = self._config.backend
         rows = self._config.schedule.batch_size // settings.microbatches
         columns = {name: ((rows, *each.shape[1:]), each.dtype) for name, each in batch.items()}
