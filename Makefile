@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 # JAX needs a plugin for NVIDIA GPUs. torch's ordinary Linux wheel brings its own support.
 CUDA = $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo "jax[cuda13]")
 
-.PHONY: run setup lint test test-system learn bench
+.PHONY: run setup lint docs test test-system learn bench
 
 run: $(READY)
 	$(BIN)/python -m platform +experiment=mae_resnet $(ARGS)
@@ -22,6 +22,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/python docs/make_reference.py
 
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)

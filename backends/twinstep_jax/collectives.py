@@ -6,6 +6,8 @@ function here therefore returns its argument, and exists so that both twins read
 
 import jax
 
+__all__ = ["all_gather", "all_sum", "own_rows"]
+
 
 def all_gather(rows: jax.Array) -> jax.Array:
     """Returns the rows of all devices, in the order of the global batch.

@@ -11,6 +11,8 @@ from jax.lax import stop_gradient
 
 from twinstep.contracts.outputs import Outputs
 
+__all__ = ["probe", "weight_gradient_norms"]
+
 _GAIN = 2.0**10
 """Scales the loss in `probe`, so that its gradients do not underflow in float16."""
 

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+__all__ = ["BatchNorm"]
+
 
 class BatchNorm(nnx.Module):
     """Normalises each channel over the global batch, with the channels on the last axis.

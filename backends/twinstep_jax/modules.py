@@ -14,6 +14,8 @@ from twinstep.contracts.model import Definition
 from twinstep.contracts.tensors import Shape, Tensors, require_fit
 from twinstep_jax.twin import Twin
 
+__all__ = ["filled", "parameter_shapes"]
+
 Build = Callable[[nnx.Rngs], nnx.Module]
 """Describes a function that builds a module from its random generators."""
 

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+__all__ = ["GroupNorm"]
+
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
 def _grouped(x: Array, scale: Array, bias: Array, groups: int, eps: float) -> Array:

@@ -11,6 +11,8 @@ import torch.distributed as dist
 
 from twinstep_lightning import internals
 
+__all__ = ["all_gather", "all_sum", "own_rows"]
+
 
 def all_gather(rows: torch.Tensor) -> torch.Tensor:
     """Returns the rows of all devices, in the order of the global batch.

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from twinstep.contracts.outputs import Outputs
 from twinstep_lightning.collectives import all_sum
 
+__all__ = ["probe", "weight_gradient_norms"]
+
 _GAIN = 2.0**10
 """Scales the loss in `probe`, so that its gradients do not underflow in float16."""
 

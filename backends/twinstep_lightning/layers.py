@@ -10,6 +10,8 @@ from torch import nn
 from twinstep_lightning import internals
 from twinstep_lightning.collectives import all_sum
 
+__all__ = ["BatchNorm"]
+
 
 class BatchNorm(nn.Module):
     """Normalises each channel over the global batch, with the channels on axis 1.

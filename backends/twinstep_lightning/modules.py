@@ -13,6 +13,8 @@ from twinstep.contracts.tensors import Shape, Tensors, require_fit
 from twinstep_lightning.sharding import allocate, fill
 from twinstep_lightning.twin import Twin
 
+__all__ = ["filled", "tensor_shapes"]
+
 
 def tensor_shapes(build: Callable[[], nn.Module]) -> dict[str, Shape]:
     """Returns the name and shape of each parameter and statistic of the module that `build` makes.

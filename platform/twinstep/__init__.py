@@ -1,7 +1,7 @@
 """Exports the types that models and datasets are written against, and the Python API.
 
 The other public modules are `caching`, `datasets`, `errors`, `files`, `images`, `settings`,
-`terminal` and `weights`. Every other module may change in any release.
+`terminal` and `weights`. What a module lists in `__all__` is public, and the rest is internal.
 """
 
 import importlib

@@ -5,6 +5,8 @@ import importlib
 from collections.abc import Iterable
 from types import ModuleType
 
+__all__ = ["RunError", "UsageError", "import_extra", "listing", "suggest"]
+
 
 class UsageError(Exception):
     """Reports a bad config or input. The command prints the message and exits with status 2."""

@@ -7,12 +7,13 @@ from twinstep.data.images.decoding import Damaged, is_image, read_bytes
 from twinstep.data.images.folder import ImageFolder
 from twinstep.data.images.prediction import find_images, read_for_prediction
 from twinstep.data.images.settings import CaptionBytes, EncodedImages
-from twinstep.data.images.source import ImageSource, Split
-from twinstep.data.images.transforms import Preprocessing, Resize
+from twinstep.data.images.source import ImageSource, Split, Store
+from twinstep.data.images.transforms import Augmentation, Preprocessing, Resize
 from twinstep.data.twemoji import twemoji_pictures
 from twinstep.runs.media import save_picture
 
 __all__ = [
+    "Augmentation",
     "CaptionBytes",
     "Damaged",
     "EncodedImages",
@@ -22,6 +23,7 @@ __all__ = [
     "Preprocessing",
     "Resize",
     "Split",
+    "Store",
     "caption_in",
     "find_images",
     "in_buckets",

@@ -11,6 +11,8 @@ from pathlib import Path
 from rich.cells import cell_len
 from rich.console import Console
 
+__all__ = ["pasteable", "say", "warn"]
+
 _log = logging.getLogger("twinstep")
 _log.addHandler(logging.NullHandler())
 _log.setLevel(logging.INFO)

@@ -67,7 +67,9 @@ def test_narrow_moments_and_anchors_continue_on_either_backend(backend, trained,
     for name in (backend, other):
         train(tmp_path / name, *toy(f"backend={name}", *BF16_ADAM, "run.stop_at=7"))
     assert_same(train(tmp_path / backend, *toy(f"backend={backend}", *BF16_ADAM)), whole)
-    assert_same_weights(train(tmp_path / other, *toy(f"backend={backend}", *BF16_ADAM)), whole, 3e-4)
+    assert_same_weights(
+        train(tmp_path / other, *toy(f"backend={backend}", *BF16_ADAM)), whole, 3e-4
+    )
 
 
 def test_a_run_starts_from_the_moments_behind_another_runs_export(backend, trained, tmp_path):

@@ -28,7 +28,7 @@ class Tokenizer:
     def encode_word(self, word: str) -> list[int]:
         return _word(self, word)
 
-    def is_plain(self, token: int) -> bool:
+    def is_wordlike(self, token: int) -> bool:
         """Returns whether the token has only ASCII letters, digits, spaces and apostrophes."""
         return _is_wordlike(self, token)
 

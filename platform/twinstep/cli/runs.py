@@ -43,7 +43,7 @@ def main(arguments: Sequence[str]) -> int:
     if all(record.status == DAMAGED for record in everything):
         flags.where, flags.sort, flags.metric = [], [], []  # no key could be known
     records = query.where(everything, flags.where)
-    orders = [_order(each, everything) for each in flags.sort]
+    orders = [_sort_key(each, everything) for each in flags.sort]
     metrics = _metrics(flags.metric, everything)
 
     def rows_of(some: Sequence[Record], shown: Sequence[str]) -> list[Row]:
@@ -69,7 +69,7 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _order(word: str, records: Sequence[Record]) -> tuple[str, bool]:
+def _sort_key(word: str, records: Sequence[Record]) -> tuple[str, bool]:
     key = word.removesuffix(":desc").removesuffix(":asc")
     return query.known_key(key, records, "--sort"), word.endswith(":desc")
 
@@ -91,7 +91,7 @@ def _run_rows(
         records = query.in_order(records, lambda each: query.value_of(each, key), descending)  # noqa: B023
     return [
         {
-            **{fact: query.value_of(record, fact) for fact in query.FACTS},
+            **{fact: query.value_of(record, fact) for fact in query.RUN_COLUMNS},
             "problem": record.problem,
             "settings": {key: record.settings.get(key) for key in keys},
             "metrics": {name: record.metrics.get(name) for name in metrics},
@@ -163,7 +163,9 @@ def _write_csv(rows: Sequence[Row]) -> None:
         return cells
 
     lines = [flat(row) for row in rows]
-    table = [list(lines[0]), *(list(line.values()) for line in lines)] if lines else [query.FACTS]
+    table = (
+        [list(lines[0]), *(list(line.values()) for line in lines)] if lines else [query.RUN_COLUMNS]
+    )
     csv.writer(sys.stdout).writerows([map(_cell, line) for line in table])
 
 

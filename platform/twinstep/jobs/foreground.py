@@ -94,7 +94,7 @@ def _show_earlier_result(run: RunFolder) -> None:
 
 
 def _mention_relative(config: Config, run: RunFolder, command: str) -> None:
-    if config.run.dir or config.run.fresh or not (found := identity.near_relative(config, run)):
+    if config.run.dir or config.run.fresh or not (found := identity.similar_run(config, run)):
         return
     other, keys = found
     accept = " run.accept_changes=true" if identity.LENGTH_KEY in keys else ""

@@ -14,14 +14,14 @@ from twinstep.results.records import DAMAGED, Record
 
 T = TypeVar("T")
 
-FACTS = ("experiment", "status", "step", "steps", "started", "code_changed", "folder")
+RUN_COLUMNS = ("experiment", "status", "step", "steps", "started", "code_changed", "folder")
 _ALIASES = {"backend": "backend.name", "model": "model._target_", "dataset": "dataset._target_"}
-_ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _CONDITION = re.compile(r"\s*([^\s<>=!]+)\s*(<=|>=|!=|==|=|<|>)\s*(.*?)\s*", re.DOTALL)
 
 
 def value_of(record: Record, key: str) -> Any:
-    if key in FACTS:
+    if key in RUN_COLUMNS:
         return str(record.run.path) if key == "folder" else getattr(record, key)
     return record.metrics.get(key, record.settings.get(key))
 
@@ -35,10 +35,10 @@ def text_of(value: Any) -> str:
 
 def known_key(key: str, records: Sequence[Record], flag: str) -> str:
     key = _ALIASES.get(key, key)
-    if key in FACTS or any(key in each.metrics or key in each.settings for each in records):
+    if key in RUN_COLUMNS or any(key in each.metrics or key in each.settings for each in records):
         return key
     names = dict.fromkeys(name for each in records for name in (*each.metrics, *each.settings))
-    raise UsageError(f"{flag}: no run has {key}. {suggest(key, [*FACTS, *names])}")
+    raise UsageError(f"{flag}: no run has {key}. {suggest(key, [*RUN_COLUMNS, *names])}")
 
 
 def where(records: Sequence[Record], conditions: Sequence[str]) -> list[Record]:
@@ -63,13 +63,13 @@ def where(records: Sequence[Record], conditions: Sequence[str]) -> list[Record]:
 
 
 def _test(sign: str, wanted: str, condition: str) -> Callable[[Any], bool]:
-    if sign not in _ORDERS:
+    if sign not in _COMPARISONS:
         options = [wanted, *wanted.split(",")]
         return lambda value: any(_equal(value, each) for each in options) != (sign == "!=")
     if (limit := as_number(wanted)) is not None:
-        return lambda value: (n := as_number(value)) is not None and _ORDERS[sign](n, limit)
+        return lambda value: (n := as_number(value)) is not None and _COMPARISONS[sign](n, limit)
     if re.match(r"\d{4}-\d\d", wanted):
-        return lambda value: isinstance(value, str) and _ORDERS[sign](value, wanted)
+        return lambda value: isinstance(value, str) and _COMPARISONS[sign](value, wanted)
     raise UsageError(f"--where {condition} should compare with a number or a date.")
 
 

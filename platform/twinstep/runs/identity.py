@@ -72,7 +72,7 @@ def describe(changes: Differences) -> str:
     return "".join(f"\n  {key}: {old} → {new}" for key, (old, new) in changes.items())
 
 
-def near_relative(config: Config, run: RunFolder) -> tuple[RunFolder, list[str]] | None:
+def similar_run(config: Config, run: RunFolder) -> tuple[RunFolder, list[str]] | None:
     """Finds a run beside `run` that differs from `config` only in length or in data paths."""
     tolerated = movable_keys(config) | {LENGTH_KEY}
     for other in (RunFolder(path.parent) for path in run.path.parent.glob("*/summary.json")):

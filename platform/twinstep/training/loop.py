@@ -47,7 +47,7 @@ class Loop:
             while self.step < last and not (self.monitor.stop or self._interrupted):
                 if self.step in self.profiler.turns:
                     with self._pause():
-                        self.profiler.turn(self.step)
+                        self.profiler.start_or_stop(self.step)
                 plan = self.timeline.at(self.step)
                 self._train(plan, batches)
                 if self._checkpoint_due(plan):
@@ -69,7 +69,7 @@ class Loop:
         started = time.perf_counter()
         batch = next(batches)
         waited = time.perf_counter() - started
-        batch = self.monitor.vote(
+        batch = self.monitor.with_flags(
             batch, stop=bool(self.signals.received), save=self.saver.overdue()
         )
         pending = self.trainer.step(batch, plan)

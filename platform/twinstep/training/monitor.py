@@ -67,7 +67,7 @@ class Monitor:
         self.save = False
         """Says whether the ranks have agreed that a checkpoint is overdue."""
 
-    def vote(self, batch: Batch, stop: bool, save: bool) -> Batch:
+    def with_flags(self, batch: Batch, stop: bool, save: bool) -> Batch:
         """Adds this rank's stop and save flags to the batch, to be summed with the metrics.
 
         All ranks then learn of them at the same later step.

@@ -27,7 +27,7 @@ class Profiler(contextlib.ExitStack):
             self.turns = first - 1, span[1]
             self._folder = run / "profile" / f"{first}-{span[1]}" / f"rank-{rank}"
 
-    def turn(self, step: int) -> None:
+    def start_or_stop(self, step: int) -> None:
         self.close()
         if step == self.turns[0]:
             self._folder.mkdir(parents=True, exist_ok=True)

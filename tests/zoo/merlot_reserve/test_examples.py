@@ -120,7 +120,7 @@ def test_hidden_spans_are_what_their_streams_lack(records, step):
     pointers = batch["random_text/text_ptr"][batch["random_text"] == MASK].tolist()
     assert PAD not in batch["random_text"] and pointers == [6, 7, 8][: len(pointers)]
     assert any(spans[6:])
-    assert all(records.tokenizer.is_plain(token) for span in spans[6:] for token in span)
+    assert all(records.tokenizer.is_wordlike(token) for span in spans[6:] for token in span)
 
 
 def test_a_hidden_row_takes_a_neighbours_token_if_it_is_empty_or_the_token_is_near():

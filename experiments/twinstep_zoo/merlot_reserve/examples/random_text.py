@@ -27,11 +27,11 @@ def random_text(
     pieces = [Piece(window[first:end]) for first, end in bounds if first < len(window)]
 
     # The smallest of exponential draws over weights are a weighted sample without replacement.
-    weights = [1 if all(map(tokenizer.is_plain, p.ids)) else _MIXED_WEIGHT for p in pieces]
+    weights = [1 if all(map(tokenizer.is_wordlike, p.ids)) else _MIXED_WEIGHT for p in pieces]
     hidden = np.sort(np.argsort(rng.exponential(size=len(pieces)) / weights)[: s.text_span_budget])
     spans: list[list[int]] = [[] for _ in range(s.text_span_budget)]
     for span, number in enumerate(hidden):
-        spans[span] = list(filter(tokenizer.is_plain, pieces[number].ids))
+        spans[span] = list(filter(tokenizer.is_wordlike, pieces[number].ids))
         pieces[number] = Piece([MASK], span=2 * s.hidden_clips + span)
 
     spare = max(0, s.text_room - sum(len(each.ids) for each in pieces))
