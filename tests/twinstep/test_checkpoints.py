@@ -194,7 +194,7 @@ class Trap:
         return open, (str(self.path), "w")
 
 
-@pytest.mark.parametrize("target", ["trap.Model", "twinstep.launch.slurm.cancel", "os.system"])
+@pytest.mark.parametrize("target", ["trap.Model", "twinstep.host.slurm.cancel", "os.system"])
 def test_someone_elses_run_runs_none_of_their_code(target, stopped, twinstep, tmp_path):
     run, sprung = stopped(), tmp_path / "sprung"
     for folder in (run.path, tmp_path):
