@@ -9,6 +9,7 @@ import importlib
 import inspect
 import json
 import re
+import runpy
 import sys
 from pathlib import Path
 
@@ -21,13 +22,6 @@ from twinstep.planning.assumptions import LenientComposer
 CHECKOUT = Path(__file__).resolve().parents[2]
 PRESETS = sorted(path.stem for path in CHECKOUT.glob("conf/experiment/*.yaml"))
 SYSTEMS = "mae_resnet", "splice", "unitok", "infinity", "merlot_reserve"
-BACKEND_NAMES = [
-    *(f"collectives.{name}" for name in ("all_gather", "all_sum", "own_rows")),
-    *(f"gradients.{name}" for name in ("probe", "weight_gradient_norms")),
-    "layers.BatchNorm",
-    "modules.filled",
-]
-"""The manual lists these once, for both backends."""
 
 
 def imported(dotted):
@@ -106,8 +100,8 @@ def interface(value):
 
 
 def _names():
-    names = {f"twinstep.{name}" for name in importlib.import_module("twinstep").__all__}
-    names |= {f"twinstep_{each}.{name}" for each in ("jax", "lightning") for name in BACKEND_NAMES}
+    public = runpy.run_path(str(CHECKOUT / "docs/make_reference.py"))["MODULES"]
+    names = {f"{each}.{name}" for each in public for name in importlib.import_module(each).__all__}
     for page in (*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/*.md")):
         names |= set(re.findall(r"\btwinstep\w*(?:\.\w+)+", page.read_text()))
     for folder in ("docs/tutorial", "tests/support/project", "experiments"):

@@ -6,6 +6,7 @@ and one that needs a released file must get as far as missing it.
 
 import os
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -95,4 +96,10 @@ def test_every_link_leads_somewhere():
             assert path.exists(), (page.name, target)
             if anchor:
                 titles = re.findall(r"^#+ (.*)", path.read_text(), re.M)
-                assert anchor in [each.lower().replace(" ", "-") for each in titles], (page, anchor)
+                anchors = [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
+                assert anchor in anchors, (page, anchor)
+
+
+def test_the_api_reference_is_up_to_date():
+    generator = runpy.run_path(str(CHECKOUT / "docs/make_reference.py"))
+    assert generator["PAGE"].read_text() == generator["page"](), "Run `make docs`."
