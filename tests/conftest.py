@@ -1,5 +1,6 @@
 import functools
 import os
+import sys
 from importlib import metadata
 
 import pytest
@@ -31,6 +32,9 @@ QUICK_XLA = "--xla_backend_optimization_level=0"
 if metadata.version("jaxlib").startswith("0.10."):
     QUICK_XLA += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", QUICK_XLA)
+# Hundreds of commands start, and each would compile Twinstep's source again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 # Two tests share the cores, and a thread that spins would hold up the one that it waits for.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # Tolerances and exact repeats are a CPU's. Only the tests marked `gpu` get the GPUs back.

@@ -62,7 +62,8 @@ def test_both_backends_code_the_second_moment_alike_from_underflow_to_overflow()
     assert np.isfinite(decoded).all()
 
 
-def test_narrow_moments_and_anchors_continue_on_either_backend(backend, trained, tmp_path):
+@pytest.mark.system
+def test_bf16_moments_and_anchors_continue_on_either_backend(backend, trained, tmp_path):
     whole, other = trained(*toy(f"backend={backend}", *BF16_ADAM)), ({*BACKENDS} - {backend}).pop()
     for name in (backend, other):
         train(tmp_path / name, *toy(f"backend={name}", *BF16_ADAM, "run.stop_at=7"))
@@ -72,6 +73,7 @@ def test_narrow_moments_and_anchors_continue_on_either_backend(backend, trained,
     )
 
 
+@pytest.mark.system
 def test_a_run_starts_from_the_moments_behind_another_runs_export(backend, trained, tmp_path):
     first = trained(*toy("backend=jax", *BF16_ADAM))
     # With these betas and no rate, a step leaves all that it started from as it was.

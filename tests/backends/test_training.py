@@ -121,14 +121,16 @@ def test_non_finite_steps_are_counted_and_a_streak_fails_the_run(backend, tmp_pa
     assert (run.summary["status"], run.curve("train/skipped")[-1]) == ("failed", 4)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_narrow_products_follow_the_curve_with_float32_weights(backend, precision, trained):
+def test_16_bit_products_follow_the_curve_with_float32_weights(backend, precision, trained):
     exact = trained(*toy(f"backend={backend}"))
     run = trained(*toy(f"backend={backend}", f"backend.precision={precision}"))
     assert 1e-5 < np.abs(run.curve() / exact.curve() - 1).max() < 0.05
     assert {each.dtype.name for each in run.weights().values()} == {"float32"}
 
 
+@pytest.mark.system
 def test_an_overflow_lowers_the_loss_scale_and_is_no_divergence(backend, tmp_path):
     (tmp_path / "offset").write_text("1000")
     huge = f"dataset.file={tmp_path / 'offset'}", "backend.precision=fp16", "run.max_nonfinite=1"
@@ -138,6 +140,7 @@ def test_an_overflow_lowers_the_loss_scale_and_is_no_divergence(backend, tmp_pat
     assert 4 <= run.curve("train/skipped")[-1] < 15
 
 
+@pytest.mark.system
 def test_a_frameworks_own_optimizer_trains_and_resumes_exactly(backend, trained, tmp_path):
     name = {"jax": "optax.lion", "lightning": "torch.optim.RMSprop"}[backend]
     options = {"jax": "{b1:0.8}", "lightning": "{momentum:0.5}"}[backend]
@@ -160,6 +163,7 @@ def test_running_out_of_memory_names_the_keys_that_help(twinstep):
     assert "backend.microbatches" in output
 
 
+@pytest.mark.system
 def test_a_run_imports_only_its_own_framework(backend, tmp_path):
     env = {"PYTHONPROFILEIMPORTTIME": "1"}
     run = train(tmp_path / "run", *toy(f"backend={backend}"), cold=True, env=env)

@@ -5,6 +5,7 @@ server that has imported both and has used neither, and so are their ranks and t
 `Command(..., cold=True)` starts from nothing, as jobs on SLURM and ranks under torchrun do.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -33,8 +34,11 @@ _forking.set_forkserver_preload(
         "lightning.fabric",
         "torch._dynamo",
         "torch.distributed.fsdp",
+        "torch.distributed.checkpoint.state_dict",
         "grain",
         "hydra",
+        "pydantic.main",
+        "PIL.Image",
         "submitit",
         "rich.progress",
     ]
@@ -42,6 +46,7 @@ _forking.set_forkserver_preload(
 
 
 def _forked(arguments, cwd, env, output):
+    gc.freeze()  # One collection over both frameworks' objects takes half a second.
     os.setsid()
     os.chdir(cwd)
     os.environ.clear()

@@ -15,6 +15,7 @@ def own_import_path(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
 
 
+@pytest.mark.system
 def test_training_gives_the_commands_run(trained, tmp_path, capsys):
     overrides = ["+experiment=toy", "backend=lightning", f"run.root={tmp_path}"]
     run = twinstep.train(*overrides, config_dir=PROJECT)
@@ -31,6 +32,7 @@ def test_training_gives_the_commands_run(trained, tmp_path, capsys):
     )
 
 
+@pytest.mark.system
 def test_failures_are_exceptions(tmp_path):
     def train(*overrides):
         twinstep.train("+experiment=toy", f"run.root={tmp_path}", *overrides, config_dir=PROJECT)

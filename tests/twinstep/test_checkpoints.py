@@ -47,6 +47,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(backend, damage, stopped, trained):
     run = stopped(backend)
@@ -140,6 +141,7 @@ def test_a_folder_is_replaced_whole(can_swap, tmp_path, monkeypatch):
     assert [str(p.relative_to(tmp_path)) for p in tmp_path.rglob("*")] == ["old", "old/new.txt"]
 
 
+@pytest.mark.system
 def test_an_export_of_any_step_outlives_its_run(backend, stopped, twinstep, tmp_path):
     run = stopped(backend)
     twinstep("export", run.path, "-o", "newest")
@@ -177,6 +179,7 @@ def test_init_from_names_every_gap_and_takes_renames_and_skips(trained, tmp_path
     assert "from step 1" in train(run.path, f"--config-dir={PROJECT}").output
 
 
+@pytest.mark.system
 def test_a_needed_experiment_runs_first_and_only_once(twinstep, tmp_path):
     needs = "+needs.first={experiment:toy_gan}", "init_from=needs://first"
     assert "Took the EMA weights of runs/toy_gan" in twinstep(*TORCH, *needs)
@@ -194,6 +197,7 @@ class Trap:
         return open, (str(self.path), "w")
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("target", ["trap.Model", "twinstep.host.slurm.cancel", "os.system"])
 def test_someone_elses_run_runs_none_of_their_code(target, stopped, twinstep, tmp_path):
     run, sprung = stopped(), tmp_path / "sprung"

@@ -62,6 +62,7 @@ def test_a_mistake_is_named(arguments, message, tmp_path, monkeypatch, capsys):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.system
 def test_mistakes_and_help_import_no_framework(tmp_path):
     commands = [arguments for arguments, _ in MISTAKES] + [[], ["--help"], ["list"]]
     script = f"""
@@ -77,6 +78,7 @@ print("imported:", sorted({{"jax", "torch", "lightning"}} & set(sys.modules)))""
     assert "+experiment=mae_resnet" in result.stdout
 
 
+@pytest.mark.system
 def test_a_freeze_pattern_that_matches_nothing_leaves_no_folder(backend, twinstep, tmp_path):
     output = twinstep(*toy(f"backend={backend}", "schedule.phases.main.freeze=[blokcs]"), expect=2)
     assert output.splitlines() == [

@@ -130,6 +130,7 @@ def test_a_config_that_an_editor_saved_reads_the_same(runs, grid, tmp_path, enco
     assert runs("--json") == before
 
 
+@pytest.mark.system
 def test_a_killed_run_is_dead(runs, tmp_path):
     run = Run(tmp_path / "runs/victim")
     slow = toy("backend=lightning", "model.delay=0.1", "schedule.steps=5000", f"run.dir={run.path}")

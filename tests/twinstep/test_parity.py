@@ -20,6 +20,7 @@ def test_twins_agree_through_a_late_second_update_and_despite_dropout(twinstep, 
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("mistake", "layer", "said"),
     [

@@ -25,6 +25,7 @@ def plan(tmp_path, monkeypatch, capsys):
     return call
 
 
+@pytest.mark.system
 def test_state_and_checkpoint_are_those_of_a_real_run(plan, trained, backend, tmp_path):
     arguments = toy(f"backend={backend}", experiment="toy_gan")
     found, run = plan(*arguments), trained(*arguments)
@@ -67,6 +68,7 @@ def test_both_backends_count_a_convolutional_network_alike(plan):
     assert "introns" in plan.err, "the dataset's report belongs beside the JSON"
 
 
+@pytest.mark.system
 def test_memory_follows_the_layout(plan, backend):
     def memory(*more):
         large = "model={width:64,hidden:256,depth:8}", "schedule.batch_size=4096"

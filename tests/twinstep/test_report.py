@@ -25,6 +25,7 @@ def test_a_run_writes_its_own_report(trained):
     np.testing.assert_allclose(shown["curves"]["train/loss"]["y"], run.curve(), 1e-5)
 
 
+@pytest.mark.system
 def test_a_sweep_writes_its_own_report(twinstep, tmp_path):
     twinstep("-m", *toy("optimizer.lr=0.01,0.02", "backend=lightning"))
     (path,) = tmp_path.glob("runs/sweeps/*/report.html")
@@ -33,6 +34,7 @@ def test_a_sweep_writes_its_own_report(twinstep, tmp_path):
     assert [run["name"] for run in data["runs"]] == ["optimizer.lr=0.01", "optimizer.lr=0.02"]
 
 
+@pytest.mark.system
 def test_a_million_steps_with_large_pictures_stay_under_ten_megabytes(tmp_path):
     run, rng = make_run(tmp_path / "run", rows=[]), np.random.default_rng(0)
     losses = rng.random(1_000_000)

@@ -98,6 +98,7 @@ def test_going_back_happens_once_and_deletes_nothing(trained, tmp_path):
     assert_same(run, trained(*TORCH))
 
 
+@pytest.mark.system
 def test_checkpoints_can_live_elsewhere_and_a_copy_leaves_the_originals_alone(trained, tmp_path):
     run = train(tmp_path / "run", *TORCH, "run.stop_at=3")
     train(run.path, STORED, "checkpoint.dir=scratch", "run.stop_at=7")
@@ -127,6 +128,7 @@ def test_a_folder_that_is_no_run_is_left_alone(tmp_path):
     assert (tmp_path / "mine/config.yaml").read_text() == "precious"
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR2"])
 def test_a_signal_saves_and_leaves(name, trained, tmp_path):
     callback = f"+callbacks.stop={{_target_:toy.SignalAt,step:5,name:{name}}}"
@@ -136,6 +138,7 @@ def test_a_signal_saves_and_leaves(name, trained, tmp_path):
     assert_same(train(run.path, *TORCH), trained(*TORCH))
 
 
+@pytest.mark.system
 def test_an_interrupted_evaluation_runs_again(backend, trained, tmp_path):
     arguments, run = toy(f"backend={backend}"), Run(tmp_path / "run")
     command = Command(*arguments, "model.eval_delay=0.5", "run.dir=run", cwd=tmp_path)
@@ -145,6 +148,7 @@ def test_an_interrupted_evaluation_runs_again(backend, trained, tmp_path):
     assert_same(train(run.path, *arguments), trained(*arguments))
 
 
+@pytest.mark.system
 def test_one_attempt_at_a_time_and_a_second_ctrl_c_leaves_at_once(twinstep, tmp_path):
     run = Run(tmp_path / "run")
     command = Command(*TORCH, "model.delay=1000", "run.dir=run", cwd=tmp_path)

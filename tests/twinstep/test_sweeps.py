@@ -158,6 +158,7 @@ def values(items):
 PICTURE = "+eval.evaluators.dot._target_=toy.Dot"
 
 
+@pytest.mark.system
 def test_wandb_keeps_one_run_across_a_restart(tmp_path):
     secret = "0123456789abcdef" * 2 + "deadbeef"
     tracker = (
@@ -206,6 +207,7 @@ def test_one_failure_stops_no_other_trial_and_wandb_hears_the_truth(twinstep, tm
     assert {of_kind(records, "run")[0].run_group for records in seen.values()} == {sweep.name}
 
 
+@pytest.mark.system
 def test_tensorboard_shows_each_step_once(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

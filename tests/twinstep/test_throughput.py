@@ -43,11 +43,13 @@ def test_recompiling_is_named_with_its_cause_and_buckets_are_not(warned):
     assert said.count("keeps recompiling") == 1 and "text changed" in said
 
 
+@pytest.mark.system
 def test_a_real_step_that_keeps_recompiling_is_noticed(tmp_path):
     run = train(tmp_path / "run", *toy("model._target_=planted.Growing", "run.stop_at=7"))
     assert "keeps recompiling: 6 times by step 6. The batch's padding changed" in run.output
 
 
+@pytest.mark.system
 def test_speed_memory_utilisation_and_a_trace_change_nothing(backend, trained, tmp_path):
     watching = "log.profile=[3,4]", "log.peak_flops=1e9"
     run = train(tmp_path / "run", *toy(f"backend={backend}", *watching))

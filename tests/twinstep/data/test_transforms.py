@@ -27,7 +27,7 @@ def drawn(count):
         ("lanczos", [((26, 16), LANCZOS)]),
     ],
 )
-def test_centre_crops_follow_their_recipes(resize, steps):
+def test_centre_crops_follow_their_published_steps(resize, steps):
     image = expected = Image.fromarray(noise(0, 71, 119))
     for size, method in steps:
         expected = expected.resize(size, method)

@@ -9,6 +9,8 @@ from PIL import Image
 from commands import Command, Run, train
 from infinity_runs import TOKENIZER, pictures, tiny
 
+pytestmark = pytest.mark.system
+
 
 @pytest.fixture(scope="module")
 def tokenizer(trained):

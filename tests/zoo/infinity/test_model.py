@@ -189,7 +189,7 @@ def test_padding_of_the_text_changes_nothing():
     assert padding.any() and (first["loss"] == second["loss"]).all()
 
 
-def test_narrow_precision_reaches_the_blocks_and_nothing_else(backend):
+def test_low_precision_reaches_the_blocks_and_nothing_else(backend):
     from twinstep.contracts.backend_config import BackendConfig
     from twinstep.contracts.outputs import Knobs
 

@@ -107,6 +107,7 @@ def on_pictures(pictures, *overrides):
     return *SMALL, *data, "dataset.augment=false", "log.every=1", *overrides
 
 
+@pytest.mark.system
 def test_latents_train_online_and_from_a_cache(vae, pictures, twinstep, tmp_path):
     latent = on_pictures(pictures, f"model.vae={vae[1]}", "model.patch_size=2", "schedule.steps=10")
     online = train(tmp_path / "online", *latent, "model.input=online_latent")
@@ -179,6 +180,7 @@ def results(folder):
     return [each["metrics"] for each in json.loads((folder / "results.json").read_text())]
 
 
+@pytest.mark.system
 def test_eval_repeats_a_runs_figures_from_run_checkpoint_or_export(classifier, twinstep, tmp_path):
     places = classifier.path, classifier.path / "checkpoints/60", classifier.path / "export"
     twinstep("eval", *places, "backend=lightning", "-o", "out")
@@ -201,6 +203,7 @@ def test_eval_and_predict_agree_on_any_backend_and_devices(
     assert_close(*(np.load(tmp_path / f"{name}.npz")["features"] for name in ("one", "two")))
 
 
+@pytest.mark.system
 def test_eval_on_other_data_keeps_the_runs_class_map(classifier, pictures, twinstep, tmp_path):
     for split in ("train", "val"):
         shutil.copytree(pictures / split / "c", tmp_path / "only" / split / "c")
@@ -212,6 +215,7 @@ def test_eval_on_other_data_keeps_the_runs_class_map(classifier, pictures, twins
     )
 
 
+@pytest.mark.system
 def test_predict_gives_classes_or_features(classifier, pictures, twinstep, tmp_path):
     assert "Using the EMA weights" in twinstep(
         "predict", classifier.path, pictures / "val", "-o", "c.csv"
@@ -226,6 +230,7 @@ def test_predict_gives_classes_or_features(classifier, pictures, twinstep, tmp_p
     assert load_file(tmp_path / "f.safetensors")["layer1_mean_4"].shape == (1, 16, 8)
 
 
+@pytest.mark.system
 def test_a_probe_moves_only_the_classifier_and_a_finetune_the_encoder_too(trained, tmp_path):
     pretrained = trained(*SMALL, "schedule.steps=10")
     before = pretrained.weights("ema")

@@ -13,6 +13,7 @@ from references import Reference
 from twinstep_zoo.merlot_reserve import tokens
 from twinstep_zoo.merlot_reserve.released import canonical_weights
 
+pytestmark = pytest.mark.system
 SHORT = "backend=lightning", "schedule={steps:10,batch_size:4}"
 
 

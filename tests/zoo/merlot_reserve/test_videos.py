@@ -96,6 +96,7 @@ def test_segments_are_consecutive_and_faster_where_little_is_said():
     assert 0.65 < np.mean(speeds[starts > 300] == 3) < 0.95
 
 
+@pytest.mark.system
 def test_memory_does_not_grow_with_a_videos_length(root, videos):
     def peak(seconds):
         shutil.rmtree(root, ignore_errors=True)

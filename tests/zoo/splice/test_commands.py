@@ -21,6 +21,7 @@ TINY = (
 )
 
 
+@pytest.mark.system
 def test_a_short_run_learns_and_reports(trained):
     run = trained(*TINY)
     metrics = run.summary["metrics"]
@@ -30,6 +31,7 @@ def test_a_short_run_learns_and_reports(trained):
     assert (run.path / "media/400/eval_gene.png").exists()
 
 
+@pytest.mark.system
 def test_eval_repeats_a_runs_figures_and_adds_the_ensemble(trained, twinstep, tmp_path):
     runs = [trained(*TINY), trained(*TINY, "seed=1")]
     twinstep("eval", *(run.path for run in runs), "-o", "scores")

@@ -63,6 +63,7 @@ def test_initial_values_have_the_published_spread():
     assert {name: values[name].std() for name in deviations} == pytest.approx(deviations, rel=0.04)
 
 
+@pytest.mark.system
 def test_a_deep_perceiver_agrees_across_backends_and_drops_out_only_in_training():
     settings = {"context": 8, "width": 8, "blocks": 2, "perceiver": True, "dropout": 0.5}
     rng = np.random.default_rng(0)

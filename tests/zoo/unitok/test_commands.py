@@ -38,6 +38,7 @@ def pixels(folder):
     return {path.name: np.asarray(Image.open(path)).tolist() for path in folder.iterdir()}
 
 
+@pytest.mark.system
 def test_pictures_become_codes_and_codes_pictures(trained, pictures, twinstep, tmp_path):
     run = trained(*LIGHTNING).path
     twinstep("predict", run, pictures, "-o", "codes.npz")
@@ -67,6 +68,7 @@ def test_unfit_codes_are_refused(codes, message, tmp_path):
         read_codes(tmp_path / "codes.npz", UniTok())
 
 
+@pytest.mark.system
 def test_eval_adds_zero_shot_and_labelled_scores(trained, pictures, twinstep, tmp_path):
     import transformers
 
@@ -135,6 +137,7 @@ class Arguments(argparse.Namespace):
     pass
 
 
+@pytest.mark.system
 def test_a_release_is_converted_and_can_be_trained_further(twinstep, tmp_path):
     import torch
 

@@ -234,6 +234,7 @@ def test_the_short_run_matches(bench, tmp_path):
     assert_passes_with_some_rounding(functools.partial(assert_short_run, bench, tmp_path), IMAGES)
 
 
+@pytest.mark.system
 def test_no_rounding_excuses_a_rate_that_is_two_percent_off(bench, tmp_path):
     planted = functools.partial(assert_short_run, bench, tmp_path, rate=1.02)
     with pytest.raises(AssertionError, match="None of 50 roundings"):

@@ -102,6 +102,7 @@ def test_the_built_in_pictures_have_the_stated_split():
     assert (len(data.train), len(data.val)) == (1538, 376)
 
 
+@pytest.mark.system
 def test_a_run_brings_in_the_discriminator_and_evaluates(trained):
     run = trained(*LIGHTNING)
     np.testing.assert_allclose(
@@ -116,6 +117,7 @@ def test_a_run_brings_in_the_discriminator_and_evaluates(trained):
     assert not [name for name in weights if name.startswith("dino.")]
 
 
+@pytest.mark.system
 def test_resuming_before_inside_and_after_the_ramp_changes_nothing(trained, tmp_path):
     for step in (2, 5, 8):
         train(tmp_path / "run", *LIGHTNING, f"run.stop_at={step}")
@@ -148,6 +150,7 @@ def clip_checkpoint(weights):
     return stored
 
 
+@pytest.mark.system
 def test_clip_weights_locked_text_lpips_and_accumulation(trained, tmp_path):
     import torch
 
@@ -181,6 +184,7 @@ def test_clip_weights_locked_text_lpips_and_accumulation(trained, tmp_path):
     assert 0 < np.abs(weights[name] - source[name]).max() < 0.05
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("change", "message"),
     [("text.ln_final.bias", "lacks text_encoder.norm.bias"), ("text.extra", "text_encoder.extra")],
