@@ -27,7 +27,7 @@ docs: $(READY)
 	$(BIN)/python docs/make_reference.py
 
 test: $(READY)
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-system: $(READY)
 	$(BIN)/pytest -n 2 --dist loadfile -m system $(ARGS)

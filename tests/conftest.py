@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import sys
 from importlib import metadata
@@ -40,6 +41,12 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # Tolerances and exact repeats are a CPU's. Only the tests marked `gpu` get the GPUs back.
 GPUS = os.environ.setdefault("TWINSTEP_TEST_GPUS", ",".join(visible_gpus()))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_collection_modifyitems(items):
+    """Starts with the longest files, so that both workers end together."""
+    items.sort(key=lambda item: item.path.name != "test_reference.py")
+    gc.freeze()  # Tracing makes many objects, and each collection would walk both frameworks'.
 
 
 @pytest.fixture(autouse=True)

@@ -101,6 +101,7 @@ def test_a_beta_of_one_is_refused(twinstep):
     assert "optimizer.betas" in twinstep(*toy("optimizer.betas=[0.9,1]"), expect=2)
 
 
+@pytest.mark.system
 def test_moments_that_are_absent_or_of_another_optimizer_are_refused(trained, twinstep):
     first = trained(*toy("backend=jax", *BF16_ADAM)).path
     start = *toy("backend=lightning"), "init.moments=true"

@@ -170,6 +170,7 @@ def test_an_experiment_saved_on_windows_reads_the_same(encoding, tmp_path):
         composer.config(["+experiment=bare"])
 
 
+@pytest.mark.system
 def test_fewer_tasks_or_gpus_than_asked_for_are_refused(twinstep, backend, tmp_path):
     env = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
     output = twinstep(*toy("backend=lightning", "backend.devices=4"), env=env, expect=2)

@@ -122,6 +122,7 @@ def test_a_users_plain_module_is_planned_from_its_data(plan):
         assert found["phases"][2]["flops_per_step"] < found["flops_per_step"] / 2
 
 
+@pytest.mark.system
 def test_it_says_what_the_command_would_find(plan, trained):
     def action(*arguments):
         found = plan(*arguments)["run"]

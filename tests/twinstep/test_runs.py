@@ -88,6 +88,7 @@ def test_the_other_backend_continues_a_moved_run(first, second, trained, tmp_pat
     assert_same(train(moved, STORED, f"backend={second}"), trained(*arguments), 1e-5)
 
 
+@pytest.mark.system
 def test_going_back_happens_once_and_deletes_nothing(trained, tmp_path):
     run = train(tmp_path / "run", *TORCH, "checkpoint.keep_last=null")
     assert "only at: 20, 12, 4" in train(run.path, STORED, "run.resume_from=5", expect=2).output

@@ -124,6 +124,7 @@ def test_resuming_before_inside_and_after_the_ramp_changes_nothing(trained, tmp_
     assert_same(train(tmp_path / "run", *LIGHTNING), trained(*LIGHTNING))
 
 
+@pytest.mark.system
 def test_a_missing_pretrained_part_stops_the_run_before_it_starts(tmp_path):
     absent = f"model.discriminator.backbone={tmp_path / 'dino'}"
     run = train(tmp_path / "run", *LIGHTNING, absent, expect=2)
