@@ -9,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from twinstep.contracts.tensors import Lazy, Shape
+from twinstep.errors import UsageError
 
 _ALL = ("replica", "shard")
 
@@ -29,6 +30,7 @@ class Layout:
 
     def batch(self, rows: Mapping[str, np.ndarray], microbatches: int = 1) -> dict[str, Any]:
         """Builds the global batch from this process's rows. Micro-batches become a leading axis."""
+        _refuse_wide_integers(rows)
         sharding = self._examples if microbatches == 1 else self._microbatches
         if microbatches > 1:
             rows = {name: a.reshape(microbatches, -1, *a.shape[1:]) for name, a in rows.items()}
@@ -37,6 +39,18 @@ class Layout:
         if jax.process_count() == 1:
             return dict(jax.device_put(rows, sharding))
         return {n: jax.make_array_from_process_local_data(sharding, a) for n, a in rows.items()}
+
+
+def _refuse_wide_integers(rows: Mapping[str, np.ndarray]) -> None:
+    for name, column in rows.items():
+        if column.dtype.kind in "iu" and column.itemsize == 8 and column.size:
+            held = jax.dtypes.canonicalize_dtype(column.dtype)
+            if (lost := column.astype(held) != column).any():
+                raise UsageError(
+                    f"The batch's {name!r} holds {column[lost][0]}, and JAX keeps it as {held}, "
+                    "which would wrap around. Subtract an offset, leave the column out, or use "
+                    "backend=lightning."
+                )
 
 
 def place(tensor: Lazy, sharding: NamedSharding, dtype: np.dtype) -> jax.Array:

@@ -11,7 +11,7 @@ from flax import nnx
 from twinstep.contracts.backend_config import BackendConfig
 from twinstep.contracts.data import Facts
 from twinstep.contracts.model import Definition
-from twinstep.contracts.tensors import Shape, Tensors, require_fit
+from twinstep.contracts.tensors import Shape, Tensors
 from twinstep_jax.twin import Twin
 
 __all__ = ["filled", "parameter_shapes"]
@@ -28,28 +28,27 @@ def parameter_shapes(build: Build) -> dict[str, Shape]:
     return Twin(build, BackendConfig()).module_spec.parameters
 
 
-def filled(build: Build, weights: Tensors, spare: bool = False) -> nnx.Module:
+def filled(build: Build, weights: Tensors, spare: bool = False, seed: int = 0) -> nnx.Module:
     """Builds a module, loads `weights` into it, and returns it in evaluation mode.
 
     `build` takes an `nnx.Rngs`. `weights` maps canonical names to `Lazy` tensors in torch's
     layouts. A missing tensor or a wrong shape raises `UsageError`. So does a tensor that the module
-    lacks, unless `spare` is set.
+    lacks, unless `spare` is set. `seed` decides the random arrays that are not among the weights.
     """
-    twin = Twin(build, BackendConfig())
-    shapes = twin.module_spec.shapes
-    weights = {name: each for name, each in weights.items() if name in shapes or not spare}
-    require_fit(weights, shapes, "The weights")
+    twin = Twin(build, BackendConfig(), seed)
+    known = {name: each for name, each in weights.items() if name in twin.module_spec.shapes}
+    twin.module_spec.check_fit(known if spare else weights, "The weights")
     arrays = {
         name: jnp.asarray(twin.canonical[name].to_native(each).read(), twin.abstract[name].dtype)
-        for name, each in weights.items()
+        for name, each in known.items()
     }
-    if twin.constants:
-        arrays |= jax.jit(functools.partial(twin.own_values, twin.constants))(np.uint32(0))
+    if own := [*twin.constants, *sorted(twin.module_spec.optional.difference(known))]:
+        arrays |= jax.jit(functools.partial(twin.own_values, own))(np.uint32(seed))
     return twin.module(arrays, jax.random.key(0), None)
 
 
-def restored(definition: Definition, facts: Facts, weights: Tensors) -> nnx.Module:
+def restored(definition: Definition, facts: Facts, weights: Tensors, seed: int) -> nnx.Module:
     """Returns a definition's Flax twin for prediction, with `weights` and its fixed weights."""
     lean = definition.for_prediction()
     build = functools.partial(lean.flax, facts)
-    return filled(build, weights | lean.fixed_weights(), spare=lean is not definition)
+    return filled(build, weights | lean.fixed_weights(), lean is not definition, seed)

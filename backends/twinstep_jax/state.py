@@ -23,7 +23,7 @@ def load(
 ) -> tuple[State, Arrays]:
     """Returns the state that steps change, and the arrays that they only read."""
     loader = _Loader(twin, layout, stored)
-    arrays = loader.model(spec.seed)
+    arrays = loader.model(spec.build_seed)
     fixed = {name: arrays.pop(name) for name in (*sorted(optimization.fixed), *twin.constants)}
     optimizer: dict[str, Any] = {}
     for update in optimization.updates.values():

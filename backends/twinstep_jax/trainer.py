@@ -52,7 +52,8 @@ class Packed:
 class JaxTrainer:
     def __init__(self, spec: TrainerSpec, layout: Layout) -> None:
         self._spec, self._layout = spec, layout
-        self._twin = Twin(functools.partial(spec.definition.flax, spec.facts), spec.backend)
+        build = functools.partial(spec.definition.flax, spec.facts)
+        self._twin = Twin(build, spec.backend, spec.build_seed)
         self.module_spec = self._twin.module_spec
         self._programs: dict[Any, Callable[..., Any]] = {}
         self._averaged: Arrays = {}
@@ -143,7 +144,8 @@ class JaxTrainer:
             outputs, _ = self._twin.call(method or "__call__", arrays, key, None, batch, knobs)
             if method:
                 return jax.tree.map(_widened, outputs)
-            return Packed.of(reduce(outputs, batch["weight"])[0] | count_flags(batch))
+            totals, _ = reduce(outputs, batch["weight"], mark_scalars=True)
+            return Packed.of(totals | count_flags(batch))
 
         if (method, active) not in self._programs:
             self._programs[method, active] = jax.jit(

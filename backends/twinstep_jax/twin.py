@@ -10,7 +10,8 @@ from flax import nnx
 
 from twinstep.contracts.backend_config import BackendConfig
 from twinstep.contracts.optimization import ModuleSpec
-from twinstep.errors import UsageError
+from twinstep.contracts.seeding import built_with_seed
+from twinstep.errors import UsageError, listing
 from twinstep_jax import tuning
 from twinstep_jax.naming import Canonical, canonical, owner
 
@@ -23,12 +24,16 @@ _DTYPES = {"bf16": jnp.bfloat16, "fp16": jnp.float16}
 class Twin:
     """Holds a module's structure without its values, and rebuilds the module from arrays.
 
-    Each variable is a parameter, a statistic (`nnx.BatchStat`), generator state or a constant.
+    An array is a parameter, a statistic (any other `nnx.Variable`), generator state, or else a
+    constant, which is not stored, since building the module with the same seed gives it again.
     """
 
-    def __init__(self, build: Callable[[nnx.Rngs], nnx.Module], settings: BackendConfig) -> None:
-        self._build, self._settings = build, settings
-        module = nnx.eval_shape(lambda: build(_rngs(0)))
+    def __init__(
+        self, build: Callable[[nnx.Rngs], nnx.Module], settings: BackendConfig, seed: int = 0
+    ) -> None:
+        self._build = lambda rngs: built_with_seed(seed, lambda: build(rngs))
+        self._settings = settings
+        module = nnx.eval_shape(lambda: self._build(_rngs(0)))
         self._graph, state = nnx.split(module)
         leaves, self._tree = jax.tree.flatten(state)
         variables = jax.tree.flatten_with_path(state, lambda node: isinstance(node, nnx.Variable))[
@@ -43,13 +48,22 @@ class Twin:
             name = (found := canonical(module, path, leaf.ndim)).name
             self.abstract[name], self.canonical[name] = leaf, found
             self._kinds[name], self._paths[name] = type(variable), path
+        parameters, generators = self._shapes(nnx.Param), self._shapes(nnx.RngState)
+        statistics = {
+            name: shape
+            for name, shape in self._shapes(nnx.Variable).items()
+            if name not in parameters
+            and name not in generators
+            and not jnp.issubdtype(self.abstract[name].dtype, jax.dtypes.prng_key)
+        }
         self.module_spec = ModuleSpec(
-            parameters=self._shapes(nnx.Param),
-            statistics=self._shapes(nnx.BatchStat),
+            parameters=parameters,
+            statistics=statistics,
+            optional=frozenset(statistics).difference(self._shapes(nnx.BatchStat)),
             methods=frozenset(n for n in dir(type(module)) if callable(getattr(type(module), n))),
         )
-        stateful = (nnx.Param, nnx.BatchStat, nnx.RngState)
-        self.constants = [n for n, kind in self._kinds.items() if not issubclass(kind, stateful)]
+        stateful = parameters | statistics | generators
+        self.constants = [name for name in self._kinds if name not in stateful]
         if settings.activation_checkpointing and not any(blocks(module)):
             raise UsageError(
                 "backend.activation_checkpointing recomputes the members of an nnx.List or "
@@ -85,8 +99,14 @@ class Twin:
         moved = (
             [] if frozen is None else [n for n in self.module_spec.statistics if n not in frozen]
         )
-        values = self._named(module) if moved else {}
-        return result, {name: values[name].astype(arrays[name].dtype) for name in moved}
+        watched = [] if frozen is None else self.constants
+        values = self._named(module) if moved or watched else {}
+        if assigned := [name for name in watched if values[name] is not arrays[name]]:
+            raise UsageError(
+                f"The model assigns to {listing(assigned)}, and the new value would be lost after "
+                "each step. Hold it in an nnx.Variable, and a key in nnx.Rngs."
+            )
+        return result, {name: jnp.asarray(values[name], arrays[name].dtype) for name in moved}
 
     def module(
         self, arrays: Mapping[str, jax.Array], key: jax.Array, frozen: Collection[str] | None
@@ -102,7 +122,9 @@ class Twin:
         return module
 
     def _named(self, module: nnx.Module) -> Arrays:
-        return dict(zip(self.abstract, jax.tree.leaves(nnx.state(module)), strict=True))
+        # A call may have added variables, as `sow` does, so each is found by its path.
+        found = dict(nnx.to_flat_state(nnx.state(module)))
+        return {name: jax.tree.leaves(found[path])[0] for name, path in self._paths.items()}
 
     def _generator_state(self, name: str, key: jax.Array) -> jax.Array:
         shape, dtype = self.abstract[name].shape, self.abstract[name].dtype

@@ -9,7 +9,8 @@ from torch import nn
 from twinstep.contracts.backend_config import BackendConfig
 from twinstep.contracts.data import Facts
 from twinstep.contracts.model import Definition
-from twinstep.contracts.tensors import Shape, Tensors, require_fit
+from twinstep.contracts.seeding import seeded
+from twinstep.contracts.tensors import Shape, Tensors
 from twinstep_lightning.sharding import allocate, fill
 from twinstep_lightning.twin import Twin
 
@@ -24,26 +25,28 @@ def tensor_shapes(build: Callable[[], nn.Module]) -> dict[str, Shape]:
     return Twin(build, BackendConfig(), empty=True).module_spec.shapes
 
 
-def filled(build: Callable[[], nn.Module], weights: Tensors, spare: bool = False) -> nn.Module:
+def filled(
+    build: Callable[[], nn.Module], weights: Tensors, spare: bool = False, seed: int = 0
+) -> nn.Module:
     """Builds a module, loads `weights` into it, and returns it on the CPU in evaluation mode.
 
     `weights` maps the names of parameters and persistent buffers to `Lazy` tensors. A missing
     tensor or a wrong shape raises `UsageError`. So does a tensor that the module lacks, unless
-    `spare` is set.
+    `spare` is set. `seed` decides the random tensors that are not among the weights.
     """
-    twin = Twin(build, BackendConfig(), empty=True)
-    shapes = twin.module_spec.shapes
-    weights = {name: each for name, each in weights.items() if name in shapes or not spare}
-    require_fit(weights, shapes, "The weights")
+    with seeded(seed):
+        twin = Twin(build, BackendConfig(), empty=True)
+    known = {name: each for name, each in weights.items() if name in twin.module_spec.shapes}
+    twin.module_spec.check_fit(known if spare else weights, "The weights")
     allocate(twin, torch.device("cpu"))
     tensors = twin.model.state_dict()
-    for name, each in weights.items():
+    for name, each in known.items():
         fill(tensors[name], each)
     return twin.model.eval()
 
 
-def restored(definition: Definition, facts: Facts, weights: Tensors) -> nn.Module:
+def restored(definition: Definition, facts: Facts, weights: Tensors, seed: int) -> nn.Module:
     """Returns a definition's torch twin for prediction, with `weights` and its fixed weights."""
     lean = definition.for_prediction()
     build = functools.partial(lean.torch, facts)
-    return filled(build, weights | lean.fixed_weights(), spare=lean is not definition)
+    return filled(build, weights | lean.fixed_weights(), lean is not definition, seed)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ def read(folder: Path, layout: dict[str, Any]) -> Tensors:
             tuple(shape), functools.partial(_joined, sorted(pieces[name], key=lambda p: p[0]))
         )
         for name, shape in layout["shapes"].items()
+        if sum(math.prod(piece.shape) for _, piece in pieces[name]) >= math.prod(shape)
     }
 
 

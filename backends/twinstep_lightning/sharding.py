@@ -1,4 +1,4 @@
-"""Applies FSDP2 block by block. A mesh with one shard is ddp, and one with one replica is fsdp."""
+"""Applies FSDP2 block by block. With one shard, which is ddp, the parameters stay whole."""
 
 from collections import Counter
 from typing import Any
@@ -17,13 +17,16 @@ from twinstep_lightning.twin import blocks
 
 
 def shard(twin: Any, mesh: DeviceMesh) -> Any:
-    if scalars := [name for name, shape in twin.module_spec.parameters.items() if not shape]:
-        raise UsageError(f"FSDP cannot hold {listing(scalars)}. Give each the shape (1,), not ().")
     synchronise_batch_norms(twin)
     replicas, shards = mesh.shape
+    if shards == 1:
+        allocate(twin, torch.device(mesh.device_type))
+        return twin.to(mesh.device_type)
+    if scalars := [name for name, shape in twin.module_spec.parameters.items() if not shape]:
+        raise UsageError(f"FSDP cannot hold {listing(scalars)}. Give each the shape (1,), not ().")
     mesh = mesh if replicas > 1 else mesh[(mesh.mesh_dim_names or ())[1]]
     for block in _untied(twin):
-        fully_shard(block, mesh=mesh, reshard_after_forward=shards > 1)
+        fully_shard(block, mesh=mesh, reshard_after_forward=True)
     fully_shard(twin, mesh=mesh)
     allocate(twin, torch.device(mesh.device_type))
     return twin

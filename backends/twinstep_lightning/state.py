@@ -13,6 +13,7 @@ from twinstep.contracts.tensors import Lazy, Tensors, strip_prefix
 from twinstep.training.grad_scaling import FIRST_SCALER
 from twinstep_lightning import internals
 from twinstep_lightning.internals import local, sharded_like
+from twinstep_lightning.layers import BatchNorm
 from twinstep_lightning.optimizers import make_optimizer
 from twinstep_lightning.sharding import fill
 from twinstep_lightning.twin import Twin
@@ -61,6 +62,16 @@ class State:
     def _statistics(self) -> dict[str, torch.Tensor]:
         """Looks the statistics up anew on each call, because a layer may replace its buffer."""
         return {name: getattr(layer, own) for name, (layer, own) in self._holders.items()}
+
+    def local_statistics(self, frozen: Collection[str]) -> list[torch.Tensor]:
+        """Lists the statistics that a layer may update from this rank's examples alone."""
+        return [
+            getattr(layer, own)
+            for name, (layer, own) in self._holders.items()
+            if not (isinstance(layer, BatchNorm) or internals.is_batch_norm(layer))
+            and name not in frozen
+            and name not in self._optimization.fixed
+        ]
 
     def copy_statistics(self) -> dict[str, torch.Tensor]:
         return {name: buffer.clone() for name, buffer in self._statistics().items()}

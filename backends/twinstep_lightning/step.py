@@ -8,14 +8,23 @@ import torch.distributed as dist
 from lightning.fabric import Fabric
 
 from twinstep.contracts.backend import TrainerSpec
+from twinstep.contracts.draws import stable_hash
 from twinstep.contracts.optimization import OptimizationPlan, Stage
 from twinstep.contracts.optimizer_config import prefixed
 from twinstep.contracts.outputs import Totals
 from twinstep.contracts.step import StepPlan
 from twinstep.training.grad_scaling import unscale_and_clip
-from twinstep.training.totals import NO_GRADIENT, count_flags, pack, unpack
+from twinstep.training.totals import (
+    BRANCHES_DIFFER,
+    NO_GRADIENT,
+    STATISTICS_DIFFERED,
+    count_flags,
+    pack,
+    unpack,
+)
 from twinstep_lightning import internals
 from twinstep_lightning.internals import local
+from twinstep_lightning.replicas import GradientAverager, agree_on
 from twinstep_lightning.sharding import reshard
 from twinstep_lightning.state import State
 
@@ -43,6 +52,10 @@ class Step:
         self._optimization, self._state = optimization, state
         self._learning: tuple[str, Stage] | None = None
         self._trained: dict[str, torch.nn.Parameter] = {}
+        replicas, shards = spec.backend.mesh
+        self._sharded = shards > 1
+        whole_copies = replicas > 1 and not self._sharded
+        self._averager = GradientAverager(state.parameters.values()) if whole_copies else None
 
     def __call__(self, stage: Stage, batch: Tensors, knobs: Tensors, plan: StepPlan) -> Totals:
         count = self._spec.backend.microbatches
@@ -53,9 +66,8 @@ class Step:
         )
         totals: Totals = {}
         for update in stage.active:
-            totals |= self._update(
-                update, stage, parts, knobs, plan, {} if totals else count_flags(batch)
-            )
+            flags = {} if totals else count_flags(batch)
+            totals = _added(totals, self._update(update, stage, parts, knobs, plan, flags))
         self._state.update_average()
         return totals
 
@@ -78,10 +90,16 @@ class Step:
             measured = self._backward(
                 update.method, part, knobs, stage, gain, last=part is parts[-1]
             )
-            totals = _added(totals, measured) if totals else measured
+            totals = _added(totals, measured)
 
+        if self._averager:
+            self._averager.finish()
+        checks = self._agree_on_statistics(stage) | (branches := self._branches(trained))
         gradients = _local_gradients(trained)
-        extras = summed_over_ranks(totals | flags | self._squares(gradients))
+        extras = summed_over_ranks(totals | flags | checks | self._squares(gradients))
+        for key, (own, _) in branches.items():
+            gap = (extras[key][0] - own * self._fabric.world_size).abs()
+            extras[key] = gap, gap
         totals = {key: extras.pop(key) for key in totals}
         clip = knobs[prefixed(name, "clip")] if update.rule.clip else None
         scaling = unscale_and_clip(
@@ -111,21 +129,36 @@ class Step:
     def _backward(
         self, method: str, part: Tensors, knobs: Tensors, stage: Stage, gain: Any, last: bool
     ) -> Totals:
-        settings, sharded = self._spec.backend, self._fabric.world_size > 1
-        if sharded:
+        settings = self._spec.backend
+        if self._sharded:
             # Gradients are reduce-scattered after every micro-batch, or they would pile up
             # unsharded. The all-reduce across replicas can wait for the last one.
             self._twin.set_requires_all_reduce(last)
         totals, carried = self._twin(method, part, knobs, stage.active)
         part.update({name: value.detach() for name, value in carried.items()})
         moved = self._state.copy_statistics() if settings.activation_checkpointing else {}
+        if self._averager and last:
+            self._averager.expect(self._trained.values())
         if totals["loss"][0].requires_grad:
-            # FSDP averages gradients over ranks, so multiplying by their number gives the sum.
+            # Gradients are averaged over ranks, so multiplying by their number gives the sum.
             self._fabric.backward(totals["loss"][0] * (gain * self._fabric.world_size))
-        elif sharded:
+        elif self._sharded:
             reshard(self._twin)
         self._state.revert_statistics(moved, moved)  # Recomputation updated them a second time.
         return {name: (total.detach(), count.detach()) for name, (total, count) in totals.items()}
+
+    def _agree_on_statistics(self, stage: Stage) -> Totals:
+        if self._fabric.world_size == 1 or not (own := self._state.local_statistics(stage.frozen)):
+            return {}
+        return {STATISTICS_DIFFERED: (differed := agree_on(own), differed)}
+
+    def _branches(self, trained: Mapping[str, torch.nn.Parameter]) -> Totals:
+        """Returns a number for the unused parameters, on which FSDP's ranks must agree."""
+        if not self._sharded:
+            return {}
+        unused = [name for name, parameter in trained.items() if parameter.grad is None]
+        number = torch.full((), float(stable_hash(*unused) % 1021), device=self._fabric.device)
+        return {BRANCHES_DIFFER: (number, number)}
 
     def _squares(self, gradients: Tensors) -> Totals:
         """Returns this rank's share of the gradients' squared norm."""
@@ -152,4 +185,8 @@ def _local_gradients(trained: Mapping[str, torch.nn.Parameter]) -> Tensors:
 
 
 def _added(first: Totals, second: Totals) -> Totals:
-    return {name: (a + second[name][0], b + second[name][1]) for name, (a, b) in first.items()}
+    both = first.keys() & second.keys()
+    sums = {
+        name: (first[name][0] + second[name][0], first[name][1] + second[name][1]) for name in both
+    }
+    return first | second | sums

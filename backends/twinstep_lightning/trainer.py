@@ -14,6 +14,7 @@ from twinstep.contracts.data import Batch
 from twinstep.contracts.draws import stable_hash
 from twinstep.contracts.optimization import OptimizationPlan
 from twinstep.contracts.outputs import Totals
+from twinstep.contracts.seeding import seed_host_generators
 from twinstep.contracts.step import StepPlan
 from twinstep.contracts.tensors import Tensors
 from twinstep.contracts.trainer import Pending, Saving
@@ -33,7 +34,8 @@ from twinstep_lightning.writer import CheckpointWriter
 class LightningTrainer:
     def __init__(self, spec: TrainerSpec, fabric: Fabric) -> None:
         self._spec, self._fabric, self._device = spec, fabric, fabric.device
-        torch.manual_seed(spec.seed)
+        torch.manual_seed(spec.build_seed)
+        seed_host_generators(spec.build_seed)
         build = functools.partial(spec.definition.torch, spec.facts)
         self._twin = Twin(build, spec.backend, empty=spec.definition.draws_initial_values)
         speed_up(self._twin, alone=fabric.world_size == 1)
@@ -98,8 +100,11 @@ class LightningTrainer:
     def _inputs(
         self, batch: Batch, plan: StepPlan
     ) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+        seed_host_generators(
+            seed := stable_hash(self._spec.seed, plan.step, self._fabric.global_rank)
+        )
         for generator in self._generators:
-            generator.manual_seed(stable_hash(self._spec.seed, plan.step, self._fabric.global_rank))
+            generator.manual_seed(seed)
         knobs = torch.from_numpy(np.fromiter(plan.knobs.values(), np.float32))
         knobs, *columns = self._to_device([knobs, *map(as_tensor, batch.values())])
         tensors = dict(zip(batch, columns, strict=True))

@@ -39,6 +39,7 @@ class Twin(nn.Module):
             },
             methods=frozenset(name for name in dir(kind) if callable(getattr(kind, name))),
             frozen=frozenset(n for n, p in self.model.named_parameters() if not p.requires_grad),
+            optional=frozenset(n for n, _ in self.model.named_buffers() if n not in persistent),
         )
         self._mode: Collection[str] | str | None = "unset"
         if settings.activation_checkpointing:
@@ -60,7 +61,7 @@ class Twin(nn.Module):
         weight = batch["weight"]
         with torch.autocast(weight.device.type, self._dtype, enabled=self._dtype is not None):
             outputs = getattr(self.model, method)(batch, Knobs(knobs, active))
-        return reduce(outputs, weight) if summed else outputs
+        return reduce(outputs, weight, mark_scalars=not self.training) if summed else outputs
 
     def set_mode(self, frozen: frozenset[str] | None) -> None:
         """Selects training mode, or evaluation mode if `frozen` is None.

@@ -28,7 +28,8 @@ class CheckpointWriter:
             process_group=self._group,
             no_dist=self._group is None,
         )
-        return Saving(future.result, {"shapes": {name: list(t.shape) for name, t in state.items()}})
+        shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
+        return Saving(future.result, {"shapes": shapes}, shapes)
 
 
 class _StorageWriter(dcp.HuggingFaceStorageWriter):

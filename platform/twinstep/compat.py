@@ -1,6 +1,6 @@
 """Forwards the names of earlier releases to their present places, so that old programs still run.
 
-This is the only place that knows an old name. New code imports from the public modules.
+All moved names are listed here. New code imports from the public modules.
 """
 
 import importlib
@@ -81,10 +81,14 @@ class _Forwarding(Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         def forwarded(name: str) -> Any:
+            whole = self._homes.get("*") and importlib.import_module(f"twinstep.{self._homes['*']}")
+            if name == "__all__":  # `import *` asks for this.
+                names = {*self._homes, *vars(module), *(vars(whole) if whole else ())}
+                return sorted(each for each in names if not each.startswith(("_", "*")))
             if name in self._homes:
                 return pkgutil.resolve_name(f"twinstep.{self._homes[name]}")
-            if "*" in self._homes and not name.startswith("_"):
-                return getattr(importlib.import_module(f"twinstep.{self._homes['*']}"), name)
+            if whole and not name.startswith("_"):
+                return getattr(whole, name)
             raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
 
         vars(module)["__getattr__"] = forwarded

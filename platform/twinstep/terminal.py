@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import shlex
 import sys
 from collections.abc import Iterable, Sequence
@@ -28,8 +29,14 @@ def console(stderr: bool = False) -> Console:
     return _shared_console() if on_terminal else _new_console(stderr)
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Goes on in silence, where rich would exit and so end a run or a sweep under `| head`."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 def _new_console(stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    return _Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 _shared_console = functools.cache(_new_console)

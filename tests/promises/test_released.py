@@ -12,6 +12,8 @@ from twinstep.config.stored import check_trusted
 from twinstep.data.buckets import Buckets
 from twinstep.data.shuffling import shuffled_locally
 
+SLOW = pytest.mark.system
+
 
 def recorded(kind):
     files = sorted(Path(__file__).parent.glob(f"*/{kind}.json"))
@@ -36,15 +38,23 @@ def test_every_released_name_imports_and_takes_its_arguments():
             assert_takes(now[member], arguments, f"{name}.{member}")
 
 
+def test_a_star_imports_moved_names():
+    exec("from twinstep.data.dataset import *", names := {})
+    assert {"Arrays", "Dataset"} <= names.keys()
+
+
 def test_every_stored_target_resolves_without_being_trusted():
     for target, before in recorded("targets"):
         check_trusted(target, (), ())
         assert_takes(released.arguments(locate(target)), before, target)
 
 
-@pytest.mark.system
 @pytest.mark.parametrize(
-    ("preset", "pinned"), [pytest.param(*each, id=each[0]) for each in recorded("presets")]
+    ("preset", "pinned"),
+    [
+        pytest.param(name, pinned, id=name, marks=() if name in released.SYSTEMS else SLOW)
+        for name, pinned in recorded("presets")
+    ],
 )
 def test_a_preset_keeps_its_folder_and_its_order(preset, pinned):
     assert released.folders(preset) == pinned["folders"]

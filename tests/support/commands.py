@@ -55,6 +55,7 @@ def _forked(arguments, cwd, env, output):
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests themselves may run under nohup.
     multiprocessing.set_start_method(None, force=True)
     if any(word == "-m" or "devices" in word for word in arguments):
         spares.keep(4)
@@ -185,3 +186,8 @@ def assert_same_weights(run, reference, tolerance=0.0):
             assert found.keys() == expected.keys()
             for name, value in expected.items():
                 np.testing.assert_allclose(found[name], value, 0, tolerance, err_msg=name)
+
+
+def stranger(*overrides, backend="lightning", project=PROJECT):
+    flax = ["backend=jax", "model._target_=stranger_flax.Net"] * (backend == "jax")
+    return [f"--config-dir={project}", "+experiment=stranger", *flax, *overrides]

@@ -49,7 +49,8 @@ class Spare:
 def _serve(reading):
     try:
         os.setsid()
-        signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2))
+        held = signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP
+        signal.pthread_sigmask(signal.SIG_BLOCK, held)
         with os.fdopen(reading) as pipe:
             text = pipe.read()
         if text:

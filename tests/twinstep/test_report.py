@@ -84,7 +84,7 @@ def test_damage_is_named_and_spoils_nothing_else(tmp_path, capsys):
     ("arguments", "said"),
     [
         (["absent"], "is not a folder"),
-        (["run/media"], "is no run"),
+        (["run/media"], "is not a run"),
         (["run", "-o", "run/summary.json"], "should end in .html"),
         (["run", "-o", "run/summary.json/page.html"], "cannot be written"),
         (["run", "--where", "seed=5"], "None of the 1 runs matches"),

@@ -25,7 +25,7 @@ def test_a_run_leaves_its_files_and_a_repeat_only_prints_the_result(twinstep, tm
     twinstep(*TORCH, "eval.every=50%", "eval.quick_every=1epoch", "eval.quick_samples=20")
     (run,) = map(Run, folders(tmp_path))
     summary = run.summary
-    assert (summary["status"], summary["step"], summary["format_version"]) == ("finished", 20, 1)
+    assert (summary["status"], summary["step"], summary["format_version"]) == ("finished", 20, 2)
     assert {"command", "revision", "versions", "devices"} <= summary["attempts"][0].keys()
     assert {"eval/loss", "eval_ema/loss", "eval_all/loss", "eval_ema_all/loss"} < {
         *summary["metrics"]

@@ -119,7 +119,7 @@ def _index(files: Sequence[Path], images: str | None, builder: IndexBuilder) -> 
             if (number := as_number(aspect)) is None or number <= 0:
                 raise UsageError(f"{file}, line {line}, needs an h_div_w above 0, not {aspect!r}.")
             if not all(isinstance(each, str | None) for each in (long, text)):
-                raise UsageError(f"{file}, line {line}, has a caption that is no text.")
+                raise UsageError(f"{file}, line {line}, has a caption that is not text.")
             short.append((text or "").encode(errors="replace").decode())
             aspects.append(number)
             by_model.append((kind or "user_prompt") != "user_prompt")

@@ -54,7 +54,7 @@ def read_release(kind: type[M], path: Path) -> tuple[M, Tensors]:
         heads = weights["blocks.0.sa.scale_mul_1H11"].shape[1]
         outputs = weights["head.weight"].shape[0]
     except (KeyError, ValueError, IndexError) as error:
-        raise UsageError(f"{path} is no transformer of Infinity: it lacks {error}.") from None
+        raise UsageError(f"{path} is not an Infinity transformer: it lacks {error}.") from None
     shape, tokenizer = _tokenizer_beside(path, bits)
     encoders = {each: name for name, each in t5.WIDTHS.items()}
     model = kind(

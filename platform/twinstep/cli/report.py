@@ -21,7 +21,7 @@ def main(arguments: Sequence[str]) -> int:
     found = []
     for folder in flags.runs:  # one at a time, so that the runs keep the order they were named in
         if not (inside := survey([folder])):
-            raise UsageError(f"{terminal.pasteable(folder)} is no run, and holds none.")
+            raise UsageError(f"{terminal.pasteable(folder)} is not a run, and holds none.")
         found += inside
     records = where(list({each.run.path.resolve(): each for each in found}.values()), flags.where)
     problems = [

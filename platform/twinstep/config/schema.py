@@ -230,6 +230,10 @@ class RunConfig:
     """Lists modules that a stored config may import, beside Twinstep's and `--config-dir`'s."""
     max_nonfinite: Positive = 10
     """Fails the run after this many non-finite steps in a row."""
+    stall_minutes: Amount | None = 60.0
+    """Fails a run whose loop makes no progress for this long, and logs every rank's stack."""
+    signal_seconds: Amount = 60.0
+    """Sets how long a step may keep a signal waiting. The run then leaves without saving."""
     check_gradients: bool = False
     """Lists the parameters that get no gradient, once in each phase."""
 

@@ -87,14 +87,18 @@ def _flat_settings(value: Any, key: str) -> dict[str, Any]:
     return {key: to_dict(value)}
 
 
-def location_keys(settings: Any, prefix: str = "") -> set[str]:
+def location_keys(settings: Any) -> set[str]:
     """Returns the keys that only say where data lies."""
+    return marked_keys(settings, Mark.LOCATION)
+
+
+def marked_keys(settings: Any, mark: Mark, prefix: str = "") -> set[str]:
     found = set()
     for key, field, value in _entries(settings):
-        if Mark.LOCATION in marks_of(field.hint):
+        if mark in marks_of(field.hint):
             found.add(prefix + key)
         elif _has_entries(value):
-            found |= location_keys(value, f"{prefix}{key}.")
+            found |= marked_keys(value, mark, f"{prefix}{key}.")
     return found
 
 

@@ -4,7 +4,7 @@ A backend's package has these modules, which are imported only when they are nee
 
 - `backend`, with `connect(settings, world)`, which returns a `Backend`
 - `reader`, with `read(folder, layout)`, which opens its checkpoints without importing a framework
-- `modules`, with `restored(definition, facts, weights)`, which builds an ordinary module
+- `modules`, with `restored(definition, facts, weights, seed)`, which builds an ordinary module
 - `cost_model` and `probe`, each with a class that meets the contract of the same name
 """
 
@@ -35,6 +35,8 @@ class TrainerSpec:
     facts: Facts
     backend: BackendConfig
     seed: int
+    build_seed: int
+    """Decides what the twin draws as it is built. For trained weights it is their run's seed."""
     batch_size: int
     """Is the number of examples in a step, over all devices and micro-batches."""
     check_gradients: bool

@@ -43,6 +43,8 @@ class Data:
     """Identifies the examples. It must change when they do, and not when their files only move."""
     facts: Facts = field(default_factory=dict)
     """Tells the model about the data."""
+    parts: Mapping[str, str] = field(default_factory=dict)
+    """Adds fingerprints of single parts, by the names with which a change is reported."""
 
 
 class Dataset(ABC):

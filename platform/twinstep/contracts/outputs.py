@@ -16,6 +16,7 @@ An entry is a value per example, one value for the whole batch, a `Ratio` or a `
 """
 Totals = dict[str, tuple[Any, Any]]
 """Holds a sum and a count for each metric."""
+SCALAR = "_scalar/"
 
 
 class Ratio(NamedTuple):
@@ -48,10 +49,13 @@ class Knobs(dict[str, Any]):
         self.active = active
 
 
-def reduce(outputs: Outputs, weight: Any) -> tuple[Totals, dict[str, Any]]:
+def reduce(
+    outputs: Outputs, weight: Any, mark_scalars: bool = False
+) -> tuple[Totals, dict[str, Any]]:
     """Returns the weighted sums and counts of the metrics, and the values that are carried.
 
-    The arrays may be of any framework.
+    The arrays may be of any framework. With `mark_scalars`, a metric that is one value for the
+    whole batch gets a second entry, whose name starts with `SCALAR`.
     """
     if not isinstance(outputs, Mapping) or "loss" not in outputs:
         raise UsageError("A model must return a dictionary with the key 'loss'.")
@@ -73,4 +77,7 @@ def reduce(outputs: Outputs, weight: Any) -> tuple[Totals, dict[str, Any]]:
             totals[name] = total(name, value.total), total(name, value.items)
         else:
             totals[name] = total(name, value), examples
+        summed = value.total if isinstance(value, Ratio) else value
+        if mark_scalars and name in totals and not getattr(summed, "shape", ()):
+            totals[SCALAR + name] = examples, examples
     return totals, carried

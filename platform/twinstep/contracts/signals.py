@@ -7,24 +7,52 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any, NoReturn, Self
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP)
+
+
+@dataclass
+class Pulse:
+    """Tells the watchdog that the loop is making progress."""
+
+    beats: int = 0
+    saving: bool = False
+    """Says that a checkpoint or an export is being written, which a signal never cuts short."""
+
+    def beat(self) -> None:
+        self.beats += 1
+
+    @contextlib.contextmanager
+    def while_saving(self) -> Iterator[None]:
+        self.saving = True
+        yield
+        self.beat()
+        self.saving = False
 
 
 class Signals:
     def __init__(self, before_leaving: Callable[[], None] = lambda: None) -> None:
-        """Takes a function to call before a second Ctrl-C ends the process."""
+        """Takes a function to call before the process ends without having saved."""
         self.received: list[int] = []
-        self._before_leaving = before_leaving
+        self.before_leaving, self.pulse = before_leaving, Pulse()
+
+    def leave(self, number: int) -> NoReturn:
+        """Ends the process at once, because of the signal `number`."""
+        with contextlib.suppress(Exception):
+            self.before_leaving()
+            if sys.stdout.isatty():
+                print("\x1b[?25h", flush=True)  # The progress bar hides the cursor.
+        os._exit(128 + number)
 
     def __enter__(self) -> Self:
         # Python's handlers wait while the main thread compiles, so a thread reads the signals.
         reading, self._writing = os.pipe()
         os.set_blocking(self._writing, False)
-        self._previous: dict[int, Any] = {
-            n: signal.signal(n, lambda *_: None) for n in STOP_SIGNALS
-        }
+        under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+        heard = [n for n in STOP_SIGNALS if not (n == signal.SIGHUP and under_nohup)]
+        self._previous: dict[int, Any] = {n: signal.signal(n, lambda *_: None) for n in heard}
         self._previous_descriptor = signal.set_wakeup_fd(self._writing)
         threading.Thread(target=self._listen, args=(reading,), daemon=True).start()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
@@ -39,11 +67,7 @@ class Signals:
     def _listen(self, descriptor: int) -> None:
         while byte := os.read(descriptor, 1):
             if byte[0] == signal.SIGINT and signal.SIGINT in self.received:
-                with contextlib.suppress(Exception):
-                    self._before_leaving()
-                    if sys.stdout.isatty():
-                        print("\x1b[?25h", flush=True)  # the progress bar hides the cursor
-                os._exit(128 + signal.SIGINT)
+                self.leave(signal.SIGINT)
             if byte[0] in STOP_SIGNALS:
                 self.received.append(byte[0])
         os.close(descriptor)

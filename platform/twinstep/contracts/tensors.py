@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from twinstep.errors import UsageError, listing
+from twinstep.errors import RunError, UsageError, listing
 
 Shape = tuple[int, ...]
 """Gives the size of each axis of a tensor."""
@@ -65,6 +65,16 @@ def require_fit(tensors: Mapping[str, Lazy], shapes: Mapping[str, Shape], subjec
 
     The message begins with `subject`, which is a plural such as "The pretrained weights".
     """
-    found = {name: each.shape for name, each in tensors.items()}
-    if unfit := sorted({name for name, _ in found.items() ^ shapes.items()}):
+    if unfit := _unfit(tensors, shapes):
         raise UsageError(f"{subject} do not fit the model: {listing(unfit)}.")
+
+
+def require_written(tensors: Mapping[str, Lazy], shapes: Mapping[str, Shape]) -> None:
+    """Raises `RunError` unless what was read back from new files is what should be in them."""
+    if unfit := _unfit(tensors, shapes):
+        raise RunError(f"the files that were written lack or misshape {listing(unfit)}")
+
+
+def _unfit(tensors: Mapping[str, Lazy], shapes: Mapping[str, Shape]) -> list[str]:
+    found = {name: each.shape for name, each in tensors.items()}
+    return sorted({name for name, _ in found.items() ^ shapes.items()})

@@ -10,7 +10,7 @@ from twinstep.contracts.data import Batch
 from twinstep.contracts.optimization import ModuleSpec, OptimizationPlan
 from twinstep.contracts.outputs import Totals
 from twinstep.contracts.step import StepPlan
-from twinstep.contracts.tensors import Tensors
+from twinstep.contracts.tensors import Shape, Tensors
 
 Pending = Callable[[], Totals]
 """Waits for the device, and returns sums and counts over all ranks."""
@@ -22,6 +22,8 @@ class Saving:
     """Returns, on rank 0, once every rank's files are written. Called from another thread."""
     layout: dict[str, Any]
     """Holds what the backend's reader needs beside the files, as JSON."""
+    shapes: dict[str, Shape]
+    """Gives the canonical shape of every tensor that the files should hold."""
 
 
 class Trainer(Protocol):

@@ -1,8 +1,9 @@
 """Computes one rank's share of any batch from the batch's number."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -94,10 +95,27 @@ class EvalBatches:
     def __getitem__(self, number: int) -> Batch:
         group, start = self._starts[number]
         places = start + self.share.rows
-        positions = group[places % len(group)]
+        return self._read(group[places % len(group)], places < len(group))
+
+    def without_padding(self, number: int, devices: int) -> Iterator[Batch]:
+        """Yields a partial batch in smaller pieces, so that no padding changes a piece's mean.
+
+        The first piece has the rows that divide among the devices. Each other row then fills a
+        piece with its own copies, of which one has weight.
+        """
+        group, start = self._starts[number]
+        real = group[start : start + self.share.batch_size]
+        if even := len(real) // devices * devices:
+            rows = replace(self.share, batch_size=even).rows
+            yield self._read(real[rows], rows >= 0)
+        rows = replace(self.share, batch_size=devices).rows
+        for position in real[even:]:
+            yield self._read(np.full(len(rows), position), rows == 0)
+
+    def _read(self, positions: np.ndarray, real: np.ndarray) -> Batch:
         draws = Draws(self.seed, "eval", 0, positions)
         batch = self.source.read(self._indices(positions), draws)
-        return _weighted(self.prepare(batch, draws), places < len(group))
+        return _weighted(self.prepare(batch, draws), real)
 
     def unpadded(self, number: int) -> int:
         """Returns how many rows of a global batch come before its padding."""
@@ -129,7 +147,24 @@ def _weighted(batch: Batch, real: np.ndarray) -> Batch:
             )
         if column.dtype == np.float64:
             columns[name] = column.astype(np.float32)
+    if "weight" in columns:
+        _check_weights(columns)
     columns["weight"] = (real * columns.get("weight", 1)).astype(np.float32)
     if "damaged" in columns:
-        columns["damaged"] = columns["damaged"] & real  # Padding repeats examples.
+        columns["damaged"] = (columns["damaged"].T * real).T  # Padding repeats examples.
     return columns
+
+
+def _check_weights(columns: Batch) -> None:
+    weights = columns["weight"]
+    advice = "If it is a feature or a target, give it another name."
+    if weights.ndim > 1 or not (np.isfinite(weights) & (weights >= 0)).all():
+        found = f"has shape {weights.shape}" if weights.ndim > 1 else f"holds {weights.min()}"
+        raise UsageError(
+            f"The column 'weight' {found}. It weights the loss, so each example needs one finite "
+            f"number that is at least 0. {advice}"
+        )
+    if "damaged" not in columns or (weights != (columns["damaged"] == 0)).any():
+        warnings.warn(
+            f"The column 'weight' weights each example's loss and metrics. {advice}", stacklevel=1
+        )

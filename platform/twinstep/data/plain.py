@@ -1,5 +1,6 @@
 """Adapts a user's dataset that is just a class with `split`, `__len__` and `__getitem__`."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,13 +11,15 @@ from twinstep.config.components import Component, locate
 from twinstep.config.fields import fields_of
 from twinstep.contracts.data import Batch, Data, Dataset
 from twinstep.contracts.draws import Draws
+from twinstep.contracts.seeding import built_with_seed, seeded
+from twinstep.data import opened_files
 from twinstep.data.in_memory import fingerprint
 from twinstep.errors import UsageError
 
 _SAMPLED = 32
 
 
-def as_dataset(component: Component) -> Dataset:
+def as_dataset(component: Component, seed: int = 0) -> Dataset:
     target = locate(component.target)
     if isinstance(target, type) and issubclass(target, Dataset):
         return component.build()
@@ -25,19 +28,30 @@ def as_dataset(component: Component) -> Dataset:
             f"dataset._target_={component.target} is not a twinstep.Dataset, so it must take "
             "the argument `split`, which is 'train' or 'val'."
         )
-    return PlainDataset(component)
+    return PlainDataset(component, seed)
 
 
 @dataclass(frozen=True)
 class PlainDataset(Dataset):
     component: Component
+    seed: int
 
     def open(self) -> Data:
-        train, val = (Examples(self.component.build(split=name)) for name in ("train", "val"))
-        # Reading everything could take hours, so a change shows only in the size or in a sample.
-        sample = np.linspace(0, len(train) - 1, min(_SAMPLED, len(train))).astype(int)
-        content = fingerprint(np.array([len(train)]), *train.stack(sample).values())
-        return Data(train, val if len(val) else None, content, getattr(train.items, "facts", {}))
+        with opened_files.watching() as paths:
+            train, val = (self._split(name) for name in ("train", "val"))
+            with seeded(0):  # An example may be augmented at random, and must not follow the seed.
+                content = train.fingerprint()
+                parts = {"the held-out data": val.fingerprint() if len(val) else "none"}
+            _warn_of_overlap(train, val)
+        # Native libraries open files unseen, but a setting often names them.
+        paths.update(each for each in self.component.settings.values() if isinstance(each, str))
+        facts = getattr(train.items, "facts", {})
+        parts |= opened_files.digests(paths)
+        return Data(train, val if len(val) else None, content, facts, parts)
+
+    def _split(self, name: str) -> "Examples":
+        """Builds each split from the same seed, so that both make the same random division."""
+        return Examples(built_with_seed(self.seed, lambda: self.component.build(split=name)))
 
 
 @dataclass(frozen=True)
@@ -50,6 +64,11 @@ class Examples:
     def read(self, indices: np.ndarray, draws: Draws) -> Batch:
         return self.stack(indices)
 
+    def fingerprint(self) -> str:
+        """Hashes the size and a sample of the examples, since reading all could take hours."""
+        sample = np.linspace(0, len(self) - 1, min(_SAMPLED, len(self))).astype(int)
+        return fingerprint(np.array([len(self)]), *self.stack(sample).values())
+
     def stack(self, indices: np.ndarray) -> Batch:
         examples = [self.items[int(index)] for index in indices]
         if not examples or not isinstance(examples[0], Mapping):
@@ -58,3 +77,16 @@ class Examples:
                 "as in {'image': …, 'label': …}."
             )
         return {name: np.stack([each[name] for each in examples]) for name in examples[0]}
+
+
+def _warn_of_overlap(train: Examples, val: Examples) -> None:
+    if (count := min(len(train), len(val), _SAMPLED)) < 2:
+        return
+    first, second = (each.stack(np.arange(count)) for each in (train, val))
+    largest = max(first, key=lambda name: first[name].nbytes)
+    if np.array_equal(first[largest], second.get(largest, ())):
+        warnings.warn(
+            f"The first {count} held-out examples repeat the first training examples. Both splits "
+            "are built from the same seed, so random data needs a generator for each split.",
+            stacklevel=1,
+        )

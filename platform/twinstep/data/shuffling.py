@@ -15,6 +15,10 @@ _RUN = 128
 _WINDOW = 128 * _RUN
 
 
+class Format1Seed(int):
+    """Marks the seed of a run in format 1, which keeps its order where Grain's is faulty."""
+
+
 def shuffled(positions: np.ndarray, size: int, *seed: object) -> np.ndarray:
     """Returns the entries at `positions` of a random permutation of `range(size)`.
 
@@ -24,7 +28,15 @@ def shuffled(positions: np.ndarray, size: int, *seed: object) -> np.ndarray:
     if size < _SORTED_BELOW:
         return _permutation(size, stable_hash(*seed))[positions]
     shuffle, short_seed = import_grain().experimental.index_shuffle, stable_hash(*seed) % 2**32
-    return np.array([shuffle(int(each), size - 1, short_seed, 4) for each in positions], np.int64)
+    # With a last index that is a power of four, Grain drops that index and repeats another.
+    faulty = size - 1 == 4 ** (int(size).bit_length() // 2) and Format1Seed not in map(type, seed)
+
+    def at(index: int) -> int:
+        while (index := shuffle(index, size - 1 + faulty, short_seed, 4)) == size:
+            pass
+        return index
+
+    return np.array([at(int(each)) for each in positions], np.int64)
 
 
 def shuffled_locally(positions: np.ndarray, size: int, *seed: object) -> np.ndarray:

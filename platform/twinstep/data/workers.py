@@ -8,11 +8,13 @@ import contextlib
 import os
 import pickle
 import queue
+import signal
 import socket
 import subprocess
 import sys
 import threading
 import traceback
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +26,10 @@ from twinstep.contracts.data import Batch, Batches
 from twinstep.contracts.signals import die_with_parent, signals_held
 from twinstep.errors import RunError, UsageError
 
+_ADVICE = (
+    "Each worker holds its own copy of the dataset. Lower dataset.workers, or on SLURM raise "
+    "hydra.launcher.mem_gb."
+)
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[3:]; "
     "from twinstep.data.workers import serve; serve(*map(int, sys.argv[1:3]))"
@@ -70,12 +76,18 @@ class _Worker:
                     _send(self._socket, self._unsent)
                     self._unsent = b""
                 _send(self._socket, number)
-                answer: Batch | Exception = _receive(self._socket)
+                answer: Batch | Exception
+                answer, warned = _receive(self._socket)
         except (EOFError, OSError):
+            if (status := self._process.wait()) == -signal.SIGKILL:
+                raise RunError(
+                    f"A loader worker was killed, perhaps for memory. {_ADVICE}"
+                ) from None
             raise RunError(
-                f"A loader worker ended with status {self._process.wait()}. See the rank's log. "
-                "If the system was out of memory, lower dataset.workers."
+                f"A loader worker ended with status {status}. See the rank's log."
             ) from None
+        for message, filename, line in warned:
+            warnings.showwarning(message, UserWarning, filename, line)
         if isinstance(answer, Exception):
             raise answer
         return answer
@@ -106,9 +118,14 @@ class _Remote:
 def serve(descriptor: int, rank_pid: int) -> None:
     die_with_parent(rank_pid)
     with socket.socket(fileno=descriptor) as rank, contextlib.suppress(EOFError, ConnectionError):
+        warned: list[tuple[str, str, int]] = []
+        warnings.showwarning = lambda text, _, file, line, *__: warned.append(
+            (str(text), file, line)
+        )
         batches = pickle.loads(_receive(rank))
         while True:
-            _send(rank, _answer(batches, _receive(rank)))
+            _send(rank, (_answer(batches, _receive(rank)), warned))
+            warned.clear()
 
 
 def _answer(batches: Batches, number: int) -> Batch | Exception:
@@ -116,7 +133,12 @@ def _answer(batches: Batches, number: int) -> Batch | Exception:
         return batches[number]
     except (UsageError, RunError) as error:
         return error
-    except Exception as error:  # Not every exception survives pickling, and no traceback does.
+    except MemoryError as error:
+        return RunError(f"A loader worker ran out of memory: {error}. {_ADVICE}")
+    except (
+        Exception,
+        SystemExit,
+    ) as error:  # Not every exception survives pickling, and no traceback does.
         failure = RuntimeError(f"{type(error).__name__} in a loader worker: {error}")
         failure.add_note(traceback.format_exc())
         return failure

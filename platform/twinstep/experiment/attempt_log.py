@@ -1,12 +1,13 @@
 """Compares an attempt with the run's earlier ones, and records it in the summary."""
 
+from twinstep import terminal
 from twinstep.config.serialization import to_dict
-from twinstep.contracts.data import Data
-from twinstep.errors import UsageError
+from twinstep.errors import UsageError, listing
+from twinstep.experiment import inputs
 from twinstep.experiment.stages import Experiment
 from twinstep.runs import lifecycle, provenance
 from twinstep.runs.folder import RunFolder
-from twinstep.runs.state import Attempt, Change
+from twinstep.runs.state import Attempt, Change, Differences, RunState
 
 _RECORDED_GROUPS = ("backend", "log", "eval", "checkpoint", "tracker")
 
@@ -17,21 +18,22 @@ def check_continuable(experiment: Experiment, run: RunFolder, step: int) -> None
             f"schedule.steps={steps} is less than the {step} already made. "
             "To go back, add run.resume_from=STEP."
         )
-    before, now = run.state().data, _describe(experiment.data)
-    if before != now and not experiment.config.run.accept_changes:
+    state, now = run.state(), inputs.describe(experiment.data)
+    change = listing(inputs.changed(state, inputs.of_data(experiment.raw_data)))
+    change = f"it was {state.data}, and is {now}" if state.data != now else change
+    if change and not experiment.config.run.accept_changes:
         raise UsageError(
-            f"The data has changed since this run began: it was {before}, and is {now}. To "
-            "continue all the same, name the run with run.dir= and add run.accept_changes=true. "
-            "To start anew, add run.fresh=true."
+            f"The data has changed since this run began: {change}. To continue all the same, "
+            "name the run with run.dir= and add run.accept_changes=true. To start anew, add "
+            "run.fresh=true."
         )
 
 
 def record_start(experiment: Experiment, run: RunFolder, step: int) -> None:
-    config, timeline, data = experiment.config, experiment.timeline, _describe(experiment.data)
+    config, timeline = experiment.config, experiment.timeline
+    data = inputs.describe(experiment.data)
     with lifecycle.starting(run) as state:
-        if step and state.data != data:
-            differences = {"data": [state.data, data]}
-            state.changes.append(Change(step=step, time=provenance.now(), differences=differences))
+        _record_inputs(experiment, state, step)
         if step:
             changed = provenance.warn_of_changed_source(run, state)
             state.changed_source = sorted({*state.changed_source, *changed})
@@ -53,5 +55,21 @@ def record_start(experiment: Experiment, run: RunFolder, step: int) -> None:
         state.phases = {phase.name: (phase.start, phase.end) for phase in timeline.phases}
 
 
-def _describe(data: Data) -> str:
-    return f"{len(data.train)} training examples with fingerprint {data.fingerprint}"
+def _record_inputs(experiment: Experiment, state: RunState, step: int) -> None:
+    data, weights = inputs.of_data(experiment.raw_data), inputs.of_weights(experiment.config)
+    if not step:
+        state.inputs = data | weights
+        return
+    differences: Differences = {
+        name: [state.inputs[name], data[name]] for name in inputs.changed(state, data)
+    }
+    if state.data != (now := inputs.describe(experiment.data)):
+        differences = {"data": [state.data, now]}
+    if differences:
+        state.changes.append(Change(step=step, time=provenance.now(), differences=differences))
+    state.inputs |= data
+    if names := inputs.changed(state, weights):
+        terminal.warn(
+            f"THE INPUTS HAVE CHANGED since this run began: {listing(names)}. It continues from "
+            "its own checkpoint. To start from the present ones, add run.fresh=true."
+        )

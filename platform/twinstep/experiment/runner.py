@@ -13,8 +13,10 @@ from twinstep.experiment.stages import Experiment
 from twinstep.runs.checkpoints import FolderStore
 from twinstep.runs.exports import export_checkpoint
 from twinstep.runs.folder import RunFolder
+from twinstep.runs.metrics_log import warn_of_lost_rows
 from twinstep.training import overview, resume
 from twinstep.training.evaluation import Evaluations
+from twinstep.training.keep_best import check_keep_best
 from twinstep.training.loop import Loop
 from twinstep.training.monitor import Monitor
 from twinstep.training.profiling import Profiler
@@ -34,6 +36,7 @@ def train(experiment: Experiment, run: RunFolder, signals: Signals) -> bool:
     try:
         with batches as stream, loop.profiler:
             complete = loop.fit(stream)
+        signals.pulse.saving = True
         if complete and leads:
             export_checkpoint(FolderStore(run).all()[loop.step], run.export)
         at_the_end = loop.step == experiment.timeline.steps
@@ -50,16 +53,20 @@ def _build_loop(experiment: Experiment, run: RunFolder, signals: Signals) -> Loo
     config, world, backend = experiment.config, experiment.world, experiment.backend
     steps_per_epoch, timeline = experiment.steps_per_epoch, experiment.timeline
     start = _load_state(experiment, run)
-    evaluation = experiment.evaluation(
-        timeline.at(start.step), should_stop=lambda: any(backend.gather(bool(signals.received)))
-    )
+    check_keep_best(experiment.evaluation(timeline.at(timeline.steps - 1)), run.state().metrics)
+
+    def should_stop() -> bool:
+        signals.pulse.beat()
+        return any(backend.gather(bool(signals.received)))
+
+    evaluation = experiment.evaluation(timeline.at(start.step), should_stop)
     evaluations = Evaluations(evaluation) if experiment.data.val else None
     ahead = range(start.step + 1, timeline.steps + 1)
     profiler = Profiler(config.log.profile, ahead, backend, run.path, world.rank)
 
     # Nothing in the folder has changed so far, so a refusal above loses nothing.
     backend.gather(None)
-    reporter = _begin(experiment, run, start.step) if world.rank == 0 else Reporter()
+    reporter = _begin(experiment, run, start) if world.rank == 0 else Reporter()
     backend.gather(None)
 
     saver = Saver(
@@ -99,9 +106,9 @@ def _build_loop(experiment: Experiment, run: RunFolder, signals: Signals) -> Loo
 
 def _load_state(experiment: Experiment, run: RunFolder) -> Start:
     """Loads the run's newest whole checkpoint, or else the initial state."""
-    shapes = experiment.module_spec.stored_shapes(experiment.optimization.fixed)
+    module_spec, fixed = experiment.module_spec, experiment.optimization.fixed
     if checkpoint := resume.find_checkpoint(run, experiment.world, experiment.backend.gather):
-        start = resume.restored_state(checkpoint, experiment.config, shapes)
+        start = resume.restored_state(checkpoint, experiment.config, module_spec, fixed)
         attempt_log.check_continuable(experiment, run, start.step)
     else:
         start = Start(0, experiment.initial_state())
@@ -109,12 +116,13 @@ def _load_state(experiment: Experiment, run: RunFolder) -> Start:
     return start
 
 
-def _begin(experiment: Experiment, run: RunFolder, step: int) -> Reporter:
-    config, timeline = experiment.config, experiment.timeline
+def _begin(experiment: Experiment, run: RunFolder, start: Start) -> Reporter:
+    config, timeline, step = experiment.config, experiment.timeline, start.step
     overview.show_setup(config, experiment.backend, experiment.module_spec, experiment.optimization)
     overview.warn_of_accumulation(config, experiment.model)
     overview.show_schedule(timeline)
     terminal.say(f"Continuing {run} from step {step}" if step else f"Folder: {run}")
+    warn_of_lost_rows(run.metrics_file, start.logged_until)
     resume.set_aside_later_steps(run, step)
     attempt_log.record_start(experiment, run, step)
     return MainReporter(config, run, step, timeline.steps)

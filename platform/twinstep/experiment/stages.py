@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 
 from twinstep.config.schema import Config
@@ -10,12 +11,16 @@ from twinstep.contracts.data import Data, Dataset, Facts
 from twinstep.contracts.model import Definition
 from twinstep.contracts.optimization import ModuleSpec, OptimizationPlan
 from twinstep.contracts.ranks import World
+from twinstep.contracts.seeding import built_with_seed, seeded
 from twinstep.contracts.step import StepPlan
 from twinstep.contracts.tensors import Tensors
 from twinstep.contracts.trainer import Trainer
 from twinstep.data.batches import Share, TrainBatches, steps_per_epoch
+from twinstep.data.facts import storable
 from twinstep.data.plain import as_dataset
+from twinstep.data.shuffling import Format1Seed
 from twinstep.experiment import checks
+from twinstep.host.formats import FORMAT_VERSION
 from twinstep.model.plain import as_definition
 from twinstep.schedule.timeline import Timeline
 from twinstep.training.evaluation import Evaluation
@@ -36,26 +41,36 @@ class Experiment:
         world: World | None = None,
         backend: Backend | None = None,
         kept_lengths: Mapping[str, int] | None = None,
+        format_version: int = FORMAT_VERSION,
     ) -> None:
-        """Takes a rank's place and connection, and an extended run's finished phases' lengths."""
+        """Takes a rank's place and connection, and what an earlier attempt has fixed."""
         self.config, self.world = config, world or World()
         self._connected, self._kept_lengths = backend, kept_lengths
+        self._format = format_version
+
+    @property
+    def build_seed(self) -> int:
+        """Returns the seed of the global generators while the user's classes are built."""
+        return self.config.seed
 
     @cached_property
     def dataset(self) -> Dataset:
         """Returns the dataset's settings, without opening anything."""
-        return as_dataset(self.config.dataset)
+        return as_dataset(self.config.dataset, self.build_seed)
 
     @cached_property
     def raw_data(self) -> Data:
         """Returns the data as the dataset opens it."""
-        return self.dataset.open()
+        data = built_with_seed(self.build_seed, self.dataset.open)
+        return replace(data, facts=storable(data.facts))
 
     @cached_property
     def data(self) -> Data:
         """Returns the data, once the model has checked and prepared it."""
         self.model.check(self.raw_data.facts)
-        return self.model.prepare_data(self.raw_data, self.config.backend.name)
+        with seeded(self.build_seed):
+            data = self.model.prepare_data(self.raw_data, self.config.backend.name)
+        return replace(data, facts=storable(data.facts))
 
     @cached_property
     def facts(self) -> Facts:
@@ -70,7 +85,8 @@ class Experiment:
     @cached_property
     def model(self) -> Definition:
         """Returns the model's definition. A plain module is wrapped in one."""
-        return as_definition(self.config.model)
+        with seeded(self.build_seed):
+            return as_definition(self.config.model)
 
     @cached_property
     def timeline(self) -> Timeline:
@@ -98,6 +114,7 @@ class Experiment:
             facts=self.facts,
             backend=config.backend,
             seed=config.seed,
+            build_seed=self.build_seed,
             batch_size=config.schedule.batch_size,
             check_gradients=config.run.check_gradients,
         )
@@ -130,7 +147,8 @@ class Experiment:
         size, microbatches = config.schedule.batch_size, config.backend.microbatches
         share = Share(size, world.rank, world.size, microbatches)
         prepare = functools.partial(self.model.prepare, mode="train")
-        return TrainBatches(self.data.train, prepare, share, config.seed, self.timeline.steps)
+        seed = Format1Seed(config.seed) if self._format == 1 else config.seed
+        return TrainBatches(self.data.train, prepare, share, seed, self.timeline.steps)
 
     def evaluation(
         self, plan: StepPlan, should_stop: Callable[[], bool] = lambda: False

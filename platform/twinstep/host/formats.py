@@ -1,5 +1,6 @@
 """Reads the files of runs, checkpoints and exports, and checks their format's version."""
 
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,10 @@ import yaml
 from twinstep import terminal
 from twinstep.errors import UsageError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """Is the version of the format of run folders, checkpoints and exports."""
 SUMMARY, CONFIG = "summary.json", "config.yaml"
+SPARE_SUMMARY = ".summary.spare"
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
@@ -28,13 +30,25 @@ def read_versioned(path: Path) -> dict[str, Any]:
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
-    """Reads a run folder's summary as a dictionary."""
+    """Reads a run folder's summary as a dictionary, or its spare copy if it is damaged."""
     if not (path := folder / SUMMARY).is_file():
         raise UsageError(f"{terminal.pasteable(folder)} is not a run folder: it has no {SUMMARY}.")
     try:
         return read_versioned(path)
     except (OSError, ValueError) as error:
-        raise UsageError(f"{path} is damaged: {error}") from None
+        damage = f"{path} is damaged: {error}"
+    try:
+        spare = read_versioned(folder / SPARE_SUMMARY)
+    except (OSError, ValueError):
+        raise UsageError(
+            f"{damage}. Restore it, or add run.fresh=true to start again. init_from can name a "
+            "folder in the run's checkpoints/."
+        ) from None
+    _warn_once(f"{damage}. Its spare copy is read instead.")
+    return spare
+
+
+_warn_once = functools.cache(terminal.warn)
 
 
 def read_config(folder: Path) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from twinstep.contracts.optimization import OptimizationPlan
 from twinstep.contracts.optimizer_config import MAIN
 from twinstep.contracts.ranks import World
 from twinstep.contracts.step import Phase, StepPlan
-from twinstep.contracts.tensors import require_fit, with_prefix
+from twinstep.contracts.tensors import Tensors, with_prefix
 from twinstep.errors import UsageError, listing
 from twinstep.experiment.stages import Experiment
 from twinstep.inference.request import Member
@@ -41,6 +41,10 @@ class Trained(Experiment):
         config = replace(config, eval=replace(config.eval, batch_size=size))
         super().__init__(config, world, backend)
         self.name, self.weights = member.name, open_weights(member.location, checked=True)
+
+    @property
+    def build_seed(self) -> int:
+        return int(self.weights.card.get("seed", self.config.seed))
 
     @cached_property
     def facts(self) -> Facts:
@@ -71,7 +75,7 @@ class Trained(Experiment):
         # The decay is never applied. It only tells the trainer to hold an average.
         optimizer = replace(self.config.optimizer, ema=0.0 if ema else None)
         self.config = replace(self.config, optimizer=optimizer)
-        require_fit(raw, self._stored_shapes(), f"The weights of {self.name}")
+        self._check_fit(raw)
         self.load(with_prefix("model", raw) | with_prefix("ema", ema or {}))
         return self
 
@@ -81,10 +85,10 @@ class Trained(Experiment):
         terminal.say(f"Using {described}")
         self.config = replace(self.config, optimizer=replace(self.config.optimizer, ema=None))
         whole, self.model = self.model, self.model.for_prediction()
-        shapes = self._stored_shapes()
         if self.model is not whole:
+            shapes = self.module_spec.stored_shapes(self.optimization.fixed)
             tensors = {name: each for name, each in tensors.items() if name in shapes}
-        require_fit(tensors, shapes, f"The weights of {self.name}")
+        self._check_fit(tensors)
         self.load(with_prefix("model", tensors))
         return LoadedModel(
             self.name, self.config, self.model, self.facts, self.trainer, self.last_step, self.world
@@ -93,10 +97,11 @@ class Trained(Experiment):
     def module(self, kind: str) -> Any:
         """Builds an ordinary module of the config's framework, outside any trainer."""
         modules = backend_module(self.config.backend.name, "modules")
-        return modules.restored(self.model, self.facts, self.weights.choose(kind, "weights")[0])
+        weights, _ = self.weights.choose(kind, "weights")
+        return modules.restored(self.model, self.facts, weights, self.build_seed)
 
-    def _stored_shapes(self) -> dict[str, tuple[int, ...]]:
-        return self.module_spec.stored_shapes(self.optimization.fixed)
+    def _check_fit(self, weights: Tensors) -> None:
+        self.module_spec.check_fit(weights, f"The weights of {self.name}", self.optimization.fixed)
 
 
 def _with_trained_classes(data: Data, trained: Facts) -> Data:

@@ -18,7 +18,8 @@ from twinstep.runs.lock import Lock
 
 def train(config: Config, run: RunFolder, world: World, backend: Backend, signals: Signals) -> bool:
     """Trains on one rank, and reports a complete run. It is the `Task` of a training run."""
-    experiment = Experiment(config, world, backend, run.state().kept_lengths)
+    state = run.state()
+    experiment = Experiment(config, world, backend, state.kept_lengths, state.format_version)
     complete = runner.train(experiment, run, signals)
     if complete and world.rank == 0:
         write_own_report([run], run.path)

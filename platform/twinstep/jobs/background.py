@@ -30,6 +30,13 @@ def slurm_job(run: RunFolder, signals: Signals, max_restarts: int) -> int:
     if place and place.rank > 0:
         status = attempt_among_peers(run, place, signals)
         return status if status < 128 else 0
+
+    def leave_unsaved() -> None:
+        lifecycle.stop(run)
+        if _at_time_limit(signals):
+            _requeue(run, max_restarts)
+
+    signals.before_leaving = leave_unsaved
     with contextlib.ExitStack() as stack:
         lock = _take_over(run, slurm.this_job(), stack)
         if place:
@@ -42,6 +49,10 @@ def slurm_job(run: RunFolder, signals: Signals, max_restarts: int) -> int:
     if status == 128 + signal.SIGUSR2 and signal.SIGTERM not in signals.received:
         return _requeue(run, max_restarts)
     return 0  # SLURM knows that it cancelled or preempted the job.
+
+
+def _at_time_limit(signals: Signals) -> bool:
+    return signal.SIGUSR2 in signals.received and signal.SIGTERM not in signals.received
 
 
 def _take_over(run: RunFolder, job: str | None, stack: contextlib.ExitStack) -> Lock:

@@ -12,6 +12,7 @@ from twinstep.contracts.ranks import World
 from twinstep.contracts.signals import Signals
 from twinstep.errors import UsageError
 from twinstep.experiment.checks import check_batches
+from twinstep.experiment.inputs import StaleResults
 from twinstep.host import files, slurm
 from twinstep.jobs.attempt import attempt, attempt_among_peers
 from twinstep.launch import failures, world
@@ -21,6 +22,7 @@ from twinstep.runs import continuation, identity, lifecycle, provenance
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.lifecycle import Queued
 from twinstep.runs.lock import Lock
+from twinstep.runs.metrics_log import warn_of_lost_rows
 from twinstep.training import overview
 
 
@@ -57,6 +59,7 @@ def join(config: Config, command: str, place: World) -> None:
         with captured(None, visible=False):
             folder, status = backend.gather([opened and str(opened[0].run.path), decision])[0]
         if folder:
+            signals.before_leaving = lambda: lifecycle.stop(RunFolder(Path(folder)))
             status = attempt_among_peers(RunFolder(Path(folder)), place, signals, backend)
         if opened and status == 2:
             failures.clear_notes(opened[0].run)
@@ -69,10 +72,11 @@ def _opened(config: Config, command: str) -> Iterator[tuple[Queued, Lock] | None
     """Queues the run and holds its lock. Yields nothing if the run has no more to do."""
     run = identity.choose_folder(config)
     if not continuation.has_work_left(config, run):
-        _show_earlier_result(run)
+        _show_earlier_result(config, run)
         yield None
         return
     if not run.exists():
+        _mention_previous(config, run)
         _mention_relative(config, run, command)
     elif (job := run.state().job) and job in slurm.queued_jobs():
         raise UsageError(
@@ -87,10 +91,31 @@ def _opened(config: Config, command: str) -> Iterator[tuple[Queued, Lock] | None
         files.remove_if_empty(made)
 
 
-def _show_earlier_result(run: RunFolder) -> None:
+def _show_earlier_result(config: Config, run: RunFolder) -> None:
     overview.show_result(run)
     terminal.say("There is nothing left to do. To train again in a new folder, add run.fresh=true.")
-    provenance.warn_of_changed_source(run, run.state())
+    provenance.warn_of_changed_source(run, state := run.state())
+    StaleResults().warn(config, run)
+    if state.status == "finished":
+        warn_of_lost_rows(run.metrics_file, state.step)
+
+
+def _mention_previous(config: Config, run: RunFolder) -> None:
+    previous = identity.previous_generation(config, run)
+    if not previous or not previous.exists():
+        return
+    with contextlib.suppress(UsageError):
+        if changes := identity.changed_defaults(config, previous):
+            terminal.warn(
+                f"This is a new run, because defaults in your code have changed since {previous}:"
+                f"{identity.describe(changes)}"
+            )
+        elif (state := previous.state()).status != "finished" and state.checkpoint:
+            terminal.warn(
+                f"This is a new run, although {previous} is unfinished at step "
+                f"{state.checkpoint}. To continue that one, put run.dir={previous} in the place "
+                "of run.fresh=true."
+            )
 
 
 def _mention_relative(config: Config, run: RunFolder, command: str) -> None:

@@ -1,12 +1,15 @@
 """Sends the frameworks' chatter to a rank's log, and keeps the terminal for Twinstep and users."""
 
 import contextlib
+import io
 import logging
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from twinstep.launch.warnings_once import shown_once
 
 _TALKATIVE = ("lightning", "lightning.fabric", "lightning.pytorch", "torch", "jax", "absl")
 
@@ -15,7 +18,7 @@ _TALKATIVE = ("lightning", "lightning.fabric", "lightning.pytorch", "torch", "ja
 def captured(log: Path | None, visible: bool) -> Iterator[None]:
     """Redirects descriptors 1 and 2, to which native code writes, and logging to `log`.
 
-    If `visible` is true, `print` still reaches the terminal.
+    If `visible` is true, `print` still reaches the terminal. Warnings do so from every rank.
     """
     if log:
         log.parent.mkdir(exist_ok=True)
@@ -27,7 +30,10 @@ def captured(log: Path | None, visible: bool) -> Iterator[None]:
         ):
             sys.stdout.flush()
             original = os.dup(descriptor)
-            stream = stack.enter_context(os.fdopen(original, "w", 1, errors="replace"))
+            screen = io.BufferedWriter(_Screen(original, "w"))
+            stream = stack.enter_context(
+                io.TextIOWrapper(screen, errors="replace", line_buffering=True)
+            )
             stack.callback(os.dup2, original, descriptor)
             os.dup2(file.fileno(), descriptor)
             stack.enter_context(redirect(stream if visible else file))
@@ -36,11 +42,21 @@ def captured(log: Path | None, visible: bool) -> Iterator[None]:
         for logger in (logging.root, logging.getLogger("twinstep")):
             logger.addHandler(handler)
             stack.callback(logger.removeHandler, handler)
-        logging.captureWarnings(True)
-        stack.callback(logging.captureWarnings, False)
+        if log:
+            stack.enter_context(shown_once(log.parent, stream))
         stack.callback(setattr, sys, "unraisablehook", sys.unraisablehook)
         sys.unraisablehook = _log_unraisable
         yield
+
+
+class _Screen(io.FileIO):
+    """Drops what it cannot write, so that a closed pipe or terminal does not end the training."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
 
 
 def _log_unraisable(event: Any) -> None:

@@ -13,14 +13,29 @@ from dataclasses import asdict, dataclass
 from twinstep import terminal
 from twinstep.errors import RunError, UsageError
 from twinstep.host import files
+from twinstep.launch.warnings_once import SHOWN
 from twinstep.runs.folder import RunFolder
 
-_OUT_OF_MEMORY = ("out of memory", "resource_exhausted", "can't allocate memory")
-MEMORY_ADVICE = (
-    "These need less memory and give the same result: backend.microbatches=2 or more, "
-    "backend.sharding=fsdp with more backend.devices, backend.activation_checkpointing=true, "
-    "backend.ema_on_cpu=true, a smaller eval.batch_size. backend.precision=bf16 helps too."
+_SMALLER_STEPS = (
+    "backend.microbatches=2 or more, backend.activation_checkpointing=true, a smaller "
+    "eval.batch_size, backend.sharding=fsdp with more devices"
 )
+_DEVICE_ADVICE = (
+    f"These need less of the device's memory: {_SMALLER_STEPS}, backend.ema_on_cpu=true, and "
+    "backend.precision=bf16."
+)
+HOST_ADVICE = (
+    "These need less of the host's memory: fewer dataset.workers, backend.ema_on_cpu=false, and a "
+    "dataset that reads examples as they are needed. On SLURM, raise hydra.launcher.mem_gb. If the "
+    f"model runs on the CPU, so do {_SMALLER_STEPS}."
+)
+_ADVICE_BY_WORDS = {
+    "can't allocate memory": ("host", HOST_ADVICE),  # torch's allocator for the CPU
+    "out of host memory": ("host", HOST_ADVICE),
+    "out of memory allocating": ("host", HOST_ADVICE),  # XLA's allocator for the CPU
+    "out of memory": ("device", _DEVICE_ADVICE),
+    "resource_exhausted": ("device", _DEVICE_ADVICE),
+}
 
 
 @dataclass(frozen=True, order=True)
@@ -43,8 +58,16 @@ def from_exception(error: BaseException, rank: int, ranks: int) -> Failure:
         return Failure(time.time(), 2 if isinstance(error, UsageError) else 1, str(error))
     where = f"Rank {rank}" if ranks > 1 else "The run"
     summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-    if isinstance(error, MemoryError) or any(each in str(error).lower() for each in _OUT_OF_MEMORY):
-        return Failure(time.time(), 1, f"{where} ran out of memory. {summary}\n{MEMORY_ADVICE}")
+    if isinstance(error, SystemExit):
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        call = f"sys.exit({error.code!r}) in {frame.filename}:{frame.lineno}"
+        return Failure(time.time(), 1, f"{where} was ended by {call}. Repeat it to continue.")
+    matches = (each for words, each in _ADVICE_BY_WORDS.items() if words in str(error).lower())
+    if found := ("host", HOST_ADVICE) if isinstance(error, MemoryError) else next(matches, None):
+        kind, advice = found
+        return Failure(
+            time.time(), 1, f"{where} ran out of memory on the {kind}. {summary}\n{advice}"
+        )
     return Failure(time.time(), 1, f"{where} failed with {summary}", trace)
 
 
@@ -59,5 +82,7 @@ def first_noted(run: RunFolder) -> Failure | None:
 
 
 def clear_notes(run: RunFolder) -> None:
+    """Removes what the ranks of an attempt have told each other of failures and warnings."""
+    files.remove(run.logs / SHOWN)
     for note in run.path.glob(".failure-*.json"):
         note.unlink(missing_ok=True)

@@ -80,7 +80,7 @@ def child_main(fields: dict[str, Any]) -> NoReturn:
 
 
 def stop_signals(run: RunFolder) -> Signals:
-    """Listens for signals, and marks the run as stopped if a second Ctrl-C ends the process."""
+    """Listens for signals, and marks the run as stopped if the process must leave unsaved."""
     return Signals(before_leaving=lambda: lifecycle.stop(run))
 
 

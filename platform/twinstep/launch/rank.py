@@ -13,6 +13,7 @@ from twinstep.experiment.needs import with_exports
 from twinstep.launch import failures
 from twinstep.launch.capture import captured, hush_frameworks
 from twinstep.launch.failures import Failure
+from twinstep.launch.watchdog import watched
 from twinstep.runs.folder import RunFolder
 
 Task = Callable[[Config, RunFolder, World, Backend, Signals], bool]
@@ -26,13 +27,14 @@ def run_rank(
     with captured(run.logs / f"rank-{world.rank}.log", visible=world.rank == 0):
         try:
             config = config_of(run)
-            backend_module(config.backend.name, "backend")  # This imports the framework.
-            hush_frameworks()
-            backend = backend or connect(config.backend, world)
-            complete = task(config, run, world, backend, signals)
-            # This also keeps every rank alive until rank 0 has finished writing.
-            received = {number for each in backend.gather(signals.received) for number in each}
-        except Exception as error:
+            with watched(config.run, run, world, signals):
+                backend_module(config.backend.name, "backend")  # This imports the framework.
+                hush_frameworks()
+                backend = backend or connect(config.backend, world)
+                complete = task(config, run, world, backend, signals)
+                # This also keeps every rank alive until rank 0 has finished writing.
+                received = {n for each in backend.gather(signals.received) for n in each}
+        except BaseException as error:  # The user's code may call `sys.exit`.
             failure = failures.from_exception(error, world.rank, world.size)
             if world.size > 1:
                 failures.leave_note(run, world.rank, failure)

@@ -51,29 +51,36 @@ def _watch(run: RunFolder, ranks: list[subprocess.Popen[bytes]], signals: Signal
             for process in ranks:
                 process.send_signal(number)
         codes = [process.poll() for process in ranks]
-        failed = [rank for rank, code in enumerate(codes) if code and code < 128]
-        if failed and deadline is None:
+        if deadline is None and any(code is not None for code in codes):
             deadline = time.monotonic() + _GRACE_SECONDS
         if None not in codes or (deadline and time.monotonic() > deadline):
-            return _cause(run, codes, failed) if failed else max(code or 0 for code in codes)
+            if any(code and code < 128 for code in codes):
+                return _cause(run, codes)
+            return max(code or 0 for code in codes)
         time.sleep(0.05)
 
 
-def _cause(run: RunFolder, codes: list[int | None], failed: list[int]) -> Failure:
+def _cause(run: RunFolder, codes: list[int | None]) -> Failure:
     """Returns the failure that set off the others.
 
-    A rank that was killed without leaving a note came first: the others only noticed its absence.
+    A rank that ended without leaving a note came first, and the others only noticed its absence.
+    The exception is SIGABRT, with which JAX ends a rank whose peer has gone.
     """
-    silent = [rank for rank in failed if not (run.path / f".failure-{rank}.json").exists()]
-    killed = [rank for rank in silent if codes[rank] == -signal.SIGKILL]
-    if not killed and (noted := failures.first_noted(run)):
+    silent = {
+        rank: code
+        for rank, code in enumerate(codes)
+        if code is not None and code < 128 and not (run.path / f".failure-{rank}.json").exists()
+    }
+    crashed = [rank for rank, code in silent.items() if code <= 0 and code != -signal.SIGABRT]
+    if not crashed and (noted := failures.first_noted(run)):
         return noted
-    rank = (killed or silent)[0]
-    return Failure(time.time(), 1, f"Rank {rank} {describe_exit(codes[rank] or 0)}")
+    rank = (crashed or list(silent))[0]
+    return Failure(time.time(), 1, f"Rank {rank} {describe_exit(silent[rank])}")
 
 
 def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with status {code}. See its log."
-    advice = f" If the system was out of memory: {failures.MEMORY_ADVICE}"
-    return f"was killed by {signal.Signals(-code).name}.{advice if code == -signal.SIGKILL else ''}"
+    if code == -signal.SIGKILL:
+        return f"was killed by SIGKILL, perhaps for lack of memory. {failures.HOST_ADVICE}"
+    return f"was killed by {signal.Signals(-code).name}. Its log has its stack."

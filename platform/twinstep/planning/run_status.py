@@ -30,5 +30,5 @@ def _action(trial: Trial) -> tuple[str, int | None, str | None]:
         return "done", state.step, None
     if (status := read_records([run])[0].status) in ("queued", "running"):
         return "busy", state.step, f"It is {status}."
-    step = continuation.rewind_step(config, state) or state.checkpoint
+    step = continuation.rewind_step(config, run) or state.checkpoint
     return "continue" if step else "start", step, None

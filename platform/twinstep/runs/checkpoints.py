@@ -9,7 +9,7 @@ from typing import Any
 
 from twinstep import terminal
 from twinstep.contracts.backend import read_state
-from twinstep.contracts.tensors import Tensors
+from twinstep.contracts.tensors import Shape, Tensors, require_written
 from twinstep.host import files, formats
 from twinstep.runs.folder import RunFolder
 
@@ -89,8 +89,9 @@ class FolderStore:
     def clear_staging(self) -> None:
         files.remove(self._partial)
 
-    def publish(self, step: int, contents: dict[str, Any]) -> None:
+    def publish(self, step: int, contents: dict[str, Any], shapes: dict[str, Shape]) -> None:
         staged = self.staging(step)
+        require_written(read_state(contents["backend"], staged / STATE, contents["layout"]), shapes)
         written = sorted(staged.rglob("*"))
         for path in written:
             files.sync(path)

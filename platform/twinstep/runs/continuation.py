@@ -5,7 +5,6 @@ from twinstep.errors import UsageError, listing
 from twinstep.runs import identity
 from twinstep.runs.checkpoints import FolderStore
 from twinstep.runs.folder import RunFolder
-from twinstep.runs.state import RunState
 
 _CONTENTS = ("config.yaml", "metrics.jsonl", "checkpoints", "export", "media", "logs", "source")
 
@@ -28,7 +27,7 @@ def has_work_left(config: Config, run: RunFolder) -> bool:
             f"with the new ones, add run.dir={run} run.accept_changes=true. To start anew, add "
             "run.fresh=true."
         )
-    if step := rewind_step(config, state):
+    if step := rewind_step(config, run):
         if step not in (found := FolderStore(run).all()):
             raise UsageError(
                 f"run.resume_from={step}, but {run} has checkpoints only at: "
@@ -40,9 +39,11 @@ def has_work_left(config: Config, run: RunFolder) -> bool:
     return bool(changes) or not (stopped or state.status == "finished")
 
 
-def rewind_step(config: Config, state: RunState) -> int | None:
+def rewind_step(config: Config, run: RunFolder) -> int | None:
     """Returns the step to go back to. A repeated command does not go back a second time."""
-    return config.run.resume_from if config.run.resume_from != state.resumed_from else None
+    step = config.run.resume_from
+    repeated = step == run.state().resumed_from and not (step and identity.differences(config, run))
+    return None if repeated else step
 
 
 def kept_lengths(config: Config, run: RunFolder) -> dict[str, int]:

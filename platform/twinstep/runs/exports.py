@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from twinstep.contracts.tensors import Tensors, strip_prefix
+from twinstep.contracts.tensors import Tensors, require_written, strip_prefix
 from twinstep.errors import UsageError
 from twinstep.host import files, formats
-from twinstep.model.tensor_files import write_safetensors
+from twinstep.model.tensor_files import open_safetensors, write_safetensors
 from twinstep.runs.checkpoints import Checkpoint
 from twinstep.terminal import pasteable
 
@@ -32,13 +32,16 @@ def write_export(target: Path, card: dict[str, Any], raw: Tensors, ema: Tensors 
             f"{pasteable(target)} holds something other than an export, and is left as it is. "
             "Name a new or empty folder."
         )
+    if not raw:
+        raise UsageError(f"There are no weights to export to {pasteable(target)}.")
     partial = target.with_name(f".{target.name}.partial")
     files.remove(partial)
     partial.mkdir(parents=True)
     try:
-        write_safetensors(partial / RAW, raw)
-        if ema:
-            write_safetensors(partial / EMA, ema)
+        for name, tensors in ({RAW: raw, EMA: ema} if ema else {RAW: raw}).items():
+            write_safetensors(partial / name, tensors)
+            shapes = {key: each.shape for key, each in tensors.items()}
+            require_written(open_safetensors(partial / name)[0], shapes)
         files.write_json(partial / CARD, {"format_version": formats.FORMAT_VERSION, **card})
         files.replace_folder(partial, target)
     finally:

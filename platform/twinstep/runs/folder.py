@@ -59,7 +59,9 @@ class RunFolder:
         raise UsageError(f"{self.summary_file} is damaged: {key}: {error['msg']}.")
 
     def write_state(self, state: RunState) -> None:
-        files.write_json(self.summary_file, state.model_dump())
+        files.write_json(self.summary_file, fields := state.model_dump())
+        if state.checkpoint:
+            files.write_json(self.path / formats.SPARE_SUMMARY, fields)
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[RunState]:

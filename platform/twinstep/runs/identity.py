@@ -6,8 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from twinstep.config.schema import Config
-from twinstep.config.serialization import flatten, location_keys, to_dict, training_settings
+from twinstep.config.serialization import (
+    flatten,
+    location_keys,
+    marked_keys,
+    to_dict,
+    training_settings,
+)
+from twinstep.contracts.settings import Mark
 from twinstep.errors import UsageError
+from twinstep.host import packages
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.state import Differences, RunState
 
@@ -30,7 +38,10 @@ def base_folder(config: Config) -> Path:
 
 
 def choose_folder(config: Config, suffix: str = "") -> RunFolder:
-    """Returns the config's newest folder, or under `run.fresh` a new one with the next number."""
+    """Returns the config's newest folder, or under `run.fresh` a new one with the next number.
+
+    A folder that was trained before a default in the user's class changed is not the config's.
+    """
     base = Path(f"{base_folder(config)}{suffix}")
     if config.run.dir and not config.run.fresh:
         return RunFolder(base)
@@ -41,8 +52,33 @@ def choose_folder(config: Config, suffix: str = "") -> RunFolder:
             generations[int(number)] = path
     if not generations:
         return RunFolder(base)
-    newest = max(generations)
-    return RunFolder(Path(f"{base}-{newest + 1}") if config.run.fresh else generations[newest])
+    newest_first = (RunFolder(generations[n]) for n in sorted(generations, reverse=True))
+    fitting = (run for run in newest_first if not changed_defaults(config, run))
+    unused = RunFolder(Path(f"{base}-{max(generations) + 1}"))
+    return unused if config.run.fresh else next(fitting, unused)
+
+
+def previous_generation(config: Config, run: RunFolder) -> RunFolder | None:
+    base, number = base_folder(config), run.path.name.rpartition("-")[2]
+    if run.path == base or not number.isdecimal():
+        return None
+    return RunFolder(base if number == "2" else Path(f"{base}-{int(number) - 1}"))
+
+
+def changed_defaults(config: Config, run: RunFolder) -> Differences:
+    """Compares the defaults of the user's classes, which no hash covers, with the stored values."""
+    groups = {"model": config.model, "dataset": config.dataset}
+    groups = {key: each for key, each in groups.items() if not packages.is_own(each.target)}
+    if not groups or not run.config_file.exists():
+        return {}
+    old, new = flatten(run.stored_config()), flatten(to_dict(groups))
+    exempt = marked_keys(config, Mark.OPERATIONAL) | location_keys(config)
+    exempt.update(training_settings(config))
+    return {
+        key: [old[key], value]
+        for key, value in new.items()
+        if old.get(key, value) != value and not any(f"{key}.".startswith(f"{e}.") for e in exempt)
+    }
 
 
 def changed_keys(config: Config, state: RunState) -> list[str]:
@@ -62,10 +98,12 @@ def differences(config: Config, run: RunFolder) -> Differences:
     state, movable = run.state(), movable_keys(config)
     keys = [key for key in changed_keys(config, state) if key not in movable]
     if not keys:
-        return {}
+        return changed_defaults(config, run)
     old = flatten(run.stored_config()) | state.settings
     new = flatten(to_dict(config)) | training_settings(config)
-    return {key: [old.get(key), new.get(key)] for key in keys}
+    # A value that was a default, and is now given outright, is no change.
+    found = {key: [old.get(key), new.get(key)] for key in keys if old.get(key) != new.get(key)}
+    return found | changed_defaults(config, run)
 
 
 def describe(changes: Differences) -> str:

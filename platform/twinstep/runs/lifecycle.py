@@ -14,7 +14,7 @@ from pathlib import Path
 from twinstep.config.schema import Config
 from twinstep.config.serialization import to_dict, training_settings
 from twinstep.errors import UsageError
-from twinstep.host import files
+from twinstep.host import files, formats
 from twinstep.runs import continuation, identity, provenance
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.lock import LOCK_NAME
@@ -44,14 +44,17 @@ class Queued:
 
 def queue(config: Config, run: RunFolder, command: str, sweep: str | None = None) -> Queued:
     """Stores a config for the next attempt. The caller holds the lock of a run that has work."""
-    records = run.config_file, run.summary_file
-    before = {path: path.read_text("utf-8") for path in records if path.exists()}
+    records = run.config_file, run.summary_file, run.path / formats.SPARE_SUMMARY
+    before = {path: path.read_text("utf-8", "replace") for path in records if path.exists()}
     state = RunState(status="queued", step=0, metrics={}, id=secrets.token_hex(6))
+    rewind = None
     if run.exists():
         state = run.state().model_copy(update={"status": "queued"})
+        rewind = continuation.rewind_step(config, run)
         if differences := identity.differences(config, run):
             state.kept_lengths = continuation.kept_lengths(config, run)
-            change = Change(step=state.checkpoint, time=provenance.now(), differences=differences)
+            step = rewind or state.checkpoint
+            change = Change(step=step, time=provenance.now(), differences=differences)
             state.changes.append(change)
     _note_location(config, run, state)
     state.error = state.job = None
@@ -59,7 +62,7 @@ def queue(config: Config, run: RunFolder, command: str, sweep: str | None = None
     state.settings = training_settings(config)
     state.request = Request(command=command, revision=provenance.revision())
     unfinished_rewind = config.run.resume_from and state.rewind_to
-    state.rewind_to = continuation.rewind_step(config, state) or unfinished_rewind
+    state.rewind_to = rewind or unfinished_rewind
     state.resumed_from = config.run.resume_from
     run.write_state(state)
     run.store_config(to_dict(config))

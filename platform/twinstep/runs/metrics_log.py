@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from twinstep import terminal
 from twinstep.host import files
 
 Row = dict[str, Any]
@@ -30,11 +31,21 @@ def read_rows(path: Path) -> Iterator[Row]:
                 yield row
 
 
+def warn_of_lost_rows(path: Path, logged_until: int) -> None:
+    """Warns if the file ends before a step that is known to have been logged."""
+    if (last := max((row["step"] for row in read_rows(path)), default=0)) < logged_until:
+        terminal.warn(
+            f"{terminal.pasteable(path)} has been cut short. The curves lack steps {last + 1} to "
+            f"{logged_until}, which are lost. The weights are not affected."
+        )
+
+
 class MetricsLog:
     def __init__(self, path: Path, start: int) -> None:
         """Drops what came after step `start`, which the run is about to do again."""
         self._path = path
         self.latest: Row = {}
+        self.last_step = 0
         self.evaluations: dict[int, Row] = {}
         partial = path.with_name(f".{path.name}.partial")
         with partial.open("w") as kept:
@@ -59,5 +70,6 @@ class MetricsLog:
     def _note(self, row: Row) -> None:
         metrics = {name: value for name, value in row.items() if name != "step"}
         self.latest |= metrics
+        self.last_step = row["step"]
         if any(name.startswith("eval") for name in metrics):
             self.evaluations[row["step"]] = metrics

@@ -46,6 +46,7 @@ class Change(_Record):
 
 class RunState(_Record):
     format_version: int = FORMAT_VERSION
+    """Stays that of the release which began the run, since the order of examples follows it."""
     status: Status = Field(frozen=True)
     """Says where the run is in its lifecycle. Only `twinstep.runs.lifecycle` changes it."""
     step: int
@@ -56,6 +57,8 @@ class RunState(_Record):
     """Names the run in trackers and in `checkpoint.dir`. A copy of the folder gets its own."""
     data: str | None = None
     """Describes the training data by its size and its fingerprint."""
+    inputs: dict[str, str] = {}
+    """Holds the fingerprints of the data, of its files, and of the weights that it started from."""
     phases: dict[str, tuple[int, int]] = {}
     kept_lengths: dict[str, int] = {}
     """Holds the lengths of the phases that had finished when the run was extended."""

@@ -9,6 +9,7 @@ from typing import Any
 from twinstep import terminal
 from twinstep.contracts.signals import Signals
 from twinstep.errors import RunError, UsageError
+from twinstep.experiment.inputs import StaleResults
 from twinstep.host import files, formats
 from twinstep.jobs.trials import Trial, label, with_needs
 from twinstep.report.page import write_own_report
@@ -41,6 +42,9 @@ class Sweep:
         self.executor.check(everything, self.folder)
         idle = [trial for trial in everything if not self.executor.follow(trial)]
         due = [trial for trial in idle if continuation.has_work_left(trial.config, trial.run)]
+        stale = StaleResults()
+        for trial in (each for each in idle if each not in due):
+            stale.warn(trial.config, trial.run)
         if len(due) < len(everything):
             done, busy = len(idle) - len(due), len(everything) - len(idle)
             terminal.say(f"{done} done, {busy} already queued or running, {len(due)} to submit.")

@@ -1,6 +1,7 @@
 """Copies the code as it is at submission, for jobs that start later."""
 
 import hashlib
+import os
 import secrets
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,10 +17,14 @@ _LARGEST_RESOURCE = 2**20
 
 
 def snapshot(parent: Path, user_folders: Sequence[str]) -> list[str]:
-    """Copies the code below `parent`, and returns the import path that finds the copy first."""
-    chosen: dict[str, Path] = {}
+    """Copies the code below `parent`, and returns the import path that finds the copy first.
+
+    Whatever else lies beside the code is linked, so that the copy finds the same data.
+    """
+    found: dict[str, Path] = {}
     for root in reversed(_user_roots(user_folders)):
-        chosen |= {str(path.relative_to(root)): path for path in _code_below(root)}
+        found |= {str(path.relative_to(root)): path for path in _entries_below(root)}
+    chosen = {name: path for name, path in found.items() if _is_code(path)}
     for root in packages.own_packages().values():
         own = (path for path in root.rglob("*") if path.is_file() and path.suffix != ".pyc")
         chosen |= {str(path.relative_to(root.parent)): path for path in own}
@@ -34,6 +39,11 @@ def snapshot(parent: Path, user_folders: Sequence[str]) -> list[str]:
         digest.update(f"{name}\0{len(content)}\0".encode() + content)
         (partial / name).parent.mkdir(parents=True, exist_ok=True)
         (partial / name).write_bytes(content)
+    for name, path in sorted(found.items(), reverse=True):
+        if not (partial / name).exists() and not parent.resolve().is_relative_to(path.resolve()):
+            digest.update(os.fsencode(f"{name}\0{path}\0"))
+            (partial / name).parent.mkdir(parents=True, exist_ok=True)
+            (partial / name).symlink_to(path)
     copy = parent / digest.hexdigest()[:12]
     if not copy.exists():
         partial.rename(copy)
@@ -51,17 +61,17 @@ def _user_roots(folders: Iterable[str]) -> list[Path]:
     return sorted(roots, key=lambda root: order.index(root) if root in order else len(order))
 
 
-def _code_below(folder: Path) -> Iterator[Path]:
-    """Follows only folders that hold Python files, and so never walks a dataset or a run."""
+def _entries_below(folder: Path) -> Iterator[Path]:
+    """Enters only folders that hold Python files, and so never walks a dataset or a run."""
     for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") or path.name == "platform" or packages.is_installed(path):
+        if path.name in ("platform", "__pycache__", ".git") or packages.is_installed(path):
             continue
-        if path.is_dir():
-            if path.name.isidentifier() and not path.is_symlink() and any(path.glob("*.py")):
-                yield from _code_below(path)
-        elif path.is_file() and (path.suffix == ".py" or _is_small_resource(path)):
-            yield path
+        is_package = path.name.isidentifier() and not path.is_symlink() and any(path.glob("*.py"))
+        yield from _entries_below(path) if is_package else [path]
 
 
-def _is_small_resource(path: Path) -> bool:
-    return path.suffix in _RESOURCES and path.stat().st_size <= _LARGEST_RESOURCE
+def _is_code(path: Path) -> bool:
+    if path.name.startswith(".") or not path.is_file():
+        return False
+    is_resource = path.suffix in _RESOURCES and path.stat().st_size <= _LARGEST_RESOURCE
+    return path.suffix == ".py" or is_resource

@@ -12,7 +12,9 @@ from twinstep.config.schema import Config
 from twinstep.contracts.capabilities import Predictor
 from twinstep.contracts.data import Batch, Data
 from twinstep.contracts.model import Definition
+from twinstep.contracts.outputs import SCALAR, Totals
 from twinstep.contracts.ranks import World
+from twinstep.contracts.seeding import seeded
 from twinstep.contracts.step import StepPlan
 from twinstep.contracts.trainer import Trainer
 from twinstep.data.batches import EvalBatches, Share
@@ -69,12 +71,11 @@ class Evaluation:
 
         `mode` is `eval` or one of the model's variants.
         """
-        pending = [
-            self.trainer.evaluate(each, self.plan) for each in self._read(self.batches(mode))
-        ]
+        batches = self.batches(mode)
+        pending = [self.trainer.evaluate(each, self.plan) for each in self._read(batches)]
         sums: dict[str, list[float]] = {}
-        for result in pending:
-            add_to(sums, result())
+        for number, result in enumerate(pending):
+            add_to(sums, self._without_padding(result(), batches, number))
         counts = {
             name: sums[f"_{name}"][0] for name in ("examples", "damaged") if f"_{name}" in sums
         }
@@ -104,6 +105,21 @@ class Evaluation:
         parts = self.definition, self.data.facts, self.trainer, self.plan, self.world
         return LoadedModel("", config, *parts)
 
+    def _without_padding(self, totals: Totals, batches: EvalBatches, number: int) -> Totals:
+        """Measures again those of a partial batch's metrics that are one value for all its rows.
+
+        A model whose loss spans the batch would give other values for a smaller one, and must
+        leave out the padding itself.
+        """
+        scalars = [name.removeprefix(SCALAR) for name in totals if name.startswith(SCALAR)]
+        is_whole = batches.unpadded(number) == batches.share.batch_size
+        if is_whole or not scalars or self.definition.spans_batch:
+            return totals
+        sums: dict[str, list[float]] = {}
+        for piece in batches.without_padding(number, self.config.backend.total_devices):
+            add_to(sums, self.trainer.evaluate(piece, self.plan)())
+        return totals | {name: (sums[name][0], sums[name][1]) for name in scalars}
+
     def _read(self, batches: EvalBatches) -> Iterator[Batch]:
         # Starting workers takes seconds, which only a long pass repays.
         workers = (
@@ -117,15 +133,18 @@ class Evaluation:
 
 
 class Evaluations:
-    def __init__(self, evaluation: Evaluation) -> None:
+    def __init__(self, evaluation: Evaluation, evaluators: bool = True) -> None:
         self._template = evaluation
         settings, definition = evaluation.config.eval, evaluation.definition
         self._variants = definition.variants if settings.variants is None else settings.variants
         self._weights = (
             ["eval"] if evaluation.config.optimizer.ema is None else ["eval", "eval_ema"]
         )
-        self._evaluators = definition.evaluators()
-        self._evaluators += [each.build() for each in settings.evaluators.values()]
+        self._evaluators = definition.evaluators() if evaluators else []
+        with seeded(evaluation.config.seed):
+            self._evaluators += [
+                each.build() for each in settings.evaluators.values() if evaluators
+            ]
 
     @property
     def batch_count(self) -> int:

@@ -36,7 +36,7 @@ def fresh_state(
     if config.init_from:
         source = open_weights(config.init_from)
         adopt = functools.partial(definition.adopt, fresh=weights)
-        borrowed = _borrowed(source, config.init, stored, adopt)
+        borrowed = _borrowed(source, config.init, stored, module_spec.optional, adopt)
         weights |= borrowed
         if config.init.moments:
             moments = _moments(source, config.init, optimization, borrowed)
@@ -54,11 +54,16 @@ def fixed_state(
 
 
 def _borrowed(
-    source: Weights, init: InitConfig, shapes: dict[str, Shape], adopt: Callable[[Tensors], Tensors]
+    source: Weights,
+    init: InitConfig,
+    shapes: dict[str, Shape],
+    optional: frozenset[str],
+    adopt: Callable[[Tensors], Tensors],
 ) -> Tensors:
     tensors, described = source.choose("raw" if init.moments else init.weights, "init.weights")
     offered = adopt(_renamed(tensors, init.rename))
     skipped = select(shapes, init.skip, "init.skip")
+    skipped |= optional.intersection(shapes).difference(offered)
     wanted = [name for name in shapes if name not in skipped]
     gaps = [f"missing: {name}" for name in wanted if name not in offered] + [
         f"mis-shaped: {name} is {offered[name].shape} there and {shapes[name]} here"

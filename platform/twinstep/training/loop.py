@@ -41,6 +41,7 @@ class Loop:
     def fit(self, batches: Stream) -> bool:
         """Trains until the end, `run.stop_at` or a signal. Returns False after a signal."""
         last = min(self.timeline.steps, self.config.run.stop_at or self.timeline.steps)
+        self.signals.pulse.beat()
         try:
             if not self._agreed(self.reporter.has_evaluated(self.step)):
                 self._evaluate_if_due()
@@ -57,12 +58,13 @@ class Loop:
         except Diverged as error:
             self.saver.wait()
             raise RunError(f"{error} {self.saver.last_good()}") from None
-        except Exception:
+        except BaseException:
             # A save under way can still succeed, unless it needs a rank that has died.
             with contextlib.suppress(RunError):
                 self.saver.wait(timeout=10)
             raise
-        self.saver.finish()
+        with self.signals.pulse.while_saving():
+            self.saver.finish()
         return self.step >= last and not self._interrupted
 
     def _train(self, plan: StepPlan, batches: Stream) -> None:
@@ -75,6 +77,7 @@ class Loop:
         pending = self.trainer.step(batch, plan)
         self.monitor.record(plan, pending, self.monitor.throughput.stepped(plan, batch, waited))
         self.step += 1
+        self.signals.pulse.beat()
 
     def _checkpoint_due(self, plan: StepPlan) -> bool:
         return self.monitor.save or self.step == plan.phase.end or self._due("checkpoint.every")
@@ -84,7 +87,7 @@ class Loop:
         return interval is not None and self.step > 0 and self.step % interval == 0
 
     def _save(self) -> None:
-        with self._pause():
+        with self._pause(), self.signals.pulse.while_saving():
             self.saver.save(self.step, self.monitor.snapshot())
             self.monitor.save = False
 

@@ -1,6 +1,7 @@
 """Reads each step's results a few steps late, so that the device is never left idle."""
 
 import math
+import warnings
 from collections import deque
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -19,7 +20,14 @@ from twinstep.errors import RunError, listing
 from twinstep.schedule.timeline import Timeline
 from twinstep.training.reporter import Reporter
 from twinstep.training.throughput import Throughput, Timing
-from twinstep.training.totals import FLAGS, NO_GRADIENT, add_to, means
+from twinstep.training.totals import (
+    BRANCHES_DIFFER,
+    FLAGS,
+    NO_GRADIENT,
+    STATISTICS_DIFFERED,
+    add_to,
+    means,
+)
 
 LAG = 2
 """Sets how many steps the host runs ahead of the results that it has seen."""
@@ -99,6 +107,7 @@ class Monitor:
         if not self._alone:
             self.stop |= totals["_stop"][0] > 0
             self.save |= totals["_save"][0] > 0
+            self._check_ranks_agree(totals, done)
         add_to(self._state.window, {n: pair for n, pair in totals.items() if _loggable(n, pair)})
         self._timings.append(timing)
         if "_damaged" in totals:
@@ -113,6 +122,20 @@ class Monitor:
             raise Diverged(
                 f"The loss or its gradient was not finite {self._state.streak} times in a row, "
                 f"up to step {done}."
+            )
+
+    def _check_ranks_agree(self, totals: Totals, step: int) -> None:
+        if totals.get(BRANCHES_DIFFER, (0, 0))[0]:
+            raise RunError(
+                f"The ranks used different parameters in step {step}, which fsdp and hsdp cannot "
+                "follow. Take the same branch on every rank, as with `draws.shared()` in the "
+                "definition's `prepare`, or use backend.sharding=ddp."
+            )
+        if totals.get(STATISTICS_DIFFERED, (0, 0))[0]:
+            warnings.warn(
+                "The model updates buffers from each rank's own examples. After every step they "
+                "get their mean over the ranks, or rank 0's value if they are whole numbers.",
+                stacklevel=1,
             )
 
     def _count_skips(self, plan: StepPlan, totals: Totals) -> bool:

@@ -79,7 +79,12 @@ def show_result(run: RunFolder) -> None:
         terminal.say(f"Finished at step {state.step}: {run}", style="bold green")
     else:
         terminal.say(f"Stopped at step {state.step}: {run}")
-        terminal.say("To continue, repeat the command, without run.stop_at or run.fresh.")
+        terminal.say(
+            "To continue, repeat the command without run.stop_at, and with run.dir="
+            f"{run} in the place of run.fresh."
+            if run.stored_config()["run"]["fresh"]
+            else "To continue, repeat the command, without run.stop_at."
+        )
 
 
 def show_metrics(metrics: Mapping[str, float | None]) -> None:

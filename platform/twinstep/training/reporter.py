@@ -10,6 +10,7 @@ from twinstep import terminal
 from twinstep.config.schema import Config
 from twinstep.contracts.optimizer_config import prefixed
 from twinstep.contracts.outputs import Totals
+from twinstep.contracts.seeding import seeded
 from twinstep.contracts.step import StepPlan
 from twinstep.errors import UsageError, suggest
 from twinstep.runs import lifecycle
@@ -45,6 +46,10 @@ class Reporter:
         """Returns an evaluation metric's values, by step."""
         return {}
 
+    def logged_until(self) -> int:
+        """Returns the step of the last line of metrics."""
+        return 0
+
     def sync(self) -> None:
         """Makes what was logged durable."""
 
@@ -57,7 +62,8 @@ class MainReporter(Reporter):
 
     def __init__(self, config: Config, run: RunFolder, start: int, steps: int) -> None:
         self._config, self._run, self._steps = config, run, steps
-        self._callbacks = [each.build() for each in config.callbacks.values()]
+        with seeded(config.seed):
+            self._callbacks = [each.build() for each in config.callbacks.values()]
         self._log = MetricsLog(run.metrics_file, start)
         self._summarised_at = -math.inf
         self._summarise(start)
@@ -105,6 +111,9 @@ class MainReporter(Reporter):
     def scores(self, metric: str | None) -> dict[int, float]:
         rows = list(self._log.evaluations.items())
         return {step: row[metric] for step, row in rows if metric and row.get(metric) is not None}
+
+    def logged_until(self) -> int:
+        return self._log.last_step
 
     def sync(self) -> None:
         self._log.sync()

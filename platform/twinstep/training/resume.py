@@ -1,14 +1,15 @@
 """Finds the checkpoint that a run continues from."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 from twinstep import terminal
 from twinstep.config.schema import Config
+from twinstep.contracts.optimization import ModuleSpec
 from twinstep.contracts.ranks import World
-from twinstep.contracts.tensors import Shape, Tensors, require_fit, strip_prefix
+from twinstep.contracts.tensors import Tensors, strip_prefix
 from twinstep.errors import UsageError
 from twinstep.runs.checkpoints import Checkpoint, FolderStore
 from twinstep.runs.folder import RunFolder
@@ -22,6 +23,8 @@ class Start:
     state: Tensors
     metric_state: dict[str, Any] = field(default_factory=dict)
     """Holds the host's part of the state: sums not yet logged, and counts of skipped updates."""
+    logged_until: int = 0
+    """Is the step of the last line that the metrics file had when the state was saved."""
 
 
 def find_checkpoint(
@@ -59,15 +62,16 @@ def set_aside_later_steps(run: RunFolder, step: int) -> None:
         state.rewind_to, state.checkpoint = None, step
 
 
-def restored_state(checkpoint: Checkpoint, config: Config, expected: dict[str, Shape]) -> Start:
+def restored_state(
+    checkpoint: Checkpoint, config: Config, module_spec: ModuleSpec, fixed: Collection[str]
+) -> Start:
     manifest, state = checkpoint.manifest(), checkpoint.state()
-    require_fit(
-        strip_prefix("model", state), expected, f"The weights saved at step {manifest['step']}"
-    )
+    subject = f"The weights saved at step {manifest['step']}"
+    module_spec.check_fit(strip_prefix("model", state), subject, fixed)
     for update, rule in config.optimizer.rules.items():
         if (before := manifest["optimizers"].get(update, rule.name)) != rule.name:
             raise UsageError(
                 f"The checkpoint holds the state of {before}, which {rule.name} cannot continue. "
                 "Start a new run with init_from=."
             )
-    return Start(manifest["step"], state, manifest["tally"])
+    return Start(manifest["step"], state, manifest["tally"], manifest.get("logged_until", 0))

@@ -48,6 +48,7 @@ class Saver:
         except OSError as error:
             raise self._failure(error) from error
         contents = self._contents(step) | {"layout": saving.layout, "tally": metric_state}
+        contents["logged_until"] = self._reporter.logged_until()
         self._thread = threading.Thread(target=self._publish, args=(saving, step, contents))
         self._thread.daemon = True
         self._thread.start()
@@ -84,7 +85,7 @@ class Saver:
             saving.wait()
             if self._reporter.writes:
                 self._reporter.sync()
-                self._store.publish(step, contents)
+                self._store.publish(step, contents, saving.shapes)
             self._whole = step
             self._prune()
         except BaseException as error:  # torch's CheckpointException is not an Exception
@@ -96,7 +97,8 @@ class Saver:
         full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or any(
             words in str(error) for words in ("No space left", "Disk quota exceeded")
         )
-        cause = "the disk is full (free some space, or set checkpoint.dir)" if full else repr(error)
+        cause = str(error) if isinstance(error, RunError) else repr(error)
+        cause = "the disk is full (free some space, or set checkpoint.dir)" if full else cause
         return RunError(
             f"The checkpoint at step {self._started} could not be saved in "
             f"{self._store.describe()}: {cause}. {self.last_good()}"

@@ -26,6 +26,7 @@ def unpack(names: list[str], values: Any) -> Totals:
 
 
 NO_GRADIENT = "_no_gradient/"
+BRANCHES_DIFFER, STATISTICS_DIFFERED = "_branches_differ", "_statistics_differed"
 
 
 def means(totals: Totals | dict[str, list[float]]) -> dict[str, float]:

@@ -76,7 +76,7 @@ def test_buckets_follow_the_stated_ratio_and_a_wrong_one_is_damage(opened):
     [
         ({"image_path": "a.png", "long_caption": "x"}, "no column h_div_w"),
         (RECORDS[0] | {"h_div_w": "tall"}, "line 1, needs an h_div_w above 0"),
-        (RECORDS[0] | {"text": ["x"]}, "line 1, has a caption that is no text"),
+        (RECORDS[0] | {"text": ["x"]}, "line 1, has a caption that is not text"),
     ],
 )
 def test_a_bad_record_is_named(opened, record, message):

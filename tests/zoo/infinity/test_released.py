@@ -84,9 +84,9 @@ def test_missing_weights_and_a_missing_tokenizer_are_refused(release):
     with pytest.raises(UsageError, match="holds no dictionary of tensors"):
         Infinity.convert(release / "infinity_vae_d8.pth")
     torch.save(state("tokenizer"), release / "other.pth")
-    with pytest.raises(UsageError, match="is no transformer"):
+    with pytest.raises(UsageError, match="is not an Infinity transformer"):
         Infinity.convert(release / "other.pth")
-    with pytest.raises(UsageError, match="is no tokenizer"):
+    with pytest.raises(UsageError, match="is not an Infinity tokenizer"):
         BitTokenizer.convert(release / "flat.pth")
     (release / "infinity_vae_d8.pth").unlink()
     with pytest.raises(UsageError, match="needs its tokenizer beside it"):

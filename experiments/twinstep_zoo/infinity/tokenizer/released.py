@@ -23,7 +23,7 @@ def read_tokenizer(file: Path) -> tuple[TokenizerShape, Tensors]:
     try:
         shape = _shape({name: each.shape for name, each in weights.items()})
     except KeyError as error:
-        raise UsageError(f"{file} is no tokenizer of Infinity: it lacks {error}.") from None
+        raise UsageError(f"{file} is not an Infinity tokenizer: it lacks {error}.") from None
     from twinstep_zoo.infinity.tokenizer.flax_autoencoder import Autoencoder
 
     require_shapes(weights, functools.partial(Autoencoder, shape), file)

@@ -79,7 +79,7 @@ def _pairs(table: Path, columns: Sequence[Column]) -> Iterator[tuple[str, str]]:
             raise UsageError(f"{table}, line {line}, has no picture's path, but {name!r}.")
         for caption in value if value and isinstance(value, list) else [value or ""]:
             if not isinstance(caption, str | int | float):
-                raise UsageError(f"{table}, line {line}, has a caption that is no text: {caption}")
+                raise UsageError(f"{table}, line {line}, has a caption that is not text: {caption}")
             yield name.strip().replace("\\", "/"), str(caption).encode(errors="replace").decode()
 
 

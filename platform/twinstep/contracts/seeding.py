@@ -1,0 +1,37 @@
+"""Seeds the global generators, which a user's classes may draw from as they are built."""
+
+import contextlib
+import random
+import sys
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+
+
+def seed_host_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seeds Python's, NumPy's and, if it is imported, torch's generator, and restores them."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        seed_host_generators(seed)
+        if torch := sys.modules.get("torch"):
+            stack.callback(torch.set_rng_state, torch.get_rng_state())
+            torch.default_generator.manual_seed(seed)
+        yield
+
+
+def built_with_seed(seed: int, build: Callable[[], T]) -> T:
+    """Calls `build` with the generators seeded. If it imports torch, it is called once more."""
+    had_torch = "torch" in sys.modules
+    with seeded(seed):
+        built = build()
+    return built if had_torch or "torch" not in sys.modules else built_with_seed(seed, build)

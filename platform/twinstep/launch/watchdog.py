@@ -1,0 +1,89 @@
+"""Ends a rank that makes no progress, or that does not answer a signal in time."""
+
+import contextlib
+import faulthandler
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+
+from twinstep import terminal
+from twinstep.config.schema import RunConfig
+from twinstep.contracts.ranks import World
+from twinstep.contracts.signals import Signals
+from twinstep.launch import failures
+from twinstep.runs import lifecycle
+from twinstep.runs.folder import RunFolder
+
+_POLL_SECONDS = 0.5
+_SECONDS_FOR_OTHER_RANKS = 5.0
+"""Gives the other ranks time to write their stacks before they notice that this one is gone."""
+_LOG = 2
+"""Is the descriptor that leads to the rank's log."""
+
+
+@contextlib.contextmanager
+def watched(settings: RunConfig, run: RunFolder, world: World, signals: Signals) -> Iterator[None]:
+    """Watches the rank from a thread, and makes a crash write its stack to the log."""
+    watchdog, done = _Watchdog(settings, run, world, signals), threading.Event()
+    thread = threading.Thread(target=watchdog.watch, args=(done,), daemon=True)
+    faulthandler.enable(_LOG)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        faulthandler.cancel_dump_traceback_later()
+
+
+class _Watchdog:
+    def __init__(self, settings: RunConfig, run: RunFolder, world: World, signals: Signals) -> None:
+        self._settings, self._run, self._world, self._signals = settings, run, world, signals
+
+    def watch(self, done: threading.Event) -> None:
+        pulse, minutes = self._signals.pulse, self._settings.stall_minutes
+        beats, idle, unanswered = 0, 0.0, 0.0
+        # Time is counted in polls, so that a suspended job is not taken for a stalled one.
+        while not done.wait(_POLL_SECONDS):
+            if beats != pulse.beats:
+                beats, idle, unanswered = pulse.beats, 0.0, 0.0
+            idle += _POLL_SECONDS
+            unanswered += _POLL_SECONDS * bool(self._signals.received and not pulse.saving)
+            if minutes and beats and idle > 60 * minutes:
+                self._fail(f"made no progress for run.stall_minutes={minutes:g}")
+            if unanswered > self._settings.signal_seconds:
+                self._abandon(self._signals.received[0])
+            if minutes and beats:
+                # This timer needs no interpreter, and so fires if native code hangs with its lock.
+                faulthandler.dump_traceback_later(60 * minutes + 30, file=_LOG, exit=True)
+
+    def _fail(self, cause: str) -> None:
+        failure = failures.Failure(time.time(), 1, self._with_stacks(cause))
+        with contextlib.suppress(Exception):
+            if self._world.size > 1:
+                failures.leave_note(self._run, self._world.rank, failure)
+            if self._world.size == 1 or self._world.launcher != "twinstep":
+                failure.show()
+            lifecycle.fail(self._run, failure.message)
+        self._wait_for_other_ranks()
+        os._exit(1)
+
+    def _abandon(self, number: int) -> None:
+        seconds, name = self._settings.signal_seconds, signal.Signals(number).name
+        cause = f"did not answer {name} within run.signal_seconds={seconds:g}, and leaves unsaved"
+        terminal.warn(self._with_stacks(cause))
+        self._wait_for_other_ranks()
+        self._signals.leave(number)
+
+    def _with_stacks(self, cause: str) -> str:
+        os.write(_LOG, f"This rank {cause}. Its threads are here:\n".encode())
+        faulthandler.dump_traceback(_LOG)
+        return (
+            f"The run {cause}. Each rank's stack is in {terminal.pasteable(self._run.logs)}. "
+            "Repeat the command to continue from the last checkpoint."
+        )
+
+    def _wait_for_other_ranks(self) -> None:
+        time.sleep(_SECONDS_FOR_OTHER_RANKS * (self._world.size > 1))
