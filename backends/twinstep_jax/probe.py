@@ -67,19 +67,26 @@ class Probe(JaxTrainer):
         return {name: _canonical(each, layout["axes"].get(name)) for name, each in arrays.items()}
 
     def epsilons(self) -> dict[str, float]:
-        module = self._twin.module(self._fixed | self._state.model, jax.random.key(0), None)
-        return {
-            n: value for n, layer in _layers(module) if (value := epsilon_of(layer)) is not None
-        }
+        return {n: value for n, layer in self._layers() if (value := epsilon_of(layer)) is not None}
 
-    def calls(self, batch: Batch, plan: StepPlan) -> list[Call]:
+    def dropout_rates(self) -> dict[str, float]:
+        return {n: layer.rate for n, layer in self._layers() if isinstance(layer, nnx.Dropout)}
+
+    def _layers(self) -> Iterator[tuple[str, Any]]:
+        return _layers(self._twin.module(self._fixed | self._state.model, jax.random.key(0), None))
+
+    def calls(self, batch: Batch, plan: StepPlan, method: str | None = None) -> list[Call]:
         stage, calls = self._optimization.stages[plan.phase.name], []
 
         def forward(arrays: Any, batch: Any, values: Any) -> None:
             knobs = Knobs(dict(zip(plan.knobs, values, strict=True)), stage.active)
+            key = jax.random.key(0)
+            if method:
+                self._twin.call(method, arrays, key, None, batch, knobs)
+                return
             for update in stage.active:
-                method, key = self._optimization.updates[update].method, jax.random.key(0)
-                outputs, _ = self._twin.call(method, arrays, key, stage.frozen, batch, knobs)
+                own = self._optimization.updates[update].method
+                outputs, _ = self._twin.call(own, arrays, key, stage.frozen, batch, knobs)
                 batch = batch | reduce(outputs, batch["weight"])[1]
 
         def keep(name: str, *sides: list[jax.Array]) -> None:

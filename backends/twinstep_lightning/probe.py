@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
@@ -20,6 +21,7 @@ from twinstep_lightning.backend import LightningBackend
 from twinstep_lightning.trainer import LightningTrainer
 
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
+_DROPOUT_LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 
 
 class Probe(LightningTrainer):
@@ -51,7 +53,11 @@ class Probe(LightningTrainer):
         layers = self._twin.model.named_modules()
         return {name: value for name, layer in layers if (value := epsilon_of(layer)) is not None}
 
-    def calls(self, batch: Batch, plan: StepPlan) -> list[Call]:
+    def dropout_rates(self) -> dict[str, float]:
+        layers = self._twin.model.named_modules()
+        return {name: layer.p for name, layer in layers if isinstance(layer, _DROPOUT_LAYERS)}
+
+    def calls(self, batch: Batch, plan: StepPlan, method: str | None = None) -> list[Call]:
         calls: list[Call] = []
 
         def note(name: str, layer: Any, inputs: Any, outputs: Any) -> None:
@@ -60,15 +66,20 @@ class Probe(LightningTrainer):
         stage = self._optimization.stages[plan.phase.name]
         self._twin.set_mode(stage.frozen)
         tensors, knobs = self._inputs(batch, plan)
-        with contextlib.ExitStack() as hooks, _WithoutDropout():
+        with contextlib.ExitStack() as hooks:
             for name, layer in list(self._twin.model.named_modules())[1:]:
                 hooks.enter_context(layer.register_forward_hook(functools.partial(note, name)))
+            if method:
+                with torch.no_grad():
+                    self._apply(method, tensors, knobs, stage.active, False)
+                return calls
+            hooks.enter_context(_WithoutDropout())
             for update in stage.active:
                 trained = set(self._optimization.trained(update, stage))
                 for name, parameter in self._state.parameters.items():
                     parameter.requires_grad_(name in trained)  # A twin may take gradients itself.
-                method = self._optimization.updates[update].method
-                _, carried = self._twin(method, tensors, knobs, stage.active)
+                own = self._optimization.updates[update].method
+                _, carried = self._twin(own, tensors, knobs, stage.active)
                 tensors |= {name: value.detach() for name, value in carried.items()}
         return calls
 

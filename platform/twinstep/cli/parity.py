@@ -23,7 +23,8 @@ from twinstep.experiment.needs import with_exports
 from twinstep.experiment.stages import Experiment
 from twinstep.jobs.trials import make_trial
 from twinstep.model.plain import as_definition
-from twinstep.parity.comparison import LIMITS, Comparison, Outcome, by_phase, exceeded, typical
+from twinstep.parity.comparison import Comparison, Outcome, by_phase, exceeded, typical
+from twinstep.parity.readings import LIMITS
 from twinstep.sweeps.driver import train_needs
 
 _BACKEND_KEYS = ("backend.accelerator", "backend.activation_checkpointing")
@@ -100,6 +101,8 @@ def _show(outcome: Outcome) -> None:
     if rows:
         rows.append(["limit", "", "", "", *(f"{limit:.1e}" for limit in LIMITS.values())])
         terminal.table(["phase", "step", "Lightning", "JAX", *(f"Δ {k}" for k in LIMITS)], rows)
+    for note in outcome.unchecked:
+        terminal.say(f"Not compared: {note}", style="yellow")
     for finding in outcome.findings:
         terminal.say(finding.explanation, style="bold red")
     if outcome.findings:
@@ -108,7 +111,8 @@ def _show(outcome: Outcome) -> None:
     if off := sum(bool(exceeded(each)) for each in outcome.steps):
         terminal.say(
             f"{off} of {len(outcome.steps)} steps exceed the tolerance (!). That is usually "
-            "rounding at a ReLU or an argmax, and not a bug."
+            "rounding at a ReLU or an argmax, and not a bug: it did not repeat with slightly "
+            "different weights."
         )
     terminal.say(
         f"Each step began from the same state. Left to itself, JAX's loss drifts from Lightning's "
@@ -124,6 +128,7 @@ def _as_data(outcome: Outcome) -> dict[str, Any]:
     return {
         "agree": not outcome.findings,
         "findings": [asdict(finding) for finding in outcome.findings],
+        "unchecked": outcome.unchecked,
         "limits": LIMITS,
         "phases": {
             phase: {kind: number(typical(steps, kind)) for kind in LIMITS}

@@ -42,8 +42,14 @@ class Probe(Trainer, Protocol):
     def epsilons(self) -> dict[str, float]:
         """Returns the epsilon of each layer that has one."""
 
-    def calls(self, batch: Batch, plan: StepPlan) -> list[Call]:
-        """Runs a step's forward passes with no update, and returns the calls as they end."""
+    def dropout_rates(self) -> dict[str, float]:
+        """Returns the rate of each dropout layer."""
+
+    def calls(self, batch: Batch, plan: StepPlan, method: str | None = None) -> list[Call]:
+        """Runs a step's forward passes with no update, and returns the calls as they end.
+
+        With `method`, it runs that method in evaluation mode instead.
+        """
 
 
 def epsilon_of(layer: object) -> float | None:

@@ -1,43 +1,32 @@
-"""Runs both twins through some steps of every phase.
+"""Runs both twins through some steps of every phase, and evaluates them after each.
 
 Left alone, two runs drift apart by rounding, and at once if a discrete choice falls differently. So
 each step starts both twins from torch's state, and is compared on its own.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
-from twinstep.contracts.backend import backend_module
+from twinstep.contracts.data import Batch
 from twinstep.contracts.model import Definition
-from twinstep.contracts.optimization import ModuleSpec
-from twinstep.contracts.optimizer_config import prefixed
-from twinstep.contracts.probe import Arrays, Probe
+from twinstep.contracts.probe import Arrays
 from twinstep.contracts.step import Phase, StepPlan
-from twinstep.contracts.tensors import Lazy, Tensors
 from twinstep.errors import listing
 from twinstep.experiment.stages import Experiment
-from twinstep.parity import differences, divergence
+from twinstep.parity import differences, findings, held_out
 from twinstep.parity.divergence import Finding
+from twinstep.parity.pair import Pair
+from twinstep.parity.readings import LIMITS, Key, Measured, Reading
+from twinstep.parity.repetition import Measure, repeating
 from twinstep.training.totals import means
 
-LIMITS = {"loss": 3e-6, "gradients": 1e-4, "weights": 1e-2}
 _NO_TIE_EXPLAINS = 3e-2
-"""Is the difference in the loss that fails the comparison even if only one step shows it."""
-
-
-@dataclass(frozen=True)
-class Measured:
-    plan: StepPlan
-    losses: dict[str, tuple[float, float]]
-    """Holds Lightning's and JAX's loss for each update."""
-    differences: dict[str, dict[str, float]]
-    """Holds relative differences by name, for each kind in `LIMITS` and for the other `metrics`."""
-
-    def worst(self, kind: str) -> float:
-        return max(self.differences[kind].values(), default=0.0)
+"""Is the difference in the loss that fails the comparison even if it does not repeat."""
+_SEARCHED = 20
+"""Is how many steps are searched for a use of idle parameters, for each one that is asked for."""
 
 
 @dataclass(frozen=True)
@@ -47,132 +36,128 @@ class Outcome:
     """Says where the twins disagree. It is empty if they agree."""
     drift: float | None = None
     """Is the largest difference in the loss when each twin keeps its own state."""
-
-
-class _Probed(Experiment):
-    """Replaces an experiment's trainer by a probe of one backend's twin."""
-
-    def __init__(self, original: Experiment, backend: str, twin: Definition) -> None:
-        settings = replace(original.config.backend, name=backend)  # type: ignore[arg-type]
-        super().__init__(replace(original.config, backend=settings))
-        self.data, self.model, self._twin = original.data, original.model, twin
-
-    @cached_property
-    def trainer(self) -> Probe:
-        kind = backend_module(self.config.backend.name, "probe").Probe
-        probe: Probe = kind(replace(self._trainer_spec(), definition=self._twin), self.backend)
-        return probe
+    unchecked: list[str] = field(default_factory=list)
+    """Says what could not be compared."""
 
 
 class Comparison:
     def __init__(self, experiment: Experiment, twins: Mapping[str, Definition], steps: int) -> None:
         """Takes a definition for each backend, and the number of steps to compare in each phase."""
-        timeline, self._batches = experiment.timeline, experiment.train_batches()
-        self._plans = [timeline.at(n) for each in timeline.phases for n in _spread(each, steps)]
-        self._leading = _Probed(experiment, "lightning", twins["lightning"])
-        self._torch, self._jax = (
-            self._leading.trainer,
-            _Probed(experiment, "jax", twins["jax"]).trainer,
-        )
+        self._timeline, self._batches = experiment.timeline, experiment.train_batches()
+        self._count, self._pair = steps, Pair(experiment, twins)
+        self._plans = [
+            self._timeline.at(n) for each in self._timeline.phases for n in _spread(each, steps)
+        ]
+        self._held_out = held_out.batches_by_prefix(self._pair.leading, self._plans[0])
+        self._steps: list[Measured] = []
+        self._starts: dict[int, Arrays] = {}
+        self._reached: set[str] = set()
+        self._unchecked: list[str] = []
+        self._in_training: Finding | None = None
+        self._in_evaluation: Finding | None = None
 
     def run(self) -> Outcome:
-        if unlike := _unlike(self._torch.module_spec, self._jax.module_spec):
+        pair = self._pair
+        if unlike := findings.in_tensors(pair.torch.module_spec, pair.jax.module_spec):
             return Outcome(findings=[unlike])
-        self._optimization, self._fixed = self._leading.optimization, self._leading.fixed_state()
-        self._torch.load(self._optimization, self._leading.initial_state() | self._fixed)
-        first = state = self._torch.tensors()
-        steps: list[Measured] = []
-        suspects: dict[int, Arrays] = {}
+        first = state = pair.first_state()
         for plan in self._plans:
-            measured, after = self._step(plan, state)
-            steps.append(measured)
-            if exceeded(measured):
-                suspects[plan.step] = {n: a for n, a in state.items() if n.startswith("model/")}
-            state = after
-        findings = list(self._unlike_epsilons())
-        if failed := next(_failures(steps), None):
-            findings.append(self._locate(failed, suspects[failed.plan.step]))
-        return Outcome(steps, findings, None if findings else self._drift(first, steps))
+            state = self._compare(plan, state)
+        regular = list(self._steps)
+        if not self._in_training and (failed := next(_failures(regular), None)):
+            self._explain(*failed, self._starts[failed[0].plan.step])
+        if not self._in_training:
+            self._compare_idle_parameters(state)
+        if not self._in_training:
+            self._compare_evaluators(regular[-1], state)
+        found = list(findings.in_settings(pair.torch, pair.jax))
+        # A fault in training shows in evaluation too, where it needs no second explanation.
+        if fault := self._in_training or self._in_evaluation:
+            found.append(fault)
+        steps = sorted(self._steps, key=lambda each: each.plan.step)
+        return Outcome(
+            steps, found, None if found else self._drift(first, regular), self._unchecked
+        )
 
-    def _stored(self, state: Arrays) -> Tensors:
-        return {name: Lazy.of(array) for name, array in state.items()} | self._fixed
+    def _compare(self, plan: StepPlan, state: Arrays) -> Arrays:
+        """Compares a step and an evaluation after it, and returns torch's new state."""
+        train, batch = partial(self._pair.train, plan), self._batches[plan.step]
+        reading = train(state, batch)
+        after = self._pair.torch.tensors()
+        step = Measured(plan, reading.losses, reading.differences | {"evaluation": {}})
+        self._reached |= reading.reached
+        if exceeded(step):
+            self._starts[plan.step] = {n: a for n, a in state.items() if n.startswith("model/")}
+        if not self._in_training and (faults := self._faults(reading, train, state, batch)):
+            self._explain(step, faults, state)
+        for prefix, batches in self._held_out.items():
+            evaluate = partial(self._pair.evaluate, plan, prefix)
+            batch = batches[len(self._steps) % len(batches)]
+            reading = self._evaluate(step, evaluate, "__call__", after, batch)
+            step.differences["evaluation"] |= reading.differences["evaluation"]
+        self._steps.append(step)
+        return after
 
-    def _step(self, plan: StepPlan, before: Arrays) -> tuple[Measured, Arrays]:
-        self._jax.load(self._optimization, self._stored(before))
-        probes, batch = (self._torch, self._jax), self._batches[plan.step]
-        one, other = (means(each.step(dict(batch), plan)()) for each in probes)
-        gradients = self._unclipped(self._torch, one, plan), self._unclipped(self._jax, other, plan)
-        after = self._torch.tensors()
-        losses = [prefixed(update, "loss") for update in plan.phase.active]
-        metrics = differences.of_numbers(one, other)
-        for update in plan.phase.active:
-            del metrics[prefixed(update, "grad_norm")]
-        found = {
-            "loss": {name: metrics.pop(name, 0.0) for name in losses},
-            "gradients": differences.of_tensors(*gradients),
-            "weights": differences.of_changes(before, after, self._jax.tensors(), gradients),
-            "metrics": metrics,
-        }
-        pairs = {name: (one.get(name, 0.0), other.get(name, 0.0)) for name in losses}
-        return Measured(plan, pairs, found), after
+    def _faults(
+        self, reading: Reading, measure: Measure, state: Arrays, batch: Batch
+    ) -> dict[Key, float]:
+        parameters = self._pair.torch.module_spec.parameters
+        return repeating(reading.suspects, measure, state, batch, parameters)
 
-    def _unclipped(self, probe: Probe, metrics: dict[str, float], plan: StepPlan) -> Arrays:
-        """Undoes clipping, through which one wrong gradient would make all others look wrong."""
-        gradients = dict(probe.gradients())
-        for name in plan.phase.active:
-            if clip := plan.knobs[prefixed(name, "clip")]:
-                factor = max(1.0, (metrics[prefixed(name, "grad_norm")] + 1e-6) / clip)
-                for each in gradients.keys() & self._optimization.updates[name].parameters.keys():
-                    gradients[each] = gradients[each] * factor
-        return gradients
+    def _explain(self, step: Measured, faults: Mapping[Key, float], state: Arrays) -> None:
+        traces = self._pair.calls(step.plan, None, state, self._batches[step.plan.step])
+        self._in_training = findings.in_training(step, faults, traces)
+
+    def _evaluate(
+        self, step: Measured, measure: Measure, method: str, state: Arrays, batch: Batch
+    ) -> Reading:
+        reading, explained = measure(state, batch), self._in_training or self._in_evaluation
+        if not explained and (faults := self._faults(reading, measure, state, batch)):
+            traces = self._pair.calls(step.plan, method, state, batch)
+            self._in_evaluation = findings.in_evaluation(step, faults, traces)
+        return reading
+
+    def _compare_idle_parameters(self, state: Arrays) -> None:
+        """Looks for steps that use the parameters with no gradient so far, and compares those."""
+        optimization, timeline = self._pair.leading.optimization, self._timeline
+
+        def idle(phase: Phase) -> set[str]:
+            stage = optimization.stages[phase.name]
+            trained = (optimization.trained(update, stage) for update in stage.active)
+            return {name for names in trained for name in names} - self._reached
+
+        compared = {plan.step for plan in self._plans}
+        for phase in timeline.phases:
+            self._pair.load(state)
+            for number in sorted(set(_spread(phase, _SEARCHED * self._count)) - compared):
+                if self._in_training or not (wanted := idle(phase)):
+                    break
+                if wanted & self._pair.reaches(timeline.at(number), self._batches[number]):
+                    self._compare(timeline.at(number), state)
+        if not self._in_training and (left := set().union(*map(idle, timeline.phases))):
+            self._unchecked.append(
+                f"No step that was tried gives a gradient to {listing(sorted(left))}, in either "
+                "twin. A larger --steps tries more."
+            )
+
+    def _compare_evaluators(self, last: Measured, state: Arrays) -> None:
+        self._pair.load(state)
+        calls, errors = held_out.evaluators_calls(self._pair.leading, last.plan)
+        self._unchecked += [f"An evaluator failed before it called the twin. {e}" for e in errors]
+        for method, batch in calls.items():
+            self._evaluate(
+                last, partial(self._pair.predict, last.plan, method), method, state, batch
+            )
 
     def _drift(self, first: Arrays, steps: list[Measured]) -> float:
-        self._jax.load(self._optimization, self._stored(first))
+        self._pair.load(first)
         largest = 0.0
         for each in steps:
-            own = means(self._jax.step(self._batches[each.plan.step], each.plan)())
+            own = means(self._pair.jax.step(self._batches[each.plan.step], each.plan)())
             losses = {name: pair[0] for name, pair in each.losses.items()}
             gaps = differences.of_numbers(losses, {name: own.get(name, 0.0) for name in losses})
             largest = max(largest, *gaps.values())
         return largest
-
-    def _unlike_epsilons(self) -> Iterator[Finding]:
-        """Compares the layers' epsilons, since outputs may not tell 1e-5 from 1e-6."""
-        ours, theirs = self._torch.epsilons(), self._jax.epsilons()
-        if names := [name for name, each in ours.items() if theirs.get(name, each) != each]:
-            name, more = names[0], f" So do {listing(names[1:], 4)}." if names[1:] else ""
-            said = f"Its epsilon is {ours[name]:g} in torch and {theirs[name]:g} in Flax."
-            yield Finding(name, f"The first layer whose settings disagree is {name}. {said}{more}")
-
-    def _locate(self, step: Measured, state: Arrays) -> Finding:
-        traces, beyond = [], exceeded(step)
-        for probe in (self._torch, self._jax):
-            probe.load(self._optimization, self._stored(state))
-            traces.append(probe.calls(self._batches[step.plan.step], step.plan))
-        if not np.isfinite(list(step.losses.values())).all():
-            said = f"A loss is not finite. Lightning's and JAX's are: {step.losses}."
-            finding = Finding(None, said)
-        elif found := divergence.in_forward_pass(*traces):
-            finding = found
-        elif "loss" in beyond:
-            off = [n for n, each in step.differences["metrics"].items() if each > LIMITS["loss"]]
-            last = traces[0][-1].layer if traces[0] else None
-            finding = Finding(
-                None,
-                "Every layer agrees, but the loss does not. Look at the code that computes it"
-                + (f", after {last}." if last else ".")
-                + (f" These metrics differ too: {listing(off)}." if off else ""),
-            )
-        elif "gradients" in beyond:
-            gradients = step.differences["gradients"]
-            finding = divergence.in_backward_pass(gradients, LIMITS["gradients"], traces[0])
-        else:
-            changes = step.differences["weights"]
-            name = next(name for name, each in changes.items() if each > LIMITS["weights"])
-            said = f"Outputs and gradients agree, but the step changes {name} differently"
-            finding = Finding(divergence.layer_of(name), f"{said}, by {changes[name]:.1e}.")
-        where = f"At step {step.plan.step + 1}, in {step.plan.phase.name}"
-        return replace(finding, explanation=f"{where}: {finding.explanation}")
 
 
 def _spread(phase: Phase, count: int) -> list[int]:
@@ -199,32 +184,14 @@ def typical(steps: list[Measured], kind: str) -> float:
     return sorted(each.worst(kind) for each in steps)[1 if len(steps) > 3 else 0]
 
 
-def _failures(steps: list[Measured]) -> Iterator[Measured]:
-    """Yields the steps whose differences point to a bug.
+def _failures(steps: list[Measured]) -> Iterator[tuple[Measured, dict[Key, float]]]:
+    """Yields the steps that are too far or too often off for rounding, with what is off in them.
 
-    A bug shows all through a phase, but rounding at an argmax or a ReLU shows only now and then.
+    This finds the faults that do not repeat after a nudge, such as one at an exact tie.
     """
     for some in by_phase(steps).values():
-        kinds = [kind for kind, limit in LIMITS.items() if typical(some, kind) > limit]
+        kinds = [k for k in ("loss", "gradients", "weights") if typical(some, k) > LIMITS[k]]
         for each in some:
             if each.worst("loss") > _NO_TIE_EXPLAINS or set(kinds) & set(exceeded(each)):
-                yield each
-
-
-def _unlike(torch: ModuleSpec, flax: ModuleSpec) -> Finding | None:
-    ours, theirs = (each.shapes for each in (torch, flax))
-    # torch's own batch norm counts its batches, and Flax's does not.
-    names = [
-        n for n in ours | theirs if ours.get(n) != theirs.get(n) and "num_batches_tracked" not in n
-    ]
-    if not names:
-        return None
-    lines = [
-        f"\n  {n}: {ours.get(n, 'absent')} in torch, {theirs.get(n, 'absent')} in Flax"
-        for n in names[:12]
-    ]
-    layer = divergence.layer_of(names[0])
-    said = (
-        f"The first layer that disagrees is {layer}. {len(names)} tensors differ in name or shape:"
-    )
-    return Finding(layer, said + "".join(lines))
+                gaps = {(k, n): gap for k in LIMITS for n, gap in each.differences[k].items()}
+                yield each, {key: gap for key, gap in gaps.items() if gap > LIMITS[key[0]]}

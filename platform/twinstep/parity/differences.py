@@ -27,6 +27,44 @@ def of_numbers(first: Mapping[str, float], second: Mapping[str, float]) -> dict[
     return {n: relative(abs(a - b), max(abs(a), abs(b), 0.1)) for n, (a, b) in pairs.items()}
 
 
+def without_shared_nans(
+    differences: Mapping[str, float], first: Mapping[str, float], second: Mapping[str, float]
+) -> dict[str, float]:
+    """Drops the metrics that are NaN in both twins, or the same infinity."""
+    shared = {
+        name
+        for name in first.keys() & second.keys()
+        if not math.isfinite(first[name]) and str(first[name]) == str(second[name])
+    }
+    return {name: each for name, each in differences.items() if name not in shared}
+
+
+def of_each(first: Arrays, second: Arrays) -> dict[str, float]:
+    """Returns each tensor's difference relative to its own norm, however small that is.
+
+    It is infinite if one side lacks the tensor or has another shape. Elements that are NaN on both
+    sides, or the same infinity, are left out.
+    """
+    found = dict.fromkeys(first | second, math.inf)
+    for name in first.keys() & second.keys():
+        if first[name].shape == second[name].shape:
+            one, other = (each[name].astype(np.float64) for each in (first, second))
+            shared = np.isnan(one) & np.isnan(other) | np.isinf(one) & (one == other)
+            one, other = one[~shared], other[~shared]
+            found[name] = relative(norm(one - other), max(norm(one), norm(other)))
+    return found
+
+
+def of_statistics(before: Arrays, first: Arrays, second: Arrays) -> dict[str, float]:
+    """Compares what a step did to each running statistic, relative to that change."""
+    found = {}
+    for name, start in before.items():
+        one, other = (each[name].astype(np.float64) - start for each in (first, second))
+        # A change that is small beside its statistic is rounded with it.
+        found[name] = relative(norm(one - other), max(norm(one), norm(other), 2e-3 * norm(start)))
+    return found
+
+
 def of_tensors(first: Arrays, second: Arrays, least: Mapping[str, float] = {}) -> dict[str, float]:
     """Returns each tensor's relative difference. `least` puts floors under the tensors' norms."""
     sizes = {name: max(norm(each), norm(second[name])) for name, each in first.items()}

@@ -15,6 +15,8 @@ _CLEAR, _ROUNDING = 1e-4, 5e-6
 class Finding:
     layer: str | None
     explanation: str
+    part: str | None = None
+    """Is the part that differs: one of those that have a limit, `tensors` or `settings`."""
 
 
 @dataclass(frozen=True)
