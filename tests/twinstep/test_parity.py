@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from commands import CHECKOUT, toy
-from twinstep.parity.differences import of_activations, of_tensors
+from twinstep.parity.differences import of_activations, of_each, of_gradients, of_tensors
+from twinstep.parity.readings import Gap, Reading
+from twinstep.parity.repetition import repeating
 
 
 def last_json(output):
@@ -37,6 +39,80 @@ def test_a_planted_mistake_is_found_in_its_layer(twinstep, mistake, layer, said)
     found = last_json(twinstep("parity", *toy(*planted), "--json", "--steps=2", expect=1))
     assert not found["agree"] and found["findings"][0]["layer"] == layer
     assert said in found["findings"][0]["explanation"]
+
+
+def subtle(twinstep, mistake, *overrides, expect=1):
+    """Compares the first and the last step of each phase."""
+    planted = ["model._target_=planted.Subtle", f"model.mistake={mistake}"]
+    arguments = toy(*planted, "model.across_batch=true", *overrides)
+    return last_json(twinstep("parity", *arguments, "--json", "--steps=2", expect=expect))
+
+
+ONE_EPOCH = ("dataset.train=960", "schedule.steps=60")
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(
+    ("mistake", "part", "layer", "said"),
+    [
+        ("evaluation", "evaluation", "blocks.1.up", "eval/loss is off"),
+        ("variant", "evaluation", None, "does not: eval_all/loss is off"),
+        ("method", "evaluation", None, "describe()/size is off"),
+        ("momentum", "statistics", "blocks.1.norm", "Compare the layer's momentum"),
+        ("metric", "metrics", None, "size is off"),
+        ("faint", "gradients", "faint", "the gradient of faint"),
+        ("late", "gradients", "late", "in finetune"),
+        ("odd", "loss", None, "At step 20"),
+        ("dropout", "settings", "blocks.1.dropout", "0.5 in torch and 0 in Flax"),
+    ],
+)
+def test_a_subtle_mistake_is_found_in_its_part(twinstep, mistake, part, layer, said):
+    [finding] = subtle(twinstep, mistake)["findings"]
+    assert (finding["part"], finding["layer"]) == (part, layer) and said in finding["explanation"]
+
+
+@pytest.mark.system
+def test_a_parameter_that_one_example_uses_is_compared_in_that_examples_step(twinstep):
+    found = subtle(twinstep, "rare", *ONE_EPOCH)
+    assert [each["layer"] for each in found["findings"]] == ["rare"]
+    assert len(found["steps"]) == 3 * 2 + 1
+
+
+@pytest.mark.system
+def test_subtle_parts_that_are_right_pass_and_unused_parameters_are_named(twinstep):
+    found = subtle(twinstep, "none", *ONE_EPOCH, expect=0)
+    [note] = found["unchecked"]
+    assert "critic.0.weight" in note and "rare" not in note and "late" not in note
+
+
+@pytest.mark.parametrize(
+    ("difference", "is_fault"),
+    [
+        pytest.param(lambda weight: 1e-12 * weight, True, id="a tiny fault"),
+        pytest.param(lambda weight: weight * np.nan, True, id="a NaN"),
+        pytest.param(lambda weight: 1.0 * (weight == 1), False, id="a near-tie"),
+        pytest.param(lambda weight: np.cos(1e7 * weight), False, id="rounding"),
+    ],
+)
+def test_only_a_difference_that_repeats_is_a_fault(difference, is_fault):
+    def measure(state, batch):
+        return Reading(suspects={("gradients", "w"): Gap(1.0, difference(state["model/w"]))})
+
+    given = {"model/w": np.ones(8, np.float32)}, {"weight": np.ones(2, np.float32)}
+    assert bool(repeating(measure(*given).suspects, measure, *given, ["w"])) == is_fault
+
+
+def test_an_output_that_one_twin_lacks_differs_but_a_shared_infinity_does_not():
+    first = {"scores": np.array([1.0, -np.inf]), "extra": np.ones(1), "map": np.ones((2, 3))}
+    second = {"scores": first["scores"], "map": np.ones((3, 2))}
+    assert of_each(first, second) == {"scores": 0, "extra": np.inf, "map": np.inf}
+
+
+def test_a_bias_that_a_normalisation_cancels_is_no_suspect_but_that_of_a_faint_layer_is():
+    sizes = {"conv.weight": 1.0, "conv.bias": 1e-6, "faint.weight": 1e-9, "faint.bias": 1e-9}
+    first = {name: np.full(4, size) for name, size in sizes.items()}
+    found = of_gradients(first, first | {"conv.bias": np.zeros(4), "faint.bias": np.zeros(4)})
+    assert [name for name, each in found.items() if each] == ["faint.bias"]
 
 
 def test_two_plain_modules_can_be_compared(twinstep):

@@ -10,6 +10,8 @@ from twinstep.contracts.probe import Arrays
 
 _NEGLIGIBLE = 1e-2
 """Sets a floor under a tensor's norm, as a share of the usual norm. Less may be all rounding."""
+_CANCELLED = 1e-3
+"""Is the share of a weight's gradient below which that of its bias counts as cancelled."""
 
 
 def norm(array: np.ndarray) -> float:
@@ -52,6 +54,21 @@ def of_each(first: Arrays, second: Arrays) -> dict[str, float]:
             shared = np.isnan(one) & np.isnan(other) | np.isinf(one) & (one == other)
             one, other = one[~shared], other[~shared]
             found[name] = relative(norm(one - other), max(norm(one), norm(other)))
+    return found
+
+
+def of_gradients(first: Arrays, second: Arrays) -> dict[str, float]:
+    """Returns each gradient's difference relative to its own norm, except for cancelled biases.
+
+    A bias in front of a normalisation has no gradient but rounding. That of a long sum is biased,
+    so it can repeat as a fault does. It is known by being tiny beside its own layer's weight's.
+    """
+    found = of_each(first, second)
+    for name in [name for name in found if name.endswith(".bias")]:
+        if (weight := first.get(name.removesuffix("bias") + "weight")) is not None:
+            least = _CANCELLED * norm(weight)
+            if norm(first[name]) < least and norm(second[name]) < least:
+                found[name] = 0.0
     return found
 
 

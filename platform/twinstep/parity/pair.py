@@ -74,7 +74,7 @@ class Pair:
         )
         reading.add("loss", metrics, {name: numbers.pop(name, 0.0) for name in losses})
         reading.add("metrics", metrics, differences.without_shared_nans(numbers, *metrics))
-        strict = differences.of_each(*gradients)
+        strict = differences.of_gradients(*gradients)
         reading.add("gradients", gradients, differences.of_tensors(*gradients), strict)
         reading.differences["weights"] = differences.of_changes(state, *after, gradients)
         names = [n for n in self.jax.module_spec.statistics if f"model/{n}" in state]
