@@ -111,8 +111,7 @@ def _show(outcome: Outcome) -> None:
     if off := sum(bool(exceeded(each)) for each in outcome.steps):
         terminal.say(
             f"{off} of {len(outcome.steps)} steps exceed the tolerance (!). That is usually "
-            "rounding at a ReLU or an argmax, and not a bug: it did not repeat with slightly "
-            "different weights."
+            "rounding at a ReLU or an argmax, and not a bug."
         )
     terminal.say(
         f"Each step began from the same state. Left to itself, JAX's loss drifts from Lightning's "
