@@ -48,7 +48,7 @@ def subtle(twinstep, mistake, *overrides, expect=1):
     return last_json(twinstep("parity", *arguments, "--json", "--steps=2", expect=expect))
 
 
-ONE_EPOCH = ("dataset.train=960", "schedule.steps=60")
+ONE_EPOCH = ("dataset.train=960", "schedule.steps=60", "model.rare_example=1")
 
 
 @pytest.mark.system
