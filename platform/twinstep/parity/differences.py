@@ -10,6 +10,8 @@ from twinstep.contracts.probe import Arrays
 
 _NEGLIGIBLE = 1e-2
 """Sets a floor under a tensor's norm, as a share of the usual norm. Less may be all rounding."""
+_CANCELLED = 1e-3
+"""Is the share of a weight's gradient below which that of its bias counts as cancelled."""
 
 
 def norm(array: np.ndarray) -> float:
@@ -25,6 +27,59 @@ def of_numbers(first: Mapping[str, float], second: Mapping[str, float]) -> dict[
     """Returns each metric's relative difference, which is infinite if one side lacks it."""
     pairs = {n: (first.get(n, math.nan), second.get(n, math.nan)) for n in {**first, **second}}
     return {n: relative(abs(a - b), max(abs(a), abs(b), 0.1)) for n, (a, b) in pairs.items()}
+
+
+def without_shared_nans(
+    differences: Mapping[str, float], first: Mapping[str, float], second: Mapping[str, float]
+) -> dict[str, float]:
+    """Drops the metrics that are NaN in both twins, or the same infinity."""
+    shared = {
+        name
+        for name in first.keys() & second.keys()
+        if not math.isfinite(first[name]) and str(first[name]) == str(second[name])
+    }
+    return {name: each for name, each in differences.items() if name not in shared}
+
+
+def of_each(first: Arrays, second: Arrays) -> dict[str, float]:
+    """Returns each tensor's difference relative to its own norm, however small that is.
+
+    It is infinite if one side lacks the tensor or has another shape. Elements that are NaN on both
+    sides, or the same infinity, are left out.
+    """
+    found = dict.fromkeys(first | second, math.inf)
+    for name in first.keys() & second.keys():
+        if first[name].shape == second[name].shape:
+            one, other = (each[name].astype(np.float64) for each in (first, second))
+            shared = np.isnan(one) & np.isnan(other) | np.isinf(one) & (one == other)
+            one, other = one[~shared], other[~shared]
+            found[name] = relative(norm(one - other), max(norm(one), norm(other)))
+    return found
+
+
+def of_gradients(first: Arrays, second: Arrays) -> dict[str, float]:
+    """Returns each gradient's difference relative to its own norm, except for cancelled biases.
+
+    A bias in front of a normalisation has no gradient but rounding. That of a long sum is biased,
+    so it can repeat as a fault does. It is known by being tiny beside its own layer's weight's.
+    """
+    found = of_each(first, second)
+    for name in [name for name in found if name.endswith(".bias")]:
+        if (weight := first.get(name.removesuffix("bias") + "weight")) is not None:
+            least = _CANCELLED * norm(weight)
+            if norm(first[name]) < least and norm(second[name]) < least:
+                found[name] = 0.0
+    return found
+
+
+def of_statistics(before: Arrays, first: Arrays, second: Arrays) -> dict[str, float]:
+    """Compares what a step did to each running statistic, relative to that change."""
+    found = {}
+    for name, start in before.items():
+        one, other = (each[name].astype(np.float64) - start for each in (first, second))
+        # A change that is small beside its statistic is rounded with it.
+        found[name] = relative(norm(one - other), max(norm(one), norm(other), 2e-3 * norm(start)))
+    return found
 
 
 def of_tensors(first: Arrays, second: Arrays, least: Mapping[str, float] = {}) -> dict[str, float]:
