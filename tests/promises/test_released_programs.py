@@ -68,7 +68,7 @@ def test_the_zoo_runs_unchanged(release, system, tmp_path):
     old = with_packages_of(release, "experiments")
     command = [f"+experiment={system}", "log.every=1", "run.stop_at=3"]
     if system == "infinity":
-        command += ["+needs.tokenizer.overrides=[backend=lightning,schedule.steps=2]"]
+        command += ["needs.tokenizer.overrides=['backend=lightning','schedule.steps=2']"]
     Command("plan", *command, "backend=jax", cwd=tmp_path, **old).wait()
     run = train(tmp_path / "run", *command, "backend=lightning", **old)
     assert len(run.curve()) == 3
