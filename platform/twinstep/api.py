@@ -178,14 +178,16 @@ def load_flax(
     step: int | None = None,
     config_dir: Location | None = None,
     trust: Sequence[str] = (),
+    overrides: Sequence[str] = (),
 ) -> Any:
     """Loads an export or a run as a `flax.nnx.Module` in evaluation mode.
 
     Either backend may have written it. `weights` is `raw`, `ema`, or `auto`, which prefers the EMA.
     `step` chooses one of a run's checkpoints, by default the newest. A model of your own needs its
     folder as `config_dir`, or its module in `trust`: nothing else that the files name is imported.
+    `overrides` change the model's settings, as is needed for one that holds a secret.
     """
-    return _load("jax", location, weights, step, _composer(config_dir), trust)
+    return _load("jax", location, weights, step, _composer(config_dir), trust, overrides)
 
 
 def load_torch(
@@ -194,12 +196,13 @@ def load_torch(
     step: int | None = None,
     config_dir: Location | None = None,
     trust: Sequence[str] = (),
+    overrides: Sequence[str] = (),
 ) -> Any:
     """Loads an export or a run as a `torch.nn.Module` on the CPU, in evaluation mode.
 
     The arguments are those of `load_flax`.
     """
-    return _load("lightning", location, weights, step, _composer(config_dir), trust)
+    return _load("lightning", location, weights, step, _composer(config_dir), trust, overrides)
 
 
 def _load(
@@ -209,11 +212,12 @@ def _load(
     step: int | None,
     composer: Composer,
     trust: Sequence[str],
+    overrides: Sequence[str],
 ) -> Any:
     if kind not in ("auto", "raw", "ema"):
         raise UsageError(f"weights={kind!r} should be 'auto', 'raw' or 'ema'.")
     trusted = [trust] if isinstance(trust, str) else trust
-    overrides = [f"backend={backend}", f"run.trust=[{','.join(trusted)}]"]
+    overrides = [*overrides, f"backend={backend}", f"run.trust=[{','.join(trusted)}]"]
     where = os.path.expanduser(location)  # noqa: PTH111  (a Path would spoil hf://)
     _, chosen = member(composer, where, step, overrides, evaluating=False)
     return Trained(chosen).module(kind)

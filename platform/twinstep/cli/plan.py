@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import json
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +15,7 @@ from twinstep.config.composer import resolved
 from twinstep.config.overrides import normalised, parse
 from twinstep.config.validation import from_dict
 from twinstep.errors import UsageError
+from twinstep.host import files
 from twinstep.jobs.trials import Trial, with_needs
 from twinstep.planning.assumptions import LenientComposer
 from twinstep.planning.display import show_plan, show_sweep
@@ -42,7 +42,7 @@ def main(arguments: Sequence[str]) -> int:
         plans, scripts, many = _plans(flags)
     if flags.json:
         whole = {"trials": plans} if many else plans[0]
-        print(json.dumps(whole | {"batch_scripts": scripts}, indent=1))
+        print(files.json_text(whole | {"batch_scripts": scripts}, indent=1))
         return 0
     show_sweep(plans) if many else show_plan(plans[0])
     for script in scripts:

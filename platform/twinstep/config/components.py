@@ -8,6 +8,8 @@ from typing import Any
 
 from twinstep.errors import UsageError, suggest
 
+_CHECKED: set[str] = set()
+
 
 @dataclass(frozen=True, kw_only=True)
 class Component:
@@ -17,12 +19,24 @@ class Component:
     settings: Mapping[str, Any] = field(default_factory=dict)
 
     def build(self, **more: Any) -> Any:
-        return _partial(self.target)(**self.settings, **more)
+        return locate(self.target)(**self.settings, **more)
+
+    @classmethod
+    def supplied_to(cls, target: Any) -> tuple[str, ...]:
+        """Names the arguments of `target` that Twinstep gives it, and that are not settings."""
+        return ()
 
 
 def locate(target: str) -> Any:
     """Imports the class or function that a `_target_` names."""
-    return _partial(target).func
+    module, _, name = target.rpartition(".")
+    # Hydra takes a millisecond, and a sweep asks dozens of times for each trial.
+    if target in _CHECKED and hasattr(sys.modules.get(module), name):
+        return getattr(sys.modules[module], name)
+    found = _partial(target).func
+    if found is getattr(sys.modules[module], name, None):
+        _CHECKED.add(target)
+    return found
 
 
 def _partial(target: str) -> functools.partial[Any]:
@@ -48,6 +62,8 @@ def _partial(target: str) -> functools.partial[Any]:
         if module in sys.modules:
             return found
         raise UsageError(f"_target_={target} should look like module.Class.")
+    if hasattr(sys.modules.get(module), name):
+        raise UsageError(f"_target_={target} is neither a class nor a function.")
     if module in sys.modules:
         public = (each for each in vars(sys.modules[module]) if not each.startswith("_"))
         raise UsageError(f"_target_={target} does not exist. {suggest(name, public)}")

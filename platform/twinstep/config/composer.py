@@ -1,27 +1,30 @@
 """Composes the config. Hydra picks and merges the groups, and our own schemas check the values."""
 
+import copy
 import importlib
 import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, Self, cast
 
 import yaml
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from twinstep.config import stored
+from twinstep.config import secrets, stored
 from twinstep.config.components import locate
 from twinstep.config.fields import fields_of
 from twinstep.config.hydra_internals import ConfigLoader, delete_key
-from twinstep.config.overrides import parse
+from twinstep.config.overrides import as_written, literal, parse
 from twinstep.config.schema import Config, DatasetConfig
 from twinstep.config.serialization import add_defaults
-from twinstep.config.validation import from_dict, is_url
+from twinstep.config.spelling import Spellings, respell, spellings_of
+from twinstep.config.validation import absolute_path, from_dict, is_url
+from twinstep.config.yaml_files import read_yaml, read_yaml_as_text
 from twinstep.errors import UsageError, suggest
 from twinstep.host import packages
 
@@ -31,18 +34,35 @@ _NAMED_ENTRIES = ("schedule.phases", "optimizer.updates", "needs")
 OmegaConf.register_new_resolver("ratio", lambda a, b: float(a) / float(b), replace=True)
 
 
+class _Merged(NamedTuple):
+    """Holds the files of one choice of groups, merged and before any value is overridden."""
+
+    whole: DictConfig
+    lean: DictConfig
+    """Is the same without most of Hydra's own settings, which are slow to copy."""
+    spellings: Spellings
+
+
 class Composer(ConfigLoader):
     def __init__(self, folders: Sequence[str] = (), config_name: str = "config") -> None:
         """Takes the folders of a user's configs and modules. The last one is searched first."""
-        self.folders = [str(Path(each).expanduser().absolute()) for each in folders]
+        self.folders = [_config_dir(str(each)) for each in folders]
         self.config_name = config_name
         for folder in self.folders:
-            if not Path(folder).is_dir():
-                raise UsageError(f"--config-dir {folder} is not a folder.")
             if folder not in sys.path:
                 sys.path.insert(0, folder)
         importlib.invalidate_caches()  # A notebook may have just written a module.
-        super().__init__(packages.CONF, self.folders[::-1], _read_yaml)
+        super().__init__(packages.CONF, self.folders[::-1], read_yaml)
+        self._merged: dict[tuple[Any, ...], _Merged] = {}
+        self.keeps_spelling = True
+        self.respelled: dict[str, str] = {}
+        """Holds the latest config's text settings that look like numbers, by dotted key."""
+
+    def without_spelling(self) -> Self:
+        """Returns a composer that reads the text `1.10` as `1.1`, as some stored runs did."""
+        other = copy.copy(self)
+        other.keeps_spelling = False
+        return other
 
     @property
     def flags(self) -> list[str]:
@@ -52,9 +72,11 @@ class Composer(ConfigLoader):
 
     def config(self, overrides: Sequence[str], base: dict[str, Any] | None = None) -> Config:
         """Composes and validates a config. `base` is a stored one that replaces the experiment."""
-        lines = list(overrides)
-        composed = self.load_configuration(self.config_name, lines, RunMode.RUN, base=base)
-        return from_dict(Config, {key: resolved(composed, key) for key in _own_keys(composed)})
+        lean = not any("hydra" in line for line in overrides)
+        composed = self._compose(self.config_name, overrides, RunMode.RUN, base, lean=lean)
+        values = {key: resolved(composed, key) for key in _own_keys(composed)}
+        secrets.refuse_placeholders(values)
+        return from_dict(Config, values)
 
     def target(self, group: str, option: str) -> str:
         composed = self.load_configuration(self.config_name, [f"{group}={option}"], RunMode.RUN)
@@ -69,37 +91,77 @@ class Composer(ConfigLoader):
         validate_sweep_overrides: bool = True,
         base: dict[str, Any] | None = None,
     ) -> DictConfig:
-        parsed = [parse(line) for line in overrides]
-        choices = [each for each in parsed if self._is_choice(each)]
-        values = [each for each in parsed if each not in choices and not each.is_sweep_override()]
+        checks_sweeps = validate_sweep_overrides
+        return self._compose(config_name, overrides, run_mode, base, checks_sweeps)
+
+    def _compose(
+        self,
+        config_name: str | None,
+        overrides: Sequence[str],
+        run_mode: RunMode,
+        base: dict[str, Any] | None,
+        checks_sweeps: bool = True,
+        lean: bool = False,
+    ) -> DictConfig:
         try:
-            if validate_sweep_overrides:
-                self.validate_sweep_overrides_legal(parsed, run_mode, from_shell)
-            for choice in choices:
-                self._check_choice(choice)
-            lines = [each.input_line or "" for each in choices]
-            composed = super().load_configuration(config_name, lines, run_mode, from_shell, False)
+            parsed = [parse(line) for line in overrides]
+            choices = [each for each in parsed if self._is_choice(each)]
+            values = [e for e in parsed if e not in choices and not e.is_sweep_override()]
+            if checks_sweeps:
+                self.validate_sweep_overrides_legal(parsed, run_mode, from_shell=True)
+            choices = [self._checked_choice(each) for each in choices]
+            key = config_name, run_mode, *(each.input_line or "" for each in choices)
+            if key not in self._merged:
+                self._merged[key] = self._merge(*key)
+            merged = self._merged[key]
+            composed = copy.deepcopy(merged.lean if lean else merged.whole)
             with open_dict(composed):
-                self._complete(composed, choices, values, base)
+                self._complete(composed, choices, values, base, dict(merged.spellings))
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
-            cause = error if str(error) else error.__cause__
-            raise UsageError(str(cause).partition("\nConfig search path")[0].strip()) from None
+            raise _refusal(error) from None
         return composed
+
+    def _merge(self, config_name: str | None, run_mode: RunMode, *choices: str) -> _Merged:
+        arguments = config_name, list(choices), run_mode, True, False
+        try:
+            whole = super().load_configuration(*arguments)
+        except RecursionError:
+            raise UsageError(
+                f"A config includes itself, through the `defaults` of "
+                f"{' '.join(choices) or config_name}. To extend another file, give yours another "
+                "name. `_self_` stands for the file's own settings."
+            ) from None
+        except (ValueError, TypeError, AssertionError, OSError) as error:
+            # Hydra reports a malformed entry of `defaults` in these ways.
+            raise UsageError(f"{' '.join(choices) or config_name}: {_refusal(error)}") from None
+        values: Any = OmegaConf.to_container(whole)
+        spellings: Spellings = {}
+        if self.folders:
+            texts = ConfigLoader(packages.CONF, self.folders[::-1], read_yaml_as_text)
+            written = OmegaConf.to_container(texts.load_configuration(*arguments))
+            spellings = spellings_of(values, written)
+        runtime = {"runtime": {"choices": values.pop("hydra")["runtime"]["choices"]}}
+        lean = whole if "hydra" in str(values) else OmegaConf.create(values | {"hydra": runtime})
+        return _Merged(whole, lean, spellings)
 
     def _is_choice(self, override: Override) -> bool:
         key = override.key_or_group
         is_group = self.repository.group_exists(key) and not isinstance(_value(override), dict)
         return is_group or key == "hydra.searchpath"
 
-    def _check_choice(self, override: Override) -> None:
-        group, value = override.key_or_group, _value(override)
-        if group == "hydra.searchpath" or override.is_delete() or value is None:
-            return
-        options = self.get_group_options(group)
+    def _checked_choice(self, override: Override) -> Override:
+        group, key = override.key_or_group, override.get_key_element()
+        if group == "hydra.searchpath" or override.is_delete() or override.is_sweep_override():
+            return override
+        value = as_written(override.input_line or "").value()
         for name in value if isinstance(value, list) else [value]:
-            if not self.repository.config_exists(f"{group}/{name}"):
-                key = override.get_key_element()
-                raise UsageError(f"{key}={name} does not exist. {suggest(str(name), options)}")
+            if name is None or not self.repository.config_exists(f"{group}/{name}"):
+                hint = suggest(str(name), self.get_group_options(group))
+                if name is None:
+                    raise UsageError(f"{key}=null chooses nothing. {hint}")
+                raise UsageError(f"{key}={name} does not exist. {hint}")
+        is_number = isinstance(override.value(), int | float)
+        return parse(literal(key, str(value))) if is_number else override
 
     def _complete(
         self,
@@ -107,29 +169,46 @@ class Composer(ConfigLoader):
         choices: list[Override],
         values: list[Override],
         base: dict[str, Any] | None,
+        spellings: Spellings,
     ) -> None:
         if "experiment" in composed:
             raise UsageError("An experiment's file must begin with the line: # @package _global_")
         if experiment := composed.hydra.runtime.choices.get("experiment"):
             OmegaConf.update(composed, "run.experiment", str(experiment), force_add=True)
-        folder = next((_value(each) for each in values if each.key_or_group == "run.dir"), None)
+        folders = (each for each in values if each.key_or_group == "run.dir")
+        folder = next((as_written(each.input_line or "").value() for each in folders), None)
         named = {*composed, *(each.key_or_group.removesuffix("._target_") for each in values)}
         if folder and not is_url(str(folder)) and not {"model", "dataset"} <= named:
-            path = Path(OmegaConf.create({"dir": str(folder)}).dir).expanduser().absolute()
-            base = stored.continuable(path)
+            base = stored.continuable(self._stored_run(str(folder)))
         untrusted = _start_from(base, composed, choices) if base else set()
         for choice in choices:
             self._drop_leftovers(composed, choice)
         for override in values:
             _apply(composed, override)
+            written = as_written(override.input_line or "").value()
+            spellings |= spellings_of(override.value(), written, override.key_or_group)
 
         raw: Any = OmegaConf.to_container(composed, resolve=False)
-        trusted = from_dict(tuple[str, ...], raw.get("run", {}).get("trust"), "run.trust")
+        trust = run.get("trust") if isinstance(run := raw.get("run"), dict) else None
+        trusted = from_dict(tuple[str, ...], trust, "run.trust")
         for target in untrusted.intersection(stored.targets(raw)):
             stored.check_trusted(target, trusted, self.folders)
+        secrets.declare_secrets(raw)
+        self.respelled = respell(Config, raw, spellings) if self.keeps_spelling else {}
         add_defaults(Config, raw)
         for key in _own_keys(raw):
             composed[key] = raw[key]
+        for kind in ("launcher", "sweeper"):
+            if any(key.startswith(f"hydra.{kind}.") for key in self.respelled):
+                composed.hydra[kind] = raw["hydra"][kind]
+
+    def _stored_run(self, folder: str) -> Path:
+        """Returns the folder that `run.dir` names, or else an existing one under its number."""
+        path = Path(absolute_path(str(OmegaConf.create({"dir": folder}).dir), "run.dir"))
+        if not path.exists() and re.fullmatch(r"[\w.+-]+", folder, re.ASCII):
+            number = Path(str(parse(f"dir={folder}").value())).absolute()
+            return number if number.exists() else path
+        return path
 
     def _drop_leftovers(self, composed: DictConfig, choice: Override) -> None:
         """Drops the experiment's model or dataset settings that the chosen one does not have."""
@@ -137,7 +216,8 @@ class Composer(ConfigLoader):
         if (
             group not in ("model", "dataset")
             or not option
-            or "_target_" not in composed.get(group, {})
+            or not isinstance(composed.get(group), DictConfig)
+            or not isinstance(composed[group].get("_target_"), str)
         ):
             return
         own = self.repository.load_config(f"{group}/{option}")
@@ -155,18 +235,16 @@ class Composer(ConfigLoader):
                 del facts[name]
 
 
-def _read_yaml(path: Path) -> tuple[str, DictConfig | ListConfig]:
-    """Returns the text and the content of a YAML file in UTF-8 or UTF-16.
+def _config_dir(text: str) -> str:
+    absolute_path(text, "--config-dir")
+    if not (folder := Path(text).expanduser().absolute()).is_dir():
+        raise UsageError(f"--config-dir {folder} is not a folder.")
+    return str(folder)
 
-    Hydra reads only UTF-8, and misses a `# @package` line behind a byte-order mark.
-    """
-    data = path.read_bytes()
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        text = "\n".join(text.splitlines()).lstrip("\n").removeprefix("---\n")
-        return text, OmegaConf.create(text)
-    except (UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
-        raise UsageError(f"{path} is not valid YAML in UTF-8 or UTF-16: {error}") from None
+
+def _refusal(error: BaseException) -> UsageError:
+    cause = error if str(error) else error.__cause__ or "`defaults` is not valid."
+    return UsageError(str(cause).partition("\nConfig search path")[0].strip())
 
 
 def _own_keys(config: Any) -> list[str]:
@@ -205,14 +283,30 @@ def _apply(composed: DictConfig, override: Override) -> None:
             f"{key} has no effect, because Twinstep manages folders and logs itself. "
             "See run.root and run.dir."
         )
+    if key == "hydra":
+        raise UsageError(
+            "hydra cannot be set as a whole. Set one key, such as hydra.launcher.jobs."
+        )
+    try:
+        _change(composed, override)
+    except OmegaConfBaseException:
+        raise
+    except (ValueError, TypeError, LookupError, AssertionError) as error:
+        # OmegaConf reports in these ways a key that goes through a list or a single value.
+        raise UsageError(f"{override.input_line} does not fit the config: {error}") from None
+
+
+def _change(composed: DictConfig, override: Override) -> None:
+    key = override.key_or_group
     if override.is_delete():
         delete_key(composed, override)
         return
     adding = override.is_add() or override.is_force_add()
     for parent in _NAMED_ENTRIES:
         name = key.removeprefix(f"{parent}.").partition(".")[0]
-        known = OmegaConf.select(composed, parent) or {}
-        if key.startswith(f"{parent}.") and name not in known and not adding:
+        if adding or not key.startswith(f"{parent}."):
+            continue
+        if name not in (known := OmegaConf.select(composed, parent) or {}):
             hint = suggest(name, map(str, known), f"{parent}.")
             raise UsageError(f"{parent}.{name} does not exist. {hint} To add it, write +{key}=…")
     OmegaConf.update(composed, key, override.value(), merge=True, force_add=True)

@@ -1,12 +1,15 @@
 """Finds the config keys of a dataclass, class or function, with their annotations and defaults."""
 
 import dataclasses
+import functools
 import inspect
 import types
 import typing
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
 from twinstep.config.components import Component
+from twinstep.errors import UsageError
 
 REQUIRED = inspect.Parameter.empty
 
@@ -26,10 +29,14 @@ def fields_of(schema: Any) -> dict[str, Field]:
     argument is required. A trailing underscore is not part of the key, so the argument `from_` is
     the key `from`.
     """
+    return dict((_cached_fields if isinstance(schema, Hashable) else _fields)(schema))
+
+
+def _fields(schema: Any) -> dict[str, Field]:
     described: Any = schema if dataclasses.is_dataclass(schema) else _constructor(schema)
     try:
         hints = typing.get_type_hints(described, include_extras=True)
-    except NameError:
+    except (NameError, AttributeError, TypeError, SyntaxError):
         hints = {}  # The annotations name something that only a type checker imports.
     if dataclasses.is_dataclass(schema):
         internal = ("target", "settings") if is_component(schema) else ()
@@ -41,10 +48,35 @@ def fields_of(schema: Any) -> dict[str, Field]:
     else:
         found = [
             Field(each.name, hints.get(each.name, Any), each.default)
-            for each in inspect.signature(described).parameters.values()
+            for each in _parameters(described)
             if each.name != "self" and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
         ]
-    return {field.name.removesuffix("_"): field for field in found}
+    return {field.name.removesuffix("_"): _nullable_if_unset(field) for field in found}
+
+
+_cached_fields = functools.cache(_fields)
+
+
+def _parameters(function: Any) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except (ValueError, TypeError):
+        raise UsageError(f"{function!r} cannot be a _target_: its arguments are unknown.") from None
+
+
+def _nullable_if_unset(field: Field) -> Field:
+    """Reads `x: int = None` as `x: int | None = None`.
+
+    A group, and a list or mapping with typed items, already take null to mean an empty one.
+    """
+    hint = without_marks(field.hint)
+    container = get_origin(hint) in (dict, Mapping, tuple, list, Sequence) and get_args(hint)
+    if field.default is not None or hint is Any or container or dataclasses.is_dataclass(hint):
+        return field
+    try:
+        return field._replace(hint=typing.Optional[field.hint])  # noqa: UP045
+    except TypeError:  # The annotation is not a type, so nothing is checked against it.
+        return field
 
 
 def _constructor(schema: Any) -> Any:

@@ -5,21 +5,29 @@ calling a task itself.
 """
 
 import argparse
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
+from antlr4 import CommonTokenStream, InputStream
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.grammar.functions import Functions
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.override_parser.overrides_parser import create_functions
+from hydra.core.override_parser.overrides_visitor import HydraOverrideVisitor
 from hydra.core.override_parser.types import Override
+from hydra.grammar.gen.OverrideLexer import OverrideLexer
+from hydra.grammar.gen.OverrideParser import OverrideParser
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, ListConfig
 
 ReadYaml = Callable[[Path], tuple[str, DictConfig | ListConfig]]
-"""Returns a file's text and its parsed content."""
+"""Returns a file's header and its parsed content."""
 
 
 class ConfigLoader(ConfigLoaderImpl):
@@ -40,9 +48,50 @@ class _UserSource(FileConfigSource):
     read: ReadYaml
 
     def load_config(self, config_path: str) -> ConfigResult:
-        text, config = self.read(Path(self.path, self._normalize_file_name(config_path)))
+        text, config = self.read(self._file(config_path))
         header = self._get_header_dict(text)
         return ConfigResult(self.provider, f"file://{self.path}", config, header)
+
+    def is_config(self, config_path: str) -> bool:
+        return _is_file(self._file(config_path))
+
+    def _file(self, config_path: str) -> Path:
+        """Returns a config's file, which ends in `.yaml` or else in `.yml`."""
+        usual = Path(self.path, self._normalize_file_name(config_path))
+        short = Path(self.path, f"{config_path.removesuffix('.yml')}.yml")
+        return short if _is_file(short) and not _is_file(usual) else usual
+
+
+def _is_file(path: Path) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113  (a Path raises if the name is too long)
+
+
+class _TextVisitor(HydraOverrideVisitor):
+    """Leaves numbers and booleans as text, except as arguments of a function that computes."""
+
+    def __init__(self, functions: Functions) -> None:
+        super().__init__(functions)
+        self._computing = 0
+
+    def visitFunction(self, ctx: Any) -> Any:
+        computes = ctx.getChild(0).getText() not in ("choice", "tag", "shuffle")
+        self._computing += computes
+        result = super().visitFunction(ctx)
+        self._computing -= computes
+        return result
+
+    def visitPrimitive(self, ctx: Any) -> Any:
+        value = super().visitPrimitive(ctx)
+        as_text = isinstance(value, int | float) and not self._computing
+        return ctx.getText().strip() if as_text else value
+
+
+def parse_as_text(line: str) -> Override:
+    """Parses an override that is known to be valid, with its numbers and booleans as written."""
+    parser = OverrideParser(CommonTokenStream(OverrideLexer(InputStream(line))))
+    override: Override = _TextVisitor(create_functions()).visit(parser.override())
+    override.input_line = line
+    return override
 
 
 def delete_key(config: DictConfig, override: Override) -> None:

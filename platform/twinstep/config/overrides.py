@@ -1,5 +1,6 @@
 """Parses command-line overrides, and is forgiving where Hydra's grammar would surprise a user."""
 
+import functools
 import os
 import re
 
@@ -7,7 +8,10 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
+from twinstep.config.hydra_internals import parse_as_text
 from twinstep.errors import UsageError
+
+_PIECES = re.compile(r"""\s*(?:'(?:\\.|[^'])*'|"(?:\\.|[^"])*")|(?:\$\{[^}]*\}|\\.|[^][{}(),])+""")
 
 
 def escaped(text: str) -> str:
@@ -20,13 +24,46 @@ def literal(key: str, text: str) -> str:
     return f"{key}={QuotedString(escaped(text), Quote.single).with_quotes()}"
 
 
+@functools.lru_cache(maxsize=4096)
 def parse(line: str) -> Override:
+    """Parses an override. The result is shared, and so must not be changed."""
     return OverridesParser.create().parse_overrides([line])[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def as_written(line: str) -> Override:
+    """Parses an override as `parse` does, but leaves its numbers and booleans as text."""
+    parse(line)
+    return parse_as_text(line)
+
+
+def _with_quoted_words(value: str) -> str:
+    """Quotes those items of a list, mapping or choice that have letters outside ASCII."""
+
+    def quoted(match: re.Match[str]) -> str:
+        piece, before = match[0].strip(), value[: match.start()]
+        if piece.isascii() or piece[0] in "'\"":
+            return match[0]
+        in_mapping = before.count("{") - before.count("}") > before.count("[") - before.count("]")
+        name, colon, text = piece.partition(":") if in_mapping else ("", "", piece)
+        return name + colon + QuotedString(text.strip(), Quote.single).with_quotes()
+
+    return _PIECES.sub(quoted, value)
+
+
+def _is_valid(line: str) -> bool:
+    try:
+        parse(line)
+    except HydraException:
+        return False
+    return True
 
 
 def normalised(line: str) -> str:
     """Quotes a value that is a path or prose, so that `,`, `=`, `(` or `é` in it are just text."""
     key, equals, value = line.partition("=")
+    if re.search(r"[\0\ud800-\udfff]", line):
+        raise UsageError(f"{line!a} has bytes that are not text in UTF-8.")
     if key == "experiment":
         key, line = "+experiment", f"+{line}"
     if "/" in value and os.path.lexists(value):
@@ -37,6 +74,8 @@ def normalised(line: str) -> str:
         structured = re.match(r"[\[{]|(range|choice|interval|tag|glob|sort|shuffle)\(", value)
         if equals and not structured and re.fullmatch(r"[+\w./@-]+", key):
             return literal(key, value)
+        if structured and _is_valid(quoted := f"{key}={_with_quoted_words(value)}"):
+            return quoted
         reason = str(error).splitlines()[0]
         hint = (
             " In a list, text with = needs quotes: ['a=1']." if structured and "=" in value else ""
@@ -44,4 +83,6 @@ def normalised(line: str) -> str:
         raise UsageError(
             f"{line} is not an override of the form key=value: {reason}.{hint}"
         ) from None
+    except (RecursionError, ValueError):
+        raise UsageError(f"The value of {key} is too long or too deeply nested.") from None
     return line

@@ -10,6 +10,7 @@ from twinstep.config.components import Component
 from twinstep.config.curves import Curve
 from twinstep.config.lengths import REST, Length
 from twinstep.contracts.backend_config import BackendConfig
+from twinstep.contracts.data import Dataset
 from twinstep.contracts.optimizer_config import MAIN, RuleConfig
 from twinstep.contracts.settings import (
     OPERATIONAL,
@@ -29,6 +30,11 @@ from twinstep.contracts.settings import (
 class DatasetConfig(Component):
     workers: Annotated[Count, OPERATIONAL] = 0
     """Sets the number of loader processes for each rank. With 0, a thread prefetches."""
+
+    @classmethod
+    def supplied_to(cls, target: Any) -> tuple[str, ...]:
+        """Names `split`, by which a plain class is asked for each of its splits."""
+        return () if isinstance(target, type) and issubclass(target, Dataset) else ("split",)
 
 
 @dataclass(frozen=True, kw_only=True)

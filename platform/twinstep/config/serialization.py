@@ -51,7 +51,8 @@ def add_defaults(schema: Any, values: dict[str, Any]) -> None:
         target = values.get("_target_")
         if not isinstance(target, str) or "${" in target:
             return
-        known = fields_of(locate(target)) | known
+        supplied = schema.supplied_to(found := locate(target))
+        known = {k: field for k, field in fields_of(found).items() if k not in supplied} | known
     for key, field in known.items():
         if _has_entries(hint := without_marks(field.hint)):
             if isinstance(values.setdefault(key, {}), dict):
@@ -70,7 +71,7 @@ def training_settings(settings: Any, prefix: str = "") -> dict[str, Any]:
     """Returns the training settings that differ from their defaults, by dotted key."""
     found: dict[str, Any] = {}
     for key, field, value in _entries(settings):
-        if Mark.OPERATIONAL in marks_of(field.hint) or value == field.default:
+        if value == field.default or Mark.OPERATIONAL in marks_of(field.hint):
             continue
         found |= _flat_settings(value, prefix + key)
     return found

@@ -18,17 +18,19 @@ from twinstep.config.components import locate
 from twinstep.config.fields import REQUIRED, Field, alternatives, fields_of, is_component
 from twinstep.contracts.settings import Mark, SettingError, Within
 from twinstep.errors import UsageError, suggest
+from twinstep.host import packages
 
 T = TypeVar("T")
 
 _NEEDED = "{key} is needed. Add {key}=…"
+_MAY_BE_INFINITE = ("clip", "every_minutes", "before_eval_seconds")
+_LONGEST_NAME, _LONGEST_PATH = 255, 3800  # The second leaves room for the files of a run.
 _MESSAGES = {
     "missing": _NEEDED,
     "bool_type": "{key}={value} should be true or false.",
     "string_type": "{key}={value} should be text. Put it in quotes.",
     "int_type": "{key}={value} should be a whole number, such as 100.",
     "float_type": "{key}={value} should be a number, such as 0.5 or 1e-4.",
-    "finite_number": "{key}={value} should be a number, such as 0.5 or 1e-4.",
 }
 
 
@@ -71,13 +73,33 @@ def as_number(value: Any) -> float | None:
         return None
     try:
         number = value if isinstance(value, int) else float(value)
-    except ValueError:
+        return number if math.isfinite(number) else None
+    except (ValueError, OverflowError):
         return None
-    return number if math.isfinite(number) else None
 
 
 def is_url(text: str) -> bool:
     return re.match(r"[A-Za-z][\w+.-]*://", text) is not None
+
+
+def absolute_path(text: str, key: str) -> str:
+    """Expands `~` and makes a path absolute. Raises `UsageError` if no file could have it."""
+    try:
+        path = os.path.normpath(Path(text).expanduser().absolute())
+    except (RuntimeError, ValueError):
+        raise UsageError(
+            f"{key}={text} names the home of a user who does not exist. For a folder whose name "
+            f"begins with ~, write ./{text}"
+        ) from None
+    names = os.fsencode(path).split(b"/")
+    if max(map(len, names)) > _LONGEST_NAME or len(os.fsencode(path)) > _LONGEST_PATH:
+        raise UsageError(
+            f"{key}={text[:40]}… is too long. A name may have {_LONGEST_NAME} bytes, and a path "
+            f"{_LONGEST_PATH}."
+        )
+    if "\0" in path:
+        raise UsageError(f"{key}={text!r} has a null character, which no path can have.")
+    return path
 
 
 def _to_int(value: Any) -> Any:
@@ -85,6 +107,8 @@ def _to_int(value: Any) -> Any:
 
 
 def _to_float(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"[+-]?inf(inity)?", value, re.IGNORECASE):
+        return float(value)
     return value if (number := as_number(value)) is None else float(number)
 
 
@@ -97,7 +121,7 @@ _SCALARS: dict[Any, Any] = {
     bool: pydantic.StrictBool,
     str: Annotated[pydantic.StrictStr, BeforeValidator(_to_text)],
     int: Annotated[pydantic.StrictInt, BeforeValidator(_to_int)],
-    float: Annotated[pydantic.StrictFloat, pydantic.AllowInfNan(False), BeforeValidator(_to_float)],
+    float: Annotated[pydantic.StrictFloat, BeforeValidator(_to_float)],
 }
 
 
@@ -114,9 +138,10 @@ def _for_pydantic(hint: Any) -> Any:
         marked = AfterValidator(functools.partial(_apply_marks, hint.__metadata__))
         return Annotated[_for_pydantic(arguments[0]), marked]
     if origin in (dict, Mapping):
-        checked = dict[str, _for_pydantic(arguments[1])]  # type: ignore[misc]
+        checked = dict[str, _for_pydantic(arguments[1] if arguments else Any)]  # type: ignore[misc]
         return Annotated[checked, BeforeValidator(_as_mapping)]
     if origin in (tuple, list, Sequence):
+        arguments = arguments or (Any, ...)
         fixed = origin is tuple and arguments[-1] is not Ellipsis
         items = tuple(map(_for_pydantic, arguments if fixed else arguments[:1]))
         checked = list[items] if origin is list else tuple[items if fixed else (*items, ...)]  # type: ignore
@@ -124,7 +149,7 @@ def _for_pydantic(hint: Any) -> Any:
         return Annotated[checked, listed]
     if validator := _validator_of(hint):
         return Annotated[Any, PlainValidator(functools.partial(validator, hint))]
-    return _SCALARS.get(hint, Any)
+    return _SCALARS.get(hint, Any) if isinstance(hint, type) else Any
 
 
 def _validator_of(hint: Any) -> Callable[[Any, Any], Any] | None:
@@ -166,7 +191,7 @@ def _apply_marks(marks: Sequence[Any], value: Any) -> Any:
                 "store, or copy the run there afterwards.",
             )
         if mark in (Mark.FOLDER, Mark.LOCATION) and not is_url(value):
-            value = os.path.normpath(Path(value).expanduser().absolute())
+            value = _keyed(absolute_path, value)
     return value
 
 
@@ -187,14 +212,19 @@ def _union(hint: Any, value: Any) -> Any:
 
 def _choice(hint: Any, value: Any) -> Any:
     if value not in get_args(hint):
-        raise _complaint(value, f"is not known. {suggest(str(value), get_args(hint))}")
+        raise _complaint(value, f"is not known. {suggest(str(value), map(str, get_args(hint)))}")
     return value
 
 
 def _single_value(kind: Any, value: Any) -> Any:
-    """Builds a class that is written as one value. Its messages start with the key it is given."""
+    """Builds a class that is written as one value."""
+    return _keyed(kind.from_setting, value)
+
+
+def _keyed(read: Callable[[Any, str], Any], value: Any) -> Any:
+    """Calls a function whose messages start with the key that it is given."""
     try:
-        return kind.from_setting(value, "")
+        return read(value, "")
     except UsageError as error:
         rest = str(error)
     raise _Invalid(lambda key: key + rest)
@@ -213,8 +243,11 @@ def _component(kind: Any, value: Any) -> Any:
     if not isinstance(name := values.pop("_target_", None), str):
         raise _Invalid("No {0} is chosen. Add +experiment=…, {0}=… or {0}._target_=…".format)
     target = locate(name)
+    supplied = [each for each in kind.supplied_to(target) if each in fields_of(target)]
+    if given := next((each for each in supplied if each in values), None):
+        raise _Invalid(lambda key: f"{key}.{given} is not a setting: Twinstep gives it. Remove it.")
     # Other classes may take arguments from the dataset, so only a dataclass must have them all.
-    complete = dataclasses.is_dataclass(target)
+    complete = dataclasses.is_dataclass(target) and not supplied
     settings = _arguments((target, kind), values, complete)
     own = {each: settings.pop(each) for each in fields_of(kind) if each in settings}
     if complete:
@@ -235,7 +268,21 @@ def _arguments(schemas: tuple[Any, ...], values: dict[str, Any], complete: bool)
     if blank := next((each for each in values if values[each] == "???"), None):
         raise _Invalid(lambda key: _NEEDED.format(key=_dotted(key, blank)))
     valid = adapter.validate_python(values)
+    own = packages.is_own(getattr(schemas[0], "__module__", None) or "")
+    for each, value in valid.items():
+        _check_numbers(each, value, may_be_infinite=not own or each in _MAY_BE_INFINITE)
     return {fields[each].name: valid[each] for each in values}
+
+
+def _check_numbers(name: str, value: Any, may_be_infinite: bool) -> None:
+    if isinstance(value, dict | list | tuple):
+        for part, each in value.items() if isinstance(value, dict) else (("", v) for v in value):
+            _check_numbers(_dotted(name, str(part)), each, may_be_infinite)
+    elif isinstance(value, float) and not (
+        math.isfinite(value) or (may_be_infinite and value == value)
+    ):
+        template = _MESSAGES["float_type"]
+        raise _Invalid(lambda key: template.format(key=_dotted(key, name), value=value))
 
 
 @functools.cache

@@ -4,12 +4,14 @@ import contextlib
 import ctypes
 import json
 import os
+import re
 import secrets
 import shutil
 from pathlib import Path
 from typing import Any
 
 from twinstep.errors import UsageError
+from twinstep.host import redaction
 
 
 def sync(path: Path) -> None:
@@ -33,7 +35,22 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=1, allow_nan=False, ensure_ascii=False) + "\n")
+    """Writes a JSON file atomically, with placeholders instead of the command's secrets."""
+    write_text(path, json_text(redaction.hidden(value), indent=1, ensure_ascii=False) + "\n")
+
+
+def json_text(value: Any, **options: Any) -> str:
+    """Returns standard JSON. Infinity is written as `1e999`, and NaN is refused."""
+
+    def standard(match: re.Match[str]) -> str:
+        if match[0] == "NaN":
+            raise ValueError("NaN cannot be written as JSON.")
+        return "1e999" if match[0] == "Infinity" else match[0]
+
+    text = json.dumps(value, **options)
+    if "Infinity" not in text and "NaN" not in text:
+        return text
+    return re.sub(r'"(?:\\.|[^"\\])*"|Infinity|NaN', standard, text)
 
 
 def remove(folder: Path) -> None:

@@ -4,11 +4,13 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from twinstep import terminal
 from twinstep.config.composer import Composer
-from twinstep.config.overrides import literal, normalised
+from twinstep.config.overrides import literal, normalised, parse
 from twinstep.config.schema import Config, NeedConfig
-from twinstep.config.serialization import flatten, to_dict
-from twinstep.errors import UsageError, suggest
+from twinstep.config.serialization import flatten, to_dict, training_settings
+from twinstep.config.validation import absolute_path
+from twinstep.errors import UsageError, listing, suggest
 from twinstep.experiment.needs import NEEDS
 from twinstep.experiment.stages import Experiment
 from twinstep.runs import continuation, identity
@@ -25,6 +27,14 @@ class Trial:
     command: str
     varied: dict[str, str] = field(default_factory=dict)
     needs: tuple["Trial", ...] = ()
+    respelled: tuple[str, ...] = ()
+    """Names the text settings whose values look like numbers."""
+
+    def value_in(self, line: str) -> str:
+        """Returns an override's value for tables: text as written, and numbers in one form."""
+        override = parse(line)
+        is_text = any(f"{key}.".startswith(f"{override.key_or_group}.") for key in self.respelled)
+        return line.partition("=")[2] if is_text else override.get_value_element_as_str()
 
     def unmet_needs(self) -> list["Trial"]:
         return [need for need in self.needs if continuation.has_work_left(need.config, need.run)]
@@ -37,7 +47,15 @@ def make_trial(
 
     Without `inputs_here`, the data and the weights of `init_from` may be absent.
     """
-    config = composer.config(overrides)
+    config, respelled = composer.config(overrides), composer.respelled
+    if respelled and (earlier := _begun_without_spelling(composer, overrides, config)):
+        terminal.warn(
+            f"This command began a run when {listing(f'{k}={v}' for k, v in respelled.items())} "
+            "was read as a number, and that run is used. To train with the text as it is written, "
+            "add run.fresh=true."
+        )
+        config, respelled = earlier, {}
+    absolute_path(f"./{config.run.experiment}", "run.experiment")
     Experiment(config).check(inputs_here)
     needed, needs = [], _referenced_needs(config)
     for name, need in needs.items():
@@ -55,7 +73,25 @@ def make_trial(
     begun = run.exists() and run.state().checkpoint
     if inputs_here and config.init_from and not begun and not config.init_from.startswith(NEEDS):
         check_location(config.init_from, "init_from")
-    return Trial(config, run, command, needs=tuple(needed))
+    return Trial(config, run, command, needs=tuple(needed), respelled=tuple(respelled))
+
+
+def _begun_without_spelling(
+    composer: Composer, overrides: Sequence[str], config: Config
+) -> Config | None:
+    """Returns the config of a run that the same command began when `1.10` was read as `1.1`."""
+    if config.run.fresh:
+        return None
+    try:
+        earlier = composer.without_spelling().config(overrides)
+        run, now = identity.choose_folder(earlier), identity.choose_folder(config)
+        if not run.exists() or run.state().keeps_spelling or identity.differences(earlier, run):
+            return None
+    except UsageError:
+        return None
+    if run == now:
+        return None if training_settings(earlier) == training_settings(config) else earlier
+    return None if now.exists() else earlier
 
 
 def _referenced_needs(config: Config) -> dict[str, NeedConfig]:

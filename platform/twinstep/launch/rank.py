@@ -10,6 +10,7 @@ from twinstep.contracts.backend import Backend, backend_module, connect
 from twinstep.contracts.ranks import World
 from twinstep.contracts.signals import Signals
 from twinstep.experiment.needs import with_exports
+from twinstep.host.redaction import revealed
 from twinstep.launch import failures
 from twinstep.launch.capture import captured, hush_frameworks
 from twinstep.launch.failures import Failure
@@ -51,4 +52,4 @@ def supervised_rank(run: RunFolder, signals: Signals, task: str, world: dict[str
 
 def config_of(run: RunFolder) -> Config:
     """Reads the config that the command stored for its ranks, with its needs as paths."""
-    return with_exports(run.stored_config())
+    return with_exports(revealed(run.stored_config()))

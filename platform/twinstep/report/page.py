@@ -4,7 +4,6 @@ import base64
 import contextlib
 import gzip
 import importlib.util
-import json
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,7 +25,8 @@ def write_report(records: Sequence[Record], path: Path) -> None:
     if path.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"A report is a web page, so {path} should end in .html.")
     # Without a `<`, nothing in the data can end its element. The script writes it only as text.
-    data = json.dumps(content(records), separators=(",", ":"), default=str).replace("<", "\\u003c")
+    data = files.json_text(content(records), separators=(",", ":"), default=str)
+    data = data.replace("<", "\\u003c")
     page = Template((_HERE / "page.html").read_text("utf-8")).substitute(
         style=(_HERE / "page.css").read_text("utf-8"),
         script=(_HERE / "page.js").read_text("utf-8"),

@@ -10,7 +10,7 @@ from typing import Any
 from twinstep import terminal
 from twinstep.contracts.backend import read_state
 from twinstep.contracts.tensors import Tensors
-from twinstep.host import files, formats
+from twinstep.host import files, formats, redaction
 from twinstep.runs.folder import RunFolder
 
 MANIFEST = "manifest.json"
@@ -98,7 +98,7 @@ class FolderStore:
         manifest = {
             "format_version": formats.FORMAT_VERSION,
             "step": step,
-            **contents,
+            **redaction.hidden(contents),  # The checksum is of what is written.
             "files": listed,
         }
         files.write_json(staged / MANIFEST, manifest | {"checksum": _checksum(manifest)})

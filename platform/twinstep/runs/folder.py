@@ -12,10 +12,11 @@ from pydantic import ValidationError
 
 from twinstep import terminal
 from twinstep.errors import UsageError
-from twinstep.host import files, formats
+from twinstep.host import files, formats, redaction
 from twinstep.runs.state import RunState
 
 SWEEPS, SWEEP_FILE = "sweeps", "sweep.json"
+_DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,9 @@ class RunFolder:
         return formats.read_config(self.path)
 
     def store_config(self, config: dict[str, Any]) -> None:
-        text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+        text = yaml.dump(
+            redaction.hidden(config), None, _DUMPER, sort_keys=False, allow_unicode=True
+        )
         files.write_text(self.config_file, text)
 
 

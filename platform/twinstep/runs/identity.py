@@ -8,6 +8,7 @@ from typing import Any
 from twinstep.config.schema import Config
 from twinstep.config.serialization import flatten, location_keys, to_dict, training_settings
 from twinstep.errors import UsageError
+from twinstep.host.redaction import hidden
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.state import Differences, RunState
 
@@ -46,7 +47,7 @@ def choose_folder(config: Config, suffix: str = "") -> RunFolder:
 
 
 def changed_keys(config: Config, state: RunState) -> list[str]:
-    old, new = state.settings, training_settings(config)
+    old, new = hidden(state.settings), hidden(training_settings(config))
     return [key for key in old | new if old.get(key) != new.get(key)]
 
 
@@ -65,7 +66,7 @@ def differences(config: Config, run: RunFolder) -> Differences:
         return {}
     old = flatten(run.stored_config()) | state.settings
     new = flatten(to_dict(config)) | training_settings(config)
-    return {key: [old.get(key), new.get(key)] for key in keys}
+    return hidden({key: [old.get(key), new.get(key)] for key in keys})
 
 
 def describe(changes: Differences) -> str:

@@ -47,6 +47,7 @@ def queue(config: Config, run: RunFolder, command: str, sweep: str | None = None
     records = run.config_file, run.summary_file
     before = {path: path.read_text("utf-8") for path in records if path.exists()}
     state = RunState(status="queued", step=0, metrics={}, id=secrets.token_hex(6))
+    state.keeps_spelling = True
     if run.exists():
         state = run.state().model_copy(update={"status": "queued"})
         if differences := identity.differences(config, run):

@@ -1,5 +1,6 @@
 """Records what an attempt ran: its commit, its source files and its packages' versions."""
 
+import functools
 import hashlib
 import json
 import subprocess
@@ -31,6 +32,7 @@ def versions() -> dict[str, str]:
     return found
 
 
+@functools.cache
 def revision() -> str | None:
     """Returns the working directory's commit, with `-dirty` if it has uncommitted changes."""
     command = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]

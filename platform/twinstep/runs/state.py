@@ -82,6 +82,8 @@ class RunState(_Record):
     settings: dict[str, Any] = {}
     """Holds the training settings that differ from their defaults, by dotted key."""
     request: Request = Request()
+    keeps_spelling: bool = False
+    """Is false for a run that began when the text `1.10` was read as `1.1`."""
 
     @property
     def active(self) -> bool:

@@ -33,7 +33,7 @@ class LocalExecutor:
 
     def __init__(self, settings: LocalSettings) -> None:
         self.at_once = settings.jobs
-        self._waiting: list[tuple[Trial, list[str]]] = []
+        self._waiting: dict[RunFolder, tuple[Trial, list[str]]] = {}
         self._running: dict[RunFolder, subprocess.Popen[bytes]] = {}
         self._elsewhere: set[RunFolder] = set()
         self._gpus_of: dict[RunFolder, list[str]] = {}
@@ -43,12 +43,12 @@ class LocalExecutor:
             world.check_one_machine(trial.config.backend)
 
     def submit(self, trials: Sequence[Trial], folder: Path, import_path: list[str]) -> None:
-        self._waiting += [(trial, import_path) for trial in trials]
+        self._waiting |= {trial.run: (trial, import_path) for trial in trials}
 
     def follow(self, trial: Trial) -> bool:
-        if trial.run not in self._ours() and _runs_elsewhere(trial.run):
+        if not self._is_ours(trial.run) and _runs_elsewhere(trial.run):
             self._elsewhere.add(trial.run)
-        return trial.run in self._ours() | self._elsewhere
+        return self._is_ours(trial.run) or trial.run in self._elsewhere
 
     def active(self) -> set[RunFolder]:
         for run, process in list(self._running.items()):
@@ -56,9 +56,10 @@ class LocalExecutor:
                 del self._running[run], self._gpus_of[run]
                 if code and run.state().active:
                     lifecycle.fail(run, f"The trial {describe_exit(code)}")
-        for trial, import_path in list(self._waiting):
-            busy = self._ours() | self._elsewhere
-            if len(self._running) < self.at_once and busy.isdisjoint(n.run for n in trial.needs):
+        for trial, import_path in list(self._waiting.values()):
+            if len(self._running) >= self.at_once:
+                break
+            if not any(self._is_ours(n.run) or n.run in self._elsewhere for n in trial.needs):
                 self._start(trial, import_path)
         if not self._running:
             self._elsewhere = set(filter(_runs_elsewhere, self._elsewhere))
@@ -67,8 +68,7 @@ class LocalExecutor:
     def stop(self, run: RunFolder, number: int = signal.SIGTERM) -> None:
         if run in self._running:
             self._running[run].send_signal(number)
-        elif run in self._ours():
-            self._waiting = [each for each in self._waiting if each[0].run != run]
+        elif self._waiting.pop(run, None):
             lifecycle.stop(run)
 
     def interrupt(self, number: int) -> bool:
@@ -78,12 +78,15 @@ class LocalExecutor:
         return True
 
     def _ours(self) -> set[RunFolder]:
-        return {*self._running, *(trial.run for trial, _ in self._waiting)}
+        return set(self._waiting).union(self._running)
+
+    def _is_ours(self, run: RunFolder) -> bool:
+        return run in self._waiting or run in self._running
 
     def _start(self, trial: Trial, import_path: list[str]) -> None:
         if (gpus := self._free_gpus(trial)) is None:
             return
-        self._waiting.remove((trial, import_path))
+        del self._waiting[trial.run]
         if unmet := [need.run for need in trial.needs if need.run.state().status != "finished"]:
             lifecycle.fail(trial.run, f"It needs {unmet[0]}, which did not finish.")
             return

@@ -12,6 +12,7 @@ from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 
 from twinstep import terminal
 from twinstep.config.composer import Composer
+from twinstep.config.overrides import as_written, parse
 from twinstep.contracts.settings import Count, Positive
 from twinstep.errors import RunError, UsageError, import_extra, suggest
 from twinstep.jobs.trials import Trial, label, make_trial
@@ -20,8 +21,10 @@ from twinstep.runs.folder import RunFolder
 from twinstep.runs.metrics_log import read_rows
 from twinstep.sweeps.driver import Sweep, show_table, sweep_folder
 from twinstep.sweeps.executor import Executor
-from twinstep.sweeps.grid import GridSettings, all_overrides
+from twinstep.sweeps.grid import GridSettings, all_overrides, size_of
 from twinstep.sweeps.internals import running_trial
+
+MOST_CHOICES = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +54,7 @@ class Search:
         self._settings, self._composer, self._executor = settings, composer, executor
         overrides = all_overrides(lines, settings.params)
         self._fixed = [each.input_line or "" for each in overrides if not each.is_sweep_override()]
+        self._written: dict[tuple[str, str], str] = {}
         self._space = {
             each.get_key_element(): self._distribution(each)
             for each in overrides
@@ -86,21 +90,36 @@ class Search:
                 whole = isinstance(sweep.start, int) and isinstance(sweep.end, int)
                 kind = kinds.IntDistribution if whole else kinds.FloatDistribution
                 return kind(sweep.start, sweep.end, log="log" in sweep.tags)
-            if isinstance(sweep, RangeSweep) and isinstance(steps := sweep.range(), range):
-                return kinds.IntDistribution(min(steps), max(steps), step=abs(steps.step))
-            return kinds.CategoricalDistribution(list(override.sweep_string_iterator()))
+            size = size_of(override)
+            if size and isinstance(sweep, RangeSweep) and isinstance(steps := sweep.range(), range):
+                low, high = sorted((steps[0], steps[-1]))
+                return kinds.IntDistribution(low, high, step=abs(steps.step))
+            if not 0 < size <= MOST_CHOICES:
+                raise ValueError(f"it must list 1 to {MOST_CHOICES} values. Use interval(a,b).")
+            return kinds.CategoricalDistribution(self._choices(override))
         except ValueError as error:
             raise UsageError(f"{override.input_line} cannot be searched: {error}") from None
 
+    def _choices(self, override: Override) -> list[str]:
+        """Lists a sweep's values as the study names them, and notes how each was written."""
+        key, choices = override.get_key_element(), list(override.sweep_string_iterator())
+        written = list(as_written(override.input_line or "").sweep_string_iterator())
+        if len(set(choices)) < len(set(written)):
+            return written
+        for text in written:
+            self._written[key, parse(f"{key}={text}").get_value_element_as_str()] = text
+        return choices
+
     def _trial(self, params: dict[str, Any]) -> Trial:
         varied = {key: str(params[key]) for key in self._space}
-        overrides = [*self._fixed, *map("=".join, varied.items())]
+        lines = {key: f"{key}={self._written.get((key, v), v)}" for key, v in varied.items()}
+        overrides = [*self._fixed, *lines.values()]
         trial = make_trial(self._composer, overrides)
         if trial.config.run.dir or trial.config.run.fresh:
             raise UsageError(
                 "A search names its own folders. Use run.root, not run.dir or run.fresh."
             )
-        return replace(trial, varied=varied)
+        return replace(trial, varied={key: trial.value_in(line) for key, line in lines.items()})
 
     def _open_study(self) -> None:
         optuna, settings = self._optuna, self._settings

@@ -16,7 +16,8 @@ os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
 import wandb
 
 from twinstep import terminal
-from twinstep.config.schema import Config
+from twinstep.config.schema import Config, TrackerConfig
+from twinstep.config.validation import from_dict
 from twinstep.runs import provenance
 from twinstep.runs.folder import RunFolder
 
@@ -54,7 +55,10 @@ class WandbTracker:
             self._run.log_code(root, f"source-{self._run.id}")
 
     def _init(self, mode: Any) -> Any:
-        settings, state, env = self._config.tracker, self._folder.state(), os.environ
+        state, env = self._folder.state(), os.environ
+        # The stored settings have placeholders instead of secrets.
+        stored = self._folder.stored_config()
+        settings = from_dict(TrackerConfig, stored["tracker"])
         own_name = f"{self._config.run.experiment}/{self._folder.path.name}"
         return wandb.init(
             id=state.id,
@@ -67,7 +71,7 @@ class WandbTracker:
             notes=settings.notes,
             tags=settings.tags or None,
             group=env.get("WANDB_RUN_GROUP", state.sweep),
-            config=self._folder.stored_config(),
+            config=stored,
             allow_val_change=True,
             settings=wandb.Settings(silent=True, console="off", init_timeout=30, save_code=False),
         )
