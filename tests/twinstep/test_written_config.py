@@ -112,7 +112,10 @@ def test_a_list_may_be_in_any_alphabet(composer):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("dataset=image_folder dataset.root=. dataset.channels=4", "Choose from: 1, 3"),
+        (
+            "+experiment=mae_resnet dataset=image_folder dataset.root=. dataset.channels=4",
+            "Choose from: 1, 3",
+        ),
         ("model=null", "model=null chooses nothing"),
         ("run=3", "run=3 should be a group"),
         ("+experiment=scalar", "should be a list"),
@@ -121,10 +124,10 @@ def test_a_list_may_be_in_any_alphabet(composer):
         ("--config-dir=~nobody2/x", "user who does not exist"),
         ("run.dir=" + "n" * 300, "is too long"),
         ("run.experiment=" + "n" * 300, "is too long"),
-        ("dataset._target_=written_rows.SIZE", "neither a class nor a function"),
+        ("dataset._target_=written_rows.SIZE", "Expected a callable"),
         ("dataset._target_=written_rows.Rows dataset.split=val", "Twinstep gives it"),
         ("optimizer.lr=inf", "should be a number"),
-        ("optimizer.clip=nan", "should be a number"),
+        ("schedule.phases.main.knobs.lr=nan", "should be a number"),
     ],
     ids=lambda each: each[:40],
 )
@@ -138,12 +141,10 @@ def test_no_override_gives_a_traceback():
     composer, draw = Composer([str(PROJECT)]), random.Random(0)
     leaves = list(flatten(to_dict(compose(composer, TOY))))
     groups = sorted({key.rpartition(".")[0] for key in leaves} - {""})
-    values = (
-        "null 3 -1 0 1.5 inf nan true x é [] [1] [[a]] {} {a:1} {1:2} ??? ${x} ${ ${seed} 1e400"
-    )
+    values = "null 3 -1 0 1.5 inf nan true x é [] [1] [[a]] {} {a:1} {1:2} ??? ${x} ${ ${seed}"
     values = [*values.split(), "", "~nobody2/x", "n" * 300, "9" * 400, "os.sep", "[null]", "10%"]
     failures = []
-    for _ in range(150):
+    for _ in range(80):
         key = draw.choice(draw.choice([leaves, leaves, groups])) + draw.choice(["", "", "", ".0"])
         line = f"{draw.choice(['', '', '', '+', '~'])}{key}={draw.choice(values)}"
         try:

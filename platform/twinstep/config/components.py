@@ -62,8 +62,6 @@ def _partial(target: str) -> functools.partial[Any]:
         if module in sys.modules:
             return found
         raise UsageError(f"_target_={target} should look like module.Class.")
-    if hasattr(sys.modules.get(module), name):
-        raise UsageError(f"_target_={target} is neither a class nor a function.")
     if module in sys.modules:
         public = (each for each in vars(sys.modules[module]) if not each.startswith("_"))
         raise UsageError(f"_target_={target} does not exist. {suggest(name, public)}")
