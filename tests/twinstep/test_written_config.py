@@ -123,6 +123,8 @@ def test_a_list_may_be_in_any_alphabet(composer):
         ("run.dir=~nobody2/x", "user who does not exist"),
         ("--config-dir=~nobody2/x", "user who does not exist"),
         ("run.dir=" + "n" * 300, "is too long"),
+        ("n" * 300 + "=1", "is too long"),
+        ("model=" + "n" * 300, "does not exist"),
         ("run.experiment=" + "n" * 300, "is too long"),
         ("dataset._target_=written_rows.SIZE", "Expected a callable"),
         ("dataset._target_=written_rows.Rows dataset.split=val", "Twinstep gives it"),

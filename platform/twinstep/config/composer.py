@@ -29,6 +29,7 @@ from twinstep.errors import UsageError, suggest
 from twinstep.host import packages
 
 _HYDRA_KEYS = ("hydra.launcher.", "hydra.sweeper.", "hydra.help.", "hydra.mode", "hydra.searchpath")
+_LONGEST_KEY = 250  # Hydra looks for a file of that name.
 _NAMED_ENTRIES = ("schedule.phases", "optimizer.updates", "needs")
 
 OmegaConf.register_new_resolver("ratio", lambda a, b: float(a) / float(b), replace=True)
@@ -73,8 +74,11 @@ class Composer(ConfigLoader):
     def config(self, overrides: Sequence[str], base: dict[str, Any] | None = None) -> Config:
         """Composes and validates a config. `base` is a stored one that replaces the experiment."""
         lean = not any("hydra" in line for line in overrides)
-        composed = self._compose(self.config_name, overrides, RunMode.RUN, base, lean=lean)
-        values = {key: resolved(composed, key) for key in _own_keys(composed)}
+        composed, raw = self._compose(self.config_name, overrides, RunMode.RUN, base, lean=lean)
+        # OmegaConf takes most of a trial's time, so it gets only the groups that interpolate.
+        live = _interpolating(raw)
+        _fill(composed, raw, live)
+        values = {k: resolved(composed, k) if k in live else raw[k] for k in _own_keys(raw)}
         secrets.refuse_placeholders(values)
         return from_dict(Config, values)
 
@@ -92,7 +96,9 @@ class Composer(ConfigLoader):
         base: dict[str, Any] | None = None,
     ) -> DictConfig:
         checks_sweeps = validate_sweep_overrides
-        return self._compose(config_name, overrides, run_mode, base, checks_sweeps)
+        composed, raw = self._compose(config_name, overrides, run_mode, base, checks_sweeps)
+        _fill(composed, raw, _own_keys(raw))
+        return composed
 
     def _compose(
         self,
@@ -102,7 +108,8 @@ class Composer(ConfigLoader):
         base: dict[str, Any] | None,
         checks_sweeps: bool = True,
         lean: bool = False,
-    ) -> DictConfig:
+    ) -> tuple[DictConfig, dict[str, Any]]:
+        """Returns the overridden config, and its unresolved values with all defaults added."""
         try:
             parsed = [parse(line) for line in overrides]
             choices = [each for each in parsed if self._is_choice(each)]
@@ -116,10 +123,10 @@ class Composer(ConfigLoader):
             merged = self._merged[key]
             composed = copy.deepcopy(merged.lean if lean else merged.whole)
             with open_dict(composed):
-                self._complete(composed, choices, values, base, dict(merged.spellings))
+                raw = self._complete(composed, choices, values, base, dict(merged.spellings))
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
             raise _refusal(error) from None
-        return composed
+        return composed, raw
 
     def _merge(self, config_name: str | None, run_mode: RunMode, *choices: str) -> _Merged:
         arguments = config_name, list(choices), run_mode, True, False
@@ -146,6 +153,10 @@ class Composer(ConfigLoader):
 
     def _is_choice(self, override: Override) -> bool:
         key = override.key_or_group
+        if len(key) > _LONGEST_KEY:
+            raise UsageError(
+                f"{key[:40]}… is too long for a key, which may have {_LONGEST_KEY} letters."
+            )
         is_group = self.repository.group_exists(key) and not isinstance(_value(override), dict)
         return is_group or key == "hydra.searchpath"
 
@@ -155,7 +166,11 @@ class Composer(ConfigLoader):
             return override
         value = as_written(override.input_line or "").value()
         for name in value if isinstance(value, list) else [value]:
-            if name is None or not self.repository.config_exists(f"{group}/{name}"):
+            if (
+                name is None
+                or len(str(name).encode()) > _LONGEST_KEY
+                or not self.repository.config_exists(f"{group}/{name}")
+            ):
                 hint = suggest(str(name), self.get_group_options(group))
                 if name is None:
                     raise UsageError(f"{key}=null chooses nothing. {hint}")
@@ -170,7 +185,7 @@ class Composer(ConfigLoader):
         values: list[Override],
         base: dict[str, Any] | None,
         spellings: Spellings,
-    ) -> None:
+    ) -> dict[str, Any]:
         if "experiment" in composed:
             raise UsageError("An experiment's file must begin with the line: # @package _global_")
         if experiment := composed.hydra.runtime.choices.get("experiment"):
@@ -196,11 +211,10 @@ class Composer(ConfigLoader):
         secrets.declare_secrets(raw)
         self.respelled = respell(Config, raw, spellings) if self.keeps_spelling else {}
         add_defaults(Config, raw)
-        for key in _own_keys(raw):
-            composed[key] = raw[key]
         for kind in ("launcher", "sweeper"):
             if any(key.startswith(f"hydra.{kind}.") for key in self.respelled):
                 composed.hydra[kind] = raw["hydra"][kind]
+        return dict(raw)
 
     def _stored_run(self, folder: str) -> Path:
         """Returns the folder that `run.dir` names, or else an existing one under its number."""
@@ -233,6 +247,25 @@ class Composer(ConfigLoader):
         for name, value in cast(dict, OmegaConf.to_container(facts)).items():
             if set(re.findall(rf"\$\{{{group}\.(\w+)", str(value))) - known:
                 del facts[name]
+
+
+def _interpolating(raw: dict[str, Any]) -> list[str]:
+    """Returns the top-level keys that hold an interpolation, or that one may refer to."""
+    keys = _own_keys(raw)
+    holding = [key for key in keys if "${" in str(raw[key])]
+    text = str([raw[key] for key in holding])
+    if re.search(r"\$\{(?!oc\.env:|ratio:|[\w.]+\})", text):  # It could refer to anything.
+        return keys
+    return [key for key in keys if key in holding or str(key) in text]
+
+
+def _fill(composed: DictConfig, raw: dict[str, Any], keys: list[str]) -> None:
+    try:
+        with open_dict(composed):
+            for key in keys:
+                composed[key] = raw[key]
+    except OmegaConfBaseException as error:
+        raise _refusal(error) from None
 
 
 def _config_dir(text: str) -> str:
