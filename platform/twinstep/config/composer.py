@@ -117,9 +117,9 @@ class Composer(ConfigLoader):
             if checks_sweeps:
                 self.validate_sweep_overrides_legal(parsed, run_mode, from_shell=True)
             choices = [self._checked_choice(each) for each in choices]
-            key = config_name, run_mode, *(each.input_line or "" for each in choices)
-            if key not in self._merged:
-                self._merged[key] = self._merge(*key)
+            lines = [each.input_line or "" for each in choices]
+            if (key := (config_name, run_mode, *lines)) not in self._merged:
+                self._merged[key] = self._merge(config_name, run_mode, *lines)
             merged = self._merged[key]
             composed = copy.deepcopy(merged.lean if lean else merged.whole)
             with open_dict(composed):
