@@ -16,6 +16,7 @@ from twinstep.config.serialization import (
 from twinstep.contracts.settings import Mark
 from twinstep.errors import UsageError
 from twinstep.host import packages
+from twinstep.host.redaction import hidden
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.state import Differences, RunState
 
@@ -82,7 +83,7 @@ def changed_defaults(config: Config, run: RunFolder) -> Differences:
 
 
 def changed_keys(config: Config, state: RunState) -> list[str]:
-    old, new = state.settings, training_settings(config)
+    old, new = hidden(state.settings), hidden(training_settings(config))
     return [key for key in old | new if old.get(key) != new.get(key)]
 
 
@@ -101,9 +102,9 @@ def differences(config: Config, run: RunFolder) -> Differences:
         return changed_defaults(config, run)
     old = flatten(run.stored_config()) | state.settings
     new = flatten(to_dict(config)) | training_settings(config)
+    pairs = hidden({key: [old.get(key), new.get(key)] for key in keys})
     # A value that was a default, and is now given outright, is no change.
-    found = {key: [old.get(key), new.get(key)] for key in keys if old.get(key) != new.get(key)}
-    return found | changed_defaults(config, run)
+    return {k: v for k, v in pairs.items() if v[0] != v[1]} | changed_defaults(config, run)
 
 
 def describe(changes: Differences) -> str:
