@@ -25,7 +25,7 @@ from twinstep.runs.folder import RunFolder
 from twinstep.runs.metrics_log import read_rows
 
 Location = str | os.PathLike[str]
-"""Is a path, as text or as a path-like object such as a `Run`."""
+"""Holds a path, as text or as a path-like object such as a `Run`."""
 Kind = Literal["auto", "raw", "ema"]
 """Chooses the `raw` or the `ema` weights. `auto` prefers the EMA."""
 
@@ -39,7 +39,7 @@ class Run:
     """
 
     path: Path
-    """Is the path of the run folder."""
+    """Holds the path of the run folder."""
 
     def __fspath__(self) -> str:
         return str(self.path)

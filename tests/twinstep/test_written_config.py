@@ -10,9 +10,11 @@ import pytest
 from commands import PROJECT, toy
 from twinstep import UsageError
 from twinstep.cli.main import run
+from twinstep.config.components import locate
 from twinstep.config.composer import Composer
 from twinstep.config.overrides import normalised
 from twinstep.config.serialization import flatten, to_dict
+from twinstep.config.validation import from_dict
 from twinstep.data.plain import as_dataset
 from twinstep.host import files
 from twinstep.jobs.trials import make_trial
@@ -82,7 +84,7 @@ def test_a_command_finds_the_run_that_it_began_when_text_was_a_number(key, compo
     lifecycle.queue(begun.config, begun.run, begun.command)
     assert make_trial(composer, [TOY, f"{key}=1.10"]).run != begun.run
     summary = json.loads(begun.run.summary_file.read_text())
-    del summary["keeps_spelling"]
+    summary["format_version"] = 1
     begun.run.summary_file.write_text(json.dumps(summary))
     assert make_trial(composer, [TOY, f"{key}=1.10"]).run == begun.run
     assert "was read as a number" in capsys.readouterr().err
@@ -156,3 +158,18 @@ def test_no_override_gives_a_traceback():
         except Exception as error:
             failures.append(f"{line[:60]}: {error!r:.100}")
     assert not failures
+
+
+@pytest.mark.parametrize("target", ["shadowed.mlp.MLP", "01_model.MLP"])
+def test_a_target_is_found_in_any_module_that_python_can_import(target, tmp_path, monkeypatch):
+    (tmp_path / "shadowed").mkdir()
+    (tmp_path / "shadowed/__init__.py").write_text("from .mlp import mlp")
+    for name in ("shadowed/mlp.py", "01_model.py"):
+        (tmp_path / name).write_text("class MLP: ...\ndef mlp(): ...")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert locate(target).__name__ == "MLP"
+
+
+def test_the_order_of_a_union_decides():
+    assert from_dict(list[int | str], ["1"]) == [1]
+    assert from_dict(list[str | int], ["1"]) == ["1"]

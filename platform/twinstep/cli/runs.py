@@ -2,7 +2,6 @@
 
 import argparse
 import csv
-import json
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from typing import Any
 
 from twinstep import terminal
 from twinstep.errors import UsageError, suggest
+from twinstep.host import files
 from twinstep.results import query
 from twinstep.results.comparison import Group, differing, headline, metric_names, over_seeds
 from twinstep.results.records import DAMAGED, DEAD, Record, survey
@@ -50,7 +50,7 @@ def main(arguments: Sequence[str]) -> int:
         return (_group_rows if flags.seeds else _run_rows)(some, shown, orders)
 
     if flags.json:
-        print(json.dumps(rows_of(records, metrics), indent=1, default=str))
+        print(files.json_text(rows_of(records, metrics), indent=1, default=str))
     elif flags.csv:
         _write_csv(rows_of(records, metrics))
     elif not records:

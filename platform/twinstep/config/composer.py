@@ -40,7 +40,7 @@ class _Merged(NamedTuple):
 
     whole: DictConfig
     lean: DictConfig
-    """Is the same without most of Hydra's own settings, which are slow to copy."""
+    """Holds the same without most of Hydra's own settings, which are slow to copy."""
     spellings: Spellings
 
 

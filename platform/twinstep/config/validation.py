@@ -125,8 +125,12 @@ _SCALARS: dict[Any, Any] = {
 }
 
 
-@functools.cache
 def _adapter(hint: Any) -> TypeAdapter[Any]:
+    return _cached_adapter(hint, repr(hint))  # `int | str` equals `str | int`, but order matters.
+
+
+@functools.cache
+def _cached_adapter(hint: Any, spelling: str) -> TypeAdapter[Any]:
     return TypeAdapter(_for_pydantic(hint))
 
 

@@ -38,7 +38,7 @@ class TrainerSpec:
     build_seed: int
     """Decides what the twin draws as it is built. For trained weights it is their run's seed."""
     batch_size: int
-    """Is the number of examples in a step, over all devices and micro-batches."""
+    """Holds the number of examples in a step, over all devices and micro-batches."""
     check_gradients: bool
     """Says whether a step also reports each parameter's squared gradient."""
 
@@ -47,7 +47,7 @@ class Backend(Protocol):
     """Represents this process's devices and its connection to the other ranks."""
 
     accelerator: str
-    """Is `cpu`, `gpu` or `tpu`."""
+    """Holds `cpu`, `gpu` or `tpu`."""
     device_name: str
 
     def gather(self, value: Any) -> list[Any]:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 
 class Callback(Protocol):
-    """Is called after every step, as an entry of `callbacks` in the config.
+    """Gets called after every step, as an entry of `callbacks` in the config.
 
     It runs on rank 0, up to two steps behind the device.
     """

@@ -133,7 +133,7 @@ class Converted:
     """Holds what `Conversion.convert` has read from a file."""
 
     definition: Any
-    """Is the `Definition` whose settings fit the file."""
+    """Holds the `Definition` whose settings fit the file."""
     facts: Facts
     """Holds the facts of the data that the weights were trained on."""
     weights: Tensors

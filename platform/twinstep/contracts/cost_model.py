@@ -19,7 +19,7 @@ class Cost(NamedTuple):
     flops: int
     """Counts one micro-batch's products and convolutions, forward and backward, on all devices."""
     working_bytes: int
-    """Is the most that one device holds at once of activations, gradients and rounded weights."""
+    """Gives the most that a device holds at once of activations, gradients and rounded weights."""
 
 
 class CostModel(Protocol):

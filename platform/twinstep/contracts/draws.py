@@ -30,11 +30,11 @@ class Draws:
     """
 
     seed: int
-    """Is the run's seed."""
+    """Holds the run's seed."""
     stream: str
     """Names the sequence of examples, such as `train`. Different streams draw different numbers."""
     step: int
-    """Is the number of completed training steps. It is 0 for every evaluation batch."""
+    """Holds the number of completed training steps. It is 0 for every evaluation batch."""
     positions: np.ndarray
     """Holds each example's position in the stream."""
 

@@ -14,7 +14,7 @@ from twinstep.contracts.settings import (
 from twinstep.errors import suggest
 
 MAIN = "main"
-"""Is the name of a step's first update."""
+"""Holds the name of a step's first update."""
 
 
 ANCHOR = "anchor"

@@ -13,9 +13,9 @@ class Within:
     """Limits a number to a range that includes both ends, as in `Annotated[int, Within(1, 8)]`."""
 
     low: float
-    """Is the smallest value allowed."""
+    """Holds the smallest value allowed."""
     high: float = math.inf
-    """Is the largest value allowed."""
+    """Holds the largest value allowed."""
 
 
 class Mark(Enum):

@@ -22,7 +22,7 @@ class Lazy:
     """Stands for a tensor whose shape is known, and whose values are read on demand."""
 
     shape: Shape
-    """Is the shape of the whole tensor."""
+    """Holds the shape of the whole tensor."""
     load: Callable[[Slices], np.ndarray]
     """Returns a block of the tensor, given a slice with explicit bounds for each axis."""
 

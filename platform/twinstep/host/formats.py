@@ -11,7 +11,7 @@ from twinstep import terminal
 from twinstep.errors import UsageError
 
 FORMAT_VERSION = 2
-"""Is the version of the format of run folders, checkpoints and exports."""
+"""Holds the version of the format of run folders, checkpoints and exports."""
 SUMMARY, CONFIG = "summary.json", "config.yaml"
 SPARE_SUMMARY = ".summary.spare"
 

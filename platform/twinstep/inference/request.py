@@ -40,7 +40,7 @@ class Member(BaseModel):
 
     name: str
     location: str
-    """Is the path of a checkpoint or an export, which has already been checked."""
+    """Holds the path of a checkpoint or an export, which has already been checked."""
     config: dict[str, Any]
 
 

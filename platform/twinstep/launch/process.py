@@ -37,13 +37,13 @@ class ProcessSpec:
     """Describes what a new process should run. It travels as JSON on the command line."""
 
     function: str
-    """Is the `name_of` a function `(run, signals, **arguments)` that returns the exit status."""
+    """Holds the `name_of` a function `(run, signals, **arguments)` that returns the exit status."""
     run: str
     arguments: dict[str, Any] = field(default_factory=dict)
     path: list[str] = field(default_factory=_import_path)
     """Lists the folders to import from, before the interpreter's own."""
     parent: int | None = None
-    """Is the id of the process that this one must not outlive."""
+    """Holds the id of the process that this one must not outlive."""
 
     def command(self) -> list[str]:
         """Returns the arguments for `exec`. No shell ever reads them."""

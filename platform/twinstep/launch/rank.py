@@ -18,7 +18,7 @@ from twinstep.launch.watchdog import watched
 from twinstep.runs.folder import RunFolder
 
 Task = Callable[[Config, RunFolder, World, Backend, Signals], bool]
-"""Is a top-level function that every rank calls. It returns False if a signal cut it short."""
+"""Describes a top-level function that every rank calls. A signal makes it return False."""
 
 
 def run_rank(

@@ -20,7 +20,7 @@ _POLL_SECONDS = 0.5
 _SECONDS_FOR_OTHER_RANKS = 5.0
 """Gives the other ranks time to write their stacks before they notice that this one is gone."""
 _LOG = 2
-"""Is the descriptor that leads to the rank's log."""
+"""Holds the descriptor that leads to the rank's log."""
 
 
 @contextlib.contextmanager

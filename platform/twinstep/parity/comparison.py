@@ -24,7 +24,7 @@ from twinstep.parity.repetition import Measure, repeating
 from twinstep.training.totals import means
 
 _NO_TIE_EXPLAINS = 3e-2
-"""Is the difference in the loss that fails the comparison even if it does not repeat."""
+"""Holds the difference in the loss that fails the comparison even if it does not repeat."""
 _SEARCHED = 20
 """Is how many steps are searched for a use of idle parameters, for each one that is asked for."""
 
@@ -35,7 +35,7 @@ class Outcome:
     findings: list[Finding] = field(default_factory=list)
     """Says where the twins disagree. It is empty if they agree."""
     drift: float | None = None
-    """Is the largest difference in the loss when each twin keeps its own state."""
+    """Holds the largest difference in the loss when each twin keeps its own state."""
     unchecked: list[str] = field(default_factory=list)
     """Says what could not be compared."""
 

@@ -11,7 +11,7 @@ from twinstep.contracts.probe import Arrays
 _NEGLIGIBLE = 1e-2
 """Sets a floor under a tensor's norm, as a share of the usual norm. Less may be all rounding."""
 _CANCELLED = 1e-3
-"""Is the share of a weight's gradient below which that of its bias counts as cancelled."""
+"""Holds the share of a weight's gradient below which that of its bias counts as cancelled."""
 
 
 def norm(array: np.ndarray) -> float:

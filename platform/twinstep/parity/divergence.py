@@ -16,7 +16,7 @@ class Finding:
     layer: str | None
     explanation: str
     part: str | None = None
-    """Is the part that differs: one of those that have a limit, `tensors` or `settings`."""
+    """Holds the part that differs: one of those that have a limit, `tensors` or `settings`."""
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,9 @@ Measure = Callable[[Arrays, Batch], Reading]
 """Compares the twins for a state and a batch."""
 
 _NUDGE = 1e-4
-"""Is the relative change in each weight: far above rounding, and too little to alter a fault."""
+"""Holds the relative change in each weight: far above rounding, and too little to alter a fault."""
 _SAME = 0.1
-"""Is the share of a difference by which its repetition may be off."""
+"""Holds the share of a difference by which its repetition may be off."""
 _HITS, _MISSES = 6, 3
 """Count the repetitions that confirm a fault, and the failures that dismiss it.
 

@@ -42,7 +42,7 @@ def headline(names: Sequence[str], first: str | None = None) -> list[str]:
 class Spread:
     mean: float
     std: float | None
-    """Is the sample standard deviation, or None for a single value."""
+    """Holds the sample standard deviation, or None for a single value."""
     n: int
 
 

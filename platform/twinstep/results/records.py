@@ -28,7 +28,7 @@ _SIGNS_OF_A_RUN = {"summary.json", "metrics.jsonl"}
 class Record:
     run: RunFolder
     status: str
-    """Is the summary's status, `damaged`, or `dead` if an active run's process or job is gone."""
+    """Holds the run's status, `damaged`, or `dead` if an active run's process or job is gone."""
     problem: str | None = None
     experiment: str = ""
     step: int | None = None

@@ -72,7 +72,7 @@ def changed_defaults(config: Config, run: RunFolder) -> Differences:
     groups = {key: each for key, each in groups.items() if not packages.is_own(each.target)}
     if not groups or not run.config_file.exists():
         return {}
-    old, new = flatten(run.stored_config()), flatten(to_dict(groups))
+    old, new = flatten(hidden(run.stored_config())), flatten(hidden(to_dict(groups)))
     exempt = marked_keys(config, Mark.OPERATIONAL) | location_keys(config)
     exempt.update(training_settings(config))
     return {

@@ -47,7 +47,6 @@ def queue(config: Config, run: RunFolder, command: str, sweep: str | None = None
     records = run.config_file, run.summary_file, run.path / formats.SPARE_SUMMARY
     before = {path: path.read_text("utf-8", "replace") for path in records if path.exists()}
     state = RunState(status="queued", step=0, metrics={}, id=secrets.token_hex(6))
-    state.keeps_spelling = True
     rewind = None
     if run.exists():
         state = run.state().model_copy(update={"status": "queued"})

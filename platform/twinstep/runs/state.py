@@ -30,7 +30,7 @@ class Attempt(Request):
     first_step: int
     job: str | None = None
     source: str | None = None
-    """Is the fingerprint of the attempt's code, which names a file in the run's `source/`."""
+    """Holds the fingerprint of the attempt's code, which names a file in the run's `source/`."""
     versions: dict[str, str] = {}
     devices: list[str] = []
     state_bytes_per_device: int | None = None
@@ -63,13 +63,13 @@ class RunState(_Record):
     kept_lengths: dict[str, int] = {}
     """Holds the lengths of the phases that had finished when the run was extended."""
     checkpoint: int = 0
-    """Is the step of the newest published checkpoint."""
+    """Holds the step of the newest published checkpoint."""
     checkpoint_home: str = "."
     """Says where new checkpoints go, relative to the run folder."""
     inherited_checkpoints: dict[str, int] = {}
     """Maps each earlier home to the last step at which its checkpoints belong to this run."""
     rewind_to: int | None = None
-    """Is the step that the next attempt goes back to."""
+    """Holds the step that the next attempt goes back to."""
     resumed_from: int | None = None
     """Keeps the last command's `run.resume_from`, so that repeating it does not go back again."""
     changes: list[Change] = []
@@ -80,13 +80,16 @@ class RunState(_Record):
     """Says where the folder was when it was last queued, so that a copy can be recognised."""
     error: str | None = None
     job: str | None = None
-    """Is the id of the SLURM job that has the run."""
+    """Holds the id of the SLURM job that has the run."""
     sweep: str | None = None
     settings: dict[str, Any] = {}
     """Holds the training settings that differ from their defaults, by dotted key."""
     request: Request = Request()
-    keeps_spelling: bool = False
-    """Is false for a run that began when the text `1.10` was read as `1.1`."""
+
+    @property
+    def keeps_spelling(self) -> bool:
+        """Says whether the run's text settings are as written. Format 1 read `1.10` as `1.1`."""
+        return self.format_version > 1
 
     @property
     def active(self) -> bool:

@@ -24,7 +24,7 @@ class Weights:
     """Holds the weights that `open_weights` has found. Their values are read on demand."""
 
     path: Path
-    """Is the path of the checkpoint, the export or the file."""
+    """Holds the path of the checkpoint, the export or the file."""
     card: dict[str, Any]
     """Describes the model, as an export's `model.json` does. It is empty for a bare file."""
     raw: Tensors

@@ -8,6 +8,6 @@ arXiv:2201.02639.
 
 HALF_STEP = 1 + 2.0**-9
 SMALLEST = 2.0**-126
-"""Is the smallest cube. XLA flushes smaller values to zero, so torch is made to do the same."""
+"""Holds the smallest cube. XLA flushes smaller values to zero, so torch is made to do the same."""
 LARGEST = 2.0**127
-"""Is the value at which cubes saturate. An infinite one would freeze its weight for good."""
+"""Holds the value at which cubes saturate. An infinite one would freeze its weight for good."""

@@ -38,9 +38,9 @@ class Evaluation:
     """
 
     config: Config
-    """Is the run's config."""
+    """Holds the run's config."""
     definition: Definition
-    """Is the model's definition."""
+    """Holds the model's definition."""
     data: Data
     """Holds the data, whose `val` split is evaluated."""
     trainer: Trainer

@@ -10,7 +10,7 @@ from twinstep.contracts.optimizer_config import prefixed
 from twinstep.contracts.outputs import Totals
 
 FIRST_SCALER = (2.0**11, 0.0)
-"""Is fp16's initial scaler: the loss scale, and the number of finite steps since it changed."""
+"""Holds fp16's initial scaler: the loss scale, and the number of finite steps since it changed."""
 _LOWEST_SCALE, _HIGHEST_SCALE, _DOUBLE_AFTER = 2.0**-8, 2.0**15, 1000
 
 

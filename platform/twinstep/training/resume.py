@@ -24,7 +24,7 @@ class Start:
     metric_state: dict[str, Any] = field(default_factory=dict)
     """Holds the host's part of the state: sums not yet logged, and counts of skipped updates."""
     logged_until: int = 0
-    """Is the step of the last line that the metrics file had when the state was saved."""
+    """Holds the step of the last line that the metrics file had when the state was saved."""
 
 
 def find_checkpoint(

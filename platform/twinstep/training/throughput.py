@@ -22,7 +22,7 @@ class Timing(NamedTuple):
     step: float
     data: float
     ideal: float
-    """Is the time that the devices would take at their peak rate, or NaN."""
+    """Holds the time that the devices would take at their peak rate, or NaN."""
 
 
 class Throughput:
