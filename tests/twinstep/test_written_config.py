@@ -128,7 +128,7 @@ def test_a_list_may_be_in_any_alphabet(composer):
         ("n" * 300 + "=1", "is too long"),
         ("model=" + "n" * 300, "does not exist"),
         ("run.experiment=" + "n" * 300, "is too long"),
-        ("dataset._target_=written_rows.SIZE", "Expected a callable"),
+        ("dataset._target_=written_rows.SIZE", "not a class or a function"),
         ("dataset._target_=written_rows.Rows dataset.split=val", "Twinstep gives it"),
         ("optimizer.lr=inf", "should be a number"),
         ("schedule.phases.main.knobs.lr=nan", "should be a number"),
