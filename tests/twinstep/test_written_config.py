@@ -170,6 +170,13 @@ def test_a_target_is_found_in_any_module_that_python_can_import(target, tmp_path
     assert locate(target).__name__ == "MLP"
 
 
+def test_a_target_is_not_taken_for_the_function_that_it_wraps(tmp_path, monkeypatch):
+    source = "import functools\ndef small(): return 1\nbig = functools.wraps(small)(lambda: 2)"
+    (tmp_path / "wrapped.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert locate("wrapped.big")() == 2
+
+
 def test_the_order_of_a_union_decides():
     assert from_dict(list[int | str], ["1"]) == [1]
     assert from_dict(list[str | int], ["1"]) == ["1"]

@@ -63,5 +63,8 @@ def _through_hydra(target: str, found: Any) -> functools.partial[Any]:
     try:
         partial: functools.partial[Any] = instantiate({"_target_": found}, _partial_=True)
     except InstantiationException as error:
-        raise UsageError(f"_target_={target} cannot be used: {error}") from None
-    return partial
+        if not isinstance(error.__cause__, ImportError):
+            raise UsageError(f"_target_={target} cannot be used: {error}") from None
+        partial = functools.partial(found)
+    # Hydra looks the object up again by its own name, which may be missing or another object's.
+    return partial if partial.func is found else functools.partial(found)

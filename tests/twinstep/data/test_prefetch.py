@@ -51,7 +51,7 @@ def test_workers_outlast_signals_import_no_framework_and_end_with_the_stream():
     [
         ("usage", UsageError, "^bad.png is damaged$"),
         ("bug", RuntimeError, "(?s)KeyError in a loader worker: 'typo'.*in prepare"),
-        ("kill", RunError, "worker ended with status -9"),
+        ("kill", RunError, "worker was killed, perhaps for memory.*dataset.workers"),
     ],
 )
 def test_a_failure_arrives_at_its_own_step(fault, kind, message):
