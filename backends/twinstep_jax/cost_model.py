@@ -1,5 +1,6 @@
 """Estimates the cost of a Flax twin by tracing its passes, without compiling or running them."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -7,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from twinstep.contracts.backend_config import BackendConfig
 from twinstep.contracts.cost_model import Columns, Cost, DeviceShare
@@ -17,7 +17,7 @@ from twinstep.contracts.optimization import OptimizationPlan, Stage
 from twinstep.contracts.optimizer_config import RuleConfig
 from twinstep.contracts.outputs import Knobs, reduce
 from twinstep.contracts.tensors import Shape
-from twinstep_jax import optimizers
+from twinstep_jax import optimizers, tuning
 from twinstep_jax.costs import cost_of
 from twinstep_jax.internals import devices_are_chosen
 from twinstep_jax.twin import Arrays, Twin
@@ -25,17 +25,10 @@ from twinstep_jax.twin import Arrays, Twin
 
 class CostModel:
     def __init__(self, settings: BackendConfig, definition: Definition, facts: Facts) -> None:
-        def build(rngs: nnx.Rngs) -> nnx.Module:
-            module = definition.flax(facts, rngs)
-            for _, layer in () if settings.accelerator == "cpu" else nnx.iter_modules(module):
-                if getattr(layer, "conv_general_dilated", None) is jax.lax.conv_general_dilated:
-                    layer.conv_general_dilated = _native_convolution  # type: ignore[attr-defined]
-            return module
-
         if not devices_are_chosen():
             jax.config.update("jax_platforms", "cpu")  # JAX would take most of a GPU's memory.
         self._settings, self._shards = settings, settings.mesh[1]
-        self._twin = Twin(build, settings)
+        self._twin = Twin(functools.partial(definition.flax, facts), settings)
         self.module_spec = self._twin.module_spec
 
     def itemsize(self, name: str) -> int:
@@ -55,16 +48,14 @@ class CostModel:
         """Returns the bytes of unsharded weights and gradients that a device holds at once.
 
         These are the largest layer, the next layer that is being fetched, and a gradient that is
-        yet to be reduced. XLA also keeps the gathered weights for the backward pass, with two
-        exceptions: 16-bit copies are counted with the activations, and a block that is recomputed
-        is gathered again.
+        yet to be reduced. Without resharding, all weights are kept too, in the products' precision.
         """
         layers: Counter[str] = Counter()
         for name, shape in self.module_spec.parameters.items():
             layers[name.rpartition(".")[0]] += math.prod(shape) * self.itemsize(name)
         in_16_bits = self._settings.precision in ("bf16", "fp16")
-        keeps = not (in_16_bits or self._settings.activation_checkpointing)
-        return 3 * max(layers.values()) + keeps * layers.total() if self._shards > 1 else 0
+        kept = 0 if self._settings.reshard else layers.total() // (2 if in_16_bits else 1)
+        return 3 * max(layers.values()) + kept if self._shards > 1 else 0
 
     def trace_cost(
         self,
@@ -92,7 +83,8 @@ class CostModel:
 
             trained = {name: arrays[name] for name in optimization.trained(update.name, stage)}
             trace = jax.make_jaxpr(jax.grad(objective, has_aux=True), return_shape=True)
-            program, (_, (_, carried)) = trace(trained, arrays, batch, values)
+            with tuning.for_cpu(self._settings.accelerator == "cpu"):
+                program, (_, (_, carried)) = trace(trained, arrays, batch, values)
             flops, peak = cost_of(program.jaxpr, scale)
             # The batch and the accumulated gradients of earlier micro-batches take memory too.
             beside = [
@@ -106,11 +98,3 @@ class CostModel:
 
 def _abstract(shape: Shape, dtype: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype))
-
-
-def _native_convolution(*arguments: Any, **options: Any) -> jax.Array:
-    """Wraps XLA's convolution, so that `speed_up` takes it for the layer's own and keeps it.
-
-    Tracing happens on the CPU, and would otherwise count the CPU's lowering for an accelerator.
-    """
-    return jax.lax.conv_general_dilated(*arguments, **options)

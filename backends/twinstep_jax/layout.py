@@ -18,20 +18,24 @@ class Layout:
     def __init__(self, devices: Sequence[jax.Device], shape: tuple[int, int]) -> None:
         # A Mesh built directly has automatic axes, so that models need no sharding annotations.
         self.mesh = Mesh(np.array(devices).reshape(shape), _ALL)
+        self.shards = shape[1]
         self.replicated = NamedSharding(self.mesh, P())
         self._examples = NamedSharding(self.mesh, P(_ALL))
         self._microbatches = NamedSharding(self.mesh, P(None, _ALL))
 
     def of_parameter(self, shape: Shape) -> NamedSharding:
         """Shards a parameter along its last axis that divides evenly, or else replicates it."""
-        shards = self.mesh.shape["shard"]
+        shards = self.shards
         axes = [axis for axis, size in enumerate(shape) if shards > 1 and size % shards == 0]
         return NamedSharding(self.mesh, P(*[None] * axes[-1], "shard")) if axes else self.replicated
+
+    def of_batch(self, microbatches: int) -> NamedSharding:
+        return self._examples if microbatches == 1 else self._microbatches
 
     def batch(self, rows: Mapping[str, np.ndarray], microbatches: int = 1) -> dict[str, Any]:
         """Builds the global batch from this process's rows. Micro-batches become a leading axis."""
         _refuse_wide_integers(rows)
-        sharding = self._examples if microbatches == 1 else self._microbatches
+        sharding = self.of_batch(microbatches)
         if microbatches > 1:
             rows = {name: a.reshape(microbatches, -1, *a.shape[1:]) for name, a in rows.items()}
         if self.mesh.size == 1:

@@ -53,7 +53,7 @@ class Probe(JaxTrainer):
         self, plan: StepPlan, state: State, fixed: Any, batch: Any, values: Any, moment: Any
     ) -> tuple[State, Totals, Any]:
         stage = self._optimization.stages[plan.phase.name]
-        step = _Noting(self._spec, self._twin, self._optimization, self._layout)
+        step = _Noting(self._spec, self._twin, self._optimization, self._gathering)
         knobs = Knobs(dict(zip(plan.knobs, values, strict=True)), stage.active)
         key = jax.random.wrap_key_data(moment)
         return *step(stage, state, fixed, batch, knobs, key), step.gradients

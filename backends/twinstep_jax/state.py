@@ -22,7 +22,19 @@ def load(
     spec: TrainerSpec, twin: Twin, optimization: OptimizationPlan, layout: Layout, stored: Tensors
 ) -> tuple[State, Arrays]:
     """Returns the state that steps change, and the arrays that they only read."""
-    loader = _Loader(twin, layout, stored)
+    return _assembled(spec, twin, optimization, _Loader(twin, layout, stored))
+
+
+def abstract(
+    spec: TrainerSpec, twin: Twin, optimization: OptimizationPlan, layout: Layout
+) -> tuple[State, Arrays]:
+    """Returns the shapes, types and shardings of what `load` returns."""
+    return _assembled(spec, twin, optimization, _Shapes(twin, layout))
+
+
+def _assembled(
+    spec: TrainerSpec, twin: Twin, optimization: OptimizationPlan, loader: "_Loader | _Shapes"
+) -> tuple[State, Arrays]:
     arrays = loader.model(spec.build_seed)
     fixed = {name: arrays.pop(name) for name in (*sorted(optimization.fixed), *twin.constants)}
     optimizer: dict[str, Any] = {}
@@ -35,11 +47,8 @@ def load(
         n for n in twin.module_spec.parameters if optimization.ema is not None and n not in fixed
     ]
     ema = {name: loader.average(name, arrays[name], spec.backend.ema_on_cpu) for name in averaged}
-    first = Lazy.of(np.array(FIRST_SCALER))
-    scaler = {
-        name: place(stored.get(f"scaler/{name}", first), layout.replicated, np.dtype(np.float32))
-        for name in (optimization.updates if spec.backend.precision == "fp16" else ())
-    }
+    scaled = optimization.updates if spec.backend.precision == "fp16" else ()
+    scaler = {name: loader.scaler(name) for name in scaled}
     return State(arrays, optimizer, ema, scaler), fixed
 
 
@@ -48,13 +57,7 @@ class _Loader:
         self._twin, self._layout, self._stored = twin, layout, stored
 
     def model(self, seed: int) -> Arrays:
-        twin, module_spec = self._twin, self._twin.module_spec
-        shardings = {
-            n: self._layout.of_parameter(twin.abstract[n].shape) for n in module_spec.parameters
-        }
-        shardings |= dict.fromkeys(
-            [*module_spec.statistics, *twin.constants], self._layout.replicated
-        )
+        twin, shardings = self._twin, _shardings(self._twin, self._layout)
         own = {
             name: each for name, each in shardings.items() if f"model/{name}" not in self._stored
         }
@@ -99,9 +102,45 @@ class _Loader:
             weight = self._place("ema", name, weight.sharding, weight.dtype)
         return jax.device_put(weight, sharding, may_alias=False)
 
+    def scaler(self, update: str) -> jax.Array:
+        stored = self._stored.get(f"scaler/{update}", Lazy.of(np.array(FIRST_SCALER)))
+        return place(stored, self._layout.replicated, np.dtype(np.float32))
+
     def _place(self, kind: str, name: str, sharding: Any, dtype: Any) -> jax.Array:
         tensor = self._twin.canonical[name].to_native(self._stored[f"{kind}/{name}"])
         return place(tensor, sharding, dtype)
+
+
+class _Shapes:
+    """Stands in for a `_Loader`, and allocates nothing."""
+
+    def __init__(self, twin: Twin, layout: Layout) -> None:
+        self._twin, self._layout = twin, layout
+
+    def model(self, seed: int) -> dict[str, Any]:
+        shardings = _shardings(self._twin, self._layout)
+        return {n: self._twin.abstract[n].update(sharding=each) for n, each in shardings.items()}
+
+    def optimizer(self, rule: Any, weights: dict[str, Any]) -> dict[str, Any]:
+        init = optimizers.transformation(rule, 0.0, 0.0).init
+        return jax.tree.map(
+            lambda leaf: leaf.update(sharding=self._layout.of_parameter(leaf.shape)),
+            {name: jax.eval_shape(init, weight) for name, weight in weights.items()},
+        )
+
+    def average(self, name: str, weight: Any, on_cpu: bool) -> Any:
+        on_host = weight.update(sharding=weight.sharding.with_memory_kind("pinned_host"))
+        return on_host if on_cpu else weight
+
+    def scaler(self, update: str) -> Any:
+        shape = (len(FIRST_SCALER),)
+        return jax.ShapeDtypeStruct(shape, np.float32, sharding=self._layout.replicated)
+
+
+def _shardings(twin: Twin, layout: Layout) -> dict[str, Any]:
+    whole = dict.fromkeys([*twin.module_spec.statistics, *twin.constants], layout.replicated)
+    parameters = twin.module_spec.parameters
+    return {name: layout.of_parameter(twin.abstract[name].shape) for name in parameters} | whole
 
 
 def _zeros(like: Any, sharding: Any) -> jax.Array:

@@ -13,7 +13,7 @@ from twinstep.contracts.optimizer_config import RuleConfig, prefixed
 from twinstep.contracts.outputs import Knobs, Totals, reduce
 from twinstep.training.grad_scaling import GradScaling, unscale_and_clip
 from twinstep.training.totals import NO_GRADIENT, count_flags
-from twinstep_jax.layout import Layout
+from twinstep_jax.gathering import Gathering
 from twinstep_jax.optimizers import transformation
 from twinstep_jax.twin import Arrays, Twin
 
@@ -28,9 +28,9 @@ class State(NamedTuple):
 
 class Step:
     def __init__(
-        self, spec: TrainerSpec, twin: Twin, optimization: OptimizationPlan, layout: Layout
+        self, spec: TrainerSpec, twin: Twin, optimization: OptimizationPlan, gathering: Gathering
     ) -> None:
-        self._spec, self._twin, self._layout = spec, twin, layout
+        self._spec, self._twin, self._gathering = spec, twin, gathering
         self._optimization = optimization
         # Under a jit of its own, the rule is traced once for each shape and not for each parameter.
         self._descents = {
@@ -62,21 +62,26 @@ class Step:
     ) -> tuple[State, Totals, Arrays]:
         scaler = state.scaler.get(update.name)
         gain = (1.0 if scaler is None else scaler[0]) / self._spec.batch_size
-
-        def objective(trained: Arrays, statistics: Arrays, part: Arrays, key: jax.Array) -> Any:
-            arrays = fixed | state.model | statistics | trained
-            outputs, moved = self._twin.call(update.method, arrays, key, stage.frozen, part, knobs)
-            totals, carried = reduce(outputs, part["weight"])
-            return totals["loss"][0] * gain, (moved, totals, carried)
-
         trained = {
             name: state.model[name] for name in self._optimization.trained(update.name, stage)
         }
+
+        def gradients_of(statistics: Arrays, part: Arrays, key: jax.Array) -> Any:
+            def objective(arrays: Arrays) -> Any:
+                given = arrays, key, stage.frozen, part, knobs
+                outputs, moved = self._twin.call(update.method, *given)
+                totals, carried = reduce(outputs, part["weight"])
+                return totals["loss"][0] * gain, (moved, totals, carried)
+
+            arrays = fixed | state.model | statistics
+            gradients, rest = self._gathering.grad(objective, arrays, trained)
+            return gradients, *rest
+
         statistics = {
             n: state.model[n] for n in self._twin.module_spec.statistics if n not in stage.frozen
         }
         gradients, statistics, totals, carried = self._accumulate(
-            objective, trained, statistics, batch, key
+            gradients_of, trained, statistics, batch, key
         )
 
         squares = {name: jnp.sum(jnp.square(each)) for name, each in gradients.items()}
@@ -99,13 +104,8 @@ class Step:
         return state, scaling.totals, carried
 
     def _accumulate(
-        self, objective: Any, trained: Arrays, statistics: Arrays, batch: Arrays, key: jax.Array
+        self, gradients_of: Any, trained: Arrays, statistics: Arrays, batch: Arrays, key: jax.Array
     ) -> tuple[Arrays, Arrays, Totals, Arrays]:
-        def gradients_of(statistics: Arrays, part: Arrays, key: jax.Array) -> Any:
-            gradients, rest = jax.grad(objective, has_aux=True)(trained, statistics, part, key)
-            shardings = {name: self._layout.of_parameter(a.shape) for name, a in trained.items()}
-            return jax.lax.with_sharding_constraint(gradients, shardings), *rest
-
         if (microbatches := self._spec.backend.microbatches) == 1:
             return tuple(gradients_of(statistics, batch, key))
 

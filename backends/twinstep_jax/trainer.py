@@ -21,6 +21,7 @@ from twinstep.errors import UsageError
 from twinstep.training.totals import count_flags, pack, unpack
 from twinstep_jax import state as states
 from twinstep_jax import tuning
+from twinstep_jax.gathering import Gathering
 from twinstep_jax.layout import Layout
 from twinstep_jax.step import State, Step
 from twinstep_jax.twin import Arrays, Twin
@@ -53,8 +54,12 @@ class JaxTrainer:
     def __init__(self, spec: TrainerSpec, layout: Layout) -> None:
         self._spec, self._layout = spec, layout
         build = functools.partial(spec.definition.flax, spec.facts)
-        self._twin = Twin(build, spec.backend, spec.build_seed)
+        self._twin = Twin(build, spec.backend, spec.build_seed, layout)
         self.module_spec = self._twin.module_spec
+        # Gathering traces the twin, and whoever turns jit off wants to see values.
+        traced = layout.shards > 1 and spec.backend.compile is not False
+        names = [n for n in self.module_spec.parameters if traced and n not in self._twin.stacked]
+        self._gathering = Gathering(layout, names, spec.backend.reshard)
         self._programs: dict[Any, Callable[..., Any]] = {}
         self._averaged: Arrays = {}
         self._traces = 0
@@ -116,7 +121,7 @@ class JaxTrainer:
         return knobs, np.array([self._spec.seed, plan.step], np.uint32)
 
     def _compile_step(self, stage: Stage, names: tuple[str, ...]) -> Callable[..., Any]:
-        step = Step(self._spec, self._twin, self._optimization, self._layout)
+        step = Step(self._spec, self._twin, self._optimization, self._gathering)
 
         def train_step(state: State, fixed: Arrays, batch: Arrays, values: Any, moment: Any) -> Any:
             self._traces += 1
@@ -141,11 +146,15 @@ class JaxTrainer:
                 Knobs(dict(zip(names, values, strict=True)), active),
                 jax.random.wrap_key_data(moment),
             )
-            outputs, _ = self._twin.call(method or "__call__", arrays, key, None, batch, knobs)
-            if method:
-                return jax.tree.map(_widened, outputs)
-            totals, _ = reduce(outputs, batch["weight"], mark_scalars=True)
-            return Packed.of(totals | count_flags(batch))
+
+            def measure(whole: Arrays) -> Any:
+                outputs, _ = self._twin.call(method or "__call__", whole, key, None, batch, knobs)
+                if method:
+                    return jax.tree.map(_widened, outputs)
+                totals, _ = reduce(outputs, batch["weight"], mark_scalars=True)
+                return Packed.of(totals | count_flags(batch))
+
+            return self._gathering.call(measure, arrays)
 
         if (method, active) not in self._programs:
             self._programs[method, active] = jax.jit(

@@ -1,6 +1,9 @@
 """Makes a step faster on the current device, without changing its maths."""
 
+import contextlib
 import math
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -11,9 +14,21 @@ from twinstep.contracts.backend_config import BackendConfig
 from twinstep_jax import convolution
 from twinstep_jax.norms import GroupNorm
 
+_FOR_CPU = ContextVar("for_cpu", default=True)
+
+
+@contextlib.contextmanager
+def for_cpu(meant: bool) -> Iterator[None]:
+    """Says whether what is traced on a CPU, while this is entered, is also meant to run there."""
+    token = _FOR_CPU.set(meant)
+    try:
+        yield
+    finally:
+        _FOR_CPU.reset(token)
+
 
 def speed_up(module: nnx.Module, training: bool = True) -> None:
-    if jax.default_backend() != "cpu":
+    if jax.default_backend() != "cpu" or not _FOR_CPU.get():
         return
     for _, layer in nnx.iter_modules(module):
         if isinstance(layer, nnx.Conv):
@@ -37,8 +52,9 @@ def _on_rows(x: jax.Array, kernel: jax.Array, axes: Any, **options: Any) -> jax.
 
 
 def compiler_options(settings: BackendConfig) -> dict[str, Any] | None:
-    # XLA's default CPU scheduler favours concurrency, so it recomputes every block early and
-    # saves no memory.
-    if settings.activation_checkpointing and jax.default_backend() == "cpu":
+    # XLA's default CPU scheduler favours concurrency, so it gathers every weight and recomputes
+    # every block early, and saves no memory.
+    saving = settings.activation_checkpointing or settings.mesh[1] > 1
+    if saving and jax.default_backend() == "cpu":
         return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
     return None

@@ -13,6 +13,8 @@ from twinstep.contracts.optimization import ModuleSpec
 from twinstep.contracts.seeding import built_with_seed
 from twinstep.errors import UsageError, listing
 from twinstep_jax import tuning
+from twinstep_jax.gathering import gather_when_called, is_stacked
+from twinstep_jax.layout import Layout
 from twinstep_jax.naming import Canonical, canonical, owner
 
 Arrays = dict[str, jax.Array]
@@ -29,10 +31,14 @@ class Twin:
     """
 
     def __init__(
-        self, build: Callable[[nnx.Rngs], nnx.Module], settings: BackendConfig, seed: int = 0
+        self,
+        build: Callable[[nnx.Rngs], nnx.Module],
+        settings: BackendConfig,
+        seed: int = 0,
+        layout: Layout | None = None,
     ) -> None:
         self._build = lambda rngs: built_with_seed(seed, lambda: build(rngs))
-        self._settings = settings
+        self._settings, self._layout = settings, layout
         module = nnx.eval_shape(lambda: self._build(_rngs(0)))
         self._graph, state = nnx.split(module)
         leaves, self._tree = jax.tree.flatten(state)
@@ -64,6 +70,8 @@ class Twin:
         )
         stateful = parameters | statistics | generators
         self.constants = [name for name in self._kinds if name not in stateful]
+        self.stacked = {name for name in parameters if is_stacked(owner(module, self._paths[name]))}
+        """Names the parameters of layers that gather their own weights."""
         if settings.activation_checkpointing and not any(blocks(module)):
             raise UsageError(
                 "backend.activation_checkpointing recomputes the members of an nnx.List or "
@@ -142,6 +150,8 @@ class Twin:
             # As under torch's autocast, only products run in 16 bits. An explicit dtype opts out.
             if isinstance(layer, _PRODUCTS) and layer.dtype is None:
                 layer.dtype = _DTYPES.get(self._settings.precision)
+            if self._layout and self._layout.shards > 1 and is_stacked(layer):
+                gather_when_called(layer, self._layout.replicated)
         tuning.speed_up(module, training=frozen is not None)
         if self._settings.activation_checkpointing and frozen is not None:
             for block in blocks(module):

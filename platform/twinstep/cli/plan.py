@@ -1,4 +1,4 @@
-"""Implements `twinstep plan +experiment=… [OVERRIDE…] [--json]`."""
+"""Implements `twinstep plan +experiment=… [OVERRIDE…] [--json] [--compile] [--device CARD]`."""
 
 import argparse
 import contextlib
@@ -18,6 +18,7 @@ from twinstep.errors import UsageError
 from twinstep.host import files
 from twinstep.jobs.trials import Trial, with_needs
 from twinstep.planning.assumptions import LenientComposer
+from twinstep.planning.cards import find_card
 from twinstep.planning.display import show_plan, show_sweep
 from twinstep.planning.dry_run import dry_run
 from twinstep.planning.run_status import run_status
@@ -34,6 +35,8 @@ def main(arguments: Sequence[str]) -> int:
     add = parser.add_argument
     options.add_training_arguments(parser)
     add("--json", action="store_true")
+    add("--compile", action="store_true", help="compile JAX's step, for its memory and traffic")
+    add("--device", metavar="CARD", help="say whether the run fits a card, such as H100 or 24GB")
     add("--declared", action="store_true", help="do not open the data, even if it is here")
     add("--multirun", "-m", action="store_true", help="plan every trial of a grid")
     flags = parser.parse_intermixed_args(arguments)
@@ -51,6 +54,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _plans(flags: argparse.Namespace) -> tuple[list[dict[str, Any]], list[str], bool]:
+    card = find_card(flags.device) if flags.device is not None else None
     composer = LenientComposer(flags.config_dir, flags.config_name)
     lines = [normalised(line) for line in flags.overrides]
     composed = composer.load_configuration(composer.config_name, lines, RunMode.MULTIRUN)
@@ -61,7 +65,7 @@ def _plans(flags: argparse.Namespace) -> tuple[list[dict[str, Any]], list[str], 
     many = flags.multirun or len(grid) > 1
     trials = make_trials(composer, grid, inputs_here=False)
     scripts = _batch_scripts(composed, trials)
-    plans = [dry_run(trial, flags.declared) for trial in trials]
+    plans = [dry_run(trial, flags.declared, flags.compile, card) for trial in trials]
     if many:
         plans = [{"varied": t.varied, **plan} for t, plan in zip(trials, plans, strict=True)]
     return plans, scripts, many

@@ -25,6 +25,11 @@ class BackendConfig:
     """
     shards: Annotated[Positive | None, OPERATIONAL] = None
     """Sets the size of a group under `hsdp`. By default it is a node, or half of a single node."""
+    reshard: Annotated[bool, OPERATIONAL] = True
+    """Frees each gathered weight after the forward pass, and gathers it again for the backward one.
+
+    `false` keeps it, which sends less and takes more memory.
+    """
     precision: Literal["fp32", "tf32", "bf16", "fp16"] = "fp32"
     """Sets the precision of matrix products. Weights stay float32, and `fp16` scales the loss."""
     deterministic: Annotated[bool | None, OPERATIONAL] = None
@@ -47,6 +52,8 @@ class BackendConfig:
     def __post_init__(self) -> None:
         if self.shards and self.sharding != "hsdp":
             raise SettingError(f"shards={self.shards} needs backend.sharding=hsdp.")
+        if not self.reshard and self.sharding == "ddp":
+            raise SettingError("reshard=false needs backend.sharding=fsdp or hsdp.")
         if self.shards and self.total_devices % self.shards:
             raise SettingError(
                 f"shards={self.shards} does not divide {self.total_devices} devices."

@@ -22,6 +22,16 @@ class Cost(NamedTuple):
     """Gives the most that a device holds at once of activations, gradients and rounded weights."""
 
 
+class Compiled(NamedTuple):
+    """Holds what a compiled step needs of one device, in bytes."""
+
+    arguments: int
+    """Counts the state and the batch."""
+    temporaries: int
+    sent: dict[str, int]
+    """Counts what each kind of collective sends."""
+
+
 class CostModel(Protocol):
     module_spec: ModuleSpec
 
@@ -55,6 +65,8 @@ class DeviceShare:
 
     def __init__(self, settings: BackendConfig, module_spec: ModuleSpec) -> None:
         self._devices, self._shards = settings.total_devices, settings.mesh[1]
+        # JAX drops a rounded weight with the gathered one. torch's autocast keeps its own copy.
+        self._drops_copies = settings.name == "jax" and self._shards > 1
         self._weights = {_outline(shape) for shape in module_spec.parameters.values()}
 
     def __call__(self, shape: Shape, itemsize: int) -> int:
@@ -62,7 +74,7 @@ class DeviceShare:
         if _outline(shape) not in self._weights:
             return size // self._devices
         # A gradient is sharded like its weight. A rounded copy stays whole for the backward pass.
-        return size // self._shards if itemsize >= 4 else size
+        return size // self._shards if itemsize >= 4 or self._drops_copies else size
 
 
 def _outline(shape: Shape) -> Shape:

@@ -105,9 +105,10 @@ class Experiment:
     @cached_property
     def trainer(self) -> Trainer:
         """Returns the twin on the devices. It has no state until `load` is called."""
-        return self.backend.trainer(self._trainer_spec())
+        return self.backend.trainer(self.trainer_spec)
 
-    def _trainer_spec(self) -> TrainerSpec:
+    @property
+    def trainer_spec(self) -> TrainerSpec:
         config = self.config
         return TrainerSpec(
             definition=self.model,

@@ -28,7 +28,7 @@ class _Probed(Experiment):
     @cached_property
     def trainer(self) -> Probe:
         kind = backend_module(self.config.backend.name, "probe").Probe
-        probe: Probe = kind(replace(self._trainer_spec(), definition=self._twin), self.backend)
+        probe: Probe = kind(replace(self.trainer_spec, definition=self._twin), self.backend)
         return probe
 
 

@@ -1,5 +1,6 @@
 """Supplies stand-ins for what `plan` does not find here: paths, data and other runs' exports."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -16,7 +17,8 @@ from twinstep.config.overrides import literal
 from twinstep.config.schema import Config
 from twinstep.config.serialization import flatten, to_dict
 from twinstep.contracts.backend import make_cost_model
-from twinstep.contracts.cost_model import CostModel
+from twinstep.contracts.backend_config import BackendConfig
+from twinstep.contracts.cost_model import Columns, Cost, CostModel
 from twinstep.contracts.data import Batch, Facts
 from twinstep.contracts.draws import Draws
 from twinstep.contracts.model import is_overridden
@@ -123,6 +125,46 @@ class Assumed(Experiment):
     @property
     def module_spec(self) -> ModuleSpec:
         return self.cost_model.module_spec
+
+    @cached_property
+    def columns(self) -> Columns:
+        """Returns the shapes and types of a micro-batch."""
+        if (batch := self.outline[1]) is None:
+            data = "the data" if self.absence else "prepared data"
+            raise Unknown(f"FLOPs and activations need {data}, or the model's `outline`.")
+        rows = self.config.schedule.batch_size // self.config.backend.microbatches
+        arrays = {name: np.asarray(column) for name, column in batch.items()}
+        return {
+            name: ((rows, *a.shape[1:]), np.dtype("float32") if a.dtype == float else a.dtype)
+            for name, a in (arrays | {"weight": np.ones(1)}).items()
+        }
+
+    @cached_property
+    def costs(self) -> dict[str, Cost]:
+        """Returns the cost of a micro-batch in each phase."""
+        cost_model, optimization = self.cost_model, self.optimization
+        columns, knobs = self.columns, self.timeline.at(0).knobs
+        try:
+            costs = {
+                stage: cost_model.trace_cost(optimization, stage, columns, knobs)
+                for stage in set(optimization.stages.values())
+            }
+        except UsageError:
+            raise
+        except Exception as error:  # such as a branch on a tensor's value
+            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            raise Unknown(f"The step cannot be traced without values ({cause}).") from None
+        return {name: costs[stage] for name, stage in optimization.stages.items()}
+
+    def with_backend(self, settings: BackendConfig) -> "Assumed":
+        """Returns the experiment in another layout, with its data and schedule as they are."""
+        if settings == self.config.backend:
+            return self
+        other = copy.copy(self)
+        other.config = replace(self.config, backend=settings)
+        for stage in ("cost_model", "columns", "costs"):
+            vars(other).pop(stage, None)
+        return other
 
 
 class _Declared(dict[str, Any]):

@@ -45,6 +45,10 @@ def show_plan(plan: Estimate) -> None:
     _show_phases(plan["phases"])
     _show_parameters(plan["parameters"])
     _show_sizes(plan)
+    if plan["compiled"]:
+        _show_compiled(plan["compiled"])
+    if device := plan["device"]:
+        terminal.say(_fit(plan), style="green" if device["fits"] else "yellow")
     for reason in plan["unknown"]:
         terminal.say(f"Unknown: {reason}", style="yellow")
 
@@ -63,7 +67,17 @@ def show_sweep(plans: list[Estimate]) -> None:
         ]
         for plan in plans
     ]
-    terminal.table([*keys, "action", "steps", "parameters", "peak", "FLOPs", "folder"], rows)
+    header = [*keys, "action", "steps", "parameters", "peak", "FLOPs", "folder"]
+    if plans[0]["compiled"]:
+        header += ["compiled peak", "sent"]
+        for row, plan in zip(rows, plans, strict=True):
+            row += [_bytes(plan["compiled"][key]) for key in ("peak", "sent")]
+    if device := plans[0]["device"]:
+        header += [f"fits {device['card']}"]
+        for row, each in zip(rows, (plan["device"] for plan in plans), strict=True):
+            remedy = each["overrides"] and f"with {' '.join(each['overrides'])}"
+            row += ["yes" if each["fits"] else remedy or "no"]
+    terminal.table(header, rows)
     for reason in dict.fromkeys(reason for plan in plans for reason in plan["unknown"]):
         terminal.say(f"Unknown: {reason}", style="yellow")
 
@@ -147,6 +161,35 @@ def _show_sizes(plan: Estimate) -> None:
     terminal.say(
         f"Checkpoint: {_bytes(plan['checkpoint_bytes'])}. Export: {_bytes(plan['export_bytes'])}. "
         f"FLOPs in all: {_flops(plan['flops'])}."
+    )
+
+
+def _show_compiled(step: Estimate) -> None:
+    rows = [
+        ["state and batch", _bytes(step["arguments"])],
+        ["temporaries", _bytes(step["temporaries"])],
+        ["peak", _bytes(step["peak"])],
+        *([f"sent by {kind}", _bytes(size)] for kind, size in step["collectives"].items()),
+        ["sent in a step", _bytes(step["sent"])],
+    ]
+    terminal.say("")
+    _table(["compiled for CPUs, a device", ""], rows)
+
+
+def _fit(plan: Estimate) -> str:
+    device = plan["device"]
+    sizes = (
+        f"{device['card']}: it needs about {_bytes(plan['memory']['peak'])}, and "
+        f"{plan['backend']['name']} can use {_bytes(device['usable'])} of "
+        f"{_bytes(device['memory'])}."
+    )
+    if device["fits"]:
+        return f"The run fits {sizes}"
+    if not device["overrides"]:
+        return f"The run does not fit {sizes} No layout makes it fit."
+    return (
+        f"The run does not fit {sizes} It would need about "
+        f"{_bytes(device['peak_with_overrides'])} with: {' '.join(device['overrides'])}"
     )
 
 

@@ -10,15 +10,17 @@ import numpy as np
 
 from twinstep.config.schema import Config
 from twinstep.config.serialization import flatten, to_dict
-from twinstep.contracts.cost_model import Cost
 from twinstep.contracts.optimizer_config import prefixed
 from twinstep.contracts.step import Phase
 from twinstep.errors import UsageError
 from twinstep.experiment.checks import intervals
 from twinstep.experiment.needs import NEEDS, with_exports
 from twinstep.jobs.trials import Trial
+from twinstep.planning import memory
 from twinstep.planning.assumptions import Assumed, Unknown, blank_keys
-from twinstep.planning.memory import count_parameters, state_sizes
+from twinstep.planning.cards import Card
+from twinstep.planning.compiled import check_compilable, compiled_step
+from twinstep.planning.fitting import fit
 from twinstep.planning.run_status import run_status
 from twinstep.runs import continuation
 from twinstep.runs.weights import check_location
@@ -29,8 +31,20 @@ _SAMPLES = 17
 """Sets how many points of each knob's curve are taken in each phase."""
 
 
-def dry_run(trial: Trial, declared_only: bool = False) -> dict[str, Any]:
-    return _DryRun(trial, declared_only).make()
+def dry_run(
+    trial: Trial, declared_only: bool = False, compile: bool = False, card: Card | None = None
+) -> dict[str, Any]:
+    run = _DryRun(trial, declared_only)
+    if compile:
+        check_compilable(run.experiment)
+    plan = run.make()
+    if (compile or card) and not (plan["memory"] and plan["memory"]["peak"]):
+        flag = "--compile" if compile else "--device"
+        raise UsageError(f"{flag} cannot be answered. {' '.join(plan['unknown'])}")
+    return plan | {
+        "compiled": compiled_step(run.experiment) if compile else None,
+        "device": card and fit(run.experiment, card),
+    }
 
 
 class _DryRun:
@@ -38,11 +52,11 @@ class _DryRun:
         self._trial = trial
         self._config = config = with_exports(to_dict(trial.config), only_existing=True)
         kept = continuation.kept_lengths(trial.config, trial.run) if trial.run.exists() else {}
-        self._experiment = Assumed(config, declared_only, kept)
+        self.experiment = Assumed(config, declared_only, kept)
         self._unknown: list[str] = []
 
     def make(self) -> dict[str, Any]:
-        config, settings, experiment = self._config, self._config.backend, self._experiment
+        config, settings, experiment = self._config, self._config.backend, self.experiment
         overview.warn_of_accumulation(config, experiment.model)
         exact, timeline = self._lay_out_timeline(), experiment.timeline
         epoch = experiment.steps_per_epoch if experiment.examples else None
@@ -81,34 +95,24 @@ class _DryRun:
     def _lay_out_timeline(self) -> bool:
         """Returns whether the timeline is exact. If not, it has the right phases and no more."""
         with self._unless_unknown():
-            timeline = self._experiment.timeline
+            timeline = self.experiment.timeline
             with contextlib.suppress(Unknown):
                 intervals(self._config, timeline)
             return True
-        self._experiment.guess_timeline()
+        self.experiment.guess_timeline()
         return False
 
     def _add_model(self, plan: dict[str, Any], timeline: Timeline) -> None:
         config, settings = self._config, self._config.backend
         # The model may fail because an input is absent, which is not a mistake in the config.
         with self._as_unknown_if_lacking():
-            cost_model = self._experiment.cost_model
-        optimization, shapes = self._experiment.optimization, cost_model.module_spec.parameters
-        held, whole = state_sizes(config, cost_model, optimization)
-        state = held["weights"] + held["optimizer"] + held["ema"]
-        plan["parameters"] = count_parameters(cost_model.module_spec, optimization)
+            cost_model = self.experiment.cost_model
+        optimization, shapes = self.experiment.optimization, cost_model.module_spec.parameters
+        _, whole = memory.state_sizes(config, cost_model, optimization)
+        plan["parameters"] = memory.count_parameters(cost_model.module_spec, optimization)
         plan["checkpoint_bytes"] = whole.total() - whole["fixed"]
         plan["export_bytes"] = whole["weights"] * (2 if whole["ema"] else 1)
-        memory: dict[str, Any]
-        plan["memory"] = memory = {
-            **{kind: held[kind] for kind in ("weights", "optimizer", "ema")},
-            "state": state,
-            "on_host": held["ema"] if settings.ema_on_cpu else 0,
-            "fixed": held["fixed"],
-            "gathered": cost_model.gathered_bytes() if settings.total_devices > 1 else 0,
-            "working": None,
-            "peak": None,
-        }
+        plan["memory"] = {**memory.device_memory(self.experiment), "working": None, "peak": None}
         for row, phase in zip(plan["phases"], timeline.phases, strict=True):
             names = (
                 n
@@ -117,39 +121,14 @@ class _DryRun:
             )
             row["trained"] = sum(math.prod(shapes[name]) for name in names)
 
-        costs = self._costs()
+        costs = self.experiment.costs
         for row in plan["phases"]:
             row["flops_per_step"] = costs[row["name"]].flops * settings.microbatches
         plan["flops_per_step"] = max(row["flops_per_step"] for row in plan["phases"])
         if plan["steps"]:
             plan["flops"] = sum(r["flops_per_step"] * r["steps"] for r in plan["phases"])
-        memory["working"] = max(cost.working_bytes for cost in costs.values())
-        beside = memory["fixed"] + memory["gathered"] + memory["working"]
-        memory["peak"] = state - memory["on_host"] + beside
-
-    def _costs(self) -> dict[str, Cost]:
-        cost_model, optimization = self._experiment.cost_model, self._experiment.optimization
-        if (batch := self._experiment.outline[1]) is None:
-            data = "the data" if self._experiment.absence else "prepared data"
-            raise Unknown(f"FLOPs and activations need {data}, or the model's `outline`.")
-        rows = self._config.schedule.batch_size // self._config.backend.microbatches
-        arrays = {name: np.asarray(column) for name, column in batch.items()}
-        columns = {
-            name: ((rows, *a.shape[1:]), np.dtype("float32") if a.dtype == float else a.dtype)
-            for name, a in (arrays | {"weight": np.ones(1)}).items()
-        }
-        knobs = self._experiment.timeline.at(0).knobs
-        try:
-            costs = {
-                stage: cost_model.trace_cost(optimization, stage, columns, knobs)
-                for stage in set(optimization.stages.values())
-            }
-        except UsageError:
-            raise
-        except Exception as error:  # such as a branch on a tensor's value
-            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            raise Unknown(f"The step cannot be traced without values ({cause}).") from None
-        return {name: costs[stage] for name, stage in optimization.stages.items()}
+        plan["memory"]["working"] = memory.working_memory(self.experiment)
+        plan["memory"]["peak"] = memory.peak_memory(self.experiment)
 
     def _awaited(self, prefix: str) -> bool:
         """Says whether a setting is a path that is not given, or an unfinished need's export."""
@@ -164,7 +143,7 @@ class _DryRun:
         except UsageError as error:
             paths = [v for v in self._config.model.settings.values() if isinstance(v, str)]
             absent = any(p.startswith("/") and not Path(p).exists() for p in paths)
-            if not (self._experiment.absence or absent or self._awaited("model.")):
+            if not (self.experiment.absence or absent or self._awaited("model.")):
                 raise
             raise Unknown(f"The model cannot be built from what is here: {error}") from None
 

@@ -10,6 +10,7 @@ from twinstep.contracts.cost_model import CostModel
 from twinstep.contracts.optimization import ModuleSpec, OptimizationPlan
 from twinstep.contracts.optimizer_config import RuleConfig
 from twinstep.contracts.tensors import Shape
+from twinstep.planning.assumptions import Assumed
 from twinstep.training.grad_scaling import FIRST_SCALER
 
 _KINDS = ("trained", "frozen", "fixed")
@@ -32,6 +33,32 @@ def count_parameters(module_spec: ModuleSpec, optimization: OptimizationPlan) ->
     }
     total = counts["trained"] + counts["frozen"]
     return {"total": total, **counts, "updates": updates, "parts": dict(parts)}
+
+
+def device_memory(experiment: Assumed) -> dict[str, int]:
+    """Returns the bytes that the fullest device holds beside its activations and gradients."""
+    config, cost_model = experiment.config, experiment.cost_model
+    held, _ = state_sizes(config, cost_model, experiment.optimization)
+    return {
+        **{kind: held[kind] for kind in ("weights", "optimizer", "ema")},
+        "state": held["weights"] + held["optimizer"] + held["ema"],
+        "on_host": held["ema"] if config.backend.ema_on_cpu else 0,
+        "fixed": held["fixed"],
+        "gathered": cost_model.gathered_bytes() if config.backend.total_devices > 1 else 0,
+    }
+
+
+def static_memory(experiment: Assumed) -> int:
+    memory = device_memory(experiment)
+    return memory["state"] - memory["on_host"] + memory["fixed"] + memory["gathered"]
+
+
+def working_memory(experiment: Assumed) -> int:
+    return max(cost.working_bytes for cost in experiment.costs.values())
+
+
+def peak_memory(experiment: Assumed) -> int:
+    return static_memory(experiment) + working_memory(experiment)
 
 
 def state_sizes(
