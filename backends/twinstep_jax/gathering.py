@@ -67,9 +67,8 @@ class Gathering:
         for name, shard in shards.items():
             sent = shard.astype(program.dtypes[name])
             sent = with_sharding_constraint(sent, self._layout.of_parameter(shard.shape))
-            whole[name] = with_sharding_constraint(sent, self._layout.replicated).astype(
-                shard.dtype
-            )
+            received = with_sharding_constraint(sent, self._layout.replicated)
+            whole[name] = received.astype(shard.dtype)
         return whole
 
     def _scattered(self, name: str, gradient: jax.Array) -> jax.Array:
