@@ -52,3 +52,11 @@ def restored(definition: Definition, facts: Facts, weights: Tensors, seed: int) 
     lean = definition.for_prediction()
     build = functools.partial(lean.flax, facts)
     return filled(build, weights | lean.fixed_weights(), lean is not definition, seed)
+
+
+def unsaved_arrays(definition: Definition, facts: Facts, seed: int) -> dict[str, np.ndarray]:
+    """Returns the twin's arrays that no checkpoint holds, as they are built from `seed`."""
+    twin = Twin(functools.partial(definition.flax, facts), BackendConfig(), seed)
+    names = [n for n in twin.constants if jnp.issubdtype(twin.abstract[n].dtype, jnp.number)]
+    values = jax.jit(functools.partial(twin.own_values, names))(np.uint32(seed)) if names else {}
+    return {name: np.asarray(each) for name, each in values.items()}

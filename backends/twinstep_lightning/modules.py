@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -34,8 +35,15 @@ def filled(
     tensor or a wrong shape raises `UsageError`. So does a tensor that the module lacks, unless
     `spare` is set. `seed` decides the random tensors that are not among the weights.
     """
+    return _filled(_built(build, seed, empty=True), weights, spare)
+
+
+def _built(build: Callable[[], nn.Module], seed: int, empty: bool) -> Twin:
     with seeded(seed):
-        twin = Twin(build, BackendConfig(), empty=True)
+        return Twin(build, BackendConfig(), empty)
+
+
+def _filled(twin: Twin, weights: Tensors, spare: bool) -> nn.Module:
     known = {name: each for name, each in weights.items() if name in twin.module_spec.shapes}
     twin.module_spec.check_fit(known if spare else weights, "The weights")
     allocate(twin, torch.device("cpu"))
@@ -48,5 +56,19 @@ def filled(
 def restored(definition: Definition, facts: Facts, weights: Tensors, seed: int) -> nn.Module:
     """Returns a definition's torch twin for prediction, with `weights` and its fixed weights."""
     lean = definition.for_prediction()
-    build = functools.partial(lean.torch, facts)
-    return filled(build, weights | lean.fixed_weights(), lean is not definition, seed)
+    # It is built as in training, or its unsaved tensors would get other random numbers.
+    twin = _built(functools.partial(lean.torch, facts), seed, lean.draws_initial_values)
+    return _filled(twin, weights | lean.fixed_weights(), lean is not definition)
+
+
+def unsaved_arrays(definition: Definition, facts: Facts, seed: int) -> dict[str, np.ndarray]:
+    """Returns the twin's tensors that no checkpoint holds, as they are built from `seed`."""
+    model = _built(functools.partial(definition.torch, facts), seed, empty=True).model
+    found = dict(model.named_buffers()) | {
+        f"{path}.{name}".lstrip("."): value
+        for path, layer in model.named_modules()
+        for name, value in vars(layer).items()
+        if isinstance(value, torch.Tensor) and not value.is_meta
+    }
+    saved = model.state_dict()
+    return {n: t.detach().real.float().numpy() for n, t in found.items() if n not in saved}

@@ -23,6 +23,7 @@ from twinstep.training.totals import (
     unpack,
 )
 from twinstep_lightning import internals
+from twinstep_lightning.branches import NormOrder
 from twinstep_lightning.internals import local
 from twinstep_lightning.replicas import GradientAverager, agree_on
 from twinstep_lightning.sharding import reshard
@@ -56,6 +57,7 @@ class Step:
         self._sharded = shards > 1
         whole_copies = replicas > 1 and not self._sharded
         self._averager = GradientAverager(state.parameters.values()) if whole_copies else None
+        self._norms = NormOrder(twin.model) if fabric.world_size > 1 else None
 
     def __call__(self, stage: Stage, batch: Tensors, knobs: Tensors, plan: StepPlan) -> Totals:
         count = self._spec.backend.microbatches
@@ -135,6 +137,8 @@ class Step:
             # unsharded. The all-reduce across replicas can wait for the last one.
             self._twin.set_requires_all_reduce(last)
         totals, carried = self._twin(method, part, knobs, stage.active)
+        if self._norms:
+            self._norms.end_pass()
         part.update({name: value.detach() for name, value in carried.items()})
         moved = self._state.copy_statistics() if settings.activation_checkpointing else {}
         if self._averager and last:
@@ -153,11 +157,12 @@ class Step:
         return {STATISTICS_DIFFERED: (differed := agree_on(own), differed)}
 
     def _branches(self, trained: Mapping[str, torch.nn.Parameter]) -> Totals:
-        """Returns a number for the unused parameters, on which FSDP's ranks must agree."""
-        if not self._sharded:
+        """Returns a number for this rank's batch norms and, under FSDP, its unused parameters."""
+        if not self._norms:
             return {}
-        unused = [name for name, parameter in trained.items() if parameter.grad is None]
-        number = torch.full((), float(stable_hash(*unused) % 1021), device=self._fabric.device)
+        unused = [name for name, each in trained.items() if self._sharded and each.grad is None]
+        digest = stable_hash(self._norms.digest, *unused) % 1021
+        number = torch.full((), float(digest), device=self._fabric.device)
         return {BRANCHES_DIFFER: (number, number)}
 
     def _squares(self, gradients: Tensors) -> Totals:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from commands import PROJECT, Run, stranger, train
-from twinstep.data.opened_files import file_digest
+from twinstep.host.opened_files import file_digest
 
 CHANGED = "THE INPUTS HAVE CHANGED"
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from twinstep.errors import UsageError, suggest
+from twinstep.host import opened_files, packages
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +36,8 @@ def _partial(target: str) -> functools.partial[Any]:
     module, _, name = target.rpartition(".")
     if not module or not all(target.split(".")):
         raise UsageError(f"_target_={target} should look like module.Class.")
+    if not packages.is_own(module):
+        opened_files.start_watching()
     try:
         imported = importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -4,7 +4,8 @@ A backend's package has these modules, which are imported only when they are nee
 
 - `backend`, with `connect(settings, world)`, which returns a `Backend`
 - `reader`, with `read(folder, layout)`, which opens its checkpoints without importing a framework
-- `modules`, with `restored(definition, facts, weights, seed)`, which builds an ordinary module
+- `modules`, with `restored(definition, facts, weights, seed)`, which builds an ordinary module,
+  and `unsaved_arrays(definition, facts, seed)`
 - `cost_model` and `probe`, each with a class that meets the contract of the same name
 """
 

@@ -17,8 +17,14 @@ def seed_host_generators(seed: int) -> None:
 
 
 @contextlib.contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seeds Python's, NumPy's and, if it is imported, torch's generator, and restores them."""
+def seeded(seed: int | None) -> Iterator[None]:
+    """Seeds Python's, NumPy's and, if it is imported, torch's generator, and restores them.
+
+    With None, they are left alone.
+    """
+    if seed is None:
+        yield
+        return
     with contextlib.ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
@@ -29,8 +35,10 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def built_with_seed(seed: int, build: Callable[[], T]) -> T:
+def built_with_seed(seed: int | None, build: Callable[[], T]) -> T:
     """Calls `build` with the generators seeded. If it imports torch, it is called once more."""
+    if seed is None:
+        return build()
     had_torch = "torch" in sys.modules
     with seeded(seed):
         built = build()

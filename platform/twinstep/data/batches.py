@@ -97,20 +97,26 @@ class EvalBatches:
         places = start + self.share.rows
         return self._read(group[places % len(group)], places < len(group))
 
-    def without_padding(self, number: int, devices: int) -> Iterator[Batch]:
-        """Yields a partial batch in smaller pieces, so that no padding changes a piece's mean.
+    def without_padding(self, number: int, devices: int) -> Iterator[tuple[Batch, int]]:
+        """Yields a partial batch in pieces, each with the number of copies that it has of a row.
 
-        The first piece has the rows that divide among the devices. Each other row then fills a
-        piece with its own copies, of which one has weight.
+        The first piece has rows that divide among the devices, and each device gets all rows of
+        the others. No row has zero weight. No device gets a single row unless it always does,
+        because many models would squeeze that axis away.
         """
         group, start = self._starts[number]
-        real = group[start : start + self.share.batch_size]
-        if even := len(real) // devices * devices:
-            rows = replace(self.share, batch_size=even).rows
-            yield self._read(real[rows], rows >= 0)
-        rows = replace(self.share, batch_size=devices).rows
-        for position in real[even:]:
-            yield self._read(np.full(len(rows), position), rows == 0)
+        real, most = group[start : start + self.share.batch_size], self.share.batch_size // devices
+        fewest, each = min(2, most), len(real) // devices - bool(len(real) % devices)
+        if even := each * devices * (each >= fewest):
+            yield self._whole(real[:even]), 1
+        rest = real[even:]
+        for piece in np.array_split(rest, -(-len(rest) // most)) if len(rest) else ():
+            copies = devices * (fewest if len(piece) == 1 else 1)
+            yield self._whole(np.tile(piece, copies)), copies
+
+    def _whole(self, positions: np.ndarray) -> Batch:
+        rows = replace(self.share, batch_size=len(positions)).rows
+        return self._read(positions[rows], rows >= 0)
 
     def _read(self, positions: np.ndarray, real: np.ndarray) -> Batch:
         draws = Draws(self.seed, "eval", 0, positions)

@@ -12,14 +12,14 @@ from twinstep.config.fields import fields_of
 from twinstep.contracts.data import Batch, Data, Dataset
 from twinstep.contracts.draws import Draws
 from twinstep.contracts.seeding import built_with_seed, seeded
-from twinstep.data import opened_files
 from twinstep.data.in_memory import fingerprint
 from twinstep.errors import UsageError
+from twinstep.host import opened_files
 
 _SAMPLED = 32
 
 
-def as_dataset(component: Component, seed: int = 0) -> Dataset:
+def as_dataset(component: Component, seed: int | None = 0) -> Dataset:
     target = locate(component.target)
     if isinstance(target, type) and issubclass(target, Dataset):
         return component.build()
@@ -34,7 +34,7 @@ def as_dataset(component: Component, seed: int = 0) -> Dataset:
 @dataclass(frozen=True)
 class PlainDataset(Dataset):
     component: Component
-    seed: int
+    seed: int | None
 
     def open(self) -> Data:
         with opened_files.watching() as paths:

@@ -19,6 +19,13 @@ class Format1Seed(int):
     """Marks the seed of a run in format 1, which keeps its order where Grain's is faulty."""
 
 
+class Format2Seed(int):
+    """Marks the seed of a later run, whose order is mixed more thoroughly.
+
+    Any other seed keeps the released order, because it may decide a dataset's split.
+    """
+
+
 def shuffled(positions: np.ndarray, size: int, *seed: object) -> np.ndarray:
     """Returns the entries at `positions` of a random permutation of `range(size)`.
 
@@ -30,9 +37,11 @@ def shuffled(positions: np.ndarray, size: int, *seed: object) -> np.ndarray:
     shuffle, short_seed = import_grain().experimental.index_shuffle, stable_hash(*seed) % 2**32
     # With a last index that is a power of four, Grain drops that index and repeats another.
     faulty = size - 1 == 4 ** (int(size).bit_length() // 2) and Format1Seed not in map(type, seed)
+    # After Grain's usual four rounds, neighbours still correlate, and batches are too alike.
+    rounds = 8 if faulty or Format2Seed in map(type, seed) else 4
 
     def at(index: int) -> int:
-        while (index := shuffle(index, size - 1 + faulty, short_seed, 4)) == size:
+        while (index := shuffle(index, size - 1 + faulty, short_seed, rounds)) == size:
             pass
         return index
 

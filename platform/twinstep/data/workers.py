@@ -25,6 +25,7 @@ import numpy as np
 from twinstep.contracts.data import Batch, Batches
 from twinstep.contracts.signals import die_with_parent, signals_held
 from twinstep.errors import RunError, UsageError
+from twinstep.host.origins import keep_original_paths
 
 _ADVICE = (
     "Each worker holds its own copy of the dataset. Lower dataset.workers, or on SLURM raise "
@@ -117,6 +118,7 @@ class _Remote:
 
 def serve(descriptor: int, rank_pid: int) -> None:
     die_with_parent(rank_pid)
+    keep_original_paths()
     with socket.socket(fileno=descriptor) as rank, contextlib.suppress(EOFError, ConnectionError):
         warned: list[tuple[str, str, int]] = []
         warnings.showwarning = lambda text, _, file, line, *__: warned.append(

@@ -5,6 +5,7 @@ from twinstep.config.serialization import to_dict
 from twinstep.errors import UsageError, listing
 from twinstep.experiment import inputs
 from twinstep.experiment.stages import Experiment
+from twinstep.host.origins import edited_resources
 from twinstep.runs import lifecycle, provenance
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.state import Attempt, Change, Differences, RunState
@@ -32,6 +33,12 @@ def check_continuable(experiment: Experiment, run: RunFolder, step: int) -> None
 def record_start(experiment: Experiment, run: RunFolder, step: int) -> None:
     config, timeline = experiment.config, experiment.timeline
     data = inputs.describe(experiment.data)
+    if edited := edited_resources():
+        terminal.warn(
+            f"{listing(map(str, edited))} changed after this sweep was submitted. To keep the old "
+            "contents, your modules' `__file__` is in the sweep's copy. Large files and data "
+            "folders are links there, which `rglob` and `os.walk` do not enter."
+        )
     with lifecycle.starting(run) as state:
         _record_inputs(experiment, state, step)
         if step:

@@ -1,5 +1,6 @@
 """Fingerprints the data and the weights that a run reads, and says which have changed since."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from twinstep.config.serialization import flatten, location_keys, to_dict
 from twinstep.contracts.data import Data
 from twinstep.contracts.model import is_overridden
 from twinstep.data.in_memory import fingerprint
-from twinstep.data.opened_files import file_digest
+from twinstep.host.opened_files import file_digest
 from twinstep.errors import UsageError, listing
 from twinstep.experiment.needs import with_exports
 from twinstep.experiment.stages import Experiment
@@ -38,6 +39,9 @@ def of_weights(config: Config) -> Fingerprints:
     settings = flatten(to_dict(config))
     keys = [key for key in sorted(location_keys(config)) if key.startswith(("init_from", "model."))]
     paths = {key: Path(settings[key]) for key in keys if isinstance(settings.get(key), str)}
+    # A plain module does not mark its paths.
+    texts = {k: v for k, v in settings.items() if k.startswith("model.") and isinstance(v, str)}
+    paths |= {key: Path(text) for key, text in texts.items() if os.path.isfile(text)}  # noqa: PTH113
     found = {f"what {key} names": _of_location(path) for key, path in paths.items()}
     return {name: each for name, each in found.items() if each}
 
@@ -69,10 +73,11 @@ class StaleResults:
 
     def warn(self, config: Config, run: RunFolder) -> None:
         state = run.state()
-        experiment = Experiment(with_exports(to_dict(config), only_existing=True))
+        config = with_exports(to_dict(config), only_existing=True)
+        experiment = Experiment(config, format_version=state.format_version)
         if not state.inputs and state.data and not is_overridden(experiment.model, "prepare_data"):
             state.inputs = {_TRAINING_DATA: state.data}  # Format 1 has only this fingerprint.
-        if (key := repr((config.dataset, config.seed))) not in self._data:
+        if (key := repr((config.dataset, experiment.data_seed))) not in self._data:
             self._data[key] = self._opened(experiment)
         if names := changed(state, self._data[key] | of_weights(experiment.config)):
             terminal.warn(
@@ -83,6 +88,6 @@ class StaleResults:
     def _opened(self, experiment: Experiment) -> Fingerprints:
         try:
             return of_data(experiment.raw_data)
-        except (UsageError, OSError) as error:
+        except (Exception, SystemExit) as error:  # The data may be gone, and the result stands.
             terminal.warn(f"The data cannot be compared with what the run was trained on: {error}")
             return {}

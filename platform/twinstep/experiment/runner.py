@@ -154,6 +154,7 @@ def _manifest_contents(experiment: Experiment, step: int) -> dict[str, Any]:
             "ema_decay": config.optimizer.ema,
             "precision": config.backend.precision,
             "seed": config.seed,
+            "data_seed": experiment.data_seed,
             "dataset": {k: v for k, v in dataset.items() if k != "workers"},
         },
     }

@@ -18,8 +18,9 @@ from twinstep.contracts.trainer import Trainer
 from twinstep.data.batches import Share, TrainBatches, steps_per_epoch
 from twinstep.data.facts import storable
 from twinstep.data.plain import as_dataset
-from twinstep.data.shuffling import Format1Seed
+from twinstep.data.shuffling import Format1Seed, Format2Seed
 from twinstep.experiment import checks
+from twinstep.host import opened_files
 from twinstep.host.formats import FORMAT_VERSION
 from twinstep.model.plain import as_definition
 from twinstep.schedule.timeline import Timeline
@@ -53,22 +54,28 @@ class Experiment:
         """Returns the seed of the global generators while the user's classes are built."""
         return self.config.seed
 
+    @property
+    def data_seed(self) -> int | None:
+        """Returns their seed while the data is opened. A run in format 1 keeps its own seeding."""
+        return None if self._format == 1 else self.build_seed
+
     @cached_property
     def dataset(self) -> Dataset:
         """Returns the dataset's settings, without opening anything."""
-        return as_dataset(self.config.dataset, self.build_seed)
+        return as_dataset(self.config.dataset, self.data_seed)
 
     @cached_property
     def raw_data(self) -> Data:
         """Returns the data as the dataset opens it."""
-        data = built_with_seed(self.build_seed, self.dataset.open)
-        return replace(data, facts=storable(data.facts))
+        data = built_with_seed(self.data_seed, self.dataset.open)
+        parts = {**opened_files.digests(opened_files.read_on_import), **data.parts}
+        return replace(data, facts=storable(data.facts), parts=parts)
 
     @cached_property
     def data(self) -> Data:
         """Returns the data, once the model has checked and prepared it."""
         self.model.check(self.raw_data.facts)
-        with seeded(self.build_seed):
+        with seeded(self.data_seed):
             data = self.model.prepare_data(self.raw_data, self.config.backend.name)
         return replace(data, facts=storable(data.facts))
 
@@ -131,7 +138,7 @@ class Experiment:
 
     def initial_state(self) -> Tensors:
         """Returns the state at step 0: drawn values, pretrained ones, and those of `init_from`."""
-        return fresh_state(self.config, self.model, self.module_spec, self.optimization)
+        return fresh_state(self.config, self.model, self.facts, self.module_spec, self.optimization)
 
     def fixed_state(self) -> Tensors:
         """Returns the weights of the model's fixed networks, which no checkpoint holds."""
@@ -147,7 +154,7 @@ class Experiment:
         size, microbatches = config.schedule.batch_size, config.backend.microbatches
         share = Share(size, world.rank, world.size, microbatches)
         prepare = functools.partial(self.model.prepare, mode="train")
-        seed = Format1Seed(config.seed) if self._format == 1 else config.seed
+        seed = Format1Seed(config.seed) if self._format == 1 else Format2Seed(config.seed)
         return TrainBatches(self.data.train, prepare, share, seed, self.timeline.steps)
 
     def evaluation(

@@ -46,6 +46,11 @@ class Trained(Experiment):
     def build_seed(self) -> int:
         return int(self.weights.card.get("seed", self.config.seed))
 
+    @property
+    def data_seed(self) -> int | None:
+        card = self.weights.card  # Converted weights come from no run, and have no seed.
+        return card.get("data_seed") if "seed" in card else self.config.seed
+
     @cached_property
     def facts(self) -> Facts:
         return dict(self.weights.card["facts"])

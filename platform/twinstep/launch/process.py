@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from twinstep import terminal
 from twinstep.contracts.signals import Signals, die_with_parent, signals_held
 from twinstep.errors import UsageError
+from twinstep.host.origins import keep_original_paths
 from twinstep.runs import lifecycle
 from twinstep.runs.folder import RunFolder
 
@@ -66,6 +67,7 @@ class ProcessSpec:
 
 def child_main(fields: dict[str, Any]) -> NoReturn:
     """Runs a `ProcessSpec`. Every rank, trial and SLURM job starts here."""
+    keep_original_paths()
     spec = ProcessSpec(**fields)
     run = RunFolder(Path(spec.run))
     if spec.parent:

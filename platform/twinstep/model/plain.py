@@ -33,6 +33,7 @@ class PlainModule(Definition):
             )
         for declared in ("knobs", "limits"):
             setattr(self, declared, getattr(module, declared, {}))
+        vars(self)["spans_batch"] = getattr(module, "spans_batch", None)
 
     def backends(self) -> list[str]:
         return self._backends

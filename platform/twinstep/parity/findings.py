@@ -18,6 +18,7 @@ Traces = tuple[Sequence[Call], Sequence[Call]]
 def in_tensors(torch: ModuleSpec, flax: ModuleSpec) -> Finding | None:
     """Compares the names and shapes of the twins' tensors."""
     ours, theirs = (each.shapes for each in (torch, flax))
+    theirs = {name: shape for name, shape in theirs.items() if name not in torch.optional}
     # torch's own batch norm counts its batches, and Flax's does not.
     names = [
         n for n in ours | theirs if ours.get(n) != theirs.get(n) and "num_batches_tracked" not in n

@@ -74,7 +74,7 @@ def changed_defaults(config: Config, run: RunFolder) -> Differences:
         return {}
     old, new = flatten(hidden(run.stored_config())), flatten(hidden(to_dict(groups)))
     exempt = marked_keys(config, Mark.OPERATIONAL) | location_keys(config)
-    exempt.update(training_settings(config))
+    exempt.update(training_settings(config), run.state().settings)
     return {
         key: [old[key], value]
         for key, value in new.items()

@@ -47,7 +47,8 @@ def source_files() -> dict[str, Path]:
     """Returns Twinstep's and the user's imported files, by their path below the import root."""
     found = {}
     for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")
+        # In a sweep's copy, `__file__` names the original, and not the file that was run.
+        file = getattr(getattr(module, "__dict__", {}).get("__spec__"), "origin", None)
         if not isinstance(file, str) or not file.endswith(".py") or name.startswith("__"):
             continue
         path = Path(file)

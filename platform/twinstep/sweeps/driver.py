@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from twinstep.results.comparison import headline
 from twinstep.runs import continuation, identity, lifecycle, provenance
 from twinstep.runs.folder import SWEEP_FILE, SWEEPS, RunFolder
 from twinstep.runs.lock import Lock
+from twinstep.runs.state import Differences
 from twinstep.sweeps.executor import Executor
 from twinstep.sweeps.local import LocalExecutor, LocalSettings
 from twinstep.sweeps.snapshot import snapshot
@@ -45,6 +46,7 @@ class Sweep:
         stale = StaleResults()
         for trial in (each for each in idle if each not in due):
             stale.warn(trial.config, trial.run)
+        _mention_changed_defaults(trial for trial in due if not trial.run.exists())
         if len(due) < len(everything):
             done, busy = len(idle) - len(due), len(everything) - len(idle)
             terminal.say(f"{done} done, {busy} already queued or running, {len(due)} to submit.")
@@ -89,6 +91,16 @@ class Sweep:
             "The jobs go on without this command. Repeat it to see their status, or end them: "
             f"twinstep cancel {terminal.pasteable(self.folder)}"
         )
+
+
+def _mention_changed_defaults(new: Iterable[Trial]) -> None:
+    changes: Differences = {}
+    for trial in new:
+        if previous := identity.previous_generation(trial.config, trial.run):
+            changes |= identity.changed_defaults(trial.config, previous)
+    if changes:
+        described = identity.describe(changes)
+        terminal.warn(f"These are new runs, because defaults in your code have changed:{described}")
 
 
 def sweep_folder(trial: Trial, *defined_by: Any) -> Path:

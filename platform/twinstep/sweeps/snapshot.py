@@ -1,6 +1,7 @@
 """Copies the code as it is at submission, for jobs that start later."""
 
 import hashlib
+import json
 import os
 import secrets
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from twinstep.errors import UsageError
 from twinstep.host import files, packages
+from twinstep.host.origins import ORIGINS
 from twinstep.runs import provenance
 
 LIMIT_BYTES = 200 * 2**20
@@ -19,12 +21,13 @@ _LARGEST_RESOURCE = 2**20
 def snapshot(parent: Path, user_folders: Sequence[str]) -> list[str]:
     """Copies the code below `parent`, and returns the import path that finds the copy first.
 
-    Whatever else lies beside the code is linked, so that the copy finds the same data.
+    The copy records where each file came from, and links whatever else lies beside the code.
     """
     found: dict[str, Path] = {}
     for root in reversed(_user_roots(user_folders)):
         found |= {str(path.relative_to(root)): path for path in _entries_below(root)}
     chosen = {name: path for name, path in found.items() if _is_code(path)}
+    origins = json.dumps({name: str(path.absolute()) for name, path in chosen.items()})
     for root in packages.own_packages().values():
         own = (path for path in root.rglob("*") if path.is_file() and path.suffix != ".pyc")
         chosen |= {str(path.relative_to(root.parent)): path for path in own}
@@ -44,6 +47,8 @@ def snapshot(parent: Path, user_folders: Sequence[str]) -> list[str]:
             digest.update(os.fsencode(f"{name}\0{path}\0"))
             (partial / name).parent.mkdir(parents=True, exist_ok=True)
             (partial / name).symlink_to(path)
+    digest.update(origins.encode())
+    (partial / ORIGINS).write_text(origins, encoding="utf-8")
     copy = parent / digest.hexdigest()[:12]
     if not copy.exists():
         partial.rename(copy)

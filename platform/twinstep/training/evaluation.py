@@ -116,8 +116,9 @@ class Evaluation:
         if is_whole or not scalars or self.definition.spans_batch:
             return totals
         sums: dict[str, list[float]] = {}
-        for piece in batches.without_padding(number, self.config.backend.total_devices):
-            add_to(sums, self.trainer.evaluate(piece, self.plan)())
+        for piece, copies in batches.without_padding(number, self.config.backend.total_devices):
+            found = self.trainer.evaluate(piece, self.plan)()
+            add_to(sums, {n: (found[n][0] / copies, found[n][1] / copies) for n in scalars})
         return totals | {name: (sums[name][0], sums[name][1]) for name in scalars}
 
     def _read(self, batches: EvalBatches) -> Iterator[Batch]:

@@ -4,13 +4,18 @@ import functools
 import logging
 from collections.abc import Callable
 
+import numpy as np
+
 from twinstep import terminal
 from twinstep.config.schema import Config, InitConfig
+from twinstep.contracts.backend import backend_module
+from twinstep.contracts.data import Facts
 from twinstep.contracts.model import Definition
 from twinstep.contracts.optimization import ModuleSpec, OptimizationPlan
 from twinstep.contracts.optimizer_config import ANCHOR
 from twinstep.contracts.tensors import Shape, Tensors, require_fit, strip_prefix, with_prefix
 from twinstep.errors import UsageError, listing
+from twinstep.host import packages
 from twinstep.model.initial import initial_values
 from twinstep.model.names import select
 from twinstep.runs.checkpoints import MANIFEST, Checkpoint
@@ -21,7 +26,11 @@ _log = logging.getLogger("twinstep")
 
 
 def fresh_state(
-    config: Config, definition: Definition, module_spec: ModuleSpec, optimization: OptimizationPlan
+    config: Config,
+    definition: Definition,
+    facts: Facts,
+    module_spec: ModuleSpec,
+    optimization: OptimizationPlan,
 ) -> Tensors:
     shapes = {
         name: s for name, s in module_spec.parameters.items() if name not in optimization.fixed
@@ -38,6 +47,7 @@ def fresh_state(
         adopt = functools.partial(definition.adopt, fresh=weights)
         borrowed = _borrowed(source, config.init, stored, module_spec.optional, adopt)
         weights |= borrowed
+        _warn_of_lost_draws(config, definition, facts, source)
         if config.init.moments:
             moments = _moments(source, config.init, optimization, borrowed)
     return with_prefix("model", weights) | moments
@@ -85,6 +95,21 @@ def _borrowed(
         for name in names:
             _log.info("init_from %s: %s", outcome, name)
     return {name: offered[name] for name in wanted}
+
+
+def _warn_of_lost_draws(
+    config: Config, definition: Definition, facts: Facts, source: Weights
+) -> None:
+    seed = source.card.get("seed", config.seed)
+    if seed == config.seed or packages.is_own(config.model.target):
+        return
+    unsaved = backend_module(config.backend.name, "modules").unsaved_arrays
+    then, now = (unsaved(definition, facts, each) for each in (seed, config.seed))
+    if lost := [n for n, a in then.items() if not np.array_equal(a, now.get(n, ()), True)]:
+        terminal.warn(
+            f"THE MODEL IS NOT THAT OF {source.origin}: {listing(lost)} is drawn at random and "
+            f"not saved. Use seed={seed}, or hold it in a persistent buffer or an nnx.Variable."
+        )
 
 
 def _moments(

@@ -24,6 +24,7 @@ from twinstep.training.totals import (
     BRANCHES_DIFFER,
     FLAGS,
     NO_GRADIENT,
+    SAME_BRANCHES,
     STATISTICS_DIFFERED,
     add_to,
     means,
@@ -126,11 +127,7 @@ class Monitor:
 
     def _check_ranks_agree(self, totals: Totals, step: int) -> None:
         if totals.get(BRANCHES_DIFFER, (0, 0))[0]:
-            raise RunError(
-                f"The ranks used different parameters in step {step}, which fsdp and hsdp cannot "
-                "follow. Take the same branch on every rank, as with `draws.shared()` in the "
-                "definition's `prepare`, or use backend.sharding=ddp."
-            )
+            raise RunError(f"The ranks used different parameters in step {step}. {SAME_BRANCHES}")
         if totals.get(STATISTICS_DIFFERED, (0, 0))[0]:
             warnings.warn(
                 "The model updates buffers from each rank's own examples. After every step they "

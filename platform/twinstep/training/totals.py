@@ -27,6 +27,10 @@ def unpack(names: list[str], values: Any) -> Totals:
 
 NO_GRADIENT = "_no_gradient/"
 BRANCHES_DIFFER, STATISTICS_DIFFERED = "_branches_differ", "_statistics_differed"
+SAME_BRANCHES = (
+    "Batch norms, fsdp and hsdp need the same branches on every rank. Choose them with "
+    "`draws.shared()` in the definition's `prepare`, or use backend.sharding=ddp and another norm."
+)
 
 
 def means(totals: Totals | dict[str, list[float]]) -> dict[str, float]:

@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import hashlib
+import inspect
 import os
 import sys
+import sysconfig
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -17,12 +19,14 @@ _BLOCK, _MOST_BLOCKS = 2**20, 64
 _NOT_DATA = (".py", ".pyc", ".log", ".lock")
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/")
 _watchers: list[set[str]] = []
+read_on_import: set[str] = set()
+"""Holds the paths that the user's modules have read at their top level."""
 
 
 @contextlib.contextmanager
 def watching() -> Iterator[set[str]]:
     """Yields a set that collects the paths which Python opens for reading meanwhile."""
-    _install_hook()
+    start_watching()
     opened: set[str] = set()
     _watchers.append(opened)
     try:
@@ -32,14 +36,32 @@ def watching() -> Iterator[set[str]]:
 
 
 @functools.cache
-def _install_hook() -> None:
+def start_watching() -> None:
     def note(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and _watchers:
-            path, _, flags = arguments
-            if not isinstance(path, int) and flags & os.O_ACCMODE == os.O_RDONLY:
-                _watchers[-1].add(os.fsdecode(path))
+        if event != "open" or isinstance(arguments[0], int) or arguments[2] & os.O_ACCMODE:
+            return
+        path = os.fsdecode(arguments[0])
+        if _watchers:
+            _watchers[-1].add(path)
+        elif not path.endswith(_NOT_DATA) and _importing_users_module():
+            read_on_import.add(os.path.abspath(path))  # noqa: PTH100
 
     sys.addaudithook(note)
+
+
+def _importing_users_module() -> bool:
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    name, file = (frame.f_globals.get(key) if frame else None for key in ("__name__", "__file__"))
+    return bool(name and file) and _is_users(str(name), str(file))
+
+
+@functools.cache
+def _is_users(name: str, file: str) -> bool:
+    if name.startswith(("__", "platform")) or packages.is_own(name):
+        return False
+    return not ("site-packages" in file or file.startswith(sysconfig.get_path("stdlib")))
 
 
 def digests(paths: Iterable[str]) -> dict[str, str]:
