@@ -10,7 +10,7 @@ import griffe
 CHECKOUT = Path(__file__).resolve().parents[1]
 PAGE = CHECKOUT / "docs/reference.md"
 CORE = "caching", "datasets", "errors", "files", "images", "settings", "terminal", "weights"
-BACKEND = "collectives", "gradients", "layers", "modules"
+BACKEND = "attention", "collectives", "gradients", "layers", "modules"
 MODULES = [
     "twinstep",
     *(f"twinstep.{name}" for name in CORE),
