@@ -4,6 +4,7 @@ Attention heads are laid out as (batch, token, head, channel).
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -12,8 +13,9 @@ from einops import rearrange
 from flax import nnx
 from jax import Array
 
+from twinstep_jax.attention import attend, attend_block_causal
 from twinstep_zoo.infinity.settings import EPS, Settings
-from twinstep_zoo.layers.flax_ops import attend, layer_norm, unit
+from twinstep_zoo.layers.flax_ops import layer_norm, unit
 
 Cache = tuple[Array, Array]
 """Holds the rotated keys and the values of earlier scales."""
@@ -22,8 +24,8 @@ Cache = tuple[Array, Array]
 class Condition(NamedTuple):
     pooled: Array
     context: Array
-    visible: Array
-    """Marks the context's tokens that are not padding."""
+    text_lengths: Array
+    """Counts the context's tokens that are not padding."""
     modulation: Array
 
 
@@ -47,7 +49,7 @@ class SelfAttention(nnx.Module):
         self.scale_mul_1H11 = nnx.Param(jnp.zeros((1, heads, 1, 1)))
 
     def __call__(
-        self, x: Array, rotation: Array, mask: Array | None, cache: Cache | None
+        self, x: Array, rotation: Array, lengths: Sequence[int] | None, cache: Cache | None
     ) -> tuple[Array, Cache]:
         q, k, v = jnp.split(self.mat_qkv(x), 3, -1)
         q, k, v = q + self.q_bias[...], k.astype(jnp.float32), _biased(v, self.v_bias[...])
@@ -56,7 +58,11 @@ class SelfAttention(nnx.Module):
         q, k = rotated(unit(q) * sharpness, rotation), rotated(unit(k), rotation)
         if cache:
             k, v = jnp.concatenate([cache[0], k], 1), jnp.concatenate([cache[1], v], 1)
-        return self.proj(_joined(attend(q, k, v, mask, scale=1.0))), (k, v)
+        if lengths is None:
+            mixed = attend(q, k, v, scale=1.0)
+        else:
+            mixed = attend_block_causal(q, k, v, lengths, scale=1.0)
+        return self.proj(_joined(mixed)), (k, v)
 
 
 class TextAttention(nnx.Module):
@@ -67,10 +73,10 @@ class TextAttention(nnx.Module):
         self.mat_kv = nnx.Linear(text_width, 2 * width, use_bias=False, rngs=rngs)
         self.v_bias, self.proj = nnx.Param(jnp.zeros(width)), nnx.Linear(width, width, rngs=rngs)
 
-    def read(self, q: Array, text: Array, visible: Array) -> Array:
+    def read(self, q: Array, text: Array, text_lengths: Array) -> Array:
         k, v = jnp.split(self.mat_kv(text), 2, -1)
         k, v = _split(k, self.heads), _split(_biased(v, self.v_bias[...]), self.heads)
-        return self.proj(_joined(attend(q, k, v, visible[:, None, None])))
+        return self.proj(_joined(attend(q, k, v, key_lengths=text_lengths)))
 
 
 class CrossAttention(TextAttention):
@@ -78,8 +84,8 @@ class CrossAttention(TextAttention):
         super().__init__(width, width, heads, rngs)
         self.mat_q = nnx.Linear(width, width, rngs=rngs)
 
-    def __call__(self, x: Array, text: Array, visible: Array) -> Array:
-        return self.read(_split(self.mat_q(x), self.heads), text, visible)
+    def __call__(self, x: Array, text: Array, text_lengths: Array) -> Array:
+        return self.read(_split(self.mat_q(x), self.heads), text, text_lengths)
 
 
 class Pooling(TextAttention):
@@ -87,8 +93,8 @@ class Pooling(TextAttention):
         super().__init__(width, text_width, heads, rngs)
         self.mat_q = nnx.Param(jnp.zeros((1, heads, width // heads)))
 
-    def __call__(self, text: Array, visible: Array) -> Array:
-        return self.read(self.mat_q[...][None].repeat(len(text), 0), text, visible)[:, 0]
+    def __call__(self, text: Array, text_lengths: Array) -> Array:
+        return self.read(self.mat_q[...][None].repeat(len(text), 0), text, text_lengths)[:, 0]
 
 
 class FeedForward(nnx.Module):
@@ -113,21 +119,22 @@ class Block(nnx.Module):
         x: Array,
         condition: Condition,
         rotation: Array,
-        mask: Array | None = None,
+        lengths: Sequence[int] | None = None,
         paths: Array | None = None,
         cache: Cache | None = None,
     ) -> tuple[Array, Cache]:
         """Returns the new residual stream, and the cache extended by these tokens.
 
+        `lengths` counts the tokens of each scale, and is None if `x` holds a single scale.
         `paths` is (batch, 2), and holds the drop-path factors of the two gated branches.
         """
         modulation = jnp.unstack(condition.modulation + self.ada_gss[...], axis=2)
         gate1, gate2, scale1, scale2, shift1, shift2 = modulation
         if paths is not None:
             gate1, gate2 = gate1 * paths[:, 0, None, None], gate2 * paths[:, 1, None, None]
-        mixed, seen = self.sa(modulated(x, scale1, shift1), rotation, mask, cache)
+        mixed, seen = self.sa(modulated(x, scale1, shift1), rotation, lengths, cache)
         x = x + gate1 * mixed
-        x = x + self.ca(self.ca_norm(x), condition.context, condition.visible)
+        x = x + self.ca(self.ca_norm(x), condition.context, condition.text_lengths)
         return x + gate2 * self.ffn(modulated(x, scale2, shift2)), seen
 
 

@@ -81,11 +81,10 @@ class Transformer(nnx.Module):
     def condition(self, text: Array, lengths: Array, unconditional: Array | None) -> Condition:
         if unconditional is not None:
             text = jnp.where(unconditional[:, None, None], self.cfg_uncond[...], text)
-        visible = jnp.arange(text.shape[1]) < lengths[:, None]
         text = self.text_norm(text)
-        pooled = self.text_proj_for_sos(text, visible)
+        pooled = self.text_proj_for_sos(text, lengths)
         modulation = self.shared_ada_lin(pooled).reshape(len(text), 1, 6, -1)
-        return Condition(pooled, self.text_proj_for_ca(text), visible, modulation)
+        return Condition(pooled, self.text_proj_for_ca(text), lengths, modulation)
 
     def masked_pass(
         self, inputs: Array, condition: Condition, scales: Scales, paths: Array | None = None
@@ -93,12 +92,11 @@ class Transformer(nnx.Module):
         levels = jnp.asarray(scales.levels)
         x = jnp.concatenate([self._start(condition), self.word_embed(inputs)], 1)
         x = x + self.lvl_embed(levels)
-        turns, mask = (
-            jnp.asarray(rotation(scales, self.settings.head_size)),
-            levels[:, None] >= levels,
-        )
+        turns = jnp.asarray(rotation(scales, self.settings.head_size))
         for n, block in enumerate(self.blocks):
-            x, _ = block(x, condition, turns, mask, None if paths is None else paths[:, n])
+            x, _ = block(
+                x, condition, turns, scales.lengths, None if paths is None else paths[:, n]
+            )
         return self._logits(x, condition)
 
     def sample(self, batch: Batch, knobs: Knobs) -> Outputs:

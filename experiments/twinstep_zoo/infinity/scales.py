@@ -96,6 +96,11 @@ def rotation(scales: Scales, head_size: int) -> np.ndarray:
 
     The last axis holds the rows' angles, and then the columns'.
     """
+    return turns(scales.positions(), head_size).reshape(2, -1, 1, head_size // 2)
+
+
+def turns(positions: np.ndarray, head_size: int) -> np.ndarray:
+    """Returns the cosines and sines for rows or columns, as (2, …, head_size / 4)."""
     frequencies = 10000.0 ** (-4 * np.arange(head_size // 4) / head_size)
-    angles = (scales.positions()[:, :, None] * frequencies).reshape(-1, 1, head_size // 2)
+    angles = positions[..., None] * frequencies
     return np.stack([np.cos(angles), np.sin(angles)]).astype(np.float32)

@@ -5,12 +5,13 @@ from torch import Tensor, nn
 
 from twinstep import Batch, Knobs, Outputs
 from twinstep_zoo.infinity.metrics import by_scale
-from twinstep_zoo.infinity.scales import Scales, rotation
+from twinstep_zoo.infinity.scales import Scales
 from twinstep_zoo.infinity.settings import EPS, LEVELS, Settings
 from twinstep_zoo.infinity.tokenizer.torch_autoencoder import Autoencoder
 from twinstep_zoo.infinity.tokenizer.torch_quantiser import Canvas, tokenise
 from twinstep_zoo.infinity.torch_blocks import Block, Cache, Condition, Pooling, modulated
 from twinstep_zoo.infinity.torch_labels import as_bits, cross_entropies, drawn
+from twinstep_zoo.infinity.torch_scales import Rotations, per_token
 from twinstep_zoo.layers.torch_ops import float32, signed
 
 
@@ -34,6 +35,7 @@ class Transformer(nn.Module):
         self.blocks = nn.ModuleList(Block(model) for _ in range(model.depth))
         self.head_ada_lin = nn.Sequential(nn.SiLU(), nn.Linear(c, 2 * c))
         self.head = nn.Linear(c, model.label_heads * model.label_classes)
+        self.rotations = Rotations(model.head_size)
 
     def forward(self, batch: Batch, knobs: Knobs) -> Outputs:
         model, scales = self.settings, self.settings.trained_scales(batch["image"].shape[1:3])
@@ -43,7 +45,8 @@ class Transformer(nn.Module):
         loss = token_loss.mean(1)
         if self.training:
             smoothed = token_loss + model.label_smoothing * (spread - token_loss)
-            loss = (smoothed * token_loss.new_tensor(model.token_weights(scales))).sum(1)
+            weights = model.token_weights(scales)[[span.start for span in scales.spans]]
+            loss = (smoothed * per_token(weights.tolist(), scales, loss.device)).sum(1)
         right = (as_bits(logits.argmax(-1), model.token_bits) == bits).float()
         values = {
             "token_loss": token_loss,
@@ -73,24 +76,22 @@ class Transformer(nn.Module):
     def condition(self, text: Tensor, lengths: Tensor, unconditional: Tensor | None) -> Condition:
         if unconditional is not None:
             text = torch.where(unconditional[:, None, None], self.cfg_uncond, text)
-        visible = torch.arange(text.shape[1], device=text.device) < lengths[:, None]
         with float32(text):
             text = self.text_norm(text)
-            pooled = self.text_proj_for_sos(text, visible)
+            pooled = self.text_proj_for_sos(text, lengths)
             modulation = self.shared_ada_lin(pooled).reshape(len(text), 1, 6, -1)
-            return Condition(pooled, self.text_proj_for_ca(text), visible, modulation)
+            return Condition(pooled, self.text_proj_for_ca(text), lengths, modulation)
 
     def masked_pass(
         self, inputs: Tensor, condition: Condition, scales: Scales, paths: Tensor | None = None
     ) -> Tensor:
-        levels = torch.tensor(scales.levels, device=inputs.device)
+        levels = per_token(range(scales.count), scales, inputs.device)
         x = torch.cat([self._start(condition), self._embedded(inputs)], 1) + self.lvl_embed(levels)
-        turns, mask = (
-            x.new_tensor(rotation(scales, self.settings.head_size)),
-            levels[:, None] >= levels,
-        )
+        turns = self.rotations.of(scales)
         for n, block in enumerate(self.blocks):
-            x, _ = block(x, condition, turns, mask, None if paths is None else paths[:, n])
+            x, _ = block(
+                x, condition, turns, scales.lengths, None if paths is None else paths[:, n]
+            )
         return self._logits(x, condition)
 
     @torch.no_grad()
@@ -104,10 +105,7 @@ class Transformer(nn.Module):
         scales = model.trained_scales([side * model.tokenizer.stride for side in blank.shape[1:3]])
         names = "text", "text_length", "unconditional"
         condition = self.condition(*(batch[name].flatten(0, 1) for name in names))
-        canvas, turns = (
-            Canvas(blank, model.patch),
-            blank.new_tensor(rotation(scales, model.head_size)),
-        )
+        canvas, turns = Canvas(blank, model.patch), self.rotations.of(scales)
         caches: list[Cache | None] = [None] * model.depth
         x, all_logits, all_bits = self._start(condition), [], []
         for level, (grid, span) in enumerate(zip(scales.grids, scales.spans, strict=True)):

@@ -6,45 +6,8 @@ from einops import rearrange
 from flax import nnx
 from jax import Array
 
+from twinstep_jax.attention import attend
 from twinstep_jax.norms import GroupNorm
-
-_NEVER = -1e30
-
-
-def attend(
-    q: Array,
-    k: Array,
-    v: Array,
-    mask: Array | None = None,
-    causal: bool = False,
-    scale: float | None = None,
-) -> Array:
-    """Applies dot-product attention to arrays of shape (batch, token, head, channel).
-
-    `mask` has the shape (batch, head, query, key), and is true where a query may attend to a key.
-    """
-    q, k = q.astype(v.dtype), k.astype(v.dtype)
-    kernel = written_out if jax.default_backend() == "cpu" else jax.nn.dot_product_attention
-    return kernel(q, k, v, mask=mask, is_causal=causal, scale=scale)
-
-
-def written_out(
-    q: Array, k: Array, v: Array, mask: Array | None, is_causal: bool, scale: float | None
-) -> Array:
-    """Computes attention with the heads before the tokens, which is faster on a CPU.
-
-    JAX's own attention keeps the heads after the tokens, and on a CPU it repeatedly transposes the
-    scores.
-    """
-    q, k, v = (each.swapaxes(1, 2) for each in (q * (scale or q.shape[-1] ** -0.5), k, v))
-    scores = jnp.einsum("bhid,bhjd->bhij", q, k, preferred_element_type=jnp.float32)
-    if is_causal:
-        scores = jnp.where(jnp.tri(q.shape[2], k.shape[2], dtype=bool), scores, _NEVER)
-    if mask is not None:
-        scores = jnp.where(mask, scores, _NEVER)
-    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
-    mixed = jnp.matmul(weights.astype(v.dtype), v, preferred_element_type=jnp.float32)
-    return (mixed / weights.sum(-1, keepdims=True)).astype(v.dtype).swapaxes(1, 2)
 
 
 def self_attend(qkv: Array, heads: int, causal: bool = False) -> Array:

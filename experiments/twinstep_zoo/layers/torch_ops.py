@@ -6,22 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None = None,
-    causal: bool = False,
-    scale: float | None = None,
-) -> Tensor:
-    """Applies dot-product attention to arrays of shape (batch, token, head, channel).
-
-    `mask` has the shape (batch, head, query, key), and is true where a query may attend to a key.
-    """
-    q, k, v = (each.transpose(1, 2) for each in (q, k, v))
-    mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)
-    return mixed.transpose(1, 2)
+from twinstep_lightning.attention import attend
 
 
 def self_attend(qkv: Tensor, heads: int, causal: bool = False) -> Tensor:

@@ -1,5 +1,6 @@
 """Implements LPIPS in torch. Pictures are (batch, channel, height, width), in [−1, 1]."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -31,18 +32,22 @@ def _normalised(x: Tensor) -> Tensor:
 
 
 class Distance(nn.Module):
+    shift: Tensor
+    scale: Tensor
+
     def __init__(self, settings: Lpips) -> None:
         super().__init__()
         widths = (3, *settings.widths)
         self.groups = nn.ModuleList(
             Group(widths[n], widths[n + 1], depth, pools=n > 0) for n, depth in enumerate(DEPTHS)
         )
+        self.register_buffer("shift", torch.tensor(SHIFT)[:, None, None], persistent=False)
+        self.register_buffer("scale", torch.tensor(SCALE)[:, None, None], persistent=False)
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
         """Returns the distance between each pair of pictures, computed in float32."""
-        a, b = a.float(), b.float()
-        shift, scale = (a.new_tensor(each)[:, None, None] for each in (SHIFT, SCALE))
-        a, b, total = (a - shift) / scale, (b - shift) / scale, a.new_zeros(())
+        a, b = ((each.float() - self.shift) / self.scale for each in (a, b))
+        total = a.new_zeros(())
         with float32(a):
             for group in self.groups:
                 a, b, distance = group(a, b)

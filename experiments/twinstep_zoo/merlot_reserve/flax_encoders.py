@@ -8,7 +8,8 @@ from flax import nnx
 from jax import Array
 
 from twinstep import Batch
-from twinstep_zoo.layers.flax_ops import attend, layer_norm
+from twinstep_jax.attention import attend
+from twinstep_zoo.layers.flax_ops import layer_norm
 from twinstep_zoo.merlot_reserve import positions
 from twinstep_zoo.merlot_reserve.settings import AUDIO_FEATURES, EPS, Backbone, Pretraining
 
@@ -19,10 +20,10 @@ class Attention(nnx.Module):
         self.qkv = nnx.Linear(s.hidden_size, 3 * s.hidden_size, rngs=rngs)
         self.attn_proj = nnx.Linear(s.hidden_size, s.hidden_size, use_bias=False, rngs=rngs)
 
-    def __call__(self, x: Array, modulation: Array, mask: Array | None) -> Array:
+    def __call__(self, x: Array, modulation: Array, label: Array | None) -> Array:
         q, k, v = rearrange(self.qkv(x), "b n (three h d) -> three b n h d", three=3, h=self.heads)
         q, k = q * modulation, k * modulation
-        return self.attn_proj(attend(q, k, v, mask).reshape(x.shape))
+        return self.attn_proj(attend(q, k, v, segments=label).reshape(x.shape))
 
 
 class Mlp(nnx.Module):
@@ -42,8 +43,8 @@ class Layer(nnx.Module):
         self.pre_mlp_ln = layer_norm(s.hidden_size, EPS, rngs=rngs)
         self.mlp_layer = Mlp(s, rngs)
 
-    def __call__(self, x: Array, modulation: Array, mask: Array | None) -> Array:
-        x = x + self.attention_layer(self.pre_attn_ln(x), modulation, mask)
+    def __call__(self, x: Array, modulation: Array, label: Array | None) -> Array:
+        x = x + self.attention_layer(self.pre_attn_ln(x), modulation, label)
         return x + self.mlp_layer(self.pre_mlp_ln(x))
 
 
@@ -61,10 +62,9 @@ class Transformer(nnx.Module):
         """
         ones = jnp.ones((*modulation.shape[:-1], self.untouched))
         modulation = jnp.concatenate([modulation, ones], -1)[..., None, :]
-        mask = None if label is None else label[:, None, :, None] == label[:, None, None, :]
         x = self.pre_ln(x.astype(jnp.float32))
         for layer in self.layers:
-            x = layer(x, modulation, mask)
+            x = layer(x, modulation, label)
         return self.final_ln(x)
 
 

@@ -1,7 +1,7 @@
 """Computes the position encoding, a set of factors that multiply queries and keys.
 
-The factors are always float32, and are computed on the host for both twins. The original meant this
-to be a rotary encoding. It is not one, but the released weights depend on it.
+The factors are always float32, and `torch_positions` computes the same ones on a device. The
+original meant this to be a rotary encoding. It is not one, but the released weights depend on it.
 """
 
 import functools

@@ -1,14 +1,14 @@
 """Defines the four encoders in torch. `flax_encoders` has the same ones, in the same order."""
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
 from twinstep import Batch
-from twinstep_zoo.layers.torch_ops import attend, layer_norm
-from twinstep_zoo.merlot_reserve import positions
+from twinstep_lightning.attention import attend
+from twinstep_zoo.layers.torch_ops import layer_norm
+from twinstep_zoo.merlot_reserve import positions, torch_positions
 from twinstep_zoo.merlot_reserve.settings import AUDIO_FEATURES, EPS, Backbone, Pretraining
 
 
@@ -19,10 +19,10 @@ class Attention(nn.Module):
         self.qkv = nn.Linear(s.hidden_size, 3 * s.hidden_size)
         self.attn_proj = nn.Linear(s.hidden_size, s.hidden_size, bias=False)
 
-    def forward(self, x: Tensor, modulation: Tensor, mask: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, modulation: Tensor, label: Tensor | None) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(-3)
         q, k = (q * modulation).to(v.dtype), (k * modulation).to(v.dtype)
-        return self.attn_proj(attend(q, k, v, mask).flatten(-2))
+        return self.attn_proj(attend(q, k, v, segments=label).flatten(-2))
 
 
 class Mlp(nn.Module):
@@ -44,8 +44,8 @@ class Layer(nn.Module):
         self.pre_mlp_ln = layer_norm(s.hidden_size, EPS)
         self.mlp_layer = Mlp(s)
 
-    def forward(self, x: Tensor, modulation: Tensor, mask: Tensor | None) -> Tensor:
-        x = x + self.attention_layer(self.pre_attn_ln(x), modulation, mask)
+    def forward(self, x: Tensor, modulation: Tensor, label: Tensor | None) -> Tensor:
+        x = x + self.attention_layer(self.pre_attn_ln(x), modulation, label)
         return x + self.mlp_layer(self.pre_mlp_ln(x))
 
 
@@ -63,10 +63,9 @@ class Transformer(nn.Module):
         Padding attends to padding, so its softmax stays finite.
         """
         modulation = F.pad(modulation, (0, self.untouched), value=1.0)[..., None, :]
-        mask = None if label is None else label[:, None, :, None] == label[:, None, None, :]
         x = self.pre_ln(x.float())
         for layer in self.layers:
-            x = layer(x, modulation, mask)
+            x = layer(x, modulation, label)
         return self.final_ln(x)
 
 
@@ -77,12 +76,12 @@ class Summariser(Transformer):
         self.cls_proj = nn.Linear(s.hidden_size, s.hidden_size)
 
     def forward(
-        self, x: Tensor, modulation: np.ndarray, valid: Tensor | None = None
+        self, x: Tensor, modulation: Tensor, valid: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Returns the summary, which is read at a prepended `cls` token, and the sequence."""
         x = torch.cat([self.cls.expand(len(x), 1, -1), x.float()], 1)
         label = None if valid is None else F.pad(valid, (1, 0), value=True)
-        x = self.encode(x, torch.tensor(modulation, device=x.device), label)
+        x = self.encode(x, modulation, label)
         return self.cls_proj(x[:, 0]), x[:, 1:]
 
 
@@ -119,7 +118,7 @@ class VisionEncoder(nn.Module):
         _, rows, columns, _ = frames.shape
         frames = frames if frames.is_floating_point() else frames / 255
         x = self.embedding(frames.flatten(1, 2))
-        summary, x = self.transformer(x, positions.of_patches(rows, columns))
+        summary, x = self.transformer(x, torch_positions.of_patches(rows, columns, x.device))
         sides = {"w": columns // self.ratio, "i": self.ratio, "j": self.ratio}
         return summary, self.seq_attnpool(rearrange(x, "b (h i w j) c -> b (h w) (i j) c", **sides))
 
@@ -136,7 +135,7 @@ class AudioEncoder(nn.Module):
     def forward(self, clips: Tensor) -> tuple[Tensor, Tensor]:
         """Encodes spectrograms, (clip, frame, feature), into summaries and pooled vectors."""
         x = self.embedding(rearrange(clips.float(), "b (n p) f -> b n (p f)", p=self.patch))
-        summary, x = self.transformer(x, positions.of_audio(x.shape[1]))
+        summary, x = self.transformer(x, torch_positions.of_audio(x.shape[1], x.device))
         return summary, self.seq_attnpool(rearrange(x, "b (k r) c -> b k r c", k=self.runs))
 
 
@@ -146,7 +145,8 @@ class SpanEncoder(nn.Module):
         self.transformer = Summariser(s, s.span_num_layers)
 
     def forward(self, embedded: Tensor, valid: Tensor) -> Tensor:
-        return self.transformer(embedded, positions.of_span(embedded.shape[1]), valid)[0]
+        modulation = torch_positions.of_span(embedded.shape[1], embedded.device)
+        return self.transformer(embedded, modulation, valid)[0]
 
 
 class JointEncoder(nn.Module):

@@ -2,10 +2,11 @@
 
 import jax
 import jax.numpy as jnp
-from einops import einsum, rearrange
+from einops import rearrange
 from flax import nnx
 
 from twinstep import Batch, Knobs
+from twinstep_jax.attention import attend
 from twinstep_jax.layers import BatchNorm
 from twinstep_zoo.layers.flax_ops import layer_norm
 from twinstep_zoo.splice.definition import (
@@ -29,8 +30,8 @@ def norm(width: int, rngs: nnx.Rngs) -> nnx.LayerNorm:
     return layer_norm(width, LN_EPS, rngs=rngs)
 
 
-def dropout(rate: float, rngs: nnx.Rngs, shared_axes: tuple[int, ...] = ()) -> nnx.Dropout:
-    return nnx.Dropout(rate, broadcast_dims=shared_axes, rngs=rngs if rate else None)
+def dropout(rate: float, rngs: nnx.Rngs) -> nnx.Dropout:
+    return nnx.Dropout(rate, rngs=rngs if rate else None)
 
 
 def crop(x: jax.Array, context: int) -> jax.Array:
@@ -74,16 +75,14 @@ class Attention(nnx.Module):
         self.query, self.key, self.value, self.out = (
             nnx.Linear(settings.width, settings.width, rngs=rngs) for _ in range(4)
         )
-        self.dropout = dropout(settings.dropout, rngs, shared_axes=(0, 1))
+        self.dropout = dropout(settings.dropout, rngs)
 
     def __call__(self, asking: jax.Array, z: jax.Array) -> jax.Array:
         q, k, v = (
-            rearrange(each, "b n (h d) -> b h n d", h=self.heads)
+            rearrange(each, "b n (h d) -> b n h d", h=self.heads)
             for each in (self.query(asking), self.key(z), self.value(z))
         )
-        scores = einsum(q * q.shape[-1] ** -0.5, k, "b h i d, b h j d -> b h i j")
-        weights = self.dropout(nnx.softmax(scores.astype(jnp.float32)))
-        return self.out(rearrange(weights.astype(v.dtype) @ v, "b h n d -> b n (h d)"))
+        return self.out(rearrange(attend(q, k, v, dropout=self.dropout), "b n h d -> b n (h d)"))
 
 
 class Block(nnx.Module):

@@ -4,11 +4,12 @@ Tensors are (batch, position, channel), except in the convolutions, where channe
 """
 
 import torch
-from einops import einsum, rearrange
+from einops import rearrange
 from torch import nn
 from torch.nn import functional as F
 
 from twinstep import Batch, Knobs
+from twinstep_lightning.attention import attend
 from twinstep_lightning.layers import BatchNorm
 from twinstep_zoo.splice.definition import (
     BN_EPS,
@@ -81,16 +82,10 @@ class Attention(nn.Module):
 
     def forward(self, asking: torch.Tensor, z: torch.Tensor) -> torch.Tensor:
         q, k, v = (
-            rearrange(each, "b n (h d) -> b h n d", h=self.heads)
+            rearrange(each, "b n (h d) -> b n h d", h=self.heads)
             for each in (self.query(asking), self.key(z), self.value(z))
         )
-        if self.training and self.dropout.p:
-            # Examples and heads share one dropout mask, which the fused kernel cannot do.
-            scores = einsum(q * q.shape[-1] ** -0.5, k, "b h i d, b h j d -> b h i j")
-            mixed = (scores.softmax(-1) * self.dropout(scores.new_ones(scores.shape[2:]))) @ v
-        else:
-            mixed = F.scaled_dot_product_attention(q, k, v)
-        return self.out(rearrange(mixed, "b h n d -> b n (h d)"))
+        return self.out(rearrange(attend(q, k, v, dropout=self.dropout), "b n h d -> b n (h d)"))
 
 
 class Block(nn.Module):

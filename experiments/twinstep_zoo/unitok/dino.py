@@ -26,14 +26,19 @@ _FROM_TRANSFORMERS = {
 }
 
 
-def position_resampling(grid: int, height: int, width: int) -> list[np.ndarray]:
-    """Returns the matrices that resize the position embedding's rows and columns.
+def position_factor(grid: int, side: int) -> float:
+    """Returns the factor that resizes one axis of the position embedding to `side` patches.
 
     The added 0.1 is DINOv2's own guard against rounding.
     """
+    return (side + 0.1) / grid
+
+
+def position_resampling(grid: int, height: int, width: int) -> list[np.ndarray]:
+    """Returns the matrices that resize the position embedding's rows and columns."""
     if height == width == grid:
         return [np.eye(grid, dtype=np.float32)] * 2
-    return [resampling.bicubic(grid, side, grid / (side + 0.1)) for side in (height, width)]
+    return [resampling.bicubic(grid, n, 1 / position_factor(grid, n)) for n in (height, width)]
 
 
 def backbone_weights(settings: Discriminator) -> Tensors:

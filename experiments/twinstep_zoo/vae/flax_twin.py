@@ -11,8 +11,9 @@ from einops import rearrange
 from flax import nnx
 
 from twinstep.weights import Tensors
+from twinstep_jax.attention import attend
 from twinstep_jax.modules import filled
-from twinstep_zoo.layers.flax_ops import attend, group_norm
+from twinstep_zoo.layers.flax_ops import group_norm
 from twinstep_zoo.layers.flax_residual import Residual
 from twinstep_zoo.vae.source import EPS, VaeShape
 

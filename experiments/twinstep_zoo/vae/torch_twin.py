@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from twinstep.weights import Tensors
+from twinstep_lightning.attention import attend
 from twinstep_lightning.modules import filled
-from twinstep_zoo.layers.torch_ops import attend
 from twinstep_zoo.layers.torch_residual import Residual
 from twinstep_zoo.vae.source import EPS, VaeShape
 

@@ -6,21 +6,22 @@ Feature maps are (batch, height, width, channel).
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from einops import rearrange
 from torch import Tensor
 
 from twinstep_lightning.collectives import all_sum
 from twinstep_zoo.infinity.scales import Grid, Scales
-from twinstep_zoo.layers.resampling import area, linear
 from twinstep_zoo.layers.torch_ops import unit
+from twinstep_zoo.layers.torch_resampling import area, linear
 
 
-def resampled(x: Tensor, grid: Sequence[int], kind: Callable[[int, int], np.ndarray]) -> Tensor:
+def resampled(x: Tensor, grid: Sequence[int], kind: Callable[..., Tensor]) -> Tensor:
     if x.shape[1:3] == tuple(grid):
         return x
-    rows, columns = (x.new_tensor(kind(n, m)) for n, m in zip(x.shape[1:3], grid, strict=True))
+    rows, columns = (
+        kind(n, m, x.device).to(x.dtype) for n, m in zip(x.shape[1:3], grid, strict=True)
+    )
     return torch.einsum("jw,biwc->bijc", columns, torch.einsum("ih,bhwc->biwc", rows, x))
 
 

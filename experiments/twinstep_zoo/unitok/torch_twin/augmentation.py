@@ -9,7 +9,7 @@ import torch
 from einops import einsum
 from torch import Tensor
 
-from twinstep_zoo.layers import resampling
+from twinstep_zoo.layers import torch_resampling
 
 
 def augment(x: Tensor, draws: Tensor, blur: Tensor) -> Tensor:
@@ -73,5 +73,5 @@ def _viewing(side: int, start: Tensor, patch: int) -> Tensor:
     """Returns matrices that crop one axis from `start`, or resize it where `start` is −1."""
     cells, start = torch.arange(side, device=start.device), start[:, None, None]
     crop = cells[: side - side % patch, None] + start == cells
-    area = torch.as_tensor(resampling.area(side, side - side % patch), device=start.device)
+    area = torch_resampling.area(side, side - side % patch, start.device)
     return torch.where(start < 0, area, crop)

@@ -8,12 +8,16 @@ from einops import einsum
 from torch import Tensor, nn
 
 from twinstep_zoo.layers.torch_ops import layer_norm
-from twinstep_zoo.unitok.dino import MEAN, STD, position_resampling
+from twinstep_zoo.layers.torch_resampling import bicubic
+from twinstep_zoo.unitok.dino import MEAN, STD, position_factor
 from twinstep_zoo.unitok.settings import Discriminator
 from twinstep_zoo.unitok.torch_twin.blocks import Block, Mlp
 
 
 class Dino(nn.Module):
+    mean: Tensor
+    std: Tensor
+
     def __init__(self, settings: Discriminator) -> None:
         super().__init__()
         self.taps, self.grid, width = settings.taps, settings.grid, settings.width
@@ -25,10 +29,12 @@ class Dino(nn.Module):
         )
         # The heads use neither of these, but both are part of the published network.
         self.mask_token, self.norm = nn.Parameter(torch.zeros(1, width)), layer_norm(width)
+        self.register_buffer("mean", torch.tensor(MEAN), persistent=False)
+        self.register_buffer("std", torch.tensor(STD), persistent=False)
 
     def forward(self, image: Tensor) -> list[Tensor]:
         """Returns the tokens after each tapped block, class token first, for images in [−1, 1]."""
-        image = ((image + 1) / 2 - image.new_tensor(MEAN)) / image.new_tensor(STD)
+        image = ((image + 1) / 2 - self.mean) / self.std
         maps = self.patch_embed(image.movedim(3, 1)).movedim(1, 3)
         patches = (maps + self._positions(*maps.shape[1:3])).flatten(1, 2)
         first = (self.cls_token + self.pos_embed[:, :1]).expand(len(image), -1, -1)
@@ -39,8 +45,11 @@ class Dino(nn.Module):
 
     def _positions(self, height: int, width: int) -> Tensor:
         stored = self.pos_embed[0, 1:].unflatten(0, (self.grid, self.grid))
+        if height == width == self.grid:
+            return stored
         rows, columns = (
-            stored.new_tensor(m) for m in position_resampling(self.grid, height, width)
+            bicubic(self.grid, position_factor(self.grid, side), stored.device).to(stored.dtype)
+            for side in (height, width)
         )
         return einsum(columns, einsum(rows, stored, "y i, i j c -> y j c"), "x j, y j c -> y x c")
 

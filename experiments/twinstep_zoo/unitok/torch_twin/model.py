@@ -4,7 +4,7 @@ import functools
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange, repeat
+from einops import rearrange
 from torch import Tensor, nn
 
 from twinstep import Batch, Carry, Knobs, Outputs
@@ -53,7 +53,7 @@ class Tokenizer(nn.Module):
             rearrange(self._decoded(batch[key])[:, 1:], "b call k -> (call b) k")
             for key in ("augment", "views")
         )
-        blur = repeat(knobs["blur"] * real.new_tensor([1, 0]), "on -> (on n)", n=2 * len(real))
+        blur = F.pad(knobs["blur"].expand(2 * len(real)), (0, 2 * len(real)))
         logits = self._disc_logits(torch.cat([real, fake, real, fake]), draws, views, blur)
         of_real, of_fake, sharp_real, sharp_fake = logits.chunk(4)
         changes = (sharp_real - of_real).square() + (sharp_fake - of_fake).square()
