@@ -19,5 +19,10 @@ jobs:
         with:
           fetch-depth: 0 # the tests run the code of earlier releases
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
-      # make setup, make lint, make test, and make test-system with SLURM
+      # .ci/run installs the tests' S3 server with micromamba.
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          micromamba-binary-path: /usr/local/bin/micromamba
+          init-shell: none
+      # make setup, make lint, make test, and make test-system with SLURM and S3
       - run: .ci/run

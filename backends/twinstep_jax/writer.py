@@ -36,7 +36,7 @@ class CheckpointWriter:
             name: tuple(each.shape[axis] for axis in axes.get(name, range(each.ndim)))
             for name, each in arrays.items()
         }
-        return Saving(wait, layout, shapes)
+        return Saving(wait, layout, shapes, own_files=f"ocdbt.process_{jax.process_index()}/")
 
 
 @contextlib.contextmanager

@@ -29,12 +29,14 @@ class CheckpointWriter:
             no_dist=self._group is None,
         )
         shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
-        return Saving(future.result, {"shapes": shapes}, shapes)
+        shard = 1 + (dist.get_rank() if self._group else 0)
+        return Saving(future.result, {"shapes": shapes}, shapes, own_files=f"shard-{shard:05}-")
 
 
 class _StorageWriter(dcp.HuggingFaceStorageWriter):
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Makes one copy of each shard on the host. The inherited method makes two."""
+        self.per_thread_copy_ahead = 0  # Copying ahead would make the writing thread use GPU 0.
         return {n: sharded_like(t, local(t).to("cpu", copy=True)) for n, t in state_dict.items()}
 
 

@@ -17,14 +17,15 @@ pytestmark = pytest.mark.system
 
 
 @pytest.fixture(autouse=True)
-def _cluster():
+def _cluster(tmp_path):
     """Never a cluster that other people use. A test that fails leaves no job behind."""
     configured = os.path.dirname(os.environ.get("SLURM_CONF", ""))  # noqa: PTH120
     if not os.path.exists(f"{configured}/.local-cluster"):  # noqa: PTH110
         assert not os.environ.get("CI"), "CI must start the cluster"
         pytest.skip('start the cluster: eval "$(tests/system/local-cluster up DIR --accounting)"')
     yield
-    if jobs := slurm("squeue", "--noheader", "--name=toy,toy_gan", "--format=%F").split():
+    queue = (line.split(" ", 1) for line in slurm("squeue", "-ho", "%F %Z").splitlines())
+    if jobs := [job for job, folder in queue if folder == str(tmp_path)]:
         slurm("scancel", *jobs)
 
 
@@ -109,6 +110,51 @@ def test_a_time_limit_and_a_preemption_change_nothing(twinstep, trained, tmp_pat
         assert len(set(starts)) >= 3
         name = run.summary["attempts"][0]["backend"]["name"]
         assert_same(run, trained(*arguments, f"backend={name}"))
+
+
+def test_a_job_that_outlasts_the_warning_is_requeued_and_changes_nothing(trained, tmp_path):
+    """In each job's first start, one write never ends, and SLURM's own warning comes."""
+    limit = "hydra.launcher.timeout_min=2", "hydra.launcher.signal_delay_s=15"
+    cases = {
+        # Rank 0 hangs in a save that was under way, while rank 1 waits for it in a step.
+        "earlier": ("backend=lightning", "backend.nodes=2", "checkpoint.every=5"),
+        # The save that the warning asks for hangs.
+        "warned": ("backend=jax", "schedule.steps=900"),
+        "export": ("backend=lightning",),
+    }
+    hanging = {"earlier": "partial/10/", "warned": "partial/(?!180/)", "export": "export.partial"}
+    commands = []
+    for name, words in cases.items():
+        delay = 0.4 * (name == "warned")
+        disk = f"+callbacks.disk={{_target_:trouble.SlowDisk,at:'{hanging[name]}',delay:{delay}}}"
+        launch = SLURM, *limit, disk, "run.signal_seconds=2", f"run.dir={name}"
+        launch += f"hydra.launcher.name={name}", f"run.root=roots/{name}"
+        commands.append(Command(*toy("model.dropout=0.1", *words, *launch), cwd=tmp_path))
+    for command, (name, words) in zip(commands, cases.items(), strict=True):
+        command.wait()
+        run = Run(tmp_path / name)
+        assert "is still saving, so it leaves" in (run.path / "logs/rank-0.log").read_text()
+        starts = [attempt["first_step"] for attempt in run.summary["attempts"]]
+        assert starts[1] in {"earlier": [5], "warned": [0, 180], "export": [20]}[name]
+        assert (run.summary["status"], run.summary["error"]) == ("finished", None)
+        here = [word.replace("nodes", "devices") for word in words]
+        assert_same(run, trained(*toy("model.dropout=0.1", *here)))
+
+
+def test_a_job_that_never_makes_progress_fails_with_advice(tmp_path):
+    """Each start is warned during a step that never ends, as if it were compiling."""
+    stuck = toy("backend=lightning", "model.delay=1000", "run.signal_seconds=1")
+    command = Command(*stuck, SLURM, "hydra.launcher.name=stuck", cwd=tmp_path)
+    for start in (1, 2, 3):
+        command.wait_for(
+            lambda n=start: any(len(r.summary["attempts"]) == n for r in runs(tmp_path))
+        )
+        (run,) = runs(tmp_path)
+        slurm("scancel", "--signal=USR2", run.summary["job"])
+    output = command.wait(expect=1).output
+    assert "3 times without saving anything after step 0" in output
+    assert "hydra.launcher.timeout_min" in run.summary["error"]
+    wait_until(lambda: state(run.summary["job"]) == "FAILED", timeout=30)
 
 
 def test_restarts_are_capped(twinstep, tmp_path):

@@ -4,15 +4,23 @@ import json
 import pickle
 import shutil
 import subprocess
+import sys
+import threading
 
 import numpy as np
 import pytest
 import yaml
 from safetensors.numpy import load_file, save_file
 
-from commands import PROJECT, Run, assert_same, toy, train
+from commands import CHECKOUT, PROJECT, Run, assert_same, toy, train
 from twinstep.config.schema import CheckpointConfig
+from twinstep.contracts.ranks import World
+from twinstep.errors import UsageError
 from twinstep.host import files
+from twinstep.runs import checkpoints
+from twinstep.runs.checkpoint_files import describe
+from twinstep.runs.folder import RunFolder
+from twinstep.runs.storage import check_writable
 from twinstep.training.saver import kept
 
 TORCH = toy("backend=lightning")
@@ -100,6 +108,42 @@ def test_a_full_disk_keeps_the_earlier_checkpoint(backend, trained, tmp_path):
         assert_same(run, trained(*toy(f"backend={backend}")))
     finally:
         subprocess.run(["umount", disk], check=True)
+
+
+def test_each_rank_hashes_its_own_files_and_rank_0_waits_for_them(tmp_path, monkeypatch):
+    run = RunFolder(shutil.copytree(CHECKOUT / "tests/formats/2/jax", tmp_path / "run"))
+    first, second = (checkpoints.FolderStore(run, World(rank, 2)) for rank in (0, 1))
+    whole, hashed = first.all()[15], []
+    shutil.copytree(whole.path / "state", first.staging(16) / "state")
+
+    def recording(path):
+        hashed.append((threading.current_thread().name, str(path.relative_to(first.staging(16)))))
+        return describe(path)
+
+    monkeypatch.setattr(checkpoints, "describe", recording)
+    shapes = {name: each.shape for name, each in whole.state().items()}
+    arguments = 16, whole.manifest(), shapes, "d/"
+    rank_0 = threading.Thread(target=first.publish, args=arguments, name="0", daemon=True)
+    rank_0.start()
+    rank_0.join(0.3)
+    assert 16 not in first.all()
+    second.hand_in(16, "ocdbt.process_0/")
+    rank_0.join(60)
+    listed = first.all()[16].manifest()["files"]
+    assert listed == whole.manifest()["files"]
+    assert sorted(name for _, name in hashed) == sorted(listed)
+    assert all((thread != "0") == ("ocdbt.process_0/" in name) for thread, name in hashed)
+
+
+def test_a_place_for_checkpoints_is_checked_without_a_trace(tmp_path, monkeypatch):
+    check_writable(str(tmp_path / "new/folder"))
+    assert not list(tmp_path.iterdir())
+    (tmp_path / "file").touch()
+    with pytest.raises(UsageError, match="cannot be written: Not a directory"):
+        check_writable(str(tmp_path / "file/folder"))
+    monkeypatch.setitem(sys.modules, "s3fs", None)
+    with pytest.raises(UsageError, match=r"s3fs is not installed.*\[s3\]"):
+        check_writable("s3://bucket")
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ MISTAKES = [
     ([MAE, "optimizer=sgd", "optimizer.eps=1e-3"], "optimizer.eps has no effect on sgd"),
     ([MAE, "tracker.project=x"], "Add tracker=wandb"),
     ([MAE, "run.root=s3://bucket/runs"], "run.root=s3://bucket/runs is a URL"),
-    ([MAE, "checkpoint.dir=gs://bucket"], "is a URL"),
+    ([MAE, "checkpoint.dir=nfs://bucket"], "is a URL, but not of the form s3://"),
     ([MAE, "init_from=nowhere"], "does not exist"),
     ([MAE, "eval.every=0"], "eval.every=0 should be more than nothing"),
     ([MAE, "seed=0,1"], "Add -m"),

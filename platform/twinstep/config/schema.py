@@ -6,6 +6,7 @@ Models and datasets add their own.
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
+from twinstep.config.buckets import FolderOrBucket
 from twinstep.config.components import Component
 from twinstep.config.curves import Curve
 from twinstep.config.lengths import REST, Length
@@ -174,8 +175,8 @@ class CheckpointConfig:
     """Sets the longest time between checkpoints."""
     before_eval_seconds: Amount = 60.0
     """Saves before an evaluation that is expected to take longer than this."""
-    dir: Folder | None = None
-    """Puts checkpoints in another place, such as scratch. Each run gets a folder in it."""
+    dir: FolderOrBucket | None = None
+    """Puts checkpoints in another folder, or in `s3://…` or `gs://…`. Each run gets a subfolder."""
     keep_last: Positive | None = 2
     """Sets how many of the newest checkpoints are kept. With null, all are."""
     keep_every: Positive | None = None

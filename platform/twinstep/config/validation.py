@@ -14,6 +14,7 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, PlainValidator, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
+from twinstep.config import buckets
 from twinstep.config.components import locate
 from twinstep.config.fields import REQUIRED, Field, alternatives, fields_of, is_component
 from twinstep.contracts.settings import Mark, SettingError, Within
@@ -189,14 +190,19 @@ def _apply_marks(marks: Sequence[Any], value: Any) -> Any:
             most = "" if mark.high == math.inf else f" and at most {mark.high}"
             raise _complaint(value, f"should be at least {mark.low}{most}.")
         if mark is Mark.FOLDER and is_url(value):
-            raise _complaint(
-                value,
-                "is a URL, but run and checkpoint folders must be file-system paths. Mount the "
-                "store, or copy the run there afterwards.",
-            )
+            _check_url_of_folder(value, buckets.MAY_BE_IN_BUCKET in marks)
         if mark in (Mark.FOLDER, Mark.LOCATION) and not is_url(value):
             value = _keyed(absolute_path, value)
     return value
+
+
+def _check_url_of_folder(url: str, may_be_in_bucket: bool) -> None:
+    if not may_be_in_bucket:
+        raise _complaint(
+            url, "is a URL, but must be a file-system path. Only checkpoint.dir can be in a bucket."
+        )
+    if not buckets.in_bucket(url):
+        raise _complaint(url, f"is a URL, but not of the form {buckets.FORMS}.")
 
 
 def _union(hint: Any, value: Any) -> Any:

@@ -37,6 +37,8 @@ class Signals:
         """Takes a function to call before the process ends without having saved."""
         self.received: list[int] = []
         self.before_leaving, self.pulse = before_leaving, Pulse()
+        self.left_to_rank_0: set[int] = set()
+        """Holds the signals for which this rank never leaves unsaved, since rank 0 will end it."""
 
     def leave(self, number: int) -> NoReturn:
         """Ends the process at once, because of the signal `number`."""

@@ -19,11 +19,13 @@ Pending = Callable[[], Totals]
 @dataclass(frozen=True)
 class Saving:
     wait: Callable[[], object]
-    """Returns, on rank 0, once every rank's files are written. Called from another thread."""
+    """Returns once every rank's files are written. It is called from another thread."""
     layout: dict[str, Any]
     """Holds what the backend's reader needs beside the files, as JSON."""
     shapes: dict[str, Shape]
     """Gives the canonical shape of every tensor that the files should hold."""
+    own_files: str
+    """Begins the path, within the folder, of each file that this rank alone writes."""
 
 
 class Trainer(Protocol):

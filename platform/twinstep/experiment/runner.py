@@ -14,6 +14,7 @@ from twinstep.runs.checkpoints import FolderStore
 from twinstep.runs.exports import export_checkpoint
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.metrics_log import warn_of_lost_rows
+from twinstep.runs.storage import check_writable
 from twinstep.training import overview, resume
 from twinstep.training.evaluation import Evaluations
 from twinstep.training.keep_best import check_keep_best
@@ -37,8 +38,8 @@ def train(experiment: Experiment, run: RunFolder, signals: Signals) -> bool:
         with batches as stream, loop.profiler:
             complete = loop.fit(stream)
         signals.pulse.saving = True
-        if complete and leads:
-            export_checkpoint(FolderStore(run).all()[loop.step], run.export)
+        if leads:
+            _export_and_clear_up(FolderStore(run, experiment.world), run, loop.step, complete)
         at_the_end = loop.step == experiment.timeline.steps
         ending = "interrupted" if not complete else "finished" if at_the_end else "stopped"
     finally:
@@ -48,9 +49,18 @@ def train(experiment: Experiment, run: RunFolder, signals: Signals) -> bool:
     return complete
 
 
+def _export_and_clear_up(store: FolderStore, run: RunFolder, step: int, complete: bool) -> None:
+    if complete:
+        export_checkpoint(store.for_export(step), run.export)
+    # This waits until the end, as another rank may begin a save while this one publishes.
+    store.clear_staging()
+
+
 def _build_loop(experiment: Experiment, run: RunFolder, signals: Signals) -> Loop:
     # In this order, a mistake in the data or the schedule is found before the model is built.
     config, world, backend = experiment.config, experiment.world, experiment.backend
+    if config.checkpoint.dir:
+        check_writable(config.checkpoint.dir)
     steps_per_epoch, timeline = experiment.steps_per_epoch, experiment.timeline
     start = _load_state(experiment, run)
     check_keep_best(experiment.evaluation(timeline.at(timeline.steps - 1)), run.state().metrics)
@@ -71,7 +81,7 @@ def _build_loop(experiment: Experiment, run: RunFolder, signals: Signals) -> Loo
 
     saver = Saver(
         config.checkpoint,
-        FolderStore(run),
+        FolderStore(run, world),
         experiment.trainer,
         reporter,
         contents=functools.partial(_manifest_contents, experiment),

@@ -40,7 +40,7 @@ class Member(BaseModel):
 
     name: str
     location: str
-    """Holds the path of a checkpoint or an export, which has already been checked."""
+    """Says where a checkpoint or an export is, which has already been checked."""
     config: dict[str, Any]
 
 
@@ -79,7 +79,8 @@ def member(
         config = replace(config, backend=replace(config.backend, name=available[0]))  # type: ignore[arg-type]
     if evaluating:
         experiment.dataset.check()
-    return config, Member(name=weights.origin, location=str(weights.path), config=to_dict(config))
+    checked = weights.url or str(weights.path)
+    return config, Member(name=weights.origin, location=checked, config=to_dict(config))
 
 
 def _base(card: dict[str, Any], run: RunFolder, evaluating: bool) -> dict[str, Any]:

@@ -5,9 +5,10 @@ import signal
 
 from twinstep.contracts.signals import Signals
 from twinstep.host import slurm
-from twinstep.jobs.attempt import attempt, attempt_among_peers, conclude
+from twinstep.jobs.attempt import attempt, attempt_among_peers
+from twinstep.jobs.time_limit import WARNING, TimeLimit
 from twinstep.launch import failures, world
-from twinstep.launch.failures import Failure
+from twinstep.launch.process import exit_now
 from twinstep.launch.rank import config_of
 from twinstep.report.page import write_sweep_report_if_last
 from twinstep.runs import lifecycle
@@ -28,15 +29,20 @@ def slurm_job(run: RunFolder, signals: Signals, max_restarts: int) -> int:
     """Trains a trial in each task of a SLURM job. The job requeues itself at its time limit."""
     place = world.detect()
     if place and place.rank > 0:
+        # If this task left first, srun would kill rank 0 before that could requeue the job.
+        signals.left_to_rank_0.add(WARNING)
         status = attempt_among_peers(run, place, signals)
         return status if status < 128 else 0
 
+    limit = TimeLimit(run, signals, max_restarts)
+
     def leave_unsaved() -> None:
+        if limit.is_near():
+            exit_now(limit.requeue())
         lifecycle.stop(run)
-        if _at_time_limit(signals):
-            _requeue(run, max_restarts)
 
     signals.before_leaving = leave_unsaved
+    limit.watch()
     with contextlib.ExitStack() as stack:
         lock = _take_over(run, slurm.this_job(), stack)
         if place:
@@ -46,13 +52,9 @@ def slurm_job(run: RunFolder, signals: Signals, max_restarts: int) -> int:
     if status < 128:
         write_sweep_report_if_last(run, run.stored_config()["run"]["root"])
         return status
-    if status == 128 + signal.SIGUSR2 and signal.SIGTERM not in signals.received:
-        return _requeue(run, max_restarts)
+    if status == 128 + WARNING and signal.SIGTERM not in signals.received:
+        return limit.requeue()
     return 0  # SLURM knows that it cancelled or preempted the job.
-
-
-def _at_time_limit(signals: Signals) -> bool:
-    return signal.SIGUSR2 in signals.received and signal.SIGTERM not in signals.received
 
 
 def _take_over(run: RunFolder, job: str | None, stack: contextlib.ExitStack) -> Lock:
@@ -61,15 +63,3 @@ def _take_over(run: RunFolder, job: str | None, stack: contextlib.ExitStack) -> 
     with run.editing() as state:
         state.job = job
     return lock
-
-
-def _requeue(run: RunFolder, max_restarts: int) -> int:
-    if slurm.restart_count() >= max_restarts:
-        message = (
-            f"The job met its time limit after {slurm.restart_count()} restart(s), the most that "
-            "hydra.launcher.max_num_timeout allows. Repeat the command to continue."
-        )
-        return conclude(run, Failure(0, 1, message))
-    lifecycle.requeue(run)
-    slurm.requeue_this_job()
-    return 0

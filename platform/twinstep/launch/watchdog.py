@@ -54,7 +54,8 @@ class _Watchdog:
             if minutes and beats and idle > 60 * minutes:
                 self._fail(f"made no progress for run.stall_minutes={minutes:g}")
             if unanswered > self._settings.signal_seconds:
-                self._abandon(self._signals.received[0])
+                self._give_up_on_signals()
+                unanswered = 0.0
             if minutes and beats:
                 # This timer needs no interpreter, and so fires if native code hangs with its lock.
                 faulthandler.dump_traceback_later(60 * minutes + 30, file=_LOG, exit=True)
@@ -69,6 +70,12 @@ class _Watchdog:
             lifecycle.fail(self._run, failure.message)
         self._wait_for_other_ranks()
         os._exit(1)
+
+    def _give_up_on_signals(self) -> None:
+        for number in self._signals.received:
+            if number not in self._signals.left_to_rank_0:
+                self._abandon(number)
+        self._with_stacks("has not answered a signal, and waits for rank 0")
 
     def _abandon(self, number: int) -> None:
         seconds, name = self._settings.signal_seconds, signal.Signals(number).name

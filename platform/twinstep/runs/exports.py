@@ -7,7 +7,7 @@ from twinstep.contracts.tensors import Tensors, require_written, strip_prefix
 from twinstep.errors import UsageError
 from twinstep.host import files, formats
 from twinstep.model.tensor_files import open_safetensors, write_safetensors
-from twinstep.runs.checkpoints import Checkpoint
+from twinstep.runs.checkpoint_files import Checkpoint
 from twinstep.terminal import pasteable
 
 CARD, RAW, EMA = "model.json", "model.safetensors", "ema.safetensors"

@@ -14,7 +14,7 @@ from pathlib import Path
 from twinstep.config.schema import Config
 from twinstep.config.serialization import to_dict, training_settings
 from twinstep.errors import UsageError
-from twinstep.host import files, formats
+from twinstep.host import files, formats, slurm
 from twinstep.runs import continuation, identity, provenance
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.lock import LOCK_NAME
@@ -57,7 +57,8 @@ def queue(config: Config, run: RunFolder, command: str, sweep: str | None = None
             change = Change(step=step, time=provenance.now(), differences=differences)
             state.changes.append(change)
     _note_location(config, run, state)
-    state.error = state.job = None
+    state.error = state.job = state.requeued_by = None
+    state.stuck_at = []
     state.sweep = sweep or state.sweep
     state.settings = training_settings(config)
     state.request = Request(command=command, revision=provenance.revision())
@@ -70,9 +71,18 @@ def queue(config: Config, run: RunFolder, command: str, sweep: str | None = None
 
 
 def requeue(run: RunFolder) -> None:
-    """Marks a run as waiting for SLURM to start its job again."""
-    with _becoming(run, "queued"):
-        pass
+    """Marks a run as waiting for SLURM to start its job again.
+
+    The job's present tasks may fail as they are ended, but can no longer change the status.
+    """
+    with _becoming(run, "queued") as state:
+        state.requeued_by = slurm.this_start()
+
+
+def revoke_requeue(run: RunFolder) -> None:
+    """Lets a job that SLURM would not requeue change its run's status again."""
+    with run.editing() as state:
+        state.requeued_by = None
 
 
 def starting(run: RunFolder) -> contextlib.AbstractContextManager[RunState]:
@@ -101,8 +111,10 @@ def fail(run: RunFolder, error: str) -> None:
 def _becoming(run: RunFolder, status: Status) -> Iterator[RunState]:
     with run.updating:
         state = run.state().model_copy(update={"status": status})
+        superseded = state.requeued_by and state.requeued_by == slurm.this_start()
         yield state
-        run.write_state(state)
+        if not superseded:
+            run.write_state(state)
 
 
 def _note_location(config: Config, run: RunFolder, state: RunState) -> None:
@@ -110,7 +122,7 @@ def _note_location(config: Config, run: RunFolder, state: RunState) -> None:
     location = run.path.resolve()
     if _is_copy(location, state):
         state.id = secrets.token_hex(6)
-    home = str(Path(config.checkpoint.dir, state.id)) if config.checkpoint.dir else "."
+    home = f"{config.checkpoint.dir.rstrip('/')}/{state.id}" if config.checkpoint.dir else "."
     if home != state.checkpoint_home and state.checkpoint:
         state.inherited_checkpoints[state.checkpoint_home] = state.checkpoint
     state.location, state.checkpoint_home = str(location), home

@@ -65,7 +65,7 @@ class RunState(_Record):
     checkpoint: int = 0
     """Holds the step of the newest published checkpoint."""
     checkpoint_home: str = "."
-    """Says where new checkpoints go, relative to the run folder."""
+    """Says where new checkpoints go: a bucket's URL, or a path from the run folder."""
     inherited_checkpoints: dict[str, int] = {}
     """Maps each earlier home to the last step at which its checkpoints belong to this run."""
     rewind_to: int | None = None
@@ -81,6 +81,10 @@ class RunState(_Record):
     error: str | None = None
     job: str | None = None
     """Holds the id of the SLURM job that has the run."""
+    requeued_by: str | None = None
+    """Names the start of the job that has requeued it, and so may no longer change the status."""
+    stuck_at: list[int] = []
+    """Holds the checkpoint's step for each start that met its time limit without a new one."""
     sweep: str | None = None
     settings: dict[str, Any] = {}
     """Holds the training settings that differ from their defaults, by dotted key."""

@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from twinstep import terminal
+from twinstep.config.buckets import in_bucket
 from twinstep.config.validation import is_url
 from twinstep.contracts.tensors import Tensors
 from twinstep.errors import UsageError, import_extra, listing
 from twinstep.host import files, formats
 from twinstep.model.tensor_files import open_safetensors
-from twinstep.runs import exports
-from twinstep.runs.checkpoints import MANIFEST, Checkpoint, FolderStore
+from twinstep.runs import exports, storage
+from twinstep.runs.checkpoint_files import MANIFEST, BucketCheckpoint, Checkpoint
+from twinstep.runs.checkpoints import FolderStore
 from twinstep.runs.folder import RunFolder
 
 HUB = "hf://"
@@ -31,11 +33,13 @@ class Weights:
     """Holds the weights as the optimizer left them, by canonical name."""
     ema: Tensors | None
     """Holds their moving average, or is None if none was kept."""
+    url: str | None = None
+    """Holds the URL of a checkpoint in a bucket. `path` is then its downloaded copy."""
 
     @property
     def origin(self) -> str:
-        """Returns the path as text for a message."""
-        return terminal.pasteable(self.path)
+        """Returns the path or the URL as text for a message."""
+        return self.url or terminal.pasteable(self.path)
 
     def choose(self, kind: str, key: str) -> tuple[Tensors, str]:
         """Returns the weights of one `kind`, and a phrase that describes them for a message.
@@ -50,10 +54,11 @@ class Weights:
 
 
 def check_location(location: str, key: str) -> None:
-    """Raises a `UsageError` that names `key`, unless `location` exists or is an `hf://` URL."""
-    if is_url(location) and not location.startswith(HUB):
+    """Raises a `UsageError` that names `key`, unless `location` exists or is a known URL."""
+    if is_url(location) and not location.startswith(HUB) and not in_bucket(location):
         raise UsageError(
-            f"{key}={location}: the only URLs understood are {HUB}owner/repo[/folder]."
+            f"{key}={location}: the only URLs understood are {HUB}owner/repo[/folder], and a "
+            "checkpoint's in s3:// or gs://."
         )
     if not is_url(location) and not any(map(Path.exists, _with_replaced(Path(location)))):
         raise UsageError(f"{key}={location} does not exist.")
@@ -64,8 +69,10 @@ def open_weights(location: str, step: int | None = None, checked: bool = False) 
 
     A run gives its checkpoint at `step`, or by default its newest undamaged one. `checked` skips
     the checksums of a checkpoint folder that was verified a moment ago. Raises `UsageError` if
-    there are no readable weights.
+    there are no readable weights. A checkpoint in a bucket is downloaded to the cache.
     """
+    if in_bucket(location) and step is None:
+        return _from_bucket(location.rstrip("/"), checked)
     wanted = exports.CARD, exports.RAW, exports.EMA
     path = download(location, wanted) if location.startswith(HUB) else Path(location)
     if (run := RunFolder(path)).exists() and (step or FolderStore(run).all()):
@@ -73,9 +80,7 @@ def open_weights(location: str, step: int | None = None, checked: bool = False) 
     if step is not None:
         raise UsageError(f"{location} is not a run folder, so it has no step {step} to choose.")
     if (path / MANIFEST).is_file():
-        if not checked and (damage := Checkpoint(path).damage()):
-            raise UsageError(f"The checkpoint {location} is damaged: {damage}.")
-        return _from_checkpoint(Checkpoint(path))
+        return _from_checkpoint(Checkpoint(path) if checked else _undamaged(Checkpoint(path)))
     for folder in (*_with_replaced(path), *_with_replaced(run.export)):
         if (folder / exports.RAW).is_file():
             return _from_export(folder)
@@ -105,10 +110,29 @@ def _with_replaced(folder: Path) -> tuple[Path, Path]:
     return folder, files.replaced(folder.absolute())
 
 
+def _undamaged(checkpoint: Checkpoint) -> Checkpoint:
+    if damage := checkpoint.damage():
+        raise UsageError(
+            f"The checkpoint {checkpoint.url or checkpoint.path} is damaged: {damage}."
+        )
+    return checkpoint
+
+
+def _from_bucket(url: str, checked: bool) -> Weights:
+    if not storage.exists(f"{url}/{MANIFEST}"):
+        raise UsageError(
+            f"{url} is not a checkpoint, since it has no {MANIFEST}. Name the run's folder, or a "
+            "URL that ends in checkpoints/STEP."
+        )
+    checkpoint = BucketCheckpoint(url)
+    return _from_checkpoint(checkpoint if checked else _undamaged(checkpoint))
+
+
 def _from_checkpoint(checkpoint: Checkpoint) -> Weights:
     manifest = checkpoint.manifest()
     card = {"step": manifest["step"], **manifest["card"]}
-    return Weights(checkpoint.path.absolute(), card, *exports.split_weights(checkpoint.state()))
+    raw, ema = exports.split_weights(checkpoint.state())
+    return Weights(checkpoint.path.absolute(), card, raw, ema, checkpoint.url)
 
 
 def _from_export(folder: Path) -> Weights:

@@ -13,7 +13,7 @@ from twinstep.contracts.tensors import Shape, Tensors, require_fit, strip_prefix
 from twinstep.errors import UsageError, listing
 from twinstep.model.initial import initial_values
 from twinstep.model.names import select
-from twinstep.runs.checkpoints import MANIFEST, Checkpoint
+from twinstep.runs.checkpoint_files import MANIFEST, Checkpoint
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.weights import Weights, open_weights, readable_checkpoint
 

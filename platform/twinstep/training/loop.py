@@ -40,12 +40,11 @@ class Loop:
 
     def fit(self, batches: Stream) -> bool:
         """Trains until the end, `run.stop_at` or a signal. Returns False after a signal."""
-        last = min(self.timeline.steps, self.config.run.stop_at or self.timeline.steps)
         self.signals.pulse.beat()
         try:
             if not self._agreed(self.reporter.has_evaluated(self.step)):
                 self._evaluate_if_due()
-            while self.step < last and not (self.monitor.stop or self._interrupted):
+            while self.step < self._last and not (self.monitor.stop or self._interrupted):
                 if self.step in self.profiler.turns:
                     with self._pause():
                         self.profiler.start_or_stop(self.step)
@@ -65,7 +64,11 @@ class Loop:
             raise
         with self.signals.pulse.while_saving():
             self.saver.finish()
-        return self.step >= last and not self._interrupted
+        return self.step >= self._last and not self._interrupted
+
+    @property
+    def _last(self) -> int:
+        return min(self.timeline.steps, self.config.run.stop_at or self.timeline.steps)
 
     def _train(self, plan: StepPlan, batches: Stream) -> None:
         started = time.perf_counter()
@@ -88,7 +91,7 @@ class Loop:
 
     def _save(self) -> None:
         with self._pause(), self.signals.pulse.while_saving():
-            self.saver.save(self.step, self.monitor.snapshot())
+            self.saver.save(self.step, self.monitor.snapshot(), last=self.step >= self._last)
             self.monitor.save = False
 
     def _evaluate_if_due(self) -> None:

@@ -1,6 +1,5 @@
 """Finds the checkpoint that a run continues from."""
 
-import shutil
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +10,8 @@ from twinstep.contracts.optimization import ModuleSpec
 from twinstep.contracts.ranks import World
 from twinstep.contracts.tensors import Tensors, strip_prefix
 from twinstep.errors import UsageError
-from twinstep.runs.checkpoints import Checkpoint, FolderStore
+from twinstep.runs.checkpoint_files import Checkpoint
+from twinstep.runs.checkpoints import FolderStore
 from twinstep.runs.folder import RunFolder
 
 
@@ -31,7 +31,7 @@ def find_checkpoint(
     run: RunFolder, world: World, gather: Callable[[Any], list[Any]]
 ) -> Checkpoint | None:
     """Returns the newest undamaged checkpoint. The ranks share the work of checking it."""
-    state, store = run.state(), FolderStore(run)
+    state, store = run.state(), FolderStore(run, world)
     found = store.all()
     if rewind := state.rewind_to:
         found = {step: each for step, each in found.items() if step == rewind}
@@ -54,10 +54,7 @@ def set_aside_later_steps(run: RunFolder, step: int) -> None:
     state, store = run.state(), FolderStore(run)
     store.clear_staging()
     if max(state.checkpoint, *store.all(), 0) > step:
-        aside = store.set_aside(after=step)
-        if run.metrics_file.exists():
-            shutil.copy(run.metrics_file, aside)
-        terminal.say(f"What came after step {step} is set aside in {terminal.pasteable(aside)}")
+        terminal.say(f"What came after step {step} is set aside in {store.set_aside(after=step)}")
     with run.editing() as state:
         state.rewind_to, state.checkpoint = None, step
 

@@ -1,5 +1,6 @@
 """Saves checkpoints in the background, and prunes old ones once a new one is whole."""
 
+import contextlib
 import errno
 import threading
 import time
@@ -10,7 +11,8 @@ from twinstep.config.schema import CheckpointConfig
 from twinstep.contracts.store import CheckpointStore
 from twinstep.contracts.trainer import Saving, Trainer
 from twinstep.errors import RunError
-from twinstep.runs.checkpoints import STATE
+from twinstep.runs.checkpoint_files import STATE
+from twinstep.runs.storage import StorageError
 from twinstep.training.reporter import Reporter
 
 
@@ -38,7 +40,8 @@ class Saver:
         minutes = self._settings.every_minutes
         return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
 
-    def save(self, step: int, metric_state: dict[str, Any]) -> None:
+    def save(self, step: int, metric_state: dict[str, Any], last: bool) -> None:
+        """Begins a save. The `last` one stays staged, so that the export need not download it."""
         if step == self._started:
             return
         self.wait()
@@ -49,7 +52,7 @@ class Saver:
             raise self._failure(error) from error
         contents = self._contents(step) | {"layout": saving.layout, "tally": metric_state}
         contents["logged_until"] = self._reporter.logged_until()
-        self._thread = threading.Thread(target=self._publish, args=(saving, step, contents))
+        self._thread = threading.Thread(target=self._publish, args=(saving, step, contents, last))
         self._thread.daemon = True
         self._thread.start()
 
@@ -69,9 +72,6 @@ class Saver:
         """Prunes once more, now that the last evaluation is known."""
         self.wait()
         self._prune()
-        if self._reporter.writes:
-            # This waits until the end, as another rank may begin a save while this one publishes.
-            self._store.clear_staging()
 
     def _prune(self) -> None:
         if self._reporter.writes:
@@ -80,12 +80,16 @@ class Saver:
             for step in set(steps) - kept(steps, self._settings, self._phase_ends, scores):
                 self._store.delete(step)
 
-    def _publish(self, saving: Saving, step: int, contents: dict[str, Any]) -> None:
+    def _publish(self, saving: Saving, step: int, contents: dict[str, Any], last: bool) -> None:
         try:
             saving.wait()
             if self._reporter.writes:
                 self._reporter.sync()
-                self._store.publish(step, contents, saving.shapes)
+                self._store.publish(step, contents, saving.shapes, saving.own_files)
+                if not last:
+                    self._store.discard_staged(step)
+            else:
+                self._store.hand_in(step, saving.own_files)
             self._whole = step
             self._prune()
         except BaseException as error:  # torch's CheckpointException is not an Exception
@@ -93,11 +97,14 @@ class Saver:
 
     def _failure(self, error: BaseException) -> RunError:
         if self._reporter.writes:
-            self._store.clear_staging()
+            # Other ranks may still be writing, or the bucket be gone. The next attempt clears up.
+            with contextlib.suppress(OSError, StorageError):
+                self._store.clear_staging()
         full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or any(
             words in str(error) for words in ("No space left", "Disk quota exceeded")
         )
-        cause = str(error) if isinstance(error, RunError) else repr(error)
+        worded = isinstance(error, RunError | StorageError)
+        cause = str(error).rstrip(".") if worded else repr(error)
         cause = "the disk is full (free some space, or set checkpoint.dir)" if full else cause
         return RunError(
             f"The checkpoint at step {self._started} could not be saved in "
