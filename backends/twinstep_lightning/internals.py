@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 Shards = list[Tensor]
+AllGather = DefaultAllGather
 
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
@@ -24,6 +26,19 @@ def local(tensor: Tensor) -> Tensor:
 def sharded_like(whole: Tensor, shard: Tensor) -> Tensor:
     """Undoes `local`. `from_local` would move a shard that is on the CPU to the mesh's device."""
     return DTensor(shard, whole._spec, requires_grad=False) if isinstance(whole, DTensor) else shard
+
+
+def gathered(block: Any) -> list[tuple[Tensor | None, int]]:
+    """Lists a block's whole parameters, or None before their first use, and their shards' sizes."""
+    group = block._get_fsdp_state()._fsdp_param_group
+    return [
+        (getattr(each, "_unsharded_param", None), each.padded_sharded_param_size.numel())
+        for each in (group.fsdp_params if group else ())
+    ]
+
+
+def tensors_in(nested: Any) -> Shards:
+    return [each for each in tree_leaves(nested) if isinstance(each, Tensor)]
 
 
 def fused_adamw(lists: list[Shards], **options: Any) -> None:
@@ -92,6 +107,5 @@ class OperatorWatcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        tensors = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
-        self.saw(func.overloadpacket, args, kwargs or {}, result, tensors)
+        self.saw(func.overloadpacket, args, kwargs or {}, result, tensors_in(result))
         return result

@@ -25,9 +25,11 @@ def shard(twin: Any, mesh: DeviceMesh) -> Any:
     if scalars := [name for name, shape in twin.module_spec.parameters.items() if not shape]:
         raise UsageError(f"FSDP cannot hold {listing(scalars)}. Give each the shape (1,), not ().")
     mesh = mesh if replicas > 1 else mesh[(mesh.mesh_dim_names or ())[1]]
-    for block in _untied(twin):
-        fully_shard(block, mesh=mesh, reshard_after_forward=True)
-    fully_shard(twin, mesh=mesh)
+    for block in [*_untied(twin), twin]:
+        if twin.pieces:
+            twin.pieces.restore(block.parameters())
+        # What is outside the blocks is needed again as soon as the backward pass starts.
+        fully_shard(block, mesh=mesh, reshard_after_forward=twin.reshards and block is not twin)
     allocate(twin, torch.device(mesh.device_type))
     return twin
 

@@ -1,5 +1,6 @@
 """Runs a training step. Each update has backward passes, one all-reduce and an optimizer step."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,6 +25,7 @@ from twinstep.training.totals import (
 )
 from twinstep_lightning import internals
 from twinstep_lightning.branches import NormOrder
+from twinstep_lightning.gathering import RoundedGathering
 from twinstep_lightning.internals import local
 from twinstep_lightning.replicas import GradientAverager, agree_on
 from twinstep_lightning.sharding import reshard
@@ -58,6 +60,10 @@ class Step:
         whole_copies = replicas > 1 and not self._sharded
         self._averager = GradientAverager(state.parameters.values()) if whole_copies else None
         self._norms = NormOrder(twin.model) if fabric.world_size > 1 else None
+        self._gathering = None
+        # A compiled pass cannot be watched, which is how the weights to round are found.
+        if self._sharded and twin.autocast_dtype and not spec.backend.compile:
+            self._gathering = RoundedGathering(twin, twin.autocast_dtype, fabric.device)
 
     def __call__(self, stage: Stage, batch: Tensors, knobs: Tensors, plan: StepPlan) -> Totals:
         count = self._spec.backend.microbatches
@@ -89,9 +95,9 @@ class Step:
         before = state.copy_statistics()
         totals: Totals = {}
         for part in parts:
-            measured = self._backward(
-                update.method, part, knobs, stage, gain, last=part is parts[-1]
-            )
+            last, gathering = part is parts[-1], self._gathering
+            with gathering.training_pass((name, stage)) if gathering else contextlib.nullcontext():
+                measured = self._backward(update.method, part, knobs, stage, gain, last)
             totals = _added(totals, measured)
 
         if self._averager:

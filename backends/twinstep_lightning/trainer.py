@@ -37,7 +37,8 @@ class LightningTrainer:
         torch.manual_seed(spec.build_seed)
         seed_host_generators(spec.build_seed)
         build = functools.partial(spec.definition.torch, spec.facts)
-        self._twin = Twin(build, spec.backend, empty=spec.definition.draws_initial_values)
+        empty, sharded = spec.definition.draws_initial_values, spec.backend.mesh[1] > 1
+        self._twin = Twin(build, spec.backend, empty, in_pieces=sharded)
         speed_up(self._twin, alone=fabric.world_size == 1)
         self.module_spec = self._twin.module_spec
         self._writer = CheckpointWriter()

@@ -14,6 +14,7 @@ from twinstep.contracts.backend_config import BackendConfig
 from twinstep.contracts.optimization import ModuleSpec
 from twinstep.contracts.outputs import Knobs, reduce
 from twinstep.errors import UsageError
+from twinstep_lightning.building import ShardedBuild
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
@@ -21,16 +22,25 @@ _CONTAINERS = (nn.ModuleList, nn.Sequential)
 
 class Twin(nn.Module):
     def __init__(
-        self, build: Callable[[], nn.Module], settings: BackendConfig, empty: bool
+        self,
+        build: Callable[[], nn.Module],
+        settings: BackendConfig,
+        empty: bool,
+        in_pieces: bool = False,
     ) -> None:
         """Builds the module.
 
         With `empty`, its parameters take no memory until they are allocated. Buffers are real.
+        Otherwise `in_pieces` spreads them over the ranks until the twin is sharded.
         """
         super().__init__()
-        with _parameters_on_meta() if empty else contextlib.nullcontext():
+        self.pieces = ShardedBuild() if in_pieces and not empty else None
+        with _parameters_on_meta() if empty else self.pieces or contextlib.nullcontext():
             self.model = build()
-        self._dtype = _DTYPES.get(settings.precision)
+        if self.pieces:
+            self.pieces.finish(self.model)
+        self.autocast_dtype = _DTYPES.get(settings.precision)
+        self.reshards = settings.reshard
         kind, persistent = type(self.model), self.model.state_dict()
         self.module_spec = ModuleSpec(
             parameters={name: tuple(p.shape) for name, p in self.model.named_parameters()},
@@ -58,8 +68,8 @@ class Twin(nn.Module):
         active: tuple[str, ...],
         summed: bool = True,
     ) -> Any:
-        weight = batch["weight"]
-        with torch.autocast(weight.device.type, self._dtype, enabled=self._dtype is not None):
+        weight, dtype = batch["weight"], self.autocast_dtype
+        with torch.autocast(weight.device.type, dtype, enabled=dtype is not None):
             outputs = getattr(self.model, method)(batch, Knobs(knobs, active))
         return reduce(outputs, weight, mark_scalars=not self.training) if summed else outputs
 

@@ -1,0 +1,61 @@
+"""Plain torch modules that report what sharding costs them."""
+
+import psutil
+import torch
+from stranger_torch import Net
+from torch import nn
+
+from twinstep_lightning import internals
+
+
+class Large(nn.Module):
+    """Has 170 MB of parameters, and comes back to them as people's constructors do."""
+
+    def __init__(self, features, nosy=False):
+        super().__init__()
+        before = psutil.Process().memory_info().rss
+        self.stem = nn.Linear(features, 512)
+        layer = nn.TransformerEncoderLayer(512, 4, 2048, dropout=0.0, batch_first=True)
+        self.body = nn.TransformerEncoder(layer, 13)
+        self.inner, self.outer = nn.Linear(512, 512), nn.Linear(512, 512)
+        self.outer.weight = self.inner.weight
+        for each in self.parameters():
+            if each.dim() > 1:
+                nn.init.normal_(each, std=0.02)
+        for number, each in enumerate(self.body.layers):
+            each.linear2.weight.data /= number + 1
+        first = self.body.layers[0].linear1.weight
+        self.register_buffer("start", first.T.detach().clone())
+        if nosy and torch.distributed.get_rank() == 0:
+            print(self.body.layers[1].linear1.weight.std())
+        self.grown = psutil.Process().memory_info().rss - before
+
+    def forward(self, batch, knobs):
+        x = self.outer(self.inner(self.body(self.stem(batch["x"])[:, None])))
+        errors = (x.mean((1, 2)) - batch["y"]).square()
+        return {"loss": errors, "grown": torch.full_like(errors, self.grown)}
+
+
+class Mixed(Net):
+    """Uses three of its matrices in float32, and reports how many bytes its rank has gathered."""
+
+    def __init__(self, features):
+        super().__init__(features, width=64)
+        self.blocks = nn.ModuleList(nn.Linear(64, 64) for _ in range(8))
+        self.sent, gather = 0, internals.AllGather.__call__
+
+        def counting(comm, output_tensor, input_tensor, group, async_op=False):
+            self.sent += input_tensor.nbytes
+            return gather(comm, output_tensor, input_tensor, group, async_op)
+
+        internals.AllGather.__call__ = counting
+
+    def forward(self, batch, knobs):
+        sent, self.sent = self.sent, 0
+        x = self.stem(batch["x"])
+        for block in self.blocks[1:]:
+            x = x + torch.tanh(block(x))
+        with torch.autocast("cpu", enabled=False):
+            guesses = self.head(self.blocks[0](x.float()))[:, 0]
+        errors = (guesses - batch["y"]).square() + self.stem.weight.abs().sum()
+        return {"loss": errors, "sent": torch.full_like(errors, sent)}
