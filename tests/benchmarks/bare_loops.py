@@ -19,7 +19,9 @@ from twinstep.training.param_groups import plan_optimization
 def _prepared(work, module_spec):
     """The first weights, the plan of a step, and each update with the names that it trains."""
     optimization = plan_optimization(work.config, work.model, work.timeline, module_spec)
-    state = initial_state.fresh_state(work.config, work.model, module_spec, optimization)
+    state = initial_state.fresh_state(
+        work.config, work.model, work.facts, module_spec, optimization
+    )
     state |= initial_state.fixed_state(work.model, module_spec, optimization)
     weights = {name.removeprefix("model/"): each for name, each in state.items()}
     plan = work.timeline.at(work.timeline.steps // 2)

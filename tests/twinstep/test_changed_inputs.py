@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from commands import PROJECT, Run, stranger, train
+from commands import PROJECT, Run, assert_same, stranger, train
 from twinstep.host.opened_files import file_digest
 
 CHANGED = "THE INPUTS HAVE CHANGED"
@@ -92,6 +92,36 @@ def test_a_sweep_reads_large_files_beside_the_code_and_names_their_change(projec
     assert sorted(int(each.split()[0]) for each in sizes) == [10_000 - 41, 12_000 - 41]
     edit_one_row(project / "large.csv")
     assert twinstep(*command).count(CHANGED) == 1
+
+
+@pytest.mark.system
+def test_a_sweep_finds_the_files_that_a_search_beside_the_code_finds(project, tmp_path):
+    (project / "data/deep").mkdir(parents=True)
+    (project / "data/deep/large.csv").write_text("0\n" * 2**20)
+    command = stranger("dataset._target_=stranger.Found", "dataset.workers=1", project=project)
+    assert_same(train(tmp_path / "trial", "-m", *command), train(tmp_path / "run", *command))
+
+
+@pytest.mark.system
+def test_a_file_that_is_read_on_import_counts_and_may_go_once_the_run_is_over(project, twinstep):
+    reading = "Path(__file__).with_name('rows.csv').read_text()\n"
+    (project / "eager.py").write_text(f"from stranger import Path, Rows\n{reading}")
+    command = stranger("dataset._target_=eager.Rows", project=project)
+    twinstep(*command)
+    edit_one_row(project / "rows.csv")
+    assert "the file rows.csv" in twinstep(*command)
+
+    command = stranger("dataset.file=rows.csv", project=project)
+    twinstep(*command)
+    (project / "rows.csv").write_text("not,numbers")
+    output = twinstep(*command)
+    assert "cannot be compared" in output and "Finished" in output
+
+
+@pytest.mark.system
+def test_a_setting_that_is_left_out_again_is_no_changed_default(twinstep):
+    twinstep(*stranger("model.width=4"))
+    assert "default" not in twinstep(*stranger())
 
 
 @pytest.mark.parametrize("size", [1, 2**20, 5 * 2**20 + 1])

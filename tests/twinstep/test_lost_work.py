@@ -6,13 +6,14 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
 
 from commands import Command, Run, assert_same, stranger, train
 from twinstep.errors import RunError
-from twinstep.launch import failures
+from twinstep.launch import failures, sentinel
 from twinstep.runs.checkpoints import STATE, FolderStore
 from twinstep.runs.folder import RunFolder
 
@@ -61,6 +62,25 @@ def test_a_stalled_run_fails_with_every_ranks_stack(devices, trained, tmp_path):
     logs = [(run.path / f"logs/rank-{rank}.log").read_text() for rank in range(devices)]
     assert all("in fit" in log for log in logs) and "in suffer" in logs[-1]
     assert_same(train(run.path, *command), trained(*command))
+
+
+@system
+def test_a_hang_that_keeps_the_interpreters_lock_fails_too(tmp_path):
+    stall = "run.stall_minutes=0.05"
+    run = train(tmp_path / "run", *SAVING, stall, env={"TROUBLE": "lock"}, expect=-signal.SIGABRT)
+    assert run.summary["status"] == "failed" and "hung in native code" in run.summary["error"]
+    assert "in suffer" in (run.path / "logs/rank-0.log").read_text()
+
+
+def test_a_suspended_process_is_not_taken_for_one_that_hangs():
+    with subprocess.Popen(["sleep", "600"]) as rank:
+        rank.send_signal(signal.SIGSTOP)
+        os.waitpid(rank.pid, os.WUNTRACED)
+        command = [sys.executable, "-P", sentinel.__file__, str(rank.pid), "1", "run", "message"]
+        with subprocess.Popen(command, stdin=subprocess.PIPE) as watcher:
+            time.sleep(2.5)
+        rank.kill()
+    assert (watcher.returncode, rank.returncode) == (0, -signal.SIGKILL)
 
 
 @system

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from commands import CHECKOUT, toy
+from twinstep.contracts.optimization import ModuleSpec
 from twinstep.parity.differences import of_activations, of_each, of_gradients, of_tensors
+from twinstep.parity.findings import in_tensors
 from twinstep.parity.readings import Gap, Reading
 from twinstep.parity.repetition import repeating
 
@@ -141,3 +143,9 @@ def test_a_gradient_that_is_all_rounding_is_no_difference_but_a_nan_is():
     first = {"weight": np.ones(4), "idle": np.full(4, 1e-9)}
     assert of_tensors(first, first | {"idle": -first["idle"]})["idle"] < 1e-6
     assert of_tensors(first, first | {"idle": np.full(4, np.nan)})["idle"] == np.inf
+
+
+def test_a_flax_variable_may_be_a_buffer_that_torch_does_not_save():
+    torch = ModuleSpec({}, {}, frozenset(), optional=frozenset({"table"}))
+    assert in_tensors(torch, ModuleSpec({}, {"table": (4,)}, frozenset())) is None
+    assert in_tensors(torch, ModuleSpec({}, {"other": (4,)}, frozenset()))

@@ -1,16 +1,18 @@
 """A stranger's model gets the right numbers, or is refused with the cause."""
 
 import json
+import random
 import shutil
 
 import numpy as np
 import pytest
+import torch
 
 import twinstep
 from commands import PROJECT, Command, assert_same, stranger, train
 from twinstep.config.composer import Composer
 from twinstep.data.facts import storable
-from twinstep.data.shuffling import Format1Seed, shuffled
+from twinstep.data.shuffling import Format1Seed, Format2Seed, shuffled
 from twinstep.errors import UsageError
 from twinstep.experiment.stages import Experiment
 from twinstep.model.tensor_files import open_safetensors, write_safetensors
@@ -27,6 +29,15 @@ def test_a_scalar_loss_leaves_out_the_padding(backend, devices, trained):
     run = trained(*stranger("model.scalar=true", f"backend.devices={devices}", backend=backend))
     metrics = run.summary["metrics"]
     assert metrics["eval/examples"] == 41
+    assert metrics["eval/loss"] == pytest.approx(metrics["eval/by_example"], rel=1e-6)
+
+
+@system
+@pytest.mark.parametrize("devices", [1, 2])
+def test_no_piece_of_a_partial_batch_is_one_row_or_all_padding(devices, tmp_path):
+    sizes = f"backend.devices={devices}", "schedule.batch_size=20"
+    run = train(tmp_path / "run", *stranger("model._target_=habits_torch.Masked", *sizes))
+    metrics = run.summary["metrics"]
     assert metrics["eval/loss"] == pytest.approx(metrics["eval/by_example"], rel=1e-6)
 
 
@@ -57,6 +68,14 @@ def test_a_random_split_is_one_division_and_follows_the_seed(generator):
     assert held_out(0) == held_out(0) != held_out(1)
 
 
+def test_a_run_in_format_1_keeps_the_split_that_its_own_seeding_gave():
+    config = experiment("dataset.divide=python").config
+    random.seed(7)
+    random.shuffle(expected := list(range(141)))
+    random.seed(7)
+    assert Experiment(config, format_version=1).data.train.items.order == expected[:-41]
+
+
 @system
 def test_a_split_is_seeded_although_the_dataset_is_what_imports_torch(tmp_path):
     command = "prepare", *stranger("dataset.divide=torch", backend="jax")
@@ -77,6 +96,12 @@ def test_an_epoch_has_every_example_once(size):
     order = shuffled(np.arange(size), size, 0, "order", 0)
     assert np.array_equal(np.sort(order), np.arange(size))
     assert abs(np.corrcoef(order, np.arange(size))[0, 1]) < 0.02
+
+
+@pytest.mark.parametrize("size", [65_538, 70_000, 131_073])
+def test_neighbours_in_a_new_runs_order_are_unrelated(size):
+    order = shuffled(np.arange(30_000), size, Format2Seed(0), "order", 0)
+    assert abs(np.corrcoef(order[:-1], order[1:])[0, 1]) < 0.02
 
 
 def test_a_run_in_format_1_keeps_its_order():
@@ -113,6 +138,28 @@ def test_all_of_a_flax_modules_state_survives(trained, tmp_path):
 
 
 @system
+def test_an_unsaved_random_tensor_is_drawn_again_or_its_loss_is_named(tmp_path):
+    command = stranger("model._target_=habits_torch.Projected")
+    run = train(tmp_path / "run", *command, "seed=3")
+    module = twinstep.load_torch(run.path / "export", config_dir=PROJECT)
+    batch = experiment().data.val.stack(np.arange(41))
+    guesses = module.guess(torch.as_tensor(batch["x"])).detach().numpy()
+    loss = np.square(guesses - batch["y"]).mean()
+    assert loss == pytest.approx(run.summary["metrics"]["eval/loss"], rel=1e-5)
+
+    command += [f"init_from={run.path}"]
+    assert "Warning" not in train(tmp_path / "same", *command, "seed=3").output
+    assert "projection is drawn at random" in train(tmp_path / "other", *command).output
+
+
+@system
+def test_flaxs_unsaved_random_array_is_named_under_another_seed(trained, tmp_path):
+    source = trained(*stranger("seed=3", backend="jax")).path
+    run = train(tmp_path / "run", *stranger(f"init_from={source}", backend="jax"))
+    assert "offset is drawn at random" in run.output
+
+
+@system
 def test_assigning_to_a_bare_array_is_refused(twinstep):
     output = twinstep(*stranger("model.forgetful=true", backend="jax"), expect=2)
     assert "assigns to offset" in output
@@ -135,6 +182,12 @@ def test_replicas_stay_equal_through_random_branches_and_buffers(twinstep, tmp_p
 def test_fsdp_refuses_ranks_that_take_different_branches(twinstep):
     command = stranger("model.skip=true", "backend.devices=2", "backend.sharding=fsdp")
     assert "used different parameters" in twinstep(*command, expect=1)
+
+
+@system
+def test_ranks_that_call_different_batch_norms_are_refused_and_do_not_hang(twinstep):
+    command = stranger("model._target_=habits_torch.Normed", "backend.devices=2")
+    assert "Only some ranks called the batch norm blocks." in twinstep(*command, expect=1)
 
 
 @system

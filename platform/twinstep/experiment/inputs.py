@@ -11,10 +11,10 @@ from twinstep.config.serialization import flatten, location_keys, to_dict
 from twinstep.contracts.data import Data
 from twinstep.contracts.model import is_overridden
 from twinstep.data.in_memory import fingerprint
-from twinstep.host.opened_files import file_digest
 from twinstep.errors import UsageError, listing
 from twinstep.experiment.needs import with_exports
 from twinstep.experiment.stages import Experiment
+from twinstep.host.opened_files import file_digest
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.state import RunState
 from twinstep.runs.weights import open_weights

@@ -1,5 +1,6 @@
 """Plain modules and datasets as people write them, each with a habit that once went wrong."""
 
+import ctypes
 import logging
 import os
 import random
@@ -40,6 +41,14 @@ class Rows:
         return {"x": row[:-1], "y": row[-1], "id": self.order[index], **self.extra}
 
 
+class Found(Rows):
+    """Searches below this module for its files, whenever it reads, and so in workers too."""
+
+    def __getitem__(self, index):
+        files = len(list(Path(__file__).parent.rglob("*.csv")))
+        return super().__getitem__(index) | {"y": np.float32(files)}
+
+
 def suffer(trouble):
     if trouble == "warn":
         warnings.warn(f"A planted warning at {time.time()}.", stacklevel=1)
@@ -53,3 +62,5 @@ def suffer(trouble):
     elif trouble == "hang":
         Path("hanging").touch()
         time.sleep(3600)
+    elif trouble == "lock":
+        ctypes.PyDLL(None).sleep(3600)  # Keeps the interpreter's lock.
