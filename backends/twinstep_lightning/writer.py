@@ -35,7 +35,8 @@ class CheckpointWriter:
 class _StorageWriter(dcp.HuggingFaceStorageWriter):
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Makes one copy of each shard on the host. The inherited method makes two."""
-        return {n: sharded_like(t, local(t).to("cpu", copy=True)) for n, t in state_dict.items()}
+        options: Any = {"copy": True, "memory_format": torch.contiguous_format}
+        return {n: sharded_like(t, local(t).to("cpu", **options)) for n, t in state_dict.items()}
 
 
 def _file_numbers(state: dict[str, torch.Tensor]) -> dict[str, int]:
