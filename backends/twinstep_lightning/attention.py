@@ -44,16 +44,19 @@ def attend(
     rate = dropout.p if dropout is not None and dropout.training else 0.0
     unmasked = key_lengths is None and segments is None
     if unmasked and not rate and _has_kernel(q, v):
-        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale).transpose(
-            1, 2
-        )
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale)
+        return mixed.transpose(1, 2)
 
     def block(rows: Tensor, k: Tensor, v: Tensor, start: int) -> Tensor:
         mask = _mask(slice(start, start + rows.shape[2]), k, causal, key_lengths, segments)
         k, v = k.to(rows.dtype), v.to(rows.dtype)
         if rate:
             return _with_dropout(rows, k, v, mask, scale, rate)
-        return F.scaled_dot_product_attention(rows, k, v, mask, scale=scale)
+        if mask is None or key_lengths is None:
+            return F.scaled_dot_product_attention(rows, k, v, mask, scale=scale)
+        # What a kernel makes of a row without keys is its own affair, so none is given one.
+        idle = ~mask.any(-1, keepdim=True)
+        return F.scaled_dot_product_attention(rows, k, v, mask | idle, scale=scale) * ~idle
 
     one_row_of_mask = not causal and segments is None
     if is_short(queries, keys) or (one_row_of_mask and not rate and _has_kernel(q, v)):

@@ -2,13 +2,11 @@
 
 import itertools
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
-from commands import CHECKOUT
+from processes import in_a_new_process
 from twinstep import UsageError
 
 LONG = 301  # The last block is a partial one on both backends.
@@ -187,12 +185,6 @@ def test_neither_pass_makes_an_array_of_queries_by_keys(backend, mask):
     assert max(sum(size >= 900 for size in shape) for shape in shapes) == 1
 
 
-def in_a_new_process(check, *arguments):
-    """Calls a function of this file where JAX and torch have not yet chosen their devices."""
-    program = f"import runpy; runpy.run_path({__file__!r})[{check.__name__!r}](*{arguments!r})"
-    subprocess.run([sys.executable, "-c", program], cwd=CHECKOUT / "tests/support", check=True)
-
-
 def check_on_three_devices(kernel):
     import jax
 
@@ -255,20 +247,72 @@ def test_a_machine_without_a_gpu_can_lower_for_cuda():
     assert "stablehlo.while" in lowered_for_cuda()
 
 
-@pytest.mark.system
-@pytest.mark.gpu
-def test_a_gpus_kernels_give_the_dense_values_and_gradients(backend):
-    in_a_new_process(check_on_a_gpu, backend)
+def gpu_cases():
+    """Yields a name, the arrays and the options, with even and odd numbers of tokens."""
+    for n, mask in itertools.product((100, LONG), masks(1)):
+        yield f"{mask} at {n}", normal(4, 3, n, 2, 32), masks(n)[mask]
+    yield "groups", normal(4, 2, 666, 2, 128), {"lengths": (1, 4, 160, 200, LONG)}
+    crossed = [normal(3, n, 2, 104) for n in (LONG, 77, 77, LONG)]
+    yield "text", crossed, masks(77)["padding"]
 
 
-def check_on_a_gpu(backend):
+def use_the_gpu(backend):
     if backend == "jax":
         from twinstep_jax import cudnn
 
-        assert cudnn.is_available()
+        assert cudnn.is_available(), "cuDNN's attention needs an Ampere GPU or a later one."
     else:
         import torch
 
         torch.set_default_device("cuda")
-    for n, mask in itertools.product((100, LONG), masks(1)):
-        assert_dense(backend, normal(4, 3, n, 2, 32), 4e-2, "bfloat16", **masks(n)[mask])
+
+
+def check_values_on_a_gpu(backend, dtype):
+    use_the_gpu(backend)
+    tolerance, failures = {"bfloat16": 4e-2, "float16": 1e-2, "float32": 1e-2}[dtype], []
+    for name, arrays, options in gpu_cases():
+        try:
+            assert_dense(backend, arrays, tolerance, dtype, **options)
+        except Exception as error:
+            failures.append(f"{name}: {error!r}")
+    assert not failures, "\n".join(failures)
+
+
+@pytest.mark.system
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_a_gpus_kernels_give_the_dense_values_and_gradients(backend, dtype):
+    in_a_new_process(check_values_on_a_gpu, backend, dtype)
+
+
+def check_memory_on_a_gpu(backend, mask):
+    use_the_gpu(backend)
+    n, peaks = 8192, []
+    for tokens in (n, 2 * n):
+        groups = {"lengths": (tokens // 4, tokens // 4, tokens // 2)}
+        arrays, options = normal(4, 3, tokens, 2, 64), (masks(tokens) | {"groups": groups})[mask]
+        if backend == "jax":
+            program = jax_passes("bfloat16", **options).lower(*arrays).compile()
+            assert ("__cudnn$fmha" in program.as_text()) == (mask != "segments")
+            found = program(*arrays)
+            peaks.append(program.memory_analysis().temp_size_in_bytes)
+        else:
+            import torch
+            from torch.nn.attention import SDPBackend, sdpa_kernel
+
+            fused = "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"
+            torch.cuda.reset_peak_memory_stats()
+            with sdpa_kernel([getattr(SDPBackend, name) for name in fused]):
+                found = computed(backend, *arrays, "bfloat16", **options)
+            peaks.append(torch.cuda.max_memory_allocated())
+        assert all(np.isfinite(np.asarray(each, np.float32)).all() for each in found)
+    print(f"{backend}, {mask}: {n} tokens take {peaks[0]:,} bytes, and {2 * n} take {peaks[1]:,}.")
+    assert peaks[1] <= 2.2 * peaks[0]
+    assert peaks[1] < 3 * (2 * n) ** 2, "That is a byte for each example's queries × keys."
+
+
+@pytest.mark.system
+@pytest.mark.gpu
+@pytest.mark.parametrize("mask", ["none", "causal", "padding", "segments", "groups"])
+def test_a_gpu_runs_a_fused_kernel_in_linear_memory(backend, mask):
+    in_a_new_process(check_memory_on_a_gpu, backend, mask)

@@ -39,20 +39,6 @@ def test_flax_layers(groups):
     assert_same_in_jax(*calls, state, normal(2, 3, 5, 4))
 
 
-@pytest.mark.parametrize(("causal", "scale"), [(True, None), (False, 0.7)])
-def test_attention(causal, scale):
-    import functools
-
-    import jax
-
-    from twinstep_zoo.layers.flax_ops import written_out
-
-    mask = (normal(2, 1, 5, 5) > 0) | np.eye(5, dtype=bool)
-    options = {"mask": mask, "is_causal": causal, "scale": scale}
-    kernels = (functools.partial(f, **options) for f in (written_out, jax.nn.dot_product_attention))
-    assert_same_in_jax(*kernels, *normal(3, 2, 5, 3, 4))
-
-
 def test_torch_layers():
     import torch
 

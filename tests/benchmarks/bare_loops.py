@@ -30,6 +30,21 @@ def _carried(outputs):
     return {name: each.value for name, each in outputs.items() if isinstance(each, Carry)}
 
 
+def _stock_attention(own, q, k, v, mask, noise=None):
+    """JAX's attention with a dense mask. It has no dropout, for which `own` is kept."""
+    import jax
+
+    if noise:
+        return own(q, k, v, mask, noise)
+    parts = []
+    if mask.ends is not None:
+        parts.append(np.arange(k.shape[1]) < mask.ends[:, None, :, None])
+    if mask.key_segments is not None:
+        parts.append(mask.query_segments[:, None, :, None] == mask.key_segments[:, None, None])
+    dense = functools.reduce(jax.numpy.logical_and, parts) if parts else None
+    return jax.nn.dot_product_attention(q, k, v, mask=dense, scale=1.0)
+
+
 def jax_loop(work, tuned):
     import jax
     import optax
@@ -37,16 +52,15 @@ def jax_loop(work, tuned):
     from jax.sharding import NamedSharding
     from jax.sharding import PartitionSpec as P
 
-    from twinstep_jax import tuning
+    from twinstep_jax import blockwise, tuning
     from twinstep_jax.twin import Twin
-    from twinstep_zoo.layers import flax_ops
 
     config = work.config
     if tuned:
         connect(config.backend, work.world)
     else:
         jax.config.update("jax_default_matmul_precision", "highest")
-        flax_ops.written_out = jax.nn.dot_product_attention
+        blockwise.attend = functools.partial(_stock_attention, blockwise.attend)
     build = functools.partial(work.model.flax, work.facts)
     twin = Twin(build, config.backend)
     weights, plan, updates = _prepared(work, twin.module_spec)

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from processes import in_a_new_process
 from twinstep.config.composer import Composer
 from twinstep.planning.assumptions import Assumed
 from twinstep_lightning import internals
@@ -33,6 +34,7 @@ CASES = {
     "infinity": "+experiment=infinity dataset.image_size=64 model.depth=1",
     "infinity_tokenizer": f"+experiment=infinity_tokenizer {LPIPS}",
     "merlot_reserve": "+experiment=merlot_reserve",
+    "merlot_reserve_choice": "+experiment=merlot_reserve_choice",
 }
 
 
@@ -93,24 +95,25 @@ def _without_autocast(monkeypatch):
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
 
 
-def training_passes(overrides):
-    """Returns a function that runs the last phase's updates, which are all of them, on meta."""
+def training_passes(overrides, device="meta"):
+    """Returns a function that runs the last phase's updates, which are all of them."""
     config = Composer().config([*overrides.split(), "backend=lightning"])
     experiment = Assumed(config, False, {})
     facts, example = experiment.outline
-    twin = Twin(functools.partial(experiment.model.torch, facts), config.backend, empty=True)
+    build = functools.partial(experiment.model.torch, facts)
+    twin = Twin(build, config.backend, empty=device == "meta")
     speed_up(twin, alone=True)
-    twin.to("meta")
+    twin.to(device)
 
     rows, optimization = config.schedule.batch_size, experiment.optimization
     columns = {name: as_tensor(np.asarray(each)) for name, each in example.items()}
     batch = {
-        name: torch.empty(rows, *each.shape[1:], dtype=each.dtype, device="meta")
+        name: each[:1].to(device).expand(rows, *each.shape[1:]).contiguous()
         for name, each in (columns | {"weight": torch.ones(1)}).items()
     }
     batch = {name: t.float() if t.is_floating_point() else t for name, t in batch.items()}
     plan = experiment.timeline.at(experiment.timeline.steps - 1)
-    knobs = {name: torch.empty((), device="meta") for name in plan.knobs}
+    knobs = {name: torch.full((), float(value), device=device) for name, value in plan.knobs.items()}
     stage = optimization.stages[plan.phase.name]
     assert set(stage.active) == set(optimization.updates)
     twin.set_mode(stage.frozen)
@@ -130,6 +133,19 @@ def training_passes(overrides):
 @pytest.mark.parametrize("case", CASES)
 def test_a_twins_training_passes_never_wait(case):
     assert waits_in(training_passes(CASES[case])) == []
+
+
+def check_on_a_gpu(case):
+    run = training_passes(f"{CASES[case]} backend.precision=bf16", "cuda")
+    run()  # Libraries wait while they set themselves up.
+    torch.cuda.set_sync_debug_mode("error")
+    run()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES)
+def test_cuda_sees_no_wait_either(case):
+    in_a_new_process(check_on_a_gpu, case)
 
 
 PLANTED = {
@@ -156,5 +172,4 @@ def test_a_planted_wait_is_caught(planted, monkeypatch):
     monkeypatch.setattr(Cnn, "logits", lambda self, x: PLANTED[planted](logits(self, x)))
     small = "model={kernel_sizes:[3],dilations:[1],context:4}"
     waits = waits_in(training_passes(f"{CASES['splice']} {small}"))
-    print(waits[0])
     assert waits

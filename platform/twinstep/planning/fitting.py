@@ -6,9 +6,10 @@ from typing import Any
 
 from twinstep.contracts.backend_config import BackendConfig
 from twinstep.errors import UsageError
-from twinstep.planning.assumptions import Assumed
+from twinstep.planning.assumptions import Assumed, Unknown
 from twinstep.planning.cards import Card
 from twinstep.planning.memory import peak_memory, static_memory
+from twinstep.training.overview import warn_of_accumulation
 
 _DEVICES_IN_A_NODE = 8
 _ROOM_FOR_STATE = 0.7
@@ -21,6 +22,8 @@ def fit(experiment: Assumed, card: Card) -> dict[str, Any]:
     room = card.usable(settings.name)
     fits = peak_memory(experiment) <= room
     found = None if fits else _fitted(experiment, room)
+    if found and found.config.backend.microbatches != settings.microbatches:
+        warn_of_accumulation(found.config, found.model)
     changes = asdict(found.config.backend).items() - asdict(settings).items() if found else ()
     return {
         "card": card.name,
@@ -80,7 +83,7 @@ def _recomputing(experiment: Assumed) -> Assumed:
     recomputing = experiment.with_backend(replace(settings, activation_checkpointing=True))
     try:
         return min(experiment, recomputing, key=peak_memory)
-    except UsageError:  # The model has no blocks.
+    except (UsageError, Unknown):  # The model has no blocks, or none that can be recomputed.
         return experiment
 
 
