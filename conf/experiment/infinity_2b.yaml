@@ -8,7 +8,8 @@ defaults:
   - override /dataset: infinity_records
   - override /optimizer: infinity
 
-dataset: {image_size: 256, val_fraction: 0.001}
+# Few workers, since each one loads the text encoder.
+dataset: {image_size: 256, val_fraction: 0.001, workers: 2}
 # The original's data is private, and its size is not given.
 declared:
   facts: {image_size: ["${dataset.image_size}", "${dataset.image_size}"], channels: 3}

@@ -6,9 +6,17 @@ defaults:
   - override /model: infinity_tokenizer_published
   - override /dataset: image_folder
 
-dataset: {image_size: 256, resize: bicubic, crop_area: null, slide: true, val_fraction: 0.001}
+dataset:
+  image_size: 256
+  resize: bicubic
+  crop_area: null
+  slide: true
+  val_fraction: 0.001
+  workers: 8
 declared:
   facts: {image_size: ["${dataset.image_size}", "${dataset.image_size}"], channels: 3}
+# Micro-batches would save memory too, but would change bit entropy and the critic's statistics.
+backend: {activation_checkpointing: true}
 schedule:
   steps: 500000
   batch_size: 256

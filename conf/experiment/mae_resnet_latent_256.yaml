@@ -8,7 +8,7 @@ defaults:
 
 seed: 42
 model: {input: online_latent}
-dataset: {image_size: 256}
+dataset: {image_size: 256, workers: 8}
 declared:  # ImageNet
   examples: 1281167
   facts:

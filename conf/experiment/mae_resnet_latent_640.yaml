@@ -5,6 +5,7 @@
 defaults: [mae_resnet_latent_256, _self_]
 
 model: {base_channels: 640}
+backend: {microbatches: 4}  # Nothing in the model spans a batch, so the result is the same.
 schedule:
   steps: 200000
   phases: {finetune: {length: 3000}}

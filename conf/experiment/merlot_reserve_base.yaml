@@ -1,13 +1,16 @@
 # @package _global_
 # MERLOT Reserve as published, at the base size: 316M parameters.
-#   python -m platform +experiment=merlot_reserve_base dataset.root=VIDEOS dataset.prose=TEXTS
+#   python -m platform +experiment=merlot_reserve_base dataset.root=VIDEOS dataset.prose=TEXTS \
+#       backend.nodes=8 backend.devices=8
 # Not run at this size.
 defaults:
   - override /model: merlot_reserve_base
   - override /dataset: videos
   - override /optimizer: merlot_reserve
 
-backend: {precision: bf16}
+dataset: {workers: 8}
+# Micro-batches would save memory too, but would shrink the set of negatives.
+backend: {precision: bf16, activation_checkpointing: true}
 schedule:
   steps: 750000
   batch_size: 1024

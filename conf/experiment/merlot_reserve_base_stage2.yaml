@@ -1,6 +1,7 @@
 # @package _global_
 # The base model's second stage, at a higher resolution, from a run's weights and moments.
-#   python -m platform +experiment=merlot_reserve_base_stage2 dataset.root=VIDEOS init_from=RUN
+#   python -m platform +experiment=merlot_reserve_base_stage2 dataset.root=VIDEOS init_from=RUN \
+#       backend.nodes=8 backend.devices=8
 # Not run at this size.
 defaults: [merlot_reserve_base, _self_]
 

@@ -1,12 +1,14 @@
 # @package _global_
 # SpliceAI's CNN as published, with 80 bases of context: 93,251 parameters.
-#   python -m platform +experiment=splice_paper_80 dataset.fasta=HG19 dataset.annotation=TABLE
+#   python -m platform +experiment=splice_paper_80 dataset.fasta=HG19 dataset.annotation=TABLE \
+#       backend.devices=1
 # Not run at this size.
 defaults:
   - override /model: splice_cnn
   - override /dataset: genome_human
   - override /schedule: staircase
 
+dataset: {workers: 2}
 schedule: {batch_size: 36}
 optimizer: {lr: 1e-3, betas: [0.9, 0.999]}
 eval: {every: 1epoch}

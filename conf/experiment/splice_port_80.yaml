@@ -1,6 +1,7 @@
 # @package _global_
 # The JAX port's CNN, with 80 bases of context: 92,355 parameters.
-#   python -m platform +experiment=splice_port_80 dataset.fasta=HG19 dataset.annotation=TABLE
+#   python -m platform +experiment=splice_port_80 dataset.fasta=HG19 dataset.annotation=TABLE \
+#       backend.devices=1
 # Not run at this size.
 defaults:
   - override /model: splice_cnn
@@ -9,6 +10,7 @@ defaults:
 
 seed: 42
 model: {variant: port}
+dataset: {workers: 2}
 schedule: {batch_size: 96}
 optimizer: {lr: 1e-3, weight_decay: 0.1, clip: 1.0, no_decay: ["*.bias"]}
 eval: {every: 1epoch}

@@ -1,6 +1,7 @@
 # @package _global_
 # The JAX port's transformer, with one block: 498,627 parameters.
-#   python -m platform +experiment=splice_transformer dataset.fasta=HG19 dataset.annotation=TABLE
+#   python -m platform +experiment=splice_transformer dataset.fasta=HG19 dataset.annotation=TABLE \
+#       backend.devices=1
 # Not run at this size.
 defaults:
   - override /model: splice_transformer
@@ -8,6 +9,7 @@ defaults:
   - override /schedule: staircase
 
 seed: 42
+dataset: {workers: 2}
 schedule: {batch_size: 96}
 optimizer:
   lr: 1e-3

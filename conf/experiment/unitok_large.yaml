@@ -13,7 +13,8 @@ dataset: {image_size: 256, resize: bicubic, skip_damaged: true, val_fraction: 4e
 declared:
   examples: 1280000000
   facts: {channels: 3, image_size: ["${dataset.image_size}", "${dataset.image_size}"]}
-backend: {precision: bf16, sharding: hsdp}
+# Micro-batches would save memory too, but would shrink the set of negatives.
+backend: {precision: bf16, sharding: hsdp, activation_checkpointing: true}
 schedule: {steps: 78128, batch_size: 16384}
 eval: {every: 12.5%}
 checkpoint: {every: 12.5%}

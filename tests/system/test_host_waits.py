@@ -113,7 +113,9 @@ def training_passes(overrides, device="meta"):
     }
     batch = {name: t.float() if t.is_floating_point() else t for name, t in batch.items()}
     plan = experiment.timeline.at(experiment.timeline.steps - 1)
-    knobs = {name: torch.full((), float(value), device=device) for name, value in plan.knobs.items()}
+    knobs = {
+        name: torch.full((), float(value), device=device) for name, value in plan.knobs.items()
+    }
     stage = optimization.stages[plan.phase.name]
     assert set(stage.active) == set(optimization.updates)
     twin.set_mode(stage.frozen)

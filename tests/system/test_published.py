@@ -1,11 +1,16 @@
-"""`plan` on the published presets, with none of their data, weights or devices."""
+"""The published presets have their sizes and fit an 80 GB card, by a `plan` that has none
+of their data, weights or devices.
+"""
 
+import itertools
 import json
+import re
 import sys
 
 import pytest
 
-from commands import Command
+from commands import CHECKOUT, Command
+from twinstep.planning.assumptions import LenientComposer
 
 SIZES = {
     "mae_resnet_latent_256": 431_354_348,
@@ -42,30 +47,63 @@ SIZES = {
     "merlot_reserve_large": 853_117_955,
     "merlot_reserve_large_stage2": 853_117_955,
 }
-IN_CI = "mae_resnet_latent_256", "splice_hybrid", "infinity_8b", "merlot_reserve_base"
+IN_CI = "mae_resnet_pixel_640", "splice_hybrid", "infinity_8b", "merlot_reserve_base"
+IN_CI_ON_LIGHTNING = "mae_resnet_latent_256", "mae_resnet_pixel_640", "splice_transformer"
 MEASURING = (
     "import resource, subprocess, sys; status = subprocess.call([sys.executable, *sys.argv[1:]]); "
     "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss); sys.exit(status)"
 )
 
 
-@pytest.mark.parametrize(
-    "preset",
-    [
-        pytest.param(n, marks=getattr(pytest.mark, "system" if n in IN_CI else "learn"))
-        for n in SIZES
-    ],
-)
-def test_a_plan_has_the_published_size_and_takes_little_memory(preset, tmp_path):
-    arguments = "plan", f"+experiment={preset}", "--json"
-    arguments += ("backend.nodes=8", "backend.devices=8") * (preset == "infinity_8b")
-    offline, prefix = {"HF_HUB_OFFLINE": "1"}, [sys.executable, "-c", MEASURING]
-    output = Command(*arguments, cwd=tmp_path, env=offline, prefix=prefix).wait().output
-    text, _, kilobytes = output[output.index("{\n") :].rpartition("}")
+def presets(in_ci):
+    marks = {True: pytest.mark.system, False: pytest.mark.learn}
+    return pytest.mark.parametrize(
+        "preset", [pytest.param(n, marks=marks[n in in_ci]) for n in SIZES]
+    )
+
+
+def header(preset):
+    lines = (CHECKOUT / f"conf/experiment/{preset}.yaml").read_text().splitlines()
+    return "\n".join(itertools.takewhile(lambda line: line.startswith("#"), lines))
+
+
+def stated_layout(preset):
+    """The `backend.*` overrides in the command with which the preset's file opens."""
+    return re.findall(r"backend\.\w+=\w+", header(preset))
+
+
+def fitting_plan(preset, backend, cwd, prefix=()):
+    """Plans the stated command, checks that it fits, and returns the output after the plan."""
+    arguments = f"+experiment={preset}", f"backend={backend}", *stated_layout(preset)
+    flags, offline = ("--json", "--device", "h100"), {"HF_HUB_OFFLINE": "1"}
+    output = Command("plan", *arguments, *flags, cwd=cwd, env=offline, prefix=prefix).wait().output
+    text, _, rest = output[output.index("{\n") :].rpartition("}")
     plan = json.loads(text + "}")
+    print(f"{preset} on {backend}: {plan['memory']['peak'] / 2**30:.1f} GiB a device")
+    assert plan["device"]["fits"], plan["device"]
+    assert plan["flops_per_step"] and plan["memory"]["peak"] > plan["memory"]["state"]
     counts = plan["parameters"]
     # Papers count neither a discriminator nor a frozen tokenizer. UniTok's has a row of zeros.
     assert counts["updates"]["main"] + counts["frozen"] * ("unitok" in preset) == SIZES[preset]
-    assert plan["flops_per_step"] and plan["memory"]["peak"] > plan["memory"]["state"]
+    return rest
+
+
+@pytest.mark.system
+def test_every_preset_states_its_devices_and_has_loader_workers():
+    composer = LenientComposer()
+    for preset in SIZES:
+        layout = stated_layout(preset)
+        assert any(each.startswith("backend.devices=") for each in layout), preset
+        assert composer.config([f"+experiment={preset}", *layout]).dataset.workers, preset
+
+
+@presets(IN_CI)
+def test_a_preset_has_its_size_and_fits_on_jax_and_planning_takes_little_memory(preset, tmp_path):
+    kilobytes = fitting_plan(preset, "jax", tmp_path, [sys.executable, "-c", MEASURING])
     print(f"{preset}: {int(kilobytes) / 1e6:.2f} GB")
     assert int(kilobytes) < 2e9 / 1024
+
+
+@presets(IN_CI_ON_LIGHTNING)
+def test_a_preset_has_its_size_and_fits_on_lightning(preset, tmp_path):
+    fitting_plan(preset, "lightning", tmp_path)
