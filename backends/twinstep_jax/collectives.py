@@ -1,10 +1,11 @@
 """Gives models operations across devices, under the same names as in `twinstep_lightning`.
 
 Under jit a twin already sees the global batch, and the compiler inserts the communication. Each
-function here therefore returns its argument, and exists so that both twins read alike.
+function here therefore returns its argument's values. Some tell the compiler where they belong.
 """
 
 import jax
+from jax.sharding import NamedSharding, PartitionSpec
 
 __all__ = ["all_gather", "all_sum", "own_rows"]
 
@@ -14,7 +15,7 @@ def all_gather(rows: jax.Array) -> jax.Array:
 
     Gradients flow back to the device that each row came from.
     """
-    return rows
+    return _placed(rows, split=False)
 
 
 def all_sum(partial: jax.Array) -> jax.Array:
@@ -30,4 +31,12 @@ def own_rows(gathered: jax.Array) -> jax.Array:
 
     This is the inverse of `all_gather`.
     """
-    return gathered
+    return _placed(gathered, split=True)
+
+
+def _placed(array: jax.Array, split: bool) -> jax.Array:
+    mesh = jax.typeof(array).sharding.mesh
+    if mesh.size <= 1 or (split and len(array) % mesh.size):
+        return array
+    axes = PartitionSpec(mesh.axis_names) if split else PartitionSpec()
+    return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, axes))

@@ -52,12 +52,14 @@ class Tokenizer(nnx.Module):
         """Returns the discriminator's loss, on reconstructions from before the main update."""
         real, fake = signed(self._decoded(batch["image"])), batch["fake"]
         draws, views = (
-            rearrange(self._decoded(batch[key])[:, 1:], "b call k -> (call b) k")
+            rearrange(self._decoded(batch[key])[:, 1:], "b call k -> (b call) k")
             for key in ("augment", "views")
         )
-        blur = repeat(knobs["blur"] * jnp.array([1, 0]), "on -> (on n)", n=2 * len(real))
-        logits = self._disc_logits(jnp.concatenate([real, fake, real, fake]), draws, views, blur)
-        of_real, of_fake, sharp_real, sharp_fake = jnp.split(logits, 4)
+        blur = repeat(knobs["blur"] * jnp.array([1, 1, 0, 0]), "call -> (b call)", b=len(real))
+        # An example's four calls stay together, and so on its device.
+        images = rearrange([real, fake, real, fake], "call b ... -> (b call) ...")
+        logits = self._disc_logits(images, draws, views, blur)
+        of_real, of_fake, sharp_real, sharp_fake = rearrange(logits, "(b c) n -> c b n", c=4)
         changes = (sharp_real - of_real) ** 2 + (sharp_fake - of_fake) ** 2
         results = {
             "hinge": hinge(of_real, of_fake),
