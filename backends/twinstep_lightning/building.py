@@ -5,6 +5,7 @@ own piece of the large parameters that it has not used lately, and the ranks put
 when the constructor comes back to it.
 """
 
+import ctypes
 import gc
 import weakref
 from collections import OrderedDict
@@ -70,6 +71,7 @@ class ShardedBuild(TorchFunctionMode):
         self._agree_on(_DONE)
 
     def restore(self, tensors: Iterable[Tensor]) -> None:
+        _return_freed_memory()
         for tensor in tensors:
             if values := self._values(tensor, follow=False):
                 self._make_whole(values)
@@ -93,6 +95,7 @@ class ShardedBuild(TorchFunctionMode):
                 own = _as_bytes(storage)[length * dist.get_rank() :][:length]
                 values.piece = nn.functional.pad(own, (0, length - len(own)))
                 storage.resize_(0)
+                _return_freed_memory()
 
     def _make_whole(self, values: _Values) -> None:
         self._recent[values] = None
@@ -116,3 +119,9 @@ class ShardedBuild(TorchFunctionMode):
 
 def _as_bytes(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+
+
+def _return_freed_memory() -> None:
+    """Has glibc give up the gaps between the pieces, which it would otherwise keep."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
