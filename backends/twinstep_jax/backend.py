@@ -1,7 +1,9 @@
 """Chooses JAX's devices and connects its processes."""
 
+import functools
 import json
 import os
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -14,24 +16,32 @@ from twinstep.contracts.backend import TrainerSpec
 from twinstep.contracts.backend_config import BackendConfig
 from twinstep.contracts.ranks import LOOPBACK, World, check_devices
 from twinstep.errors import UsageError
-from twinstep.host.cache import cache_folder
+from twinstep.host.gpus import visible_gpus
+from twinstep_jax import compile_cache
+from twinstep_jax.gloo_internals import listen_at
 from twinstep_jax.layout import Layout
 from twinstep_jax.trainer import JaxTrainer
 
 
 class JaxBackend:
-    def __init__(self, devices: list[jax.Device], settings: BackendConfig) -> None:
-        self.layout = Layout(devices, settings.mesh)
+    def __init__(
+        self,
+        devices: list[jax.Device],
+        settings: BackendConfig,
+        rank: int = 0,
+        notices: Sequence[str] = (),
+    ) -> None:
+        self.layout, self._rank = Layout(devices, settings.mesh), rank
         self.accelerator, self.device_name = devices[0].platform, devices[0].device_kind
+        self.notices = notices
 
     def gather(self, value: Any) -> list[Any]:
-        if jax.process_count() == 1:
-            return [json.loads(json.dumps(value))]
-        text = json.dumps(value).encode()
-        longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
-        # The text is padded to a power of two, since each new length compiles a program.
-        padded = np.frombuffer(text.ljust(max(64, 1 << longest.bit_length())), np.uint8)
-        return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+        return _gather(self._rank, value)
+
+    def count_devices(self, numbers: int) -> int:
+        ones = np.ones((len(self.layout.mesh.local_devices), numbers), np.float32)
+        add_rows = jax.jit(_add_rows, out_shardings=self.layout.replicated)
+        return int(np.asarray(add_rows(self.layout.batch({"ones": ones})["ones"])).min())
 
     def peak_memory(self) -> int | None:
         statistics = [device.memory_stats() or {} for device in self.layout.mesh.local_devices]
@@ -44,22 +54,50 @@ class JaxBackend:
         return JaxTrainer(spec, self.layout)
 
 
+def _add_rows(rows: jax.Array) -> jax.Array:
+    return rows.sum(0)
+
+
+def _gather(rank: int, value: Any) -> list[Any]:
+    if jax.process_count() == 1:
+        return [json.loads(json.dumps(value))]
+    # On TPUs JAX numbers the processes by their chips' places, so each value carries its rank.
+    text = json.dumps([rank, value]).encode()
+    longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
+    # The text is padded to a power of two, since each new length compiles a program.
+    padded = np.frombuffer(text.ljust(max(64, 1 << longest.bit_length())), np.uint8)
+    by_rank = dict(json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded))
+    return [by_rank[each] for each in range(len(by_rank))]
+
+
 def connect(settings: BackendConfig, world: World) -> JaxBackend:
     """Configures JAX, joins the other processes, and returns a backend on the run's devices."""
     per_process = settings.devices // world.local_size
     _configure(settings, per_process)
     if world.size > 1:
         _join(world, per_process)
+    by_process = _devices_by_process(settings, world)
+    gather = functools.partial(_gather, world.rank)
+    notices = compile_cache.keep_if_shared(world.rank, gather) if world.size > 1 else []
+    # A rank reads the rows of the batch that its number selects, so the mesh follows the ranks.
+    devices = [d for index in gather(jax.process_index()) for d in by_process[index][:per_process]]
+    return JaxBackend(devices, settings, world.rank, notices)
+
+
+def _devices_by_process(settings: BackendConfig, world: World) -> list[list[jax.Device]]:
+    """Lists each process's devices, by JAX's own numbers, and refuses too few."""
     try:
         visible = jax.devices(None if settings.accelerator == "auto" else settings.accelerator)
     except RuntimeError as error:
-        raise UsageError(
-            f"backend.accelerator={settings.accelerator} asks for {settings.devices} device(s), "
-            f"but JAX sees 0: {str(error).splitlines()[0]}"
-        ) from None
+        if settings.accelerator in ("gpu", "tpu"):
+            check_devices(settings, 0, settings.accelerator, str(error).splitlines()[0])
+        raise UsageError(f"JAX cannot start its devices: {str(error).splitlines()[0]}") from None
     by_process = [[d for d in visible if d.process_index == n] for n in range(jax.process_count())]
-    check_devices(settings, min(map(len, by_process)) * world.local_size, visible[0].platform)
-    return JaxBackend([device for each in by_process for device in each[:per_process]], settings)
+    kind = visible[0].platform
+    if kind == "gpu" and (gpus := len(visible_gpus())):
+        check_devices(settings, world.gpus_on_node(gpus), kind)
+    check_devices(settings, min(map(len, by_process)) * world.local_size, kind)
+    return by_process
 
 
 def _configure(settings: BackendConfig, per_process: int) -> None:
@@ -74,20 +112,22 @@ def _configure(settings: BackendConfig, per_process: int) -> None:
     # The default on GPUs and TPUs rounds float32 products, which torch does not.
     products = {"fp32": "highest", "tf32": "tensorfloat32"}.get(settings.precision)
     jax.config.update("jax_default_matmul_precision", products)
-    if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    compile_cache.choose_folder()
 
 
 def _join(world: World, per_process: int) -> None:
     jax.config.update("jax_enable_preemption_service", False)  # It would take over SIGTERM.
-    port = world.port + (world.launcher == "torchrun")  # torchrun's store occupies world.port.
-    first = world.local_rank * per_process
+    # gRPC would send the ranks' messages to the cluster's web proxy, and wait.
+    direct = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
+    os.environ["no_grpc_proxy"] = ",".join(filter(None, [world.address, direct]))  # noqa: SIM112
+    host = f"[{world.address}]" if ":" in world.address else world.address
     jax.distributed.initialize(
-        f"{world.address}:{port}",
+        f"{host}:{world.own_port}",
         world.size,
         world.rank,
-        local_device_ids=list(range(first, first + per_process)),
-        coordinator_bind_address=f"{LOOPBACK}:{port}" if world.nodes == 1 else None,
+        local_device_ids=world.own_gpus(per_process, len(visible_gpus())),
+        coordinator_bind_address=f"{LOOPBACK}:{world.own_port}" if world.nodes == 1 else None,
         cluster_detection_method="deactivate",
     )
+    if jax.config.jax_cpu_collectives_implementation == "gloo":  # type: ignore[attr-defined]
+        listen_at(world.own_address, os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0])

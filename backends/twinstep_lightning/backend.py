@@ -4,11 +4,11 @@ import contextlib
 import json
 import os
 import socket
-import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 from lightning.fabric import Fabric
@@ -23,6 +23,8 @@ from twinstep_lightning.trainer import LightningTrainer
 
 
 class LightningBackend:
+    notices: Sequence[str] = ()
+
     def __init__(self, fabric: Fabric) -> None:
         self.fabric = fabric
         on_gpu = fabric.device.type == "cuda"
@@ -35,6 +37,12 @@ class LightningBackend:
         if self._host_group:
             dist.all_gather_object(texts, texts[0], self._host_group)
         return [json.loads(text) for text in texts]
+
+    def count_devices(self, numbers: int) -> int:
+        ones = torch.ones(numbers, device=self.fabric.device)
+        if self.fabric.world_size > 1:
+            dist.all_reduce(ones)
+        return int(ones.min())
 
     def peak_memory(self) -> int | None:
         on_gpu = self.accelerator == "gpu"
@@ -70,20 +78,19 @@ class _Started(LightningEnvironment):
 
 def connect(settings: BackendConfig, world: World) -> LightningBackend:
     """Configures torch, joins the other ranks, and returns a backend on this rank's device."""
-    gpus = torch.cuda.device_count() if settings.accelerator != "cpu" else 0
-    on_gpu = settings.accelerator == "gpu" or gpus > 0
-    if on_gpu:
-        check_devices(settings, gpus, "GPU")
-        torch.cuda.set_device(world.local_rank)
+    device = _choose_device(settings, world)
+    on_gpu = device.type == "cuda"
     _choose_kernels(settings, on_gpu)
     strategy: Any = "auto"
     if world.size > 1:
         _join(world, "nccl" if on_gpu else "gloo")
         strategy = ModelParallelStrategy(shard, *settings.mesh)
+        # Fabric takes the entry at the local rank. The other ranks' GPUs may be hidden from it.
+        strategy.parallel_devices = [device] * world.local_size
     # We do autocast and loss scaling ourselves: Fabric would round the knobs, or refuse float16.
     fabric = Fabric(
-        accelerator="cuda" if on_gpu else "cpu",
-        devices=world.local_size,
+        accelerator=device.type,
+        devices=[device.index] if on_gpu else 1,
         num_nodes=world.nodes,
         strategy=strategy,
         precision="32-true",
@@ -91,6 +98,17 @@ def connect(settings: BackendConfig, world: World) -> LightningBackend:
     )
     fabric.launch()
     return LightningBackend(fabric)
+
+
+def _choose_device(settings: BackendConfig, world: World) -> torch.device:
+    gpus = torch.cuda.device_count() if settings.accelerator != "cpu" else 0
+    if settings.accelerator != "gpu" and not gpus:
+        return torch.device("cpu")
+    build = "" if torch.backends.cuda.is_built() else f"torch {torch.__version__} has no CUDA"
+    check_devices(settings, world.gpus_on_node(gpus), "gpu", build)
+    device = torch.device("cuda", *world.own_gpus(1, gpus))
+    torch.cuda.set_device(device)
+    return device
 
 
 def _choose_kernels(settings: BackendConfig, on_gpu: bool) -> None:
@@ -107,10 +125,12 @@ def _choose_kernels(settings: BackendConfig, on_gpu: bool) -> None:
 
 
 def _join(world: World, transport: str) -> None:
-    if world.nodes == 1:
-        loopback = "lo" if sys.platform == "linux" else "lo0"
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
+    # By itself gloo listens at the address of the host's name, which may be loopback.
+    for interface, addresses in psutil.net_if_addrs().items():
+        if world.own_address in (each.address for each in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            if world.nodes == 1:  # Between nodes, NCCL knows better which network is fastest.
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         dist.init_process_group(transport)
         return

@@ -23,6 +23,7 @@ COMMANDS = {
     "export": ("export", "write a run's weights as an export"),
     "convert": ("convert", "turn an original release's weights into an export"),
     "cancel": ("cancel", "stop runs or sweeps, here or on SLURM"),
+    "doctor": ("doctor", "check this machine, or the cluster"),
 }
 
 

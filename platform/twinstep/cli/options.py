@@ -15,9 +15,10 @@ def add_config_dir(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_training_arguments(parser: argparse.ArgumentParser) -> None:
+def add_training_arguments(parser: argparse.ArgumentParser, required: bool = True) -> None:
     """Adds what a command needs to compose a config as training does."""
-    parser.add_argument("overrides", metavar="OVERRIDE", nargs="+", help="as for training")
+    count = "+" if required else "*"
+    parser.add_argument("overrides", metavar="OVERRIDE", nargs=count, help="as for training")
     add_config_dir(parser)
     parser.add_argument("--config-name", "-cn", metavar="NAME", default="config")
 

@@ -9,6 +9,7 @@ A backend's package has these modules, which are imported only when they are nee
 """
 
 import importlib
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,9 +50,14 @@ class Backend(Protocol):
     accelerator: str
     """Holds `cpu`, `gpu` or `tpu`."""
     device_name: str
+    notices: Sequence[str]
+    """Holds what the user should be told about how the ranks were set up."""
 
     def gather(self, value: Any) -> list[Any]:
         """Returns every rank's JSON value, in order of rank. All ranks wait for each other."""
+
+    def count_devices(self, numbers: int) -> int:
+        """Counts all ranks' devices by summing `numbers` ones from each, as gradients are."""
 
     def peak_memory(self) -> int | None:
         """Returns the most bytes that tensors have taken on one of this process's accelerators."""

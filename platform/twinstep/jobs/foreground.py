@@ -7,7 +7,6 @@ from pathlib import Path
 
 from twinstep import terminal
 from twinstep.config.schema import Config
-from twinstep.contracts.backend import connect
 from twinstep.contracts.ranks import World
 from twinstep.contracts.signals import Signals
 from twinstep.errors import UsageError
@@ -17,7 +16,9 @@ from twinstep.host import files, slurm
 from twinstep.jobs.attempt import attempt, attempt_among_peers
 from twinstep.launch import failures, world
 from twinstep.launch.capture import captured
+from twinstep.launch.connection import connect_rank
 from twinstep.launch.process import exit_now, stop_signals
+from twinstep.launch.rendezvous import roll_call
 from twinstep.runs import continuation, identity, lifecycle, provenance
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.lifecycle import Queued
@@ -46,9 +47,11 @@ def join(config: Config, command: str, place: World) -> None:
     """
     config = replace(config, backend=world.fitted(config.backend, place))
     check_batches(config)
+    place = roll_call(place)
     with Signals() as signals, contextlib.ExitStack() as stack:
-        with captured(None, visible=False):
-            backend = connect(config.backend, place)
+        # There is no log yet, and a framework that aborts says why on the standard error.
+        with captured(None, visible=False, errors=False):
+            backend = connect_rank(config.backend, place)
         opened, decision = None, 0
         if place.rank == 0:
             try:

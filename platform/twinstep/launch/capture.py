@@ -15,19 +15,18 @@ _TALKATIVE = ("lightning", "lightning.fabric", "lightning.pytorch", "torch", "ja
 
 
 @contextlib.contextmanager
-def captured(log: Path | None, visible: bool) -> Iterator[None]:
+def captured(log: Path | None, visible: bool, errors: bool = True) -> Iterator[None]:
     """Redirects descriptors 1 and 2, to which native code writes, and logging to `log`.
 
     If `visible` is true, `print` still reaches the terminal. Warnings do so from every rank.
+    Without `errors`, descriptor 2 is left alone.
     """
     if log:
         log.parent.mkdir(exist_ok=True)
     with contextlib.ExitStack() as stack:
         file = stack.enter_context((log or Path(os.devnull)).open("a", 1, "utf-8", "replace"))
-        for descriptor, redirect in (
-            (1, contextlib.redirect_stdout),
-            (2, contextlib.redirect_stderr),
-        ):
+        redirects = [(1, contextlib.redirect_stdout), (2, contextlib.redirect_stderr)]
+        for descriptor, redirect in redirects if errors else redirects[:1]:
             sys.stdout.flush()
             original = os.dup(descriptor)
             screen = io.BufferedWriter(_Screen(original, "w"))

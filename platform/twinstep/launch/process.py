@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from twinstep import terminal
 from twinstep.contracts.signals import Signals, die_with_parent, signals_held
 from twinstep.errors import UsageError
+from twinstep.launch.world import forget_torchrun
 from twinstep.runs import lifecycle
 from twinstep.runs.folder import RunFolder
 
@@ -68,6 +69,7 @@ def child_main(fields: dict[str, Any]) -> NoReturn:
     """Runs a `ProcessSpec`. Every rank, trial and SLURM job starts here."""
     spec = ProcessSpec(**fields)
     run = RunFolder(Path(spec.run))
+    forget_torchrun()
     if spec.parent:
         die_with_parent(spec.parent)
     with stop_signals(run) as signals:

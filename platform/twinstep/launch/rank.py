@@ -6,14 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 from twinstep.config.schema import Config
-from twinstep.contracts.backend import Backend, backend_module, connect
+from twinstep.contracts.backend import Backend
 from twinstep.contracts.ranks import World
 from twinstep.contracts.signals import Signals
 from twinstep.experiment.needs import with_exports
 from twinstep.host.redaction import revealed
 from twinstep.launch import failures
-from twinstep.launch.capture import captured, hush_frameworks
+from twinstep.launch.capture import captured
+from twinstep.launch.connection import connect_rank
 from twinstep.launch.failures import Failure
+from twinstep.launch.rendezvous import roll_call
 from twinstep.launch.watchdog import watched
 from twinstep.runs.folder import RunFolder
 
@@ -29,9 +31,7 @@ def run_rank(
         try:
             config = config_of(run)
             with watched(config.run, run, world, signals):
-                backend_module(config.backend.name, "backend")  # This imports the framework.
-                hush_frameworks()
-                backend = backend or connect(config.backend, world)
+                backend = backend or connect_rank(config.backend, roll_call(world))
                 complete = task(config, run, world, backend, signals)
                 # This also keeps every rank alive until rank 0 has finished writing.
                 received = {n for each in backend.gather(signals.received) for n in each}

@@ -27,7 +27,11 @@ from twinstep.launch.process import ProcessSpec, name_of
 from twinstep.runs import lifecycle
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.lock import Busy, Lock, live_owner
+from twinstep.sweeps.host_memory import HostMemory
 from twinstep.sweeps.internals import batch_script
+from twinstep.sweeps.resources import Resources
+
+_GPU_OPTIONS = {"gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,9 +50,9 @@ class SlurmSettings:
     gpus: bool | None = None
     """Says whether to ask for a GPU per device. By default a job does if the cluster has any."""
     cpus_per_task: Positive | None = None
-    """Sets a task's cores. By default it has one for each of its devices and loader workers."""
+    """Sets a task's cores. By default it has two for each device and one for each loader worker."""
     mem_gb: Amount | None = None
-    """Sets the memory per node."""
+    """Sets the memory per node. By default it follows from the workers and the plan."""
     name: str | None = None
     """Names the job. By default it has the experiment's name."""
     setup: tuple[str, ...] = ()
@@ -98,25 +102,54 @@ class SlurmSettings:
             if isinstance(value, str) and "\n" in key + value:
                 raise SettingError(f"{key} has a line break, which a batch script cannot hold.")
 
-    def for_submitit(self, backend: BackendConfig, workers: int, gpus: bool) -> dict[str, Any]:
+    def wants_gpus(self, backend: BackendConfig) -> bool:
+        if self.gpus is not None:
+            return self.gpus
+        return backend.accelerator == "gpu" or (backend.accelerator == "auto" and slurm.has_gpus())
+
+    def for_submitit(self, backend: BackendConfig, gpus: bool) -> dict[str, Any]:
+        """Returns a job's parameters, with only the cores and memory that were set outright."""
         ours = ("detach", "max_num_timeout", "gpus", "timeout_min", "mem_gb", "name")
         given = {key: value for key, value in asdict(self).items() if value and key not in ours}
-        devices_per_task = backend.devices // backend.processes_per_node
-        derived = {
+        more = {key.replace("_", "-"): value for key, value in self.additional_parameters.items()}
+        counted = self.gres or "gpu" in str(more.get("gres")) or _GPU_OPTIONS.intersection(more)
+        return given | {
             "time": self.timeout_min,
             "signal_delay_s": self.signal_delay_s or min(120, 20 * self.timeout_min),
             "nodes": backend.nodes,
             "ntasks_per_node": backend.processes_per_node,
-            "cpus_per_task": self.cpus_per_task or devices_per_task + workers,
-            "gpus_per_node": backend.devices if gpus and not self.gres else None,
-            "mem": self.mem_gb and f"{round(self.mem_gb * 1024)}M",
+            "gpus_per_node": backend.devices if gpus and not counted else None,
+            "mem": None if self.mem_gb is None else f"{round(self.mem_gb * 1024)}M",
             "setup": list(self.setup),
             "stderr_to_stdout": True,
             "additional_parameters": {"requeue": True, **self.additional_parameters},
+            "srun_args": ["--kill-on-bad-exit=1", *self.srun_args],
         }
-        # Since SLURM 22.05, srun does not inherit the job's CPUs per task.
-        own_args = ["--kill-on-bad-exit=1", f"--cpus-per-task={derived['cpus_per_task']}"]
-        return given | derived | {"srun_args": [*own_args, *self.srun_args]}
+
+
+def check_cluster(folder: Path) -> None:
+    """Raises `UsageError` unless jobs that log in `folder` can be submitted from here."""
+    if missing := [each for each in ("sbatch", "srun", "squeue") if not shutil.which(each)]:
+        raise UsageError(
+            f"hydra/launcher=slurm needs {missing[0]}, which is not on the PATH. Submit from "
+            "a cluster's login node, or leave the launcher out to run on this machine."
+        )
+    if re.search(r"[%\\\n]", str(folder)):
+        raise UsageError(f"SLURM cannot log in {folder}. Choose a run.root without % or \\.")
+
+
+def sbatch(specs: Sequence[ProcessSpec], parameters: dict[str, Any], logs: Path) -> list[str]:
+    """Submits a job for each process, as one array, and returns their ids."""
+    import submitit
+
+    executor = submitit.SlurmExecutor(logs)
+    executor.update_parameters(**parameters)
+    commands = [spec.command() for spec in specs]
+    try:
+        jobs: list[Any] = executor.map_array(os.execv, [each[0] for each in commands], commands)
+    except submitit.core.utils.FailedJobError as error:
+        raise UsageError(f"SLURM refused the job: {str(error).strip()}") from None
+    return [job.job_id for job in jobs]
 
 
 class SlurmExecutor:
@@ -128,19 +161,14 @@ class SlurmExecutor:
         self._began = time.monotonic()
         self._logs: Path | None = None
         self._queue: dict[str, str] | None = None
+        self._resources, self._memory = Resources(), HostMemory()
 
     @property
     def poll_seconds(self) -> float:
         return min(30.0, 1 + (time.monotonic() - self._began) / 60)
 
     def check(self, trials: Sequence[Trial], folder: Path) -> None:
-        if missing := [each for each in ("sbatch", "srun", "squeue") if not shutil.which(each)]:
-            raise UsageError(
-                f"hydra/launcher=slurm needs {missing[0]}, which is not on the PATH. Submit from "
-                "a cluster's login node, or leave the launcher out to run on this machine."
-            )
-        if re.search(r"[%\\\n]", str(folder)):
-            raise UsageError(f"SLURM cannot log in {folder}. Choose a run.root without % or \\.")
+        check_cluster(folder)
         self._logs = folder / "slurm"
 
     def submit(self, trials: Sequence[Trial], folder: Path, import_path: list[str]) -> None:
@@ -177,6 +205,7 @@ class SlurmExecutor:
     def _arrays(self, trials: Sequence[Trial]) -> Iterator[tuple[list[Trial], dict[str, Any]]]:
         """Groups trials that ask for the same resources into arrays, each after those it needs."""
         waiting = list(trials)
+        self._memory.expect(trials)
         while waiting:
             wanted, unsent = self._parameters(waiting[0]), {trial.run for trial in waiting}
             ready = [t for t in waiting if unsent.isdisjoint(need.run for need in t.needs)]
@@ -215,12 +244,14 @@ class SlurmExecutor:
         return False
 
     def _parameters(self, trial: Trial) -> dict[str, Any]:
-        backend, gpus = trial.config.backend, self._settings.gpus
-        if gpus is None:
-            gpus = backend.accelerator == "gpu" or (
-                backend.accelerator == "auto" and slurm.has_gpus()
-            )
-        parameters = self._settings.for_submitit(backend, trial.config.dataset.workers, gpus)
+        backend, workers = trial.config.backend, trial.config.dataset.workers
+        gpus = self._settings.wants_gpus(backend)
+        parameters = self._resources.complete(
+            self._settings.for_submitit(backend, gpus),
+            backend,
+            workers,
+            lambda: self._memory.of(trial, gpus),
+        )
         parameters["job_name"] = self._settings.name or trial.config.run.experiment
         if after := [self._jobs[need.run] for need in trial.needs if need.run in self._jobs]:
             parameters["dependency"] = ":".join(["afterok", *after])
@@ -230,17 +261,6 @@ class SlurmExecutor:
     def _sbatch(
         self, trials: list[Trial], parameters: dict[str, Any], path: list[str]
     ) -> list[str]:
-        import submitit
-
-        executor = submitit.SlurmExecutor(self._logs or "")
-        executor.update_parameters(**parameters)
         arguments = {"max_restarts": self._settings.max_num_timeout}
-        commands = [
-            ProcessSpec(name_of(slurm_job), str(t.run.path), arguments, path).command()
-            for t in trials
-        ]
-        try:
-            jobs: list[Any] = executor.map_array(os.execv, [each[0] for each in commands], commands)
-        except submitit.core.utils.FailedJobError as error:
-            raise UsageError(f"SLURM refused the job: {str(error).strip()}") from None
-        return [job.job_id for job in jobs]
+        specs = [ProcessSpec(name_of(slurm_job), str(t.run.path), arguments, path) for t in trials]
+        return sbatch(specs, parameters, self._logs or Path())

@@ -1,12 +1,12 @@
 """Logs to Weights & Biases, with one run there for each run folder, on Twinstep's own step axis."""
 
-import netrc
+import contextlib
 import os
 import shutil
 import socket
 import tempfile
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -28,8 +28,8 @@ class WandbTracker:
         self._source = provenance.source_files()
 
     def open(self) -> None:
-        mode = self._config.tracker.mode or os.environ.get("WANDB_MODE", "online")
-        obstacle = _obstacle() if mode == "online" else None
+        mode = chosen_mode(self._config.tracker)
+        obstacle = obstacle_to_recording_online() if mode == "online" else None
         try:
             self._run = self._init("offline" if obstacle else mode)
         except wandb.errors.Error as error:
@@ -62,7 +62,7 @@ class WandbTracker:
         own_name = f"{self._config.run.experiment}/{self._folder.path.name}"
         return wandb.init(
             id=state.id,
-            resume="allow" if mode == "online" else None,
+            resume="allow",  # Offline it is recorded, so that a sync appends each later attempt.
             mode=mode,
             dir=self._folder.path,
             project=settings.project or env.get("WANDB_PROJECT", "twinstep"),
@@ -90,11 +90,40 @@ class WandbTracker:
         wandb.teardown()
 
 
-def _obstacle() -> str | None:
-    """Says why recording online would prompt or hang, or returns None."""
+@contextlib.contextmanager
+def session() -> Iterator[None]:
+    """Ends the client's own process afterwards, for a caller that opens no run."""
+    try:
+        yield
+    finally:
+        wandb.teardown()
+
+
+def chosen_mode(settings: TrackerConfig) -> str:
+    """Returns `tracker.mode`, or else what the client reads in its variables and its files."""
+    given: dict[str, Any] = {"mode": settings.mode} if settings.mode else {}
+    return str(wandb.setup(wandb.Settings(silent=True, **given)).settings.mode)
+
+
+def obstacle_to_recording_online(verify: bool = False) -> str | None:
+    """Says why recording online would prompt or hang, or returns None.
+
+    With `verify`, the server is also asked whether it accepts the credentials.
+    """
+    try:
+        if not wandb.login(prompt=False, verify=False):
+            return "there are no credentials (run `wandb login`)"
+        if host := _unreachable_host():
+            return f"{host} cannot be reached"
+        if verify:
+            wandb.login(prompt=False, verify=True)
+    except wandb.errors.AuthenticationError as error:
+        return f"the credentials are refused ({str(error).splitlines()[0]}; run `wandb login`)"
+    return None
+
+
+def _unreachable_host() -> str | None:
     url = urlsplit(wandb.setup().settings.base_url)
-    if not _has_credentials(url.netloc):
-        return "there are no credentials (run `wandb login`)"
     proxy = urllib.request.getproxies().get(url.scheme)
     if proxy and not urllib.request.proxy_bypass(url.netloc):
         url = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
@@ -102,14 +131,5 @@ def _obstacle() -> str | None:
         port = url.port or (443 if url.scheme == "https" else 80)
         socket.create_connection((url.hostname, port), timeout=5).close()
     except OSError:
-        return f"{url.hostname} cannot be reached"
+        return str(url.hostname)
     return None
-
-
-def _has_credentials(host: str) -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    try:
-        return netrc.netrc(os.environ.get("NETRC")).authenticators(host) is not None
-    except (OSError, netrc.NetrcParseError):
-        return False

@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from twinstep import terminal
 from twinstep.config.schema import Config
 from twinstep.contracts.backend import Backend
+from twinstep.contracts.backend_config import BackendConfig
 from twinstep.contracts.model import Definition
 from twinstep.contracts.optimization import ModuleSpec, OptimizationPlan
 from twinstep.contracts.optimizer_config import prefixed
+from twinstep.contracts.ranks import install_advice
 from twinstep.host.gpus import installed_gpus
 from twinstep.runs.folder import RunFolder
 from twinstep.schedule.timeline import Timeline
@@ -36,12 +38,18 @@ def show_setup(
         terminal.warn("A CPU has no TF32, so backend.precision=tf32 computes in fp32 here.")
     gpus = installed_gpus()
     if gpus and backend.accelerator == "cpu":
-        terminal.warn(
-            "This machine has an NVIDIA GPU, but the run uses the CPU. Check backend.accelerator, "
-            "CUDA_VISIBLE_DEVICES, and that the framework's CUDA build is installed (make setup)."
-        )
+        terminal.warn(idle_gpu(settings))
     elif gpus > settings.devices:
         terminal.say(f"Using {settings.devices} of {gpus} GPUs. backend.devices takes more.")
+    for notice in backend.notices:
+        terminal.warn(notice)
+
+
+def idle_gpu(settings: BackendConfig) -> str:
+    """Says why a run leaves this machine's GPU unused."""
+    chosen = settings.accelerator == "cpu"
+    why = "backend.accelerator=cpu says so." if chosen else install_advice(settings.name, "gpu")
+    return f"This machine has an NVIDIA GPU, but the run uses the CPU. {why}"
 
 
 def warn_of_accumulation(config: Config, definition: Definition) -> None:

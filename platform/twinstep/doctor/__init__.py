@@ -1,0 +1,1 @@
+"""Checks that a machine or a cluster can train, before any experiment is spent on it."""
