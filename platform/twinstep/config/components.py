@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from twinstep.errors import UsageError, suggest
+from twinstep.host import opened_files, packages
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +36,8 @@ def _partial(target: str) -> functools.partial[Any]:
     module, _, name = target.rpartition(".")
     if not module or not all(target.split(".")):
         raise UsageError(f"_target_={target} should look like module.Class.")
+    if not packages.is_own(module):
+        opened_files.start_watching()
     try:
         imported = importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -63,5 +66,8 @@ def _through_hydra(target: str, found: Any) -> functools.partial[Any]:
     try:
         partial: functools.partial[Any] = instantiate({"_target_": found}, _partial_=True)
     except InstantiationException as error:
-        raise UsageError(f"_target_={target} cannot be used: {error}") from None
-    return partial
+        if not isinstance(error.__cause__, ImportError):
+            raise UsageError(f"_target_={target} cannot be used: {error}") from None
+        partial = functools.partial(found)
+    # Hydra looks the object up again by its own name, which may be missing or another object's.
+    return partial if partial.func is found else functools.partial(found)
