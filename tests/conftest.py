@@ -26,7 +26,8 @@ os.environ |= {
 }
 # Tests share one cache for compiled programs and indexes, and leave the user's alone.
 os.environ["XDG_CACHE_HOME"] = str(CHECKOUT / "build/test-cache")
-os.environ["WANDB_DATA_DIR"] = os.environ["WANDB_CACHE_DIR"] = str(CHECKOUT / "build/test-wandb")
+for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
+    os.environ[name] = str(CHECKOUT / "build/test-wandb")
 # Compiling is most of the tests' time, and XLA does it five times as fast if it does not optimise.
 # An XLA_FLAGS of your own, even an empty one, turns that off.
 QUICK_XLA = "--xla_backend_optimization_level=0"

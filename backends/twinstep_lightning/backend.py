@@ -4,6 +4,8 @@ import contextlib
 import json
 import os
 import socket
+import sys
+import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -108,7 +110,25 @@ def _choose_device(settings: BackendConfig, world: World) -> torch.device:
     check_devices(settings, world.gpus_on_node(gpus), "gpu", build)
     device = torch.device("cuda", *world.own_gpus(1, gpus))
     torch.cuda.set_device(device)
+    _set_in_new_threads(device)
     return device
+
+
+def _set_in_new_threads(device: torch.device) -> None:
+    """Makes `device` current in each thread that starts from now on, also in those of libraries.
+
+    CUDA's current device belongs to a thread and starts as GPU 0, so every rank's readers and
+    writers would open a context there. The profiling hook is Python's only one for new threads.
+    """
+    process, profiler = os.getpid(), threading.getprofile()
+
+    def at_first_call(*_: object) -> None:
+        sys.setprofile(profiler)
+        if os.getpid() == process:  # A forked child cannot use CUDA.
+            torch.cuda.set_device(device)
+
+    if device.index:
+        threading.setprofile(at_first_call)
 
 
 def _choose_kernels(settings: BackendConfig, on_gpu: bool) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -98,6 +99,21 @@ def test_lightning_takes_the_one_gpu_that_a_task_sees():
         assert _choose_device(settings, met("ab")[1]) == torch.device("cuda", 0)
         with pytest.raises(UsageError, match=r"devices=2 asks for more than the 1 GPU"):
             _choose_device(settings, met("aa")[1])
+
+
+def test_threads_start_on_the_ranks_own_gpu():
+    import torch
+
+    from twinstep_lightning.backend import _choose_device
+
+    current = threading.local()  # as CUDA keeps it
+    cuda = {"device_count": lambda: 2, "set_device": lambda d: setattr(current, "gpu", d.index)}
+    try:
+        with mock.patch.multiple(torch.cuda, **cuda), ThreadPoolExecutor() as pool:
+            _choose_device(BackendConfig(name="lightning", devices=2), World(1, 2, 1, 2))
+            assert pool.submit(lambda: (current.gpu, sys.getprofile())).result() == (1, None)
+    finally:
+        threading.setprofile(None)
 
 
 def test_every_rank_is_told_who_never_came(monkeypatch):
