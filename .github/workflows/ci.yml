@@ -12,7 +12,9 @@ jobs:
   test:
     runs-on: ubuntu-latest
     # The local cluster's script is written for Debian's packages, and starts daemons as root.
-    container: python:3.11-bookworm
+    container:
+      image: python:3.11-bookworm
+      options: --privileged # the tests make network namespaces
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4

@@ -31,6 +31,8 @@ class Server(ThreadingHTTPServer):
             return {"upsertBucket": {"bucket": {"id": name, "name": name, "project": project}}}
         if operation == "RunResumeStatus":
             return {"model": project | {"bucket": self._status(name) if name in self.runs else None}}
+        if operation == "CreateRunFiles":
+            return {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": []}}
         if operation == "CreateArtifact":
             return {"createArtifact": {"artifact": {"id": "1", "state": "COMMITTED"}}}
         return {}

@@ -64,6 +64,7 @@ def on_both(tmp_path):
     with contextlib.ExitStack() as stack:
         for name in spaces.values():
             if not IP or subprocess.run([IP, "netns", "add", name], check=False).returncode:
+                assert not os.environ.get("CI"), "CI must be able to make network namespaces"
                 pytest.skip("needs iproute2, and the privilege to make network namespaces")
             stack.callback(remove, name)
         ends = [["name", "wire", "netns", name] for name in spaces.values()]
@@ -92,13 +93,20 @@ def test_the_doctor_sums_between_hosts_and_finds_a_folder_that_is_not_shared(on_
 
 
 RENUMBERED = """
+from pathlib import Path
+
 import jax
 from toy import Toy
 
 initialize = jax.distributed.initialize
-jax.distributed.initialize = lambda address, size, rank, **more: initialize(
-    address, size, size - 1 - rank, **more
-)
+
+
+def backwards(address, size, rank, **more):
+    initialize(address, size, size - 1 - rank, **more)
+    Path(__file__).with_name(f"rank-{rank}").touch()
+
+
+jax.distributed.initialize = backwards
 """
 
 
@@ -108,4 +116,5 @@ def test_jax_may_number_its_processes_in_another_order_as_on_a_tpu(trained, tmp_
     layout = "backend={devices:2,processes:2,sharding:fsdp}"
     model = f"--config-dir={tmp_path}", "model._target_=renumbered.Toy"
     run = train(tmp_path / "run", *arguments, *model, layout)
+    assert len(list(tmp_path.glob("rank-*"))) == 2, "both were renumbered"
     assert_same(run, trained(*arguments), 1e-5)

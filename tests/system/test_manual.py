@@ -71,6 +71,8 @@ def test_the_commands_of_a_page_work(page, tmp_path, monkeypatch):
     for words in commands(page):
         trains = words[0].startswith(("+", "-m"))
         absent = words[0] == "convert" or NEEDS_MORE.search(" ".join(words))
+        if words[0] == "doctor" and absent:
+            continue  # test_doctor.py runs it on the local cluster.
         if words[0] == "parity":
             words += ["--steps=1", "schedule.batch_size=2"]
         elif trains:

@@ -10,7 +10,7 @@ from commands import toy, train
 from wandb_server import KEY, serving
 
 pytestmark = pytest.mark.system
-DOCTOR = "doctor", "backend=lightning", "tracker=wandb"
+DOCTOR = "doctor", "backend=lightning", "backend.devices=1", "tracker=wandb"
 
 
 @pytest.fixture

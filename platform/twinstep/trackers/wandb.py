@@ -116,6 +116,8 @@ def obstacle_to_recording_online(verify: bool = False) -> str | None:
         if host := _unreachable_host():
             return f"{host} cannot be reached"
         if verify:
+            wandb.teardown()  # The client does not verify credentials that it has loaded already.
+            wandb.setup(wandb.Settings(silent=True, mode="online"))
             wandb.login(prompt=False, verify=True)
     except wandb.errors.AuthenticationError as error:
         return f"the credentials are refused ({str(error).splitlines()[0]}; run `wandb login`)"
