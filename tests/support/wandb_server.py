@@ -30,7 +30,9 @@ class Server(ThreadingHTTPServer):
             self.runs[name]
             return {"upsertBucket": {"bucket": {"id": name, "name": name, "project": project}}}
         if operation == "RunResumeStatus":
-            return {"model": project | {"bucket": self._status(name) if name in self.runs else None}}
+            return {
+                "model": project | {"bucket": self._status(name) if name in self.runs else None}
+            }
         if operation == "CreateRunFiles":
             return {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": []}}
         if operation == "CreateArtifact":
@@ -57,7 +59,10 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         sent = json.loads(gzip.decompress(body) if self.headers["Content-Encoding"] else body)
-        if self.headers["Authorization"] != f"Basic {base64.b64encode(f'api:{KEY}'.encode()).decode()}":
+        if (
+            self.headers["Authorization"]
+            != f"Basic {base64.b64encode(f'api:{KEY}'.encode()).decode()}"
+        ):
             self.reply(401, {"errors": [{"message": "user is not logged in"}]})
         elif self.path == "/graphql":
             operation = re.search(r"(?:query|mutation)\s+(\w+)", sent["query"])[1]

@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from commands import toy, train, wait_until
+from commands import PROJECT, toy, train, wait_until
 from twinstep import RunError, UsageError
 from twinstep.contracts.backend_config import BackendConfig
 from twinstep.contracts.ranks import World
@@ -174,6 +174,9 @@ def test_a_job_with_gpus_trains_on_cpus_only_if_told_to(backend, twinstep, tmp_p
     assert "SLURM_JOB_GPUS=0" in output and "pip install '.[cuda]'" in output
     assert not list(tmp_path.iterdir())
     assert "Stopped at step 1" in twinstep(*arguments, "backend.accelerator=cpu", env=job)
+    (run,) = tmp_path.glob("runs/toy/*")
+    again = "eval", run, f"--config-dir={PROJECT}", "backend.accelerator=auto"
+    assert "SLURM_JOB_GPUS=0" in twinstep(*again, env=job, expect=2)
 
 
 @pytest.mark.system

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from twinstep.config.schema import Config
-from twinstep.contracts.backend import Backend, TrainerSpec, connect
+from twinstep.contracts.backend import Backend, TrainerSpec
 from twinstep.contracts.data import Data, Dataset, Facts
 from twinstep.contracts.model import Definition
 from twinstep.contracts.optimization import ModuleSpec, OptimizationPlan
@@ -20,6 +20,7 @@ from twinstep.data.facts import storable
 from twinstep.data.plain import as_dataset
 from twinstep.data.shuffling import Format1Seed, Format2Seed
 from twinstep.experiment import checks
+from twinstep.experiment.devices import connect_devices
 from twinstep.host import opened_files
 from twinstep.host.formats import FORMAT_VERSION
 from twinstep.model.plain import as_definition
@@ -107,7 +108,7 @@ class Experiment:
     @cached_property
     def backend(self) -> Backend:
         """Connects to the devices. A process can choose them only once for each framework."""
-        return self._connected or connect(self.config.backend, self.world)
+        return self._connected or connect_devices(self.config.backend, self.world)
 
     @cached_property
     def trainer(self) -> Trainer:
