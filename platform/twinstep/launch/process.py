@@ -15,6 +15,7 @@ from twinstep import terminal
 from twinstep.contracts.signals import Signals, die_with_parent, signals_held
 from twinstep.errors import UsageError
 from twinstep.host.origins import keep_original_paths
+from twinstep.launch.world import forget_torchrun
 from twinstep.runs import lifecycle
 from twinstep.runs.folder import RunFolder
 
@@ -70,6 +71,7 @@ def child_main(fields: dict[str, Any]) -> NoReturn:
     keep_original_paths()
     spec = ProcessSpec(**fields)
     run = RunFolder(Path(spec.run))
+    forget_torchrun()
     if spec.parent:
         die_with_parent(spec.parent)
     with stop_signals(run) as signals:
