@@ -20,7 +20,7 @@ def bytes_sent(program: str, devices: int) -> Counter[str]:
     computations = _COMPUTATION.findall(program)
     sent: dict[str, Counter[str]] = {}
     for _, name, body in computations:  # A computation is printed before those that call it.
-        sent[name] = own = Counter()
+        own = sent.setdefault(name, Counter())
         for line in body.splitlines():
             if found := _COLLECTIVE.search(line):
                 result, kind = found.groups()
