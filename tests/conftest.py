@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import shutil
 import sys
 from importlib import metadata
 
@@ -10,6 +11,7 @@ import pytest
 import submitit  # noqa: F401
 from hypothesis import settings
 
+import s3_server
 from commands import BACKENDS, CHECKOUT, Command, train
 from twinstep.host.gpus import visible_gpus
 
@@ -82,3 +84,20 @@ def trained(tmp_path_factory):
         return train(tmp_path_factory.mktemp("trained") / "run", *arguments)
 
     return call
+
+
+@pytest.fixture(scope="session")
+def s3_port(tmp_path_factory):
+    if not shutil.which("weed"):
+        assert not os.environ.get("CI"), "CI must install SeaweedFS"
+        pytest.skip("needs SeaweedFS's weed on the PATH")
+    with s3_server.serving(tmp_path_factory.mktemp("s3")) as port:
+        yield port
+
+
+@pytest.fixture
+def place(s3_port, monkeypatch):
+    """A new folder in a bucket, on the only server that this test's commands can find."""
+    for name, value in s3_server.environment(s3_port).items():
+        monkeypatch.delenv(name) if value is None else monkeypatch.setenv(name, value)
+    return s3_server.Place(s3_port)

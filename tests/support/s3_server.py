@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import secrets
 import socket
 import subprocess
 
@@ -75,3 +76,30 @@ def serving(folder):
     finally:
         server.kill()
         server.wait()
+
+
+class Place:
+    """A new folder in the bucket, as its owner sees it."""
+
+    def __init__(self, port):
+        import s3fs  # The other tests run without it.
+
+        self.url = f"s3://{BUCKET}/{secrets.token_hex(4)}"
+        self.setting = f"checkpoint.dir={self.url}"
+        self.fs = s3fs.S3FileSystem(
+            key="owner",
+            secret="secret-of-owner",
+            endpoint_url=f"http://{HOST}:{port}",
+            use_listings_cache=False,
+        )
+        self.fs.makedirs(BUCKET, exist_ok=True)
+
+    def files(self, run, folder="checkpoints"):
+        home = f"{self.url}/{run.summary['id']}/{folder}".removeprefix("s3://")
+        return {path.removeprefix(f"{home}/"): path for path in self.fs.find(home)}
+
+    def steps(self, run):
+        """Returns the steps that have any file, and those that have a manifest."""
+        names = [name.partition("/") for name in self.files(run)]
+        published = [int(step) for step, _, name in names if name == "manifest.json"]
+        return sorted({int(step) for step, _, _ in names}), sorted(published)

@@ -1,64 +1,22 @@
 """Checkpoints on a real S3 server. No test may name gs://, whose client would look for Google."""
 
+import filecmp
 import json
 import os
-import secrets
 import shutil
 import signal
 
 import numpy as np
 import pytest
-import s3fs
 from safetensors.numpy import load_file
 
 import s3_server
 from commands import PROJECT, Command, Run, assert_same, toy, train
-from s3_server import BUCKET
+from twinstep.runs import storage
 from twinstep.runs.checkpoint_files import checksum
 
 pytestmark = pytest.mark.system
 TORCH = toy("backend=lightning")
-
-
-@pytest.fixture(scope="module")
-def port(tmp_path_factory):
-    if not shutil.which("weed"):
-        assert not os.environ.get("CI"), "CI must install SeaweedFS"
-        pytest.skip("needs SeaweedFS's weed on the PATH")
-    with s3_server.serving(tmp_path_factory.mktemp("s3")) as port:
-        yield port
-
-
-class Place:
-    """A new folder in the bucket, as its owner sees it."""
-
-    def __init__(self, port):
-        self.url = f"s3://{BUCKET}/{secrets.token_hex(4)}"
-        self.setting = f"checkpoint.dir={self.url}"
-        self.fs = s3fs.S3FileSystem(
-            key="owner",
-            secret="secret-of-owner",
-            endpoint_url=f"http://{s3_server.HOST}:{port}",
-            use_listings_cache=False,
-        )
-        self.fs.makedirs(BUCKET, exist_ok=True)
-
-    def files(self, run, folder="checkpoints"):
-        home = f"{self.url}/{run.summary['id']}/{folder}".removeprefix("s3://")
-        return {path.removeprefix(f"{home}/"): path for path in self.fs.find(home)}
-
-    def steps(self, run):
-        """Returns the steps that have any file, and those that have a manifest."""
-        names = [name.partition("/") for name in self.files(run)]
-        published = [int(step) for step, _, name in names if name == "manifest.json"]
-        return sorted({int(step) for step, _, _ in names}), sorted(published)
-
-
-@pytest.fixture
-def place(port, monkeypatch):
-    for name, value in s3_server.environment(port).items():
-        monkeypatch.delenv(name) if value is None else monkeypatch.setenv(name, value)
-    return Place(port)
 
 
 @pytest.fixture
@@ -81,11 +39,16 @@ def test_a_kill_during_a_save_changes_nothing(backend, place, trained, tmp_path)
 
 
 def test_ranks_share_the_files_and_the_other_backend_continues(place, trained, tmp_path):
-    arguments = *toy("backend.sharding=fsdp"), place.setting
+    hashed = tmp_path / "hashed"
+    spy = f"+callbacks.spy={{_target_:trouble.ListHashed,file:{hashed}}}"
+    arguments = *toy("backend.sharding=fsdp"), place.setting, spy
     run = train(tmp_path / "run", *arguments, "backend={devices:2,processes:2}", "run.stop_at=7")
     assert any("7/state/ocdbt.process_1/" in name for name in place.files(run))
     train(run.path, *arguments, "backend=lightning", "backend.devices=2", "run.stop_at=15")
     assert any("15/state/shard-00002" in name for name in place.files(run))
+    by_rank_0 = hashed.read_text()
+    assert "ocdbt.process_0/" in by_rank_0 and "shard-00001" in by_rank_0
+    assert "ocdbt.process_1/" not in by_rank_0 and "shard-00002" not in by_rank_0
     train(run.path, *toy(), place.setting)
     assert [attempt["first_step"] for attempt in run.summary["attempts"]] == [0, 7, 15]
     assert_same(run, trained(*toy("backend=jax")), 1e-5)
@@ -158,14 +121,28 @@ def test_every_command_reads_a_run_in_a_bucket(place, cache, twinstep, tmp_path)
     assert "step 12" in twinstep(*back)
 
 
+def test_a_file_that_goes_in_parts_comes_back_whole(place, tmp_path):
+    """s3fs sends 100 MiB or more in parts. The name would be a pattern to most of fsspec."""
+    name, contents = "a[0]/b*c", np.random.default_rng(0).bytes(101 * 2**20)
+    (tmp_path / name).parent.mkdir()
+    (tmp_path / name).write_bytes(contents)
+    storage.upload(tmp_path, f"{place.url}/[x]", [name])
+    assert "-" in place.fs.info(f"{place.url}/[x]/{name}")["ETag"], "It went in one piece."
+    storage.copy(f"{place.url}/[x]", f"{place.url}/[x]2", [name])
+    storage.remove(f"{place.url}/[x]")
+    assert storage.files_under(place.url) == [f"[x]2/{name}"]
+    storage.download(f"{place.url}/[x]2", tmp_path / "back", [name])
+    assert filecmp.cmp(tmp_path / name, tmp_path / "back" / name, shallow=False)
+
+
 @pytest.mark.parametrize("trouble", ["secret", "rights", "bucket", "endpoint"])
 def test_an_unusable_bucket_is_refused_before_the_first_step(
-    trouble, place, port, twinstep, tmp_path
+    trouble, place, s3_port, twinstep, tmp_path
 ):
     closed = s3_server.environment(*s3_server.free_ports(1)) | {"AWS_MAX_ATTEMPTS": "1"}
     env, url, words = {
         "secret": ({"AWS_SECRET_ACCESS_KEY": "wrong"}, place.url, "signature"),
-        "rights": (s3_server.environment(port, "reader"), place.url, "Access Denied"),
+        "rights": (s3_server.environment(s3_port, "reader"), place.url, "Access Denied"),
         "bucket": ({}, "s3://absent/runs", "a bucket that does not exist"),
         "endpoint": (closed, place.url, "Could not connect"),
     }[trouble]

@@ -112,33 +112,34 @@ def test_a_time_limit_and_a_preemption_change_nothing(twinstep, trained, tmp_pat
         assert_same(run, trained(*arguments, f"backend={name}"))
 
 
-def test_a_job_that_outlasts_the_warning_is_requeued_and_changes_nothing(trained, tmp_path):
+def test_a_job_that_outlasts_the_warning_is_requeued_and_changes_nothing(place, trained, tmp_path):
     """In each job's first start, one write never ends, and SLURM's own warning comes."""
-    limit = "hydra.launcher.timeout_min=2", "hydra.launcher.signal_delay_s=15"
+    limit = "hydra.launcher.timeout_min=3", "hydra.launcher.signal_delay_s=20"
+    torch, two = "backend=lightning", "backend.nodes=2"
+    # Each case has its settings, its trouble, and the step that the second start begins from.
     cases = {
         # Rank 0 hangs in a save that was under way, while rank 1 waits for it in a step.
-        "earlier": ("backend=lightning", "backend.nodes=2", "checkpoint.every=5"),
+        "bucket": ((torch, two), "SlowUpload,step:10", 5),
         # The save that the warning asks for hangs.
-        "warned": ("backend=jax", "schedule.steps=900"),
-        "export": ("backend=lightning",),
+        "warned": (("backend=jax", "schedule.steps=900"), "SlowDisk,at:partial/,delay:1", 0),
+        "frozen": ((torch,), "SlowDisk,at:partial/10/,freezes:true", 5),
+        "export": ((torch,), "SlowDisk,at:export.partial", 20),
     }
-    hanging = {"earlier": "partial/10/", "warned": "partial/(?!180/)", "export": "export.partial"}
     commands = []
-    for name, words in cases.items():
-        delay = 0.4 * (name == "warned")
-        disk = f"+callbacks.disk={{_target_:trouble.SlowDisk,at:'{hanging[name]}',delay:{delay}}}"
-        launch = SLURM, *limit, disk, "run.signal_seconds=2", f"run.dir={name}"
-        launch += f"hydra.launcher.name={name}", f"run.root=roots/{name}"
+    for name, (words, trouble, _) in cases.items():
+        launch = [SLURM, *limit, f"+callbacks.trouble={{_target_:trouble.{trouble}}}"]
+        launch += [f"run.dir={name}", f"run.root=roots/{name}", f"hydra.launcher.name={name}"]
+        launch += ["checkpoint.every=5"] * (name != "warned") + [place.setting] * (name == "bucket")
         commands.append(Command(*toy("model.dropout=0.1", *words, *launch), cwd=tmp_path))
-    for command, (name, words) in zip(commands, cases.items(), strict=True):
+    for command, (name, (words, _, start)) in zip(commands, cases.items(), strict=True):
         command.wait()
         run = Run(tmp_path / name)
         assert "is still saving, so it leaves" in (run.path / "logs/rank-0.log").read_text()
-        starts = [attempt["first_step"] for attempt in run.summary["attempts"]]
-        assert starts[1] in {"earlier": [5], "warned": [0, 180], "export": [20]}[name]
+        assert [attempt["first_step"] for attempt in run.summary["attempts"]][:2] == [0, start]
         assert (run.summary["status"], run.summary["error"]) == ("finished", None)
         here = [word.replace("nodes", "devices") for word in words]
         assert_same(run, trained(*toy("model.dropout=0.1", *here)))
+    assert place.steps(Run(tmp_path / "bucket")) == ([15, 20], [15, 20])
 
 
 def test_a_job_that_never_makes_progress_fails_with_advice(tmp_path):

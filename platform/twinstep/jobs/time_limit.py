@@ -1,6 +1,7 @@
 """Requeues a SLURM job before its time limit, saved or not, since SLURM itself never would."""
 
 import contextlib
+import os
 import signal
 import threading
 import time
@@ -54,6 +55,9 @@ class TimeLimit:
         while left > margin + 1:
             time.sleep(min(left - margin, 60))
             left = _seconds_left()
+        last_resort = threading.Timer(left / 2, self._requeue_unrecorded)
+        last_resort.daemon = True
+        last_resort.start()
         # The lock is held to the end, so that no other thread changes the summary afterwards.
         with self._run.updating:
             if self.is_near() and self._status is None and self._run.state().status != "finished":
@@ -64,6 +68,14 @@ class TimeLimit:
                     "warning, raise hydra.launcher.signal_delay_s."
                 )
                 exit_now(self.requeue())
+        last_resort.cancel()
+
+    def _requeue_unrecorded(self) -> None:
+        """Touches no file, since a disk that holds up a save may hold up the summary too."""
+        if self.is_near() and slurm.restart_count() < self._max_restarts:
+            with contextlib.suppress(RunError):
+                slurm.requeue_this_job()
+                os._exit(0)
 
     def _saved_step(self) -> int:
         state = self._run.state()
