@@ -15,6 +15,8 @@ from twinstep.config.buckets import LIBRARIES, in_bucket
 from twinstep.errors import UsageError, import_extra
 
 _FILES_AT_ONCE = 4
+_OPTIONS = {"s3": {"max_concurrency": 2}}
+"""Keeps s3fs from holding ten parts of 50 MiB of each file, which is 2 GB in every rank."""
 
 
 class StorageError(UsageError):
@@ -129,4 +131,4 @@ def _file_system(scheme: str) -> Any:
     import fsspec
 
     # Other ranks write to the same folders, so no listing may be remembered.
-    return fsspec.filesystem(scheme, use_listings_cache=False)
+    return fsspec.filesystem(scheme, use_listings_cache=False, **_OPTIONS.get(scheme, {}))
