@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 # JAX needs a plugin for NVIDIA GPUs. torch's ordinary Linux wheel brings its own support.
-CUDA = $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo "jax[cuda13]")
+EXTRAS ?= $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo cuda)
+COMMA := ,
 
 .PHONY: run setup lint docs test test-system learn bench
 
@@ -14,7 +15,7 @@ setup: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]" $(if $(CUDA),"$(CUDA)")
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev$(addprefix $(COMMA),$(EXTRAS))]"
 	touch $@
 
 lint: $(READY)
