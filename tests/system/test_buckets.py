@@ -115,6 +115,9 @@ def test_every_command_reads_a_run_in_a_bucket(place, cache, twinstep, tmp_path)
     new = train(tmp_path / "new", *TORCH, *start, **cache)
     assert f"Took the raw weights of {url}/15" in new.output
     np.testing.assert_equal(new.weights(), run.weights())
+    by_url = train(tmp_path / "by-url", *TORCH, f"init_from={url}/15", *start[1:], **cache)
+    assert_same(by_url, new)
+    assert "loss" in twinstep("eval", f"{url}/12", trust, **cache)
 
     assert "stopped" in twinstep("runs", tmp_path)
     back = "plan", *TORCH, place.setting, f"run.dir={run.path}", "run.resume_from=12"
