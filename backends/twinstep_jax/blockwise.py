@@ -112,7 +112,7 @@ def _backward(inputs: tuple[Any, ...], slope: Array) -> tuple[Array | None, ...]
         start = number * size
         rows, own_slope = (lax.dynamic_slice_in_dim(each, start, size, 2) for each in (q, slope))
         rest = _of_block(mask, noise, start, size)
-        _, pull_back = jax.vjp(lambda *qkv: _at_once(*qkv, *rest), rows, k, v)
+        _, pull_back = jax.vjp(lambda q, k, v: _at_once(q, k, v, *rest), rows, k, v)
         dq, dk, dv = pull_back(own_slope)
         return lax.dynamic_update_slice_in_dim(sums[0], dq, start, 2), sums[1] + dk, sums[2] + dv
 
