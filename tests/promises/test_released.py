@@ -3,14 +3,17 @@
 import json
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
+import torch
 
 import released
 from twinstep.config.components import locate
 from twinstep.config.stored import check_trusted
 from twinstep.data.buckets import Buckets
 from twinstep.data.shuffling import shuffled_locally
+from twinstep_zoo.layers import flax_ops, torch_ops
 
 SLOW = pytest.mark.system
 
@@ -41,6 +44,14 @@ def test_every_released_name_imports_and_takes_its_arguments():
 def test_a_star_imports_moved_names():
     exec("from twinstep.data.dataset import *", names := {})
     assert {"Arrays", "Dataset"} <= names.keys()
+
+
+def test_the_zoos_attention_takes_a_dense_mask():
+    x, mask = np.random.default_rng(0).normal(size=(2, 5, 1, 8)).astype("f"), np.tri(5, dtype=bool)
+    for ops, array in ((flax_ops, jnp.asarray), (torch_ops, torch.as_tensor)):
+        q = array(x)
+        masked = ops.attend(q, q, q, array(mask[None, None]))
+        np.testing.assert_allclose(masked, ops.attend(q, q, q, causal=True), atol=1e-6)
 
 
 def test_every_stored_target_resolves_without_being_trusted():

@@ -6,8 +6,26 @@ from einops import rearrange
 from flax import nnx
 from jax import Array
 
-from twinstep_jax.attention import attend
+from twinstep_jax import attention
 from twinstep_jax.norms import GroupNorm
+
+
+def attend(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+) -> Array:
+    """Attends under any `mask` of shape (batch, head, query, key), true where a key is visible.
+
+    Such a mask takes memory for every pair of tokens, which the backend's own `attend` avoids.
+    """
+    if mask is None:
+        return attention.attend(q, k, v, causal=causal, scale=scale)
+    q, k = q.astype(v.dtype), k.astype(v.dtype)
+    return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=causal, scale=scale)
 
 
 def self_attend(qkv: Array, heads: int, causal: bool = False) -> Array:

@@ -6,7 +6,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from twinstep_lightning.attention import attend
+from twinstep_lightning import attention
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    """Attends under any `mask` of shape (batch, head, query, key), true where a key is visible.
+
+    Such a mask takes memory for every pair of tokens, which the backend's own `attend` avoids.
+    """
+    if mask is None:
+        return attention.attend(q, k, v, causal=causal, scale=scale)
+    q, k, v = (each.transpose(1, 2) for each in (q, k, v))
+    mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)
+    return mixed.transpose(1, 2)
 
 
 def self_attend(qkv: Tensor, heads: int, causal: bool = False) -> Tensor:
