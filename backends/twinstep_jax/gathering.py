@@ -16,23 +16,24 @@ from flax import nnx
 from jax.lax import with_sharding_constraint
 from jax.sharding import NamedSharding
 
+from twinstep.contracts.backend_config import BackendConfig
 from twinstep_jax.layout import Layout
-from twinstep_jax.programs import Program
+from twinstep_jax.programs import Program, narrowest_dtypes
 
 Arrays = dict[str, jax.Array]
 
 
 class Gathering:
-    def __init__(self, layout: Layout, names: Collection[str], reshard: bool) -> None:
+    def __init__(self, layout: Layout, names: Collection[str], settings: BackendConfig) -> None:
         """Takes the names of the arrays to gather. With none, functions are called as they are."""
-        self._layout, self._names, self._reshard = layout, names, reshard
+        self._layout, self._names, self._settings = layout, names, settings
 
     def call(self, function: Callable[[Arrays], Any], arrays: Arrays) -> Any:
         """Returns `function(arrays)`."""
         if not (shards := {name: arrays[name] for name in self._names}):
             return function(arrays)
         program = Program(lambda whole: (function(arrays | whole), None), shards)
-        return program(self._gathered(shards, program))[0]
+        return program(self._gathered(shards, self._dtypes(program, shards)))[0]
 
     def grad(
         self,
@@ -49,23 +50,31 @@ class Gathering:
             )
             return (loss, rest), backward
 
+        def both_passes(whole: Arrays) -> Any:
+            (loss, rest), backward = program(whole)
+            return loss, rest, backward(jnp.ones_like(loss))
+
         if shards := {name: arrays[name] for name in self._names}:
             program = Program(forward, shards)
-            (loss, rest), backward = program(self._gathered(shards, program))
-            if self._reshard:
+            dtypes = self._dtypes(both_passes, shards)
+            (loss, rest), backward = program(self._gathered(shards, dtypes))
+            if self._settings.reshard:
                 # Without the barrier, XLA would take both gathers for one, and keep its result.
                 shards, loss = jax.lax.optimization_barrier((shards, loss))
-                backward = program.recomputed(backward, self._gathered(shards, program))
+                backward = program.recomputed(backward, self._gathered(shards, dtypes))
         else:
             (loss, rest), backward = forward({})
         (gradients,) = backward(jnp.ones_like(loss))
         return {name: self._scattered(name, each) for name, each in gradients.items()}, rest
 
-    def _gathered(self, shards: Arrays, program: Program) -> Arrays:
-        """Gathers the weights. One that the program only ever rounds is sent rounded."""
+    def _dtypes(self, function: Callable[[Arrays], Any], shards: Arrays) -> dict[str, Any]:
+        """Returns the types to send in. A weight that the function only rounds is sent rounded."""
+        return narrowest_dtypes(function, shards) if self._settings.gathers_in_16_bits else {}
+
+    def _gathered(self, shards: Arrays, dtypes: dict[str, Any]) -> Arrays:
         whole = {}
         for name, shard in shards.items():
-            sent = shard.astype(program.dtypes[name])
+            sent = shard.astype(dtypes.get(name, shard.dtype))
             sent = with_sharding_constraint(sent, self._layout.of_parameter(shard.shape))
             received = with_sharding_constraint(sent, self._layout.replicated)
             whole[name] = received.astype(shard.dtype)

@@ -22,16 +22,7 @@ class Program:
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(weights)
         self._jaxpr, self._constants = traced.jaxpr, traced.consts
         self._tree = jax.tree.structure(shapes)
-        results = len(jax.tree.leaves(shapes[0]))
-        self._kept = self._jaxpr.outvars[results:]
-        found = _dtypes_read(self._jaxpr, self._jaxpr.outvars[:results])
-        self.dtypes = {
-            name: min(weights[name].dtype, *each, key=lambda dtype: dtype.itemsize)
-            if len(each) == 1
-            else weights[name].dtype
-            for name, each in zip(sorted(weights), found, strict=True)
-        }
-        """Holds the narrowest type that each weight can be rounded to without any effect."""
+        self._kept = self._jaxpr.outvars[len(jax.tree.leaves(shapes[0])) :]
 
     def __call__(self, weights: dict[str, Any]) -> Any:
         return jax.tree.unflatten(self._tree, self._run(self._jaxpr, weights))
@@ -53,10 +44,22 @@ class Program:
         return jax.core.eval_jaxpr(jaxpr, self._constants, *jax.tree.leaves(weights))
 
 
-def _dtypes_read(jaxpr: Any, results: list[Any]) -> list[set[np.dtype]]:
+def narrowest_dtypes(
+    function: Callable[[dict[str, Any]], Any], weights: dict[str, Any]
+) -> dict[str, np.dtype]:
+    """Returns, for the weights that are used in one type alone, the narrowest that suffices."""
+    found = _dtypes_read(jax.make_jaxpr(function)(weights).jaxpr)
+    return {
+        name: min(weights[name].dtype, *each, key=lambda dtype: dtype.itemsize)
+        for name, each in zip(sorted(weights), found, strict=True)
+        if len(each) == 1
+    }
+
+
+def _dtypes_read(jaxpr: Any) -> list[set[np.dtype]]:
     """Returns, for each input, the types that it is converted to, and float32 for any other use."""
     read: dict[Any, set[np.dtype]] = defaultdict(set)
-    read |= {each: {_EXACT} for each in _variables(results)}
+    read |= {each: {_EXACT} for each in _variables(jaxpr.outvars)}
     for equation in reversed(jaxpr.eqns):
         name, uses = equation.primitive.name, [{_EXACT}] * len(equation.invars)
         if name == "convert_element_type" and _is_float(dtype := equation.params["new_dtype"]):
@@ -65,7 +68,7 @@ def _dtypes_read(jaxpr: Any, results: list[Any]) -> list[set[np.dtype]]:
             uses[0] = read[equation.outvars[0]]
         elif name in _CALLING:
             (called,) = jaxprs_in_params(equation.params)
-            uses = _dtypes_read(called, called.outvars)
+            uses = _dtypes_read(called)
         for atom, dtypes in zip(equation.invars, uses, strict=True):
             if not isinstance(atom, Literal):
                 read[atom] |= dtypes

@@ -59,7 +59,7 @@ class JaxTrainer:
         # Gathering traces the twin, and whoever turns jit off wants to see values.
         traced = layout.shards > 1 and spec.backend.compile is not False
         names = [n for n in self.module_spec.parameters if traced and n not in self._twin.stacked]
-        self._gathering = Gathering(layout, names, spec.backend.reshard)
+        self._gathering = Gathering(layout, names, spec.backend)
         self._programs: dict[Any, Callable[..., Any]] = {}
         self._averaged: Arrays = {}
         self._traces = 0

@@ -52,9 +52,13 @@ def _on_rows(x: jax.Array, kernel: jax.Array, axes: Any, **options: Any) -> jax.
 
 
 def compiler_options(settings: BackendConfig) -> dict[str, Any] | None:
-    # XLA's default CPU scheduler favours concurrency, so it gathers every weight and recomputes
-    # every block early, and saves no memory.
-    saving = settings.activation_checkpointing or settings.mesh[1] > 1
-    if saving and jax.default_backend() == "cpu":
-        return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-    return None
+    """Keeps XLA from spending the memory that sharding and recomputation are meant to save."""
+    options, sharded = {}, settings.mesh[1] > 1
+    if (sharded or settings.activation_checkpointing) and jax.default_backend() == "cpu":
+        # The default favours concurrency: it gathers every weight and recomputes every block early.
+        options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+    if sharded and settings.reshard and settings.microbatches > 1:
+        # One pass gathers all weights before the loop, and the other keeps all gradients whole.
+        passes = "while-loop-invariant-code-motion", "cpu-all-reduce-combiner"
+        options["xla_disable_hlo_passes"] = ",".join(passes)
+    return options or None

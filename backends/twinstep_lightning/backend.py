@@ -20,6 +20,7 @@ from lightning.fabric.strategies import ModelParallelStrategy
 from twinstep.contracts.backend import TrainerSpec
 from twinstep.contracts.backend_config import BackendConfig
 from twinstep.contracts.ranks import LOOPBACK, World, check_devices
+from twinstep_lightning.ports import torchrun_has_a_store
 from twinstep_lightning.sharding import shard
 from twinstep_lightning.trainer import LightningTrainer
 
@@ -151,7 +152,7 @@ def _join(world: World, transport: str) -> None:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             if world.nodes == 1:  # Between nodes, NCCL knows better which network is fastest.
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+    if torchrun_has_a_store():
         dist.init_process_group(transport)
         return
     listener = None

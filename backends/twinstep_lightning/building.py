@@ -5,11 +5,12 @@ own piece of the large parameters that it has not used lately, and the ranks put
 when the constructor comes back to it.
 """
 
+import contextlib
 import ctypes
 import gc
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +39,7 @@ class _Values:
 
 
 class ShardedBuild(TorchFunctionMode):
-    """Encloses the constructor. Afterwards, `restore` must come before any use of a parameter."""
+    """Follows a constructor. Afterwards, `restore` must come before any use of a parameter."""
 
     def __init__(self) -> None:
         self._group = dist.new_group(backend="gloo")
@@ -46,6 +47,11 @@ class ShardedBuild(TorchFunctionMode):
         self._known, self._count = weakref.WeakKeyDictionary(), 0
         # Freed storages stay in here, so that ranks agree whenever their garbage is collected.
         self._recent: OrderedDict[_Values, None] = OrderedDict()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with _BeforeKernels(self._make_all_whole), self:
+            yield
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, tensors = getattr(func, "__name__", ""), internals.tensors_in((args, kwargs))
@@ -72,14 +78,20 @@ class ShardedBuild(TorchFunctionMode):
 
     def restore(self, tensors: Iterable[Tensor]) -> None:
         _return_freed_memory()
+        self._make_all_whole(tensors)
+
+    def _make_all_whole(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
-            if values := self._values(tensor, follow=False):
+            if (values := self._values(tensor, follow=False)) and values.piece is not None:
                 self._make_whole(values)
 
     def _values(self, tensor: Tensor, follow: bool) -> _Values | None:
-        if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_cpu or tensor.is_sparse:
+        if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_cpu:
             return None
-        storage = tensor.untyped_storage()
+        try:
+            storage = tensor.untyped_storage()
+        except NotImplementedError:  # Sparse tensors have none, and nor have those inside `vmap`.
+            return None
         if follow and storage not in self._known and storage.nbytes() >= _SMALLEST_BYTES:
             self._count += 1
             self._known[storage] = _Values(self._count, storage.nbytes(), weakref.ref(storage))
@@ -92,8 +104,9 @@ class ShardedBuild(TorchFunctionMode):
             storage = values.storage()
             if storage is not None and storage.resizable() and not values.pinned:
                 length = -(-values.size // dist.get_world_size())
-                own = _as_bytes(storage)[length * dist.get_rank() :][:length]
-                values.piece = nn.functional.pad(own, (0, length - len(own)))
+                with internals.plain_tensors():
+                    own = _as_bytes(storage)[length * dist.get_rank() :][:length]
+                    values.piece = nn.functional.pad(own, (0, length - len(own)))
                 storage.resize_(0)
                 _return_freed_memory()
 
@@ -102,10 +115,11 @@ class ShardedBuild(TorchFunctionMode):
         self._recent.move_to_end(values)
         if (piece := values.piece) is None or (storage := values.storage()) is None:
             return
-        self._agree_on(values.number)
-        storage.resize_(len(piece) * dist.get_world_size())
-        dist.all_gather(list(_as_bytes(storage).split(len(piece))), piece, self._group)
         values.piece = None
+        with internals.plain_tensors():
+            self._agree_on(values.number)
+            storage.resize_(len(piece) * dist.get_world_size())
+            dist.all_gather(list(_as_bytes(storage).split(len(piece))), piece, self._group)
 
     def _agree_on(self, number: int) -> None:
         extremes = torch.tensor([number, -number], device="cpu")
@@ -115,6 +129,19 @@ class ShardedBuild(TorchFunctionMode):
                 "The ranks used different parameters while they built the model. Under fsdp and "
                 "hsdp, its constructor must do the same on every rank."
             )
+
+
+class _BeforeKernels(internals.TorchDispatchMode):
+    """Sees the uses that never pass through Python: those of a backward pass or of TorchScript."""
+
+    def __init__(self, prepare: Callable[[list[Tensor]], None]) -> None:
+        super().__init__()
+        self._prepare = prepare
+
+    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with internals.plain_tensors():
+            self._prepare(internals.tensors_in((args, kwargs)))
+            return func(*args, **(kwargs or {}))
 
 
 def _as_bytes(storage: UntypedStorage) -> Tensor:

@@ -2,10 +2,13 @@
 
 FSDP's own mixed precision rounds every parameter, a norm's too, so that sharding would change the
 result. Here the first training pass of each kind gathers in float32, and shows which weights meet
-nothing but a product under autocast. Rounding those before they are sent has no effect.
+nothing but a product under autocast. Rounding those before they are sent has no effect, unless a
+later pass uses them in another way, which is reported.
 """
 
 import contextlib
+import itertools
+import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -22,6 +25,12 @@ _PRODUCTS = {
     *(F.linear, F.multi_head_attention_forward, torch.addmm),
     *(F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
 }
+
+_ROUNDED_TOO_EARLY = (
+    "A weight of shape {} was gathered in 16 bits, because the first step only multiplied by it, "
+    "and a later step has used it in float32. It saw rounded values, and a resumed run may differ "
+    "in the last digits. Set backend.gather_rounded=false to avoid that."
+)
 
 
 class RoundedGathering:
@@ -41,8 +50,12 @@ class RoundedGathering:
             return
         for gather, rounded in zip(self._gathers, self._rounded[kind], strict=True):
             gather.rounded = rounded
-        yield
+        with _Uses() as uses:
+            yield
         for gather in self._gathers:
+            for whole, _ in itertools.compress(internals.gathered(gather.block), gather.rounded):
+                if whole is not None and id(whole) in uses.exact:
+                    warnings.warn(_ROUNDED_TOO_EARLY.format(tuple(whole.shape)), stacklevel=1)
             gather.rounded = ()
 
     def _agreed(self, rounded: set[int]) -> list[list[bool]]:
@@ -62,14 +75,26 @@ class _Uses(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        given = (*args, *kwargs.values()) if kwargs else args
+        weights = _parameters_in(given)
         # A call that returns no tensor asks for a shape or a type.
-        for each in internals.tensors_in((args, kwargs)) if internals.tensors_in(result) else ():
-            if isinstance(each, nn.Parameter):
-                rounds = func in _PRODUCTS and torch.is_autocast_enabled(each.device.type)
-                # Attention's extra key and value are joined to its activations, and not multiplied.
-                rounds &= func is not F.multi_head_attention_forward or each.ndim < 3
-                (self.rounded if rounds else self.exact).add(id(each))
+        for each in weights if weights and internals.tensors_in(result) else ():
+            rounds = func in _PRODUCTS and torch.is_autocast_enabled(each.device.type)
+            # Attention's extra key and value are joined to its activations, and not multiplied.
+            rounds &= func is not F.multi_head_attention_forward or each.ndim < 3
+            (self.rounded if rounds else self.exact).add(id(each))
         return result
+
+
+def _parameters_in(given: Sequence[Any]) -> list[nn.Parameter]:
+    """Runs for every operation of a step, for which torch's general trees are too slow."""
+    found = []
+    for each in given:
+        if type(each) is nn.Parameter:
+            found.append(each)
+        elif isinstance(each, tuple | list):
+            found += _parameters_in(each)
+    return found
 
 
 class _Gather(internals.AllGather):

@@ -1,6 +1,7 @@
 """Holds every use of torch's private API. `pyproject.toml` bounds the versions that have it."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 Shards = list[Tensor]
@@ -35,6 +36,13 @@ def gathered(block: Any) -> list[tuple[Tensor | None, int]]:
         (getattr(each, "_unsharded_param", None), each.padded_sharded_param_size.numel())
         for each in (group.fsdp_params if group else ())
     ]
+
+
+@contextlib.contextmanager
+def plain_tensors() -> Iterator[None]:
+    """Keeps the operations inside from every function mode and dispatch mode."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
 
 
 def tensors_in(nested: Any) -> Shards:

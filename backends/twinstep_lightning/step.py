@@ -62,7 +62,7 @@ class Step:
         self._norms = NormOrder(twin.model) if fabric.world_size > 1 else None
         self._gathering = None
         # A compiled pass cannot be watched, which is how the weights to round are found.
-        if self._sharded and twin.autocast_dtype and not spec.backend.compile:
+        if spec.backend.gathers_in_16_bits and not spec.backend.compile:
             self._gathering = RoundedGathering(twin, twin.autocast_dtype, fabric.device)
 
     def __call__(self, stage: Stage, batch: Tensors, knobs: Tensors, plan: StepPlan) -> Totals:

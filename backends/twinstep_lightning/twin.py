@@ -35,7 +35,8 @@ class Twin(nn.Module):
         """
         super().__init__()
         self.pieces = ShardedBuild() if in_pieces and not empty else None
-        with _parameters_on_meta() if empty else self.pieces or contextlib.nullcontext():
+        watching = self.pieces.watching if self.pieces else contextlib.nullcontext
+        with _parameters_on_meta() if empty else watching():
             self.model = build()
         if self.pieces:
             self.pieces.finish(self.model)

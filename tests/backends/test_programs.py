@@ -2,8 +2,12 @@
 
 import jax
 import jax.numpy as jnp
+import pytest
 
-from twinstep_jax.programs import Program
+from twinstep.contracts.backend_config import BackendConfig
+from twinstep_jax.gathering import Gathering
+from twinstep_jax.layout import Layout
+from twinstep_jax.programs import narrowest_dtypes
 from twinstep_jax.traffic import bytes_sent
 
 COMPILED = """\
@@ -27,7 +31,28 @@ def test_traffic_follows_each_collectives_group_and_each_loops_length():
 def test_only_a_weight_that_is_always_rounded_may_be_sent_rounded():
     def forward(weights):
         kernel, both = weights["kernel"].T.astype(jnp.bfloat16), weights["both"]
-        return (kernel @ both.astype(jnp.bfloat16)).sum() + both.sum(), None
+        return (kernel @ both.astype(jnp.bfloat16)).sum() + both.sum()
 
     weights = dict.fromkeys(("kernel", "both"), jax.ShapeDtypeStruct((4, 4), jnp.float32))
-    assert Program(forward, weights).dtypes == {"kernel": jnp.bfloat16, "both": jnp.float32}
+    assert narrowest_dtypes(forward, weights) == {"kernel": jnp.bfloat16}
+
+
+@pytest.mark.parametrize("exact_in_backward", [False, True])
+def test_a_weight_that_only_the_backward_pass_uses_exactly_is_sent_whole(exact_in_backward):
+    def rounded(weight):
+        return weight.astype(jnp.bfloat16).astype(jnp.float32) ** 2
+
+    square = jax.checkpoint(rounded)
+    if exact_in_backward:
+        square = jax.custom_vjp(rounded)
+        square.defvjp(lambda w: (rounded(w), w), lambda w, slope: (2 * w * slope,))
+
+    def gradient(names, weights):
+        settings = BackendConfig(devices=2, sharding="fsdp", precision="bf16")
+        gathering = Gathering(Layout(jax.devices()[:1], (1, 1)), names, settings)
+        return gathering.grad(lambda own: (square(own["w"]).sum(), None), weights, ["w"])[0]["w"]
+
+    weights, run = {"w": jnp.full(2, 1.001)}, jax.jit(gradient, static_argnums=0)
+    assert run(("w",), weights).tolist() == run((), weights).tolist()
+    lines = run.lower(("w",), weights).as_text().splitlines()
+    assert any("sharding" in line and "xbf16>" in line for line in lines) != exact_in_backward

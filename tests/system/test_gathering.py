@@ -20,6 +20,13 @@ def test_a_plain_torch_module_is_built_in_pieces_with_the_values_of_a_whole_one(
     assert grown[0] < 0.85 * grown[1]
 
 
+def test_a_constructor_may_differentiate_map_and_script_its_layers(tmp_path):
+    probing = stranger("model._target_=sharded_torch.Probing", "schedule.steps=1")
+    probing = *probing, "optimizer={name:sgd,lr:1e-3}"
+    whole, run = train(tmp_path / "whole", *probing), train(tmp_path / "run", *probing, *FSDP)
+    assert_same_weights(run, whole, 1e-6)
+
+
 def test_a_constructor_that_differs_by_rank_is_refused_and_does_not_hang(twinstep):
     command = stranger("model={_target_:sharded_torch.Large,nosy:true}", *FSDP)
     assert "must do the same on every rank" in twinstep(*command, expect=2)
@@ -36,6 +43,14 @@ def test_torch_gathers_in_bf16_only_what_autocast_would_round(tmp_path):
     (first, later), (_, once) = (each.curve("train/sent")[[1, 4]] for each in (run, kept))
     print(first, later, once)
     assert later < 0.6 * first and once < 0.55 * later
+
+
+def test_a_weight_that_only_later_steps_use_in_float32_is_reported_with_a_way_out(tmp_path):
+    late = stranger("model._target_=sharded_torch.Late", "backend.precision=bf16", *FSDP)
+    rounded = train(tmp_path / "rounded", *late)
+    exact = train(tmp_path / "exact", *late, "backend.gather_rounded=false")
+    assert rounded.output.count("gather_rounded=false") == 1 and "16 bits" not in exact.output
+    assert rounded.curve()[1] == exact.curve()[1] and rounded.curve()[2] != exact.curve()[2]
 
 
 @pytest.mark.parametrize("habit", ["model.scanned=false", "model.scanned=true"])

@@ -1,5 +1,6 @@
 """The layout changes speed and memory, never the result."""
 
+import contextlib
 import signal
 import socket
 import sys
@@ -71,9 +72,14 @@ def test_fewer_examples_than_ranks_and_a_nan_on_one_rank(backend, trained, tmp_p
 
 def test_ranks_started_by_torchrun_share_one_run(backend, trained, tmp_path):
     launcher = [TORCHRUN, "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    launcher += [f"--master-port={free_port()}"]
+    launcher += [f"--master-port={(port := free_port())}"]
     arguments = gan(backend, "backend.sharding=fsdp", "run.fresh=true")
-    output = Command(*arguments, cwd=tmp_path, prefix=launcher).wait().output
+    with socket.socket() as neighbour:
+        if backend == "lightning":  # People give their second job the next port.
+            with contextlib.suppress(OSError):
+                neighbour.bind(("127.0.0.1", port + 1))
+                neighbour.listen()
+        output = Command(*arguments, cwd=tmp_path, prefix=launcher).wait().output
     (folder,) = tmp_path.glob("runs/*/*")
     assert_same(Run(folder), trained(*gan(backend)), 1e-5)
     assert output.count("Finished at step") == 1

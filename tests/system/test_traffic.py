@@ -79,3 +79,21 @@ def test_a_users_transformer_sends_the_same_for_any_batch_and_less_if_it_keeps_w
 )
 def test_so_does_one_that_is_scanned_recomputed_or_sharded_in_groups(habit, sent):
     assert 2 < sent(habit, "schedule.batch_size=256") <= 4
+
+
+def test_weights_are_gathered_inside_the_loop_over_micro_batches():
+    in_a_new_process(check_accumulation)
+
+
+def check_accumulation():
+    def compiled(parts):
+        overrides = "+experiment=transformer", FSDP, f"backend.microbatches={parts}"
+        trial = make_trial(Composer([PROJECT]), [*overrides, f"schedule.batch_size={8 * parts}"])
+        experiment = Assumed(trial.config, False, {})
+        (stage,) = experiment.optimization.stages.values()
+        knobs = experiment.timeline.at(0).knobs
+        return abstract_trainer(experiment).compiled(stage, experiment.columns, knobs)
+
+    once, often = compiled(1), compiled(4)
+    assert often.sent["all-gather"] == pytest.approx(4 * once.sent["all-gather"], 0.01)
+    assert often.temporaries < once.temporaries

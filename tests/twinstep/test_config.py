@@ -12,6 +12,7 @@ from twinstep.cli.main import run
 from twinstep.config.composer import Composer
 from twinstep.config.overrides import normalised
 from twinstep.config.serialization import training_settings
+from twinstep.jobs.trials import make_trial
 from twinstep.runs.identity import base_folder
 
 MAE = "+experiment=mae_resnet"
@@ -180,3 +181,9 @@ def test_fewer_tasks_or_gpus_than_asked_for_are_refused(twinstep, backend, tmp_p
     assert "=1" in output.replace("for 1", "=1")
     assert " 0" in output
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("folder", ["a/b", "a//b/", "/a/./b", "a/c/../b", "../a/b"])
+def test_a_folder_in_a_bucket_is_read_as_a_path(folder):
+    trial = make_trial(Composer([]), [MAE, f"checkpoint.dir=s3://bucket/{folder}"])
+    assert trial.config.checkpoint.dir == "s3://bucket/a/b"

@@ -134,7 +134,7 @@ def test_a_port_in_use_is_named():
     with socket.create_server(("127.0.0.1", 0)) as other:
         port = other.getsockname()[1]
         with pytest.raises(RunError, match=rf"port {port} .*in use.*MASTER_PORT"):
-            rendezvous.roll_call(World(0, 2, 0, 2, port=port - 1, launcher="torchrun"))
+            rendezvous.roll_call(World(0, 2, 0, 2, port=port, launcher="torchrun"))
 
 
 def test_a_caller_that_is_no_rank_is_passed_over():

@@ -1,5 +1,6 @@
 """Recognises the URLs of the object stores that can hold checkpoints."""
 
+import posixpath
 import re
 from typing import Annotated
 
@@ -15,3 +16,10 @@ FolderOrBucket = Annotated[str, Mark.FOLDER, MAY_BE_IN_BUCKET]
 
 def in_bucket(location: str) -> bool:
     return re.fullmatch(rf"({'|'.join(LIBRARIES)})://[\w.-]+(/.*)?", location) is not None
+
+
+def normalised(url: str) -> str:
+    """Reads `//`, `.` and `..` as in a path. Servers differ over them, and some lose the files."""
+    scheme, _, rest = url.partition("://")
+    bucket, _, folder = rest.partition("/")
+    return f"{scheme}://{bucket}{posixpath.normpath('/' + folder.lstrip('/'))}".rstrip("/")

@@ -190,19 +190,20 @@ def _apply_marks(marks: Sequence[Any], value: Any) -> Any:
             most = "" if mark.high == math.inf else f" and at most {mark.high}"
             raise _complaint(value, f"should be at least {mark.low}{most}.")
         if mark is Mark.FOLDER and is_url(value):
-            _check_url_of_folder(value, buckets.MAY_BE_IN_BUCKET in marks)
+            value = _url_of_folder(value, buckets.MAY_BE_IN_BUCKET in marks)
         if mark in (Mark.FOLDER, Mark.LOCATION) and not is_url(value):
             value = _keyed(absolute_path, value)
     return value
 
 
-def _check_url_of_folder(url: str, may_be_in_bucket: bool) -> None:
+def _url_of_folder(url: str, may_be_in_bucket: bool) -> str:
     if not may_be_in_bucket:
         raise _complaint(
             url, "is a URL, but must be a file-system path. Only checkpoint.dir can be in a bucket."
         )
     if not buckets.in_bucket(url):
         raise _complaint(url, f"is a URL, but not of the form {buckets.FORMS}.")
+    return buckets.normalised(url)
 
 
 def _union(hint: Any, value: Any) -> Any:

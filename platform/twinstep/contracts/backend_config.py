@@ -30,6 +30,8 @@ class BackendConfig:
 
     `false` keeps it, which sends less and takes more memory.
     """
+    gather_rounded: Annotated[bool, OPERATIONAL] = True
+    """Under `bf16` and `fp16`, gathers in 16 bits the weights that a step only uses in 16 bits."""
     precision: Literal["fp32", "tf32", "bf16", "fp16"] = "fp32"
     """Sets the precision of matrix products. Weights stay float32, and `fp16` scales the loss."""
     deterministic: Annotated[bool | None, OPERATIONAL] = None
@@ -52,8 +54,9 @@ class BackendConfig:
     def __post_init__(self) -> None:
         if self.shards and self.sharding != "hsdp":
             raise SettingError(f"shards={self.shards} needs backend.sharding=hsdp.")
-        if not self.reshard and self.sharding == "ddp":
-            raise SettingError("reshard=false needs backend.sharding=fsdp or hsdp.")
+        for name in ("reshard", "gather_rounded"):
+            if not getattr(self, name) and self.sharding == "ddp":
+                raise SettingError(f"{name}=false needs backend.sharding=fsdp or hsdp.")
         if self.shards and self.total_devices % self.shards:
             raise SettingError(
                 f"shards={self.shards} does not divide {self.total_devices} devices."
@@ -73,6 +76,10 @@ class BackendConfig:
     @property
     def total_devices(self) -> int:
         return self.devices * self.nodes
+
+    @property
+    def gathers_in_16_bits(self) -> bool:
+        return self.gather_rounded and self.precision in ("bf16", "fp16") and self.mesh[1] > 1
 
     @property
     def processes_per_node(self) -> int:

@@ -25,6 +25,8 @@ class World:
     """Holds the address at which the other ranks reach this one."""
     gpu_peers: Sequence[int] = ()
     """Lists the ranks that see the same GPUs as this one. By default all on its node do."""
+    spare_port: int = 0
+    """Holds the port that the backend has chosen under torchrun, whose store occupies `port`."""
 
     @property
     def nodes(self) -> int:
@@ -32,8 +34,8 @@ class World:
 
     @property
     def own_port(self) -> int:
-        """Returns the port at which rank 0 may listen. torchrun's own store occupies `port`."""
-        return self.port + (self.launcher == "torchrun")
+        """Returns the port at which rank 0 may listen."""
+        return self.spare_port or self.port
 
     def own_gpus(self, count: int, visible: int) -> list[int]:
         """Returns the numbers of this rank's `count` GPUs, among the `visible` ones."""

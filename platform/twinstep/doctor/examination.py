@@ -15,9 +15,9 @@ from twinstep.contracts.signals import Signals
 from twinstep.doctor import checks
 from twinstep.doctor.findings import Finding, Setup, noting_failure
 from twinstep.host.cache import cache_folder
-from twinstep.launch.connection import connect_rank
+from twinstep.launch.connection import connect_rank, meet_ranks
 from twinstep.launch.process import exit_now
-from twinstep.launch.rendezvous import patience, roll_call
+from twinstep.launch.rendezvous import patience
 from twinstep.runs.storage import check_writable
 
 _NETWORK = (
@@ -37,7 +37,7 @@ def examine(
     """
     findings = _alone(setup)
     with noting_failure("rendezvous", findings):
-        world = roll_call(world)
+        world = meet_ranks(setup.backend, world)
         with (
             _unless_stuck(findings, signals, report),
             noting_failure("devices", findings, _NETWORK),

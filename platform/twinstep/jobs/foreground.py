@@ -16,9 +16,8 @@ from twinstep.host import files, slurm
 from twinstep.jobs.attempt import attempt, attempt_among_peers
 from twinstep.launch import failures, world
 from twinstep.launch.capture import captured
-from twinstep.launch.connection import connect_rank
+from twinstep.launch.connection import connect_rank, meet_ranks
 from twinstep.launch.process import exit_now, stop_signals
-from twinstep.launch.rendezvous import roll_call
 from twinstep.runs import continuation, identity, lifecycle, provenance
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.lifecycle import Queued
@@ -47,7 +46,7 @@ def join(config: Config, command: str, place: World) -> None:
     """
     config = replace(config, backend=world.fitted(config.backend, place))
     check_batches(config)
-    place = roll_call(place)
+    place = meet_ranks(config.backend, place)
     with Signals() as signals, contextlib.ExitStack() as stack:
         # There is no log yet, and a framework that aborts says why on the standard error.
         with captured(None, visible=False, errors=False):

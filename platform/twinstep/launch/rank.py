@@ -13,9 +13,8 @@ from twinstep.experiment.needs import with_exports
 from twinstep.host.redaction import revealed
 from twinstep.launch import failures
 from twinstep.launch.capture import captured
-from twinstep.launch.connection import connect_rank
+from twinstep.launch.connection import connect_rank, meet_ranks
 from twinstep.launch.failures import Failure
-from twinstep.launch.rendezvous import roll_call
 from twinstep.launch.watchdog import watched
 from twinstep.runs.folder import RunFolder
 
@@ -31,7 +30,7 @@ def run_rank(
         try:
             config = config_of(run)
             with watched(config.run, run, world, signals):
-                backend = backend or connect_rank(config.backend, roll_call(world))
+                backend = backend or connect_rank(config.backend, meet_ranks(config.backend, world))
                 complete = task(config, run, world, backend, signals)
                 # This also keeps every rank alive until rank 0 has finished writing.
                 received = {n for each in backend.gather(signals.received) for n in each}

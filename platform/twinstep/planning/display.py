@@ -49,6 +49,8 @@ def show_plan(plan: Estimate) -> None:
         _show_compiled(plan["compiled"])
     if device := plan["device"]:
         terminal.say(_fit(plan), style="green" if device["fits"] else "yellow")
+        if device["fits"] and plan["compiled"] and plan["compiled"]["peak"] > device["usable"]:
+            terminal.warn("The step as compiled for CPUs would not fit, so doubt that estimate.")
     for reason in plan["unknown"]:
         terminal.say(f"Unknown: {reason}", style="yellow")
 

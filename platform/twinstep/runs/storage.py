@@ -43,7 +43,10 @@ def _check_bucket(url: str) -> None:
         files_under(probe)  # This comes first, as some servers create a bucket that is written to.
         write(f"{probe}/file", b"Twinstep checks that it can keep checkpoints here.")
         read(f"{probe}/file")
-        remove(probe)
+        listed = children(probe)
+        remove(probe, ["file"])
+        if listed != ["file"]:
+            raise StorageError("A file that was written there is not listed.")
     except FileNotFoundError:
         raise UsageError(
             f"checkpoint.dir={url} is in a bucket that does not exist. Create it, or name another."

@@ -41,7 +41,7 @@ class HostMemory:
     def __init__(self) -> None:
         self._plans: dict[str, Plan | None] = {}
         self._expected: Sequence[Trial] = ()
-        self._warn = functools.cache(terminal.warn)
+        self._say, self._warn = functools.cache(terminal.say), functools.cache(terminal.warn)
 
     def expect(self, trials: Sequence[Trial]) -> None:
         """Takes the trials that `of` may be asked about. Nothing is planned until it is."""
@@ -69,9 +69,14 @@ class HostMemory:
             self._plans[sizes[round(place)]] = self._plan(new[sizes[round(place)]])
 
     def _plan(self, trial: Trial) -> Plan | None:
+        # Opening real data may build an index, which is no work for a login node.
+        if not (declared := bool(trial.config.declared.facts)):
+            self._say(
+                "Opening the dataset here, to size the job's memory. Setting "
+                "hydra.launcher.mem_gb skips that."
+            )
         try:
-            # Opening real data may build an index, which is no work for a login node.
-            plan = dry_run(trial, declared_only=bool(trial.config.declared.facts))
+            plan = dry_run(trial, declared_only=declared)
             if plan["memory"]:
                 return plan
             cause = " ".join(plan["unknown"])

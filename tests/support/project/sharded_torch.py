@@ -59,3 +59,35 @@ class Mixed(Net):
             guesses = self.head(self.blocks[0](x.float()))[:, 0]
         errors = (guesses - batch["y"]).square() + self.stem.weight.abs().sum()
         return {"loss": errors, "sent": torch.full_like(errors, sent)}
+
+
+class Late(Net):
+    """Penalises a matrix, in float32, from its third step on."""
+
+    def __init__(self, features):
+        super().__init__(features)
+        self.steps = 0
+
+    def forward(self, batch, knobs):
+        self.steps += self.training
+        errors = (self.head(self.stem(batch["x"]))[:, 0] - batch["y"]).square()
+        return {"loss": errors + (self.stem.weight.abs().sum() if self.steps > 2 else 0)}
+
+
+class Probing(nn.Module):
+    """Tries its 48 MB of layers while it is built, in ways that do not pass through Python."""
+
+    def __init__(self, features):
+        super().__init__()
+        self.stem = nn.Linear(features, 1024)
+        self.body = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(12)))
+        x = torch.randn(2, 1024, requires_grad=True)
+        (slope,) = torch.autograd.grad(self.body(x).sum(), x)
+        mapped = torch.vmap(self.body)(x)
+        scripted = torch.jit.script(self.body)(x)
+        sparse = torch.eye(2).to_sparse_csr() @ x
+        self.register_buffer("found", torch.cat([slope, mapped, scripted, sparse]).detach())
+
+    def forward(self, batch, knobs):
+        x = self.body(self.stem(batch["x"])) + self.found.sum(0)
+        return {"loss": (x.mean(1) - batch["y"]).square()}

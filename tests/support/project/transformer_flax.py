@@ -32,14 +32,15 @@ class Block(nnx.Module):
 
 
 class Transformer(nnx.Module):
-    def __init__(self, rngs, scanned=False):
+    def __init__(self, rngs, scanned=False, depth=2):
         self.embed = nnx.Embed(WORDS, WIDTH, rngs=rngs)
         self.places = nnx.Param(jnp.zeros((LENGTH, WIDTH)))
         self.scanned = scanned
         if scanned:
-            self.blocks = nnx.vmap(lambda key: Block(nnx.Rngs(key)))(jax.random.split(rngs(), 2))
+            keys = jax.random.split(rngs(), depth)
+            self.blocks = nnx.vmap(lambda key: Block(nnx.Rngs(key)))(keys)
         else:
-            self.blocks = nnx.List([Block(rngs) for _ in range(2)])
+            self.blocks = nnx.List([Block(rngs) for _ in range(depth)])
 
     def __call__(self, batch, knobs):
         x = self.embed(batch["tokens"][:, :-1]) + self.places
