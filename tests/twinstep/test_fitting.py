@@ -98,3 +98,14 @@ def test_attention_is_planned_with_linear_memory_and_all_of_its_products(plan, b
     # What is not linear in the tokens: two products forward, four backward, and two recomputed.
     product = 2 * 4 * 16 * (4096**2 - 2 * 2048**2)
     assert 6 <= (long["flops_per_step"] - 2 * short["flops_per_step"]) / product <= 8.1
+
+
+@pytest.mark.system
+def test_an_estimate_that_the_compiled_step_contradicts_is_doubted(twinstep):
+    arguments = "plan", *toy(*WIDE, "backend={devices:8,sharding:fsdp}"), "--compile"
+    output = twinstep(*arguments, "--json")
+    found = json.loads(output[output.index("{\n") :])
+    estimated, compiled = found["memory"]["peak"], found["compiled"]["peak"]
+    for room, doubted in ((estimated + compiled) / 2, True), (2 * compiled, False):
+        output = twinstep(*arguments, "--device", f"{room / 0.75 / GIB:.9f}GB")
+        assert "The run fits" in output and ("doubt" in output) == doubted
