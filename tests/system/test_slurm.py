@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from commands import PROJECT, Command, Run, assert_same, toy, wait_until
+from twinstep.launch.process import thread_share
 
 SLURM = "hydra/launcher=slurm"
 DETACH = "hydra.launcher.detach=true"
@@ -130,7 +131,10 @@ def test_a_job_that_outlasts_the_warning_is_requeued_and_changes_nothing(place, 
         launch = [SLURM, *limit, f"+callbacks.trouble={{_target_:trouble.{trouble}}}"]
         launch += [f"run.dir={name}", f"run.root=roots/{name}", f"hydra.launcher.name={name}"]
         launch += ["checkpoint.every=5"] * (name != "warned") + [place.setting] * (name == "bucket")
-        commands.append(Command(*toy("model.dropout=0.1", *words, *launch), cwd=tmp_path))
+        # Rounding follows the number of threads, and the reference's two ranks share one machine.
+        threads = thread_share(2 if two in words else 1)
+        arguments = toy("model.dropout=0.1", *words, *launch)
+        commands.append(Command(*arguments, cwd=tmp_path, env=threads))
     for command, (name, (words, _, start)) in zip(commands, cases.items(), strict=True):
         command.wait()
         run = Run(tmp_path / name)
@@ -145,7 +149,9 @@ def test_a_job_that_outlasts_the_warning_is_requeued_and_changes_nothing(place, 
 def test_a_job_that_never_makes_progress_fails_with_advice(tmp_path):
     """Each start is warned during a step that never ends, as if it were compiling."""
     stuck = toy("backend=lightning", "model.delay=1000", "run.signal_seconds=1")
-    command = Command(*stuck, SLURM, "hydra.launcher.name=stuck", cwd=tmp_path)
+    # Without a size, submitting would prepare a batch for the plan, and be stuck too.
+    launch = SLURM, "hydra.launcher.name=stuck", "hydra.launcher.mem_gb=2"
+    command = Command(*stuck, *launch, cwd=tmp_path)
     for start in (1, 2, 3):
         command.wait_for(
             lambda n=start: any(len(r.summary["attempts"]) == n for r in runs(tmp_path))
