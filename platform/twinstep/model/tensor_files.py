@@ -22,9 +22,9 @@ _DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "F16": "<f2", "F32": "<f4", "F64"
 def open_safetensors(path: Path) -> tuple[Tensors, dict[str, str]]:
     """Returns a safetensors file's tensors, which are read on demand, and its metadata.
 
-    Raises `UsageError` if the file is unreadable. The safetensors library checks the file, but is
-    not used to read it: it parses the whole header each time that it opens one, and pages of a file
-    that it keeps open count as this process's memory.
+    Raises `UsageError` if the file is unreadable. The safetensors library only checks the file.
+    Twinstep reads the tensors itself, because the library parses the whole header whenever it opens
+    a file, and the pages of a file that it keeps open count as this process's memory.
     """
     try:
         with safe_open(path, framework="numpy") as checked, path.open("rb") as file:
