@@ -34,6 +34,8 @@ class Layout:
 
     def batch(self, rows: Mapping[str, np.ndarray], microbatches: int = 1) -> dict[str, Any]:
         """Builds the global batch from this process's rows. Micro-batches become a leading axis."""
+        # A device cannot hold text, so such a column keeps its place and has no content.
+        rows = {n: np.zeros((len(a), 0)) if a.dtype.kind == "U" else a for n, a in rows.items()}
         _refuse_wide_integers(rows)
         sharding = self.of_batch(microbatches)
         if microbatches > 1:

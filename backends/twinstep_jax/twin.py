@@ -11,6 +11,7 @@ from flax import nnx
 from twinstep.contracts.backend_config import BackendConfig
 from twinstep.contracts.optimization import ModuleSpec
 from twinstep.contracts.seeding import built_with_seed
+from twinstep.contracts.trees import rebuilt
 from twinstep.errors import UsageError, listing
 from twinstep_jax import tuning
 from twinstep_jax.gathering import gather_when_called, is_stacked
@@ -96,14 +97,15 @@ class Twin:
         arrays: Mapping[str, jax.Array],
         key: jax.Array,
         frozen: Collection[str] | None,
-        *arguments: Any,
+        batch: Arrays,
+        knobs: Any,
     ) -> tuple[Any, Arrays]:
         """Calls a method of the module, and returns its result and the updated statistics.
 
         `frozen` names the tensors that training leaves alone. None selects evaluation mode.
         """
         module = self.module(arrays, key, frozen)
-        result = getattr(module, method)(*arguments)
+        result = getattr(module, method)(rebuilt(batch), knobs)
         moved = (
             [] if frozen is None else [n for n in self.module_spec.statistics if n not in frozen]
         )

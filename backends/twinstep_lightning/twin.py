@@ -14,6 +14,7 @@ from twinstep.contracts.backend_config import BackendConfig
 from twinstep.contracts.optimization import ModuleSpec
 from twinstep.contracts.outputs import Knobs, reduce
 from twinstep.errors import UsageError
+from twinstep_lightning.adapter import Adapter
 from twinstep_lightning.building import ShardedBuild
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -23,7 +24,7 @@ _CONTAINERS = (nn.ModuleList, nn.Sequential)
 class Twin(nn.Module):
     def __init__(
         self,
-        build: Callable[[], nn.Module],
+        build: Callable[[], nn.Module | Adapter],
         settings: BackendConfig,
         empty: bool,
         in_pieces: bool = False,
@@ -37,18 +38,20 @@ class Twin(nn.Module):
         self.pieces = ShardedBuild() if in_pieces and not empty else None
         watching = self.pieces.watching if self.pieces else contextlib.nullcontext
         with _parameters_on_meta() if empty else watching():
-            self.model = build()
+            built = build()
+        self.adapter = built if isinstance(built, Adapter) else Adapter(built)
+        self.model = self.adapter.module
         if self.pieces:
             self.pieces.finish(self.model)
         self.autocast_dtype = _DTYPES.get(settings.precision)
         self.reshards = settings.reshard
-        kind, persistent = type(self.model), self.model.state_dict()
+        persistent = self.model.state_dict()
         self.module_spec = ModuleSpec(
             parameters={name: tuple(p.shape) for name, p in self.model.named_parameters()},
             statistics={
                 n: tuple(b.shape) for n, b in self.model.named_buffers() if n in persistent
             },
-            methods=frozenset(name for name in dir(kind) if callable(getattr(kind, name))),
+            methods=self.adapter.methods,
             frozen=frozenset(n for n, p in self.model.named_parameters() if not p.requires_grad),
             optional=frozenset(n for n, _ in self.model.named_buffers() if n not in persistent),
         )
@@ -71,7 +74,7 @@ class Twin(nn.Module):
     ) -> Any:
         weight, dtype = batch["weight"], self.autocast_dtype
         with torch.autocast(weight.device.type, dtype, enabled=dtype is not None):
-            outputs = getattr(self.model, method)(batch, Knobs(knobs, active))
+            outputs = self.adapter.call(method, batch, Knobs(knobs, active))
         return reduce(outputs, weight, mark_scalars=not self.training) if summed else outputs
 
     def set_mode(self, frozen: frozenset[str] | None) -> None:

@@ -16,6 +16,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from twinstep.config import secrets, stored
+from twinstep.config.brought import defer_to_users_code
 from twinstep.config.components import locate
 from twinstep.config.fields import fields_of
 from twinstep.config.hydra_internals import ConfigLoader, delete_key
@@ -210,6 +211,7 @@ class Composer(ConfigLoader):
             stored.check_trusted(target, trusted, self.folders)
         secrets.declare_secrets(raw)
         self.respelled = respell(Config, raw, spellings) if self.keeps_spelling else {}
+        defer_to_users_code(raw, composed.hydra.runtime.choices)
         add_defaults(Config, raw)
         for kind in ("launcher", "sweeper"):
             if any(key.startswith(f"hydra.{kind}.") for key in self.respelled):

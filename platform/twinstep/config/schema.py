@@ -29,8 +29,11 @@ from twinstep.contracts.settings import (
 
 @dataclass(frozen=True, kw_only=True)
 class DatasetConfig(Component):
-    workers: Annotated[Count, OPERATIONAL] = 0
-    """Sets the number of loader processes for each rank. With 0, a thread prefetches."""
+    workers: Annotated[Count | None, OPERATIONAL] = 0
+    """Sets the number of loader processes for each rank.
+
+    Null takes a `DataLoader`'s `num_workers`, and is the default for data that may come in one.
+    """
 
     @classmethod
     def supplied_to(cls, target: Any) -> tuple[str, ...]:
@@ -54,8 +57,11 @@ class PhaseConfig:
 class ScheduleConfig:
     steps: Length = field(default_factory=lambda: Length(1000, "steps"))
     """Sets the length of the run, in steps or epochs."""
-    batch_size: Positive = 32
-    """Sets the number of examples in a step, over all devices and micro-batches."""
+    batch_size: Count = 32
+    """Sets the number of examples in a step, over all devices and micro-batches.
+
+    0 takes a `DataLoader`'s own, and is the default for data that may come in one.
+    """
     phases: dict[str, PhaseConfig] = field(default_factory=dict)
     """Lists the phases by name, in the order in which they run."""
     rounding: Literal["nearest", "none"] = "nearest"
@@ -266,6 +272,12 @@ class Config:
     It is an export, a run, a safetensors file or `hf://owner/repo[/folder]`.
     """
     init: InitConfig = field(default_factory=InitConfig)
+    debug: Literal["fast", "overfit", "nan"] | None = None
+    """Makes a run for finding mistakes, in a folder of its own.
+
+    `fast` runs a few batches of everything, `overfit` repeats the first batch, and `nan` names the
+    first operation whose result is not finite.
+    """
     needs: dict[str, NeedConfig] = field(default_factory=dict)
     """Names the experiments that must finish first."""
     declared: Annotated[DeclaredConfig, OPERATIONAL] = field(default_factory=DeclaredConfig)

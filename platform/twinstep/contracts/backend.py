@@ -43,6 +43,8 @@ class TrainerSpec:
     """Holds the number of examples in a step, over all devices and micro-batches."""
     check_gradients: bool
     """Says whether a step also reports each parameter's squared gradient."""
+    finds_nans: bool = False
+    """Says whether the first operation whose result is not finite should end the run."""
 
 
 class Backend(Protocol):

@@ -32,7 +32,7 @@ def train(experiment: Experiment, run: RunFolder, signals: Signals) -> bool:
     """Makes one attempt. Returns whether it got to the end or to `run.stop_at`."""
     config, leads = experiment.config, experiment.world.rank == 0
     loop = _build_loop(experiment, run, signals)
-    batches = prefetched(experiment.train_batches(), loop.step, config.dataset.workers)
+    batches = prefetched(experiment.train_batches(), loop.step, config.dataset.workers or 0)
     ending: Ending = "failed"
     try:
         with batches as stream, loop.profiler:

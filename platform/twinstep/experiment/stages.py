@@ -126,6 +126,7 @@ class Experiment:
             build_seed=self.build_seed,
             batch_size=config.schedule.batch_size,
             check_gradients=config.run.check_gradients,
+            finds_nans=config.debug == "nan",
         )
 
     @property

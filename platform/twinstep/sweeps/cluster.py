@@ -244,7 +244,7 @@ class SlurmExecutor:
         return False
 
     def _parameters(self, trial: Trial) -> dict[str, Any]:
-        backend, workers = trial.config.backend, trial.config.dataset.workers
+        backend, workers = trial.config.backend, trial.config.dataset.workers or 0
         gpus = self._settings.wants_gpus(backend)
         parameters = self._resources.complete(
             self._settings.for_submitit(backend, gpus),

@@ -57,7 +57,7 @@ class HostMemory:
                 f"The trials have more than {_MOST_PLANS} sizes, so the others ask for as much "
                 "memory as the largest of those planned. hydra.launcher.mem_gb sets it outright."
             )
-        backend, workers = trial.config.backend, trial.config.dataset.workers
+        backend, workers = trial.config.backend, trial.config.dataset.workers or 0
         return max(host_bytes(backend, workers, gpus, plan) for plan in plans)
 
     def _plan_expected(self) -> None:

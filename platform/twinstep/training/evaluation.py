@@ -123,9 +123,8 @@ class Evaluation:
 
     def _read(self, batches: EvalBatches) -> Iterator[Batch]:
         # Starting workers takes seconds, which only a long pass repays.
-        workers = (
-            self.config.dataset.workers if len(batches) > 8 * self.config.dataset.workers else 0
-        )
+        workers = self.config.dataset.workers or 0
+        workers *= len(batches) > 8 * workers
         with prefetched(batches, workers=workers) as stream:
             for batch in stream:
                 if self.should_stop():
