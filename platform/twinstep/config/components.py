@@ -1,13 +1,24 @@
-"""Imports and builds the classes that the config names by their `_target_`."""
+"""Builds what the config names by a `_target_`, and the targets among its arguments.
 
+A mapping with a `_target_` is called a node. Nodes stay plain data until they are built. Hydra's
+`instantiate` is not used, because it would interpolate their text a second time.
+"""
+
+import dataclasses
 import functools
-import importlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from twinstep.errors import UsageError, suggest
-from twinstep.host import opened_files, packages
+from twinstep.config import fields
+from twinstep.config.kinds import is_own, is_written_for_hydra
+from twinstep.config.locating import guarded, locate
+from twinstep.config.mappings import Settings, as_omegaconf
+
+__all__ = ["Component", "instantiated", "locate"]
+
+DIRECTIVES = ("_args_", "_partial_", "_recursive_", "_convert_")
+"""Lists the keys beside `_target_` that say how a node is built, and that are not arguments."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,58 +27,105 @@ class Component:
 
     target: str
     settings: Mapping[str, Any] = field(default_factory=dict)
+    directives: Mapping[str, Any] = field(default_factory=dict)
 
     def build(self, **more: Any) -> Any:
-        return _partial(self.target)(**self.settings, **more)
+        """Calls the target. The nodes among its settings are built first, anew for each call."""
+        target = locate(self.target)
+        kept = [
+            name
+            for name in self.settings
+            if is_left_as_data(target, fields.hint_of(target, name), self.directives)
+        ]
+        node = {"_target_": self.target, **self.directives, **self.settings}
+        return _call(node, more, convert="none", kept=kept)
 
     @classmethod
     def supplied_to(cls, target: Any) -> tuple[str, ...]:
         """Names the arguments of `target` that Twinstep gives it, and that are not settings."""
         return ()
 
-
-def locate(target: str) -> Any:
-    """Imports the class or function that a `_target_` names."""
-    return _partial(target).func
-
-
-def _partial(target: str) -> functools.partial[Any]:
-    # Hydra would follow attributes, and take a package's function for its module of the same name.
-    module, _, name = target.rpartition(".")
-    if not module or not all(target.split(".")):
-        raise UsageError(f"_target_={target} should look like module.Class.")
-    if not packages.is_own(module):
-        opened_files.start_watching()
-    try:
-        imported = importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise UsageError(
-            f"_target_={target} cannot be imported: {error}. "
-            "Your own modules are found in the folder given by --config-dir."
-        ) from None
-    if not hasattr(imported, name):
-        public = (each for each in vars(imported) if not each.startswith("_"))
-        raise UsageError(f"_target_={target} does not exist. {suggest(name, public)}")
-    if not callable(found := getattr(imported, name)) or not isinstance(found, Hashable):
-        raise UsageError(f"_target_={target} cannot be used: it is not a class or a function.")
-    return _through_hydra(target, found)
+    @classmethod
+    def shared_with(cls, target: Any) -> tuple[str, ...]:
+        """Names the keys of this class that are also given to `target`, unless they are null."""
+        return ()
 
 
-@functools.cache
-def _through_hydra(target: str, found: Any) -> functools.partial[Any]:
-    """Has Hydra make a partial with no arguments, which also refuses targets such as `os.system`.
+def is_node(value: Any) -> bool:
+    return isinstance(value, Mapping) and "_target_" in value
 
-    Hydra is not given the arguments, since it would interpolate their text a second time.
-    """
-    # Loader workers import this module, and have no use for Hydra.
-    from hydra.errors import InstantiationException
-    from hydra.utils import instantiate
 
-    try:
-        partial: functools.partial[Any] = instantiate({"_target_": found}, _partial_=True)
-    except InstantiationException as error:
-        if not isinstance(error.__cause__, ImportError):
-            raise UsageError(f"_target_={target} cannot be used: {error}") from None
-        partial = functools.partial(found)
-    # Hydra looks the object up again by its own name, which may be missing or another object's.
-    return partial if partial.func is found else functools.partial(found)
+def is_left_as_data(target: Any, hint: Any, directives: Mapping[str, Any]) -> bool:
+    """Says whether a component gets the nodes in an argument unbuilt, to build them itself."""
+    if "_recursive_" in directives:
+        return not directives["_recursive_"]
+    is_hydras = is_written_for_hydra(target) and not is_own(target)
+    return fields.asks_for_data(hint) and not is_hydras
+
+
+def instantiated(value: Any, /, **more: Any) -> Any:
+    """Builds every node in `value`. If `value` is itself a node, `more` adds to its arguments."""
+    if is_node(value):
+        return _call(value, more, convert="none")
+    if more:
+        raise TypeError(f"{value!r} has no _target_ that could take {', '.join(more)}.")
+    return _built(value, "none", mapping=dict, recursive=True)
+
+
+def _call(node: Mapping[str, Any], more: dict[str, Any], convert: str, kept: Any = ()) -> Any:
+    call = guarded(node["_target_"])
+    convert, is_partial = node.get("_convert_", convert), node.get("_partial_", False)
+
+    def argument(name: str, value: Any) -> Any:
+        hint = fields.hint_of(call.func, name)
+        plain = convert != "none" or is_own(call.func) or fields.is_plain_mapping(hint)
+        recursive = node.get("_recursive_", True) and name not in kept
+        built = _built(value, convert, dict if plain else Settings, recursive)
+        is_container = type(built) in (dict, Settings, list) and not (recursive and is_node(value))
+        wanted = convert == "none" and is_container and fields.is_omegaconf(hint, built)
+        return as_omegaconf(built) if wanted else built
+
+    positional = argument("_args_", node.get("_args_", ()))
+    named = {
+        name: argument(name, value)
+        for name, value in node.items()
+        if name not in ("_target_", *DIRECTIVES, *more)
+        and not (is_partial and isinstance(value, str) and value == "???")
+    }
+    if is_partial:
+        return functools.partial(call.func, *positional, **named, **more)
+    return call(*positional, **named, **more)
+
+
+def _built(value: Any, convert: str, mapping: type, recursive: bool) -> Any:
+    """Copies a value, with its mappings as `mapping` and, if `recursive`, its nodes built."""
+    if recursive and is_node(value):
+        return _call(value, {}, convert)
+    if isinstance(value, dict):
+        recursive = recursive and value.get("_recursive_", True)
+        return mapping({k: _built(each, convert, mapping, recursive) for k, each in value.items()})
+    if type(value) in (list, tuple):
+        return type(value)(_built(each, convert, mapping, recursive) for each in value)
+    if recursive and (names := _fields_with_nodes(value)):
+        built = {name: _built(getattr(value, name), convert, mapping, True) for name in names}
+        return dataclasses.replace(value, **built)
+    return value
+
+
+def _fields_with_nodes(value: Any) -> list[str]:
+    """Names the fields that hold a node to be built, if `value` is a user's group of settings."""
+    if not dataclasses.is_dataclass(value) or isinstance(value, type) or is_own(type(value)):
+        return []
+    return [
+        each.name
+        for each in fields.fields_of(type(value)).values()
+        if not fields.asks_for_data(each.hint) and holds_node(getattr(value, each.name))
+    ]
+
+
+def holds_node(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return is_node(value) or any(map(holds_node, value.values()))
+    if isinstance(value, list | tuple):
+        return any(map(holds_node, value))
+    return bool(_fields_with_nodes(value))

@@ -17,9 +17,10 @@ from omegaconf.errors import OmegaConfBaseException
 
 from twinstep.config import secrets, stored
 from twinstep.config.brought import defer_to_users_code
-from twinstep.config.components import locate
+from twinstep.config.components import DIRECTIVES, locate
 from twinstep.config.fields import fields_of
 from twinstep.config.hydra_internals import ConfigLoader, delete_key
+from twinstep.config.mappings import inert
 from twinstep.config.overrides import as_written, literal, parse
 from twinstep.config.schema import Config, DatasetConfig
 from twinstep.config.serialization import add_defaults
@@ -241,6 +242,7 @@ class Composer(ConfigLoader):
             *fields_of(locate(composed[group]["_target_"])),
             *fields_of(DatasetConfig),
             "_target_",
+            *DIRECTIVES,
         }
         known |= set(own.config if own else ())
         for key in set(composed[group]) - known:
@@ -300,7 +302,7 @@ def resolved(config: DictConfig, key: str) -> Any:
 
 def _start_from(base: dict[str, Any], composed: DictConfig, choices: list[Override]) -> set[str]:
     """Copies `base` over all groups that the command does not choose. Returns its `_target_`s."""
-    base = {key: stored.inert(value) for key, value in base.items() if key != "hydra"}
+    base = {key: inert(value) for key, value in base.items() if key != "hydra"}
     chosen = {each.key_or_group for each in choices}
     if "backend" in chosen:
         # Only the framework changes: precision is a training setting, and devices are still there.

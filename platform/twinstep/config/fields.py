@@ -3,15 +3,25 @@
 import dataclasses
 import functools
 import inspect
+import re
 import types
 import typing
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, MutableMapping, Sequence
 from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
-from twinstep.config.components import Component
+from twinstep.config.kinds import derives_from
 from twinstep.errors import UsageError
 
 REQUIRED = inspect.Parameter.empty
+
+_MAPPINGS = (dict, Mapping, MutableMapping)
+# Their constructors are written with `**kwargs`, only to pass them on to one that takes none.
+_WITHOUT_ARGUMENTS = (
+    "builtins.object",
+    "torch.nn.modules.module.Module",
+    "lightning.pytorch.core.module.LightningModule",
+    "pytorch_lightning.core.module.LightningModule",
+)
 
 
 class Field(NamedTuple):
@@ -37,9 +47,10 @@ def _fields(schema: Any) -> dict[str, Field]:
     try:
         hints = typing.get_type_hints(described, include_extras=True)
     except (NameError, AttributeError, TypeError, SyntaxError):
-        hints = {}  # The annotations name something that only a type checker imports.
+        # The annotations name something that only a type checker imports.
+        hints = _mapping_hints(getattr(described, "__annotations__", {}))
     if dataclasses.is_dataclass(schema):
-        internal = ("target", "settings") if is_component(schema) else ()
+        internal = ("target", "settings", "directives") if is_component(schema) else ()
         found = [
             Field(each.name, hints.get(each.name, Any), _default(each))
             for each in dataclasses.fields(schema)
@@ -51,10 +62,48 @@ def _fields(schema: Any) -> dict[str, Field]:
             for each in _parameters(described)
             if each.name != "self" and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
         ]
-    return {field.name.removesuffix("_"): _nullable_if_unset(field) for field in found}
+    names = {field.name for field in found}
+    keys = {name: name if name[:-1] in names else name.removesuffix("_") for name in names}
+    return {keys[field.name]: _nullable_if_unset(field) for field in found}
 
 
 _cached_fields = functools.cache(_fields)
+
+
+def _mapping_hints(annotations: Mapping[str, Any]) -> dict[str, Any]:
+    """Recognises mappings by their spelling, among annotations that cannot be evaluated."""
+    from omegaconf import DictConfig
+
+    pattern = r"(?:<class ')?(?:[\w.]*Optional\[)?(?:\w+\.)*(DictConfig|[Dd]ict|Mapping)\b"
+    of_anything = r"(?!\[\w+, (?![\w.]*(Any|[Dd]ict)))"
+    found = {name: re.match(pattern + of_anything, str(each)) for name, each in annotations.items()}
+    return {k: DictConfig if m[1] == "DictConfig" else dict for k, m in found.items() if m}
+
+
+def hint_of(target: Any, name: str) -> Any:
+    """Returns the annotation of an argument, or `Any` if it has none or cannot be inspected."""
+    known = fields_of(target).values() if has_signature(target) else ()
+    return next((field.hint for field in known if field.name == name), Any)
+
+
+@functools.cache
+def has_signature(target: Any) -> bool:
+    try:
+        inspect.signature(target)
+    except (ValueError, TypeError):
+        return False
+    return True
+
+
+def variadic(target: Any, kind: Any = inspect.Parameter.VAR_KEYWORD) -> bool:
+    """Says whether a class or function takes `**kwargs`, or another `kind` of parameter."""
+    if isinstance(target, type):
+        owner = next(each for each in target.__mro__ if "__init__" in vars(each))
+        if f"{owner.__module__}.{owner.__qualname__}" in _WITHOUT_ARGUMENTS:
+            return False
+    if dataclasses.is_dataclass(target):
+        return False
+    return any(each.kind == kind for each in _parameters(_constructor(target)))
 
 
 def _parameters(function: Any) -> list[inspect.Parameter]:
@@ -80,7 +129,9 @@ def _nullable_if_unset(field: Field) -> Field:
 
 
 def _constructor(schema: Any) -> Any:
-    return schema.__init__ if isinstance(schema, type) else schema  # type: ignore[misc]
+    if not isinstance(schema, type):
+        return schema
+    return schema.__init__  # type: ignore[misc]
 
 
 def _default(field: dataclasses.Field[Any]) -> Any:
@@ -90,7 +141,38 @@ def _default(field: dataclasses.Field[Any]) -> Any:
 
 
 def is_component(hint: Any) -> bool:
-    return isinstance(hint, type) and issubclass(hint, Component)
+    return derives_from(hint, "twinstep.config.components.Component")
+
+
+def options_of(hint: Any) -> list[Any]:
+    """Returns the types that an annotation allows, other than None and without their marks."""
+    if len(members := alternatives(without_marks(hint))) > 1:
+        return [option for member in members for option in options_of(member)]
+    return [each for each in members if each is not type(None)]
+
+
+def is_plain_mapping(hint: Any) -> bool:
+    return any((get_origin(each) or each) in _MAPPINGS for each in options_of(hint))
+
+
+def is_omegaconf(hint: Any, value: Any) -> bool:
+    """Says whether an annotation names OmegaConf's container for a dictionary or a list."""
+    name = "listconfig.ListConfig" if isinstance(value, list) else "dictconfig.DictConfig"
+    return any(derives_from(each, f"omegaconf.{name}") for each in options_of(hint))
+
+
+def asks_for_data(hint: Any) -> bool:
+    """Says whether an annotation has a mapping of settings where a node would be."""
+
+    def asks(option: Any) -> bool:
+        origin, arguments = get_origin(option) or option, get_args(option)
+        if origin in _MAPPINGS:
+            return not arguments or arguments[1] in (Any, object) or asks_for_data(arguments[1])
+        if origin in (list, tuple, Sequence):
+            return bool(arguments) and asks_for_data(arguments[0])
+        return is_omegaconf(option, {}) or is_omegaconf(option, [])
+
+    return any(map(asks, options_of(hint)))
 
 
 def alternatives(hint: Any) -> tuple[Any, ...]:

@@ -9,14 +9,10 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from twinstep.config.hydra_internals import parse_as_text
+from twinstep.config.mappings import escaped
 from twinstep.errors import UsageError
 
 _PIECES = re.compile(r"""\s*(?:'(?:\\.|[^'])*'|"(?:\\.|[^"])*")|(?:\$\{[^}]*\}|\\.|[^][{}(),])+""")
-
-
-def escaped(text: str) -> str:
-    """Escapes text so that OmegaConf finds no interpolation in it."""
-    return re.sub(r"(\\*)\$\{", lambda match: 2 * match[1] + r"\${", text)
 
 
 def literal(key: str, text: str) -> str:

@@ -9,6 +9,8 @@ from typing import Annotated, Any, Literal
 from twinstep.config.buckets import FolderOrBucket
 from twinstep.config.components import Component
 from twinstep.config.curves import Curve
+from twinstep.config.fields import fields_of
+from twinstep.config.kinds import is_datamodule, is_written_for_hydra
 from twinstep.config.lengths import REST, Length
 from twinstep.contracts.backend_config import BackendConfig
 from twinstep.contracts.data import Dataset
@@ -38,7 +40,16 @@ class DatasetConfig(Component):
     @classmethod
     def supplied_to(cls, target: Any) -> tuple[str, ...]:
         """Names `split`, by which a plain class is asked for each of its splits."""
-        return () if isinstance(target, type) and issubclass(target, Dataset) else ("split",)
+        is_dataset = isinstance(target, type) and issubclass(target, Dataset)
+        is_plain = not is_dataset and not is_datamodule(target) and "split" in fields_of(target)
+        return ("split",) if is_plain else ()
+
+    @classmethod
+    def shared_with(cls, target: Any) -> tuple[str, ...]:
+        """Names `workers`, if a datamodule or a factory has an argument of that name."""
+        return (
+            ("workers",) if is_written_for_hydra(target) and "workers" in fields_of(target) else ()
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

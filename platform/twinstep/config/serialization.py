@@ -2,21 +2,57 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Annotated, Any
 
-from twinstep.config.components import Component, locate
+from twinstep.config.components import Component, is_node, locate
 from twinstep.config.fields import REQUIRED, Field, fields_of, is_component, marks_of, without_marks
+from twinstep.config.kinds import is_datamodule, is_loader
 from twinstep.contracts.settings import Mark
+from twinstep.errors import UsageError
+
+_LOADING = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor")
+_DATAMODULE_MARKS = dict.fromkeys(_LOADING, Mark.OPERATIONAL) | dict.fromkeys(
+    ("data_dir", "root", "data_root", "data_path"), Mark.LOCATION
+)
 
 
 def _entries(settings: Any) -> Iterator[tuple[str, Field, Any]]:
     if isinstance(settings, Component):
         yield "_target_", Field("target", str, REQUIRED), settings.target
-        for key, field in fields_of(locate(settings.target)).items():
-            if field.name in settings.settings:
-                yield key, field, settings.settings[field.name]
+        yield from _arguments(settings)
     for key, field in fields_of(type(settings)).items():
         yield key, field, getattr(settings, field.name)
+
+
+def _arguments(component: Component) -> Iterator[tuple[str, Field, Any]]:
+    """Yields a component's named arguments, and then its `**kwargs` and directives."""
+    target, given = locate(component.target), {**component.settings, **component.directives}
+    known = fields_of(target)
+    names = {field.name for field in known.values()}
+    known |= {name: Field(name, Any, REQUIRED) for name in given if name not in names}
+    marks = _DATAMODULE_MARKS if is_datamodule(target) else {}
+    for key, field in known.items():
+        if field.name in given and key not in component.shared_with(target):
+            hint = Annotated[Any, marks[key]] if key in marks else field.hint
+            yield key, field._replace(hint=hint), given[field.name]
+
+
+def _without_loading(value: Any) -> Any:
+    """Drops from the nodes of loaders and datamodules the keys that only decide their speed."""
+    if isinstance(value, list):
+        return [_without_loading(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    dropped = _LOADING if value.keys() & _LOADING and _loads(value.get("_target_")) else ()
+    return {key: _without_loading(each) for key, each in value.items() if key not in dropped}
+
+
+def _loads(target: Any) -> bool:
+    try:
+        found = locate(str(target))
+    except UsageError:  # The user's class takes this mapping as data, with a meaning of its own.
+        return False
+    return is_loader(found) or is_datamodule(found)
 
 
 def _has_entries(value: Any) -> bool:
@@ -52,10 +88,13 @@ def add_defaults(schema: Any, values: dict[str, Any]) -> None:
         if not isinstance(target, str) or "${" in target:
             return
         supplied = schema.supplied_to(found := locate(target))
+        known = {k: field for k, field in known.items() if k not in schema.shared_with(found)}
         known = {k: field for k, field in fields_of(found).items() if k not in supplied} | known
     for key, field in known.items():
+        key = field.name if field.name in values else key
         if _has_entries(hint := without_marks(field.hint)):
-            if isinstance(values.setdefault(key, {}), dict):
+            is_built = is_node(values.get(key)) and not is_component(hint)
+            if isinstance(values.setdefault(key, {}), dict) and not is_built:
                 add_defaults(hint, values[key])
         elif key not in values and _is_data(default := to_dict(field.default)):
             values[key] = default
@@ -85,7 +124,8 @@ def _flat_settings(value: Any, key: str) -> dict[str, Any]:
         for name, each in value.items():
             found |= _flat_settings(each, f"{key}.{name}")
         return found
-    return {key: to_dict(value)}
+    data = to_dict(value)
+    return {key: _without_loading(data) if key.startswith("dataset.") else data}
 
 
 def location_keys(settings: Any) -> set[str]:

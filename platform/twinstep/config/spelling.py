@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from twinstep.config.components import locate
-from twinstep.config.fields import alternatives, fields_of, is_component, without_marks
+from twinstep.config.fields import fields_of, is_component, options_of
 from twinstep.config.validation import as_number
 
 Spellings = dict[str, tuple[Any, str]]
@@ -57,7 +57,7 @@ class _Plugins:
 def _is_text(hint: Any, value: Any, text: str) -> bool:
     if hint is _Plugins:
         return as_number(text) is not None
-    options = _options(hint)
+    options = options_of(hint)
     literals = [each for kind in options if get_origin(kind) is Literal for each in get_args(kind)]
     if text in literals and value not in literals:
         return True
@@ -72,7 +72,7 @@ def _hint_below(hint: Any, value: Any, name: Any) -> Any:
     """Returns the annotation of `value[name]`, where `value` has the annotation `hint`."""
     if hint is _Plugins:
         return hint
-    for option in _options(hint):
+    for option in options_of(hint):
         origin, arguments = get_origin(option), get_args(option)
         if isinstance(value, list) and origin in (tuple, list, Sequence) and arguments:
             fixed = origin is tuple and arguments[-1] is not Ellipsis
@@ -85,13 +85,6 @@ def _hint_below(hint: Any, value: Any, name: Any) -> Any:
                 known = fields_of(locate(target)) | known
             return known[name].hint if name in known else Any
     return Any
-
-
-def _options(hint: Any) -> list[Any]:
-    """Returns the types that an annotation allows, other than None and without their marks."""
-    if len(members := alternatives(without_marks(hint))) > 1:
-        return [option for member in members for option in _options(member)]
-    return [each for each in members if each is not type(None)]
 
 
 def _children(value: dict[Any, Any] | list[Any]) -> Iterator[tuple[Any, Any]]:

@@ -1,16 +1,21 @@
 """Makes a stored config the base of a new command. It may be someone else's, so it is only data."""
 
 import dataclasses
+import importlib.util
+import sys
 from collections.abc import Collection, Iterator, Mapping
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from twinstep.config.components import locate
-from twinstep.config.overrides import escaped
+from twinstep.config import harmless
+from twinstep.config.fields import is_component
+from twinstep.config.kinds import derives_from, is_network, is_own
+from twinstep.config.locating import locate
 from twinstep.errors import UsageError
 from twinstep.host import formats, packages
 
+_PARTS = ("twinstep.contracts.model.Definition", "twinstep.contracts.data.Dataset")
 _FOR_ONE_COMMAND = ("dir", "stop_at", "accept_changes", "resume_from", "fresh", "trust")
 
 
@@ -22,15 +27,6 @@ def continuable(folder: Path) -> dict[str, Any]:
     return config
 
 
-def inert(value: Any) -> Any:
-    """Returns the same data with its text escaped, so that OmegaConf calls no resolver in it."""
-    if isinstance(value, Mapping):
-        return {key: inert(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [inert(each) for each in value]
-    return escaped(value) if isinstance(value, str) else value
-
-
 def targets(value: Any) -> Iterator[str]:
     if isinstance(value, Mapping) and "_target_" in value:
         yield str(value["_target_"])
@@ -40,17 +36,65 @@ def targets(value: Any) -> Iterator[str]:
 
 
 def check_trusted(target: str, modules: Collection[str], folders: Collection[str]) -> None:
-    """Refuses, without importing it, a target that is neither Twinstep's nor named by the user."""
-    module, top = target.rpartition(".")[0], target.partition(".")[0]
-    if any(module == each or module.startswith(f"{each}.") for each in modules):
-        return
-    if packages.is_own(target):
+    """Refuses a target that is not Twinstep's, the user's, or a harmless part of a framework.
+
+    A name says which module would be imported, and nothing is imported unless that is safe. It does
+    not say what is reached through the module's attributes, so the object is then looked at too.
+    """
+    if not _is_trusted(target, modules, folders):
+        raise UsageError(
+            f"The stored config names {target}, and importing it would run code that is not "
+            f"Twinstep's. If you trust it, add run.trust={target.rpartition('.')[0]}, or its "
+            "folder as --config-dir."
+        )
+
+
+def _is_trusted(target: str, modules: Collection[str], folders: Collection[str]) -> bool:
+    module = target.rpartition(".")[0]
+    is_named, is_users = _is_within(module, modules), _is_in_folders(module, folders)
+    if packages.is_own(target) and not is_named:
         found = locate(target)
-        if dataclasses.is_dataclass(found) and packages.is_own(found.__module__):
-            return
-    elif (spec := PathFinder.find_spec(top, list(folders))) and spec.origin:
-        return
-    raise UsageError(
-        f"The stored config names {target}, and importing it would run code that is not "
-        f"Twinstep's. If you trust it, add run.trust={module}, or its folder as --config-dir."
-    )
+        # A component holds a target that is no `_target_`, and so would escape this check.
+        return dataclasses.is_dataclass(found) and is_own(found) and not is_component(found)
+    if not (is_named or is_users or _is_within(module, harmless.PACKAGES)):
+        return False
+    found = locate(target)
+    home = getattr(found, "__module__", None) or ""
+    if module in modules or harmless.is_harmless(found):
+        return True
+    if is_named and (module in sys.modules or _is_within(home, modules)):
+        return True
+    # A user's module may hand on a model or dataset that it imports from a library.
+    is_handed_on = module in sys.modules and (is_network(found) or derives_from(found, *_PARTS))
+    return is_users and (_is_in_folders(home, folders) or is_handed_on)
+
+
+def _is_within(module: str, parents: Collection[str]) -> bool:
+    return any(f"{module}.".startswith(f"{each}.") for each in parents)
+
+
+def _is_in_folders(module: str, folders: Collection[str]) -> bool:
+    """Says whether importing a name would run a file of the user's, and no other."""
+    top, *below = module.split(".")
+    if not top or not (spec := PathFinder.find_spec(top, list(folders))):
+        return False
+    if spec.origin:
+        return not any(map(_is_run, map(Path, spec.submodule_search_locations or ())))
+    # Any folder passes for a namespace package, even `hydra/` among the configs, or `runs/`.
+    if (imported := importlib.util.find_spec(top)) is None or imported.origin:
+        return False
+    places = [Path(folder, top) for folder in folders]
+    for name in below:
+        if any(_is_run(each) or _is_run(each / name) for each in places):
+            return False
+        if any(
+            (p / f"{name}.py").is_file() or (p / name / "__init__.py").is_file() for p in places
+        ):
+            return True
+        places = [each / name for each in places]
+    return False
+
+
+def _is_run(folder: Path) -> bool:
+    """Says whether a folder is a run or an export, and so may have come from someone else."""
+    return (folder / "summary.json").exists() or (folder / "model.json").exists()

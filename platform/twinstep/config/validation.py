@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import math
 import os
 import re
@@ -15,14 +16,26 @@ from pydantic import AfterValidator, BeforeValidator, PlainValidator, TypeAdapte
 from typing_extensions import TypedDict
 
 from twinstep.config import buckets
-from twinstep.config.components import locate
-from twinstep.config.fields import REQUIRED, Field, alternatives, fields_of, is_component
+from twinstep.config.components import DIRECTIVES, holds_node, is_left_as_data, is_node, locate
+from twinstep.config.fields import (
+    REQUIRED,
+    Field,
+    alternatives,
+    asks_for_data,
+    fields_of,
+    is_component,
+    marks_of,
+    options_of,
+    variadic,
+)
+from twinstep.config.kinds import is_network, is_own, is_written_for_hydra
+from twinstep.config.nodes import check_directives, check_nodes, warn_of_typos
 from twinstep.contracts.settings import Mark, SettingError, Within
 from twinstep.errors import UsageError, suggest
-from twinstep.host import packages
 
 T = TypeVar("T")
 
+_KEY = "\0key\0"  # It stands in messages until pydantic has found the key.
 _NEEDED = "{key} is needed. Add {key}=…"
 _MAY_BE_INFINITE = ("clip", "every_minutes", "before_eval_seconds")
 _LONGEST_NAME, _LONGEST_PATH = 255, 3800  # The second leaves room for the files of a run.
@@ -233,20 +246,26 @@ def _single_value(kind: Any, value: Any) -> Any:
 
 
 def _keyed(read: Callable[[Any, str], Any], value: Any) -> Any:
-    """Calls a function whose messages start with the key that it is given."""
+    """Calls a function whose messages name the key that it is given."""
     try:
-        return read(value, "")
+        return read(value, _KEY)
     except UsageError as error:
-        rest = str(error)
-    raise _Invalid(lambda key: key + rest)
+        message = str(error)
+    raise _Invalid(lambda key: message.replace(_KEY, key))
 
 
 def _group(schema: Any, value: Any) -> Any:
+    if is_node(value) and not is_own(schema):
+        return value
     values = _as_mapping(value)
     for name, other in getattr(schema, "set_elsewhere", {}).items():
         if name in values:
             raise _Invalid(f"{{}}.{name} follows from {other}. Set that instead.".format)
-    return _construct(schema, _arguments((schema,), values, complete=True))
+    settings = _arguments((schema,), values, complete=True)
+    for field in () if is_own(schema) else fields_of(schema).values():
+        if not asks_for_data(field.hint):
+            _keyed(check_nodes, {field.name: settings.get(field.name)})
+    return _construct(schema, settings)
 
 
 def _component(kind: Any, value: Any) -> Any:
@@ -254,35 +273,63 @@ def _component(kind: Any, value: Any) -> Any:
     if not isinstance(name := values.pop("_target_", None), str):
         raise _Invalid("No {0} is chosen. Add +experiment=…, {0}=… or {0}._target_=…".format)
     target = locate(name)
+    directives = _directives(target, values)
     supplied = [each for each in kind.supplied_to(target) if each in fields_of(target)]
     if given := next((each for each in supplied if each in values), None):
         raise _Invalid(lambda key: f"{key}.{given} is not a setting: Twinstep gives it. Remove it.")
     # Other classes may take arguments from the dataset, so only a dataclass must have them all.
-    complete = dataclasses.is_dataclass(target) and not supplied
-    settings = _arguments((target, kind), values, complete)
+    complete = dataclasses.is_dataclass(target) and not (supplied or is_written_for_hydra(target))
+    settings = _arguments((target, kind), values, complete and not is_network(target))
     own = {each: settings.pop(each) for each in fields_of(kind) if each in settings}
-    if complete:
+    settings |= {each: own[each] for each in kind.shared_with(target) if own.get(each) is not None}
+    hints = {field.name: field.hint for field in fields_of(target).values()}
+    built = {
+        k: v for k, v in settings.items() if not is_left_as_data(target, hints.get(k), directives)
+    }
+    _keyed(
+        check_nodes, {**(settings if is_own(target) else built), "_args_": directives.get("_args_")}
+    )
+    if complete and not is_network(target) and not holds_node(built):
         _construct(target, settings)
-    return kind(target=name, settings=settings, **own)
+    return kind(target=name, settings=settings, directives=directives, **own)
+
+
+def _directives(target: Any, values: dict[str, Any]) -> dict[str, Any]:
+    """Takes Hydra's keys, such as `_recursive_`, out of a component's `values`."""
+    _keyed(check_directives, values)
+    found = {each: values.pop(each) for each in DIRECTIVES if each in values}
+    if found.pop("_partial_", False):
+        raise _Invalid(
+            "{0}._partial_=true leaves {0} unbuilt, and no code of yours runs that could finish "
+            "it. Remove it, and give the remaining arguments as keys of {0}.".format
+        )
+    if found.get("_args_") and not variadic(target, inspect.Parameter.VAR_POSITIONAL):
+        raise _Invalid("{0}._args_ is only for *args. Give {0}'s arguments by name.".format)
+    return found
 
 
 def _arguments(schemas: tuple[Any, ...], values: dict[str, Any], complete: bool) -> dict[str, Any]:
     """Validates config keys, and returns their values by the names of the arguments."""
     fields, adapter = _keys_of(schemas, complete)
-    if (name := next((each for each in values if each not in fields), None)) is not None:
+    keys = {field.name: key for key, field in fields.items()}
+    values = {keys.get(name, name): each for name, each in values.items()}
+    extra = {name: each for name, each in values.items() if name not in fields}
+    if extra and not variadic(schemas[0]):
+        name = next(iter(extra))
 
         def unknown(key: str) -> str:
             hint = suggest(name, fields, f"{key}." if key else "")
             return f"{_dotted(key, name)} is not a setting. {hint}"
 
         raise _Invalid(unknown)
+    if extra:
+        warn_of_typos(schemas[0], extra, fields)
     if blank := next((each for each in values if values[each] == "???"), None):
         raise _Invalid(lambda key: _NEEDED.format(key=_dotted(key, blank)))
-    valid = adapter.validate_python(values)
-    own = packages.is_own(getattr(schemas[0], "__module__", None) or "")
+    valid = adapter.validate_python(values) | extra
     for each, value in valid.items():
-        _check_numbers(each, value, may_be_infinite=not own or each in _MAY_BE_INFINITE)
-    return {fields[each].name: valid[each] for each in values}
+        _check_numbers(each, value, not is_own(schemas[0]) or each in _MAY_BE_INFINITE)
+    return {fields[each].name if each in fields else each: valid[each] for each in values}
 
 
 def _check_numbers(name: str, value: Any, may_be_infinite: bool) -> None:
@@ -299,11 +346,55 @@ def _check_numbers(name: str, value: Any, may_be_infinite: bool) -> None:
 @functools.cache
 def _keys_of(schemas: tuple[Any, ...], complete: bool) -> tuple[dict[str, Field], TypeAdapter[Any]]:
     fields = {key: field for schema in schemas for key, field in fields_of(schema).items()}
-    hints = {key: _for_pydantic(field.hint) for key, field in fields.items()}
+    hints = {
+        key: _for_argument(schema, field.hint)
+        for schema in schemas
+        for key, field in fields_of(schema).items()
+    }
     for key, field in fields.items():
         if not complete or field.default is not REQUIRED:
             hints[key] = NotRequired[hints[key]]
     return fields, TypeAdapter(TypedDict("Settings", hints))  # type: ignore[operator]
+
+
+def _for_argument(schema: Any, hint: Any) -> Any:
+    if is_own(schema) or marks_of(hint):
+        return _for_pydantic(hint)
+    return Annotated[Any, PlainValidator(functools.partial(_users_argument, schema, hint))]
+
+
+def _users_argument(schema: Any, hint: Any, value: Any) -> Any:
+    """Applies an annotation of the user's. Hydra never checks one, so it may well be loose."""
+    options = options_of(hint)
+    if is_node(value) and not any(map(is_component, options)) and not asks_for_data(hint):
+        return value
+    as_in_hydra = is_written_for_hydra(schema)
+    if as_in_hydra and not _is_converted(options, value):
+        return value
+    try:
+        return _adapter(hint).validate_python(value)
+    except ValidationError:
+        is_settings = dataclasses.is_dataclass(schema) and not (as_in_hydra or is_network(schema))
+        if is_settings or _is_mistake(options, value):
+            raise
+        return value
+
+
+def _is_converted(options: list[Any], value: Any) -> bool:
+    """Says whether an annotation leaves no doubt of what a value stands for, as `1e4` for `int`."""
+    if value is None or len(options) != 1 or isinstance(value, Mapping):
+        return isinstance(value, Mapping) and all(map(dataclasses.is_dataclass, options))
+    is_sequence = get_origin(options[0]) in (tuple, list, Sequence)
+    return is_sequence == isinstance(value, list | tuple)
+
+
+def _is_mistake(options: list[Any], value: Any) -> bool:
+    """Says whether a value misses its annotation by more than a loose annotation would."""
+    if value is None:
+        return False
+    if any(dataclasses.is_dataclass(each) or get_origin(each) is Literal for each in options):
+        return True
+    return isinstance(value, str) and all(each in (int, float, bool) for each in options)
 
 
 def _construct(schema: Any, settings: Mapping[str, Any]) -> Any:
