@@ -1,10 +1,6 @@
 """Reads released weights, which are often PyTorch pickles, without running any code in them."""
 
-import argparse
 import functools
-import pickle
-import re
-import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,30 +12,20 @@ from twinstep.errors import listing
 from twinstep.weights import HUB, Lazy, Slices, Tensors, download, open_safetensors
 
 
-class Inert:
-    """Replaces an object of an unknown class in a pickle. It only holds the pickled attributes."""
+def __getattr__(name: str) -> Any:
+    """Forwards `Inert` when it is asked for, since its module imports torch."""
+    if name != "Inert":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from twinstep_lightning.pickles import Inert
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        pass
+    return Inert
 
 
 def read_pickle(path: Path) -> Any:
     """Returns what `torch.save` wrote. Objects of unknown classes come back as `Inert`."""
-    import torch
+    from twinstep_lightning import pickles
 
-    try:
-        mapped = zipfile.is_zipfile(path)
-        unknown = torch.serialization.get_unsafe_globals_in_checkpoint(path) if mapped else []
-        stand_ins: list[Any] = [(type("Inert", (Inert,), {}), name) for name in unknown]
-        with torch.serialization.safe_globals([argparse.Namespace, *stand_ins]):
-            return torch.load(path, "cpu", weights_only=True, mmap=mapped)
-    except OSError as error:
-        raise UsageError(f"{path} cannot be read: {error.strerror or error}.") from None
-    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError) as error:
-        # torch's own message opens with the advice to turn the protection off.
-        reason = re.search(r"WeightsUnpickler error:\s*(.*)", str(error))
-        cause = reason[1] if reason else str(error).partition("\n")[0] or "it ends early"
-        raise UsageError(f"{path} is not a PyTorch file that loads safely: {cause}") from None
+    return pickles.read_pickle(path)
 
 
 def as_tensors(state: Mapping[str, Any]) -> Tensors:

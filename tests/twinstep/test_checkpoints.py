@@ -256,7 +256,7 @@ def test_someone_elses_run_runs_none_of_their_code(target, stopped, twinstep, tm
     twinstep("export", run.path, "-o", "out", env=env, cold=True)
     output = twinstep(f"run.dir={run.path}", "run.trust=toy", env=env, cold=True, expect=2)
     assert f"names {target}" in output
-    assert "never read" in twinstep(*TORCH, "init_from=weights.pt", expect=2)
+    assert "loads safely" in twinstep(*TORCH, "init_from=weights.pt", expect=2)
     assert not sprung.exists()
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from twinstep import terminal
 from twinstep.config.buckets import in_bucket
 from twinstep.config.validation import is_url
+from twinstep.contracts.backend import backend_module
 from twinstep.contracts.tensors import Tensors
 from twinstep.errors import UsageError, import_extra, listing
 from twinstep.host import files, formats
@@ -19,6 +20,7 @@ from twinstep.runs.folder import RunFolder
 
 HUB = "hf://"
 """Begins a location on the Hugging Face Hub, as in `hf://owner/repo[/folder]`."""
+_PICKLES = (".ckpt", ".pt", ".pth", ".pth.tar", ".bin")
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,9 @@ def check_location(location: str, key: str) -> None:
 
 
 def open_weights(location: str, step: int | None = None, checked: bool = False) -> Weights:
-    """Opens an export, a run, a checkpoint, a safetensors file or `hf://owner/repo[/folder]`.
+    """Opens an export, a run, a checkpoint, a file of weights or `hf://owner/repo[/folder]`.
 
+    A file is safetensors, or a `.ckpt`, `.pt` or `.pth`, of which only the tensors are read.
     A run gives its checkpoint at `step`, or by default its newest undamaged one. `checked` skips
     the checksums of a checkpoint folder that was verified a moment ago. Raises `UsageError` if
     there are no readable weights. A checkpoint in a bucket is downloaded to the cache.
@@ -86,9 +89,17 @@ def open_weights(location: str, step: int | None = None, checked: bool = False) 
             return _from_export(folder)
     if path.is_file() and path.suffix == ".safetensors":
         return Weights(path.absolute(), {}, open_safetensors(path)[0], None)
+    if path.is_file() and path.name.lower().endswith(_PICKLES):
+        raw, ema = backend_module("lightning", "pickles").read_state_dicts(path)
+        return Weights(path.absolute(), {}, raw, ema)
+    if path.is_dir() and path.suffix == ".ckpt":
+        raise UsageError(
+            f"{location} is a sharded checkpoint. Make one file of it first: for FSDP, with "
+            "python -m lightning.pytorch.utilities.consolidate_checkpoint."
+        )
     raise UsageError(
-        f"{location} is neither an export, a run with a checkpoint, nor a .safetensors file. "
-        "Pickled weights are never read, because they can run code."
+        f"{location} is neither an export, a run with a checkpoint, nor a file that ends in "
+        f"{listing(('.safetensors', *_PICKLES))}."
     )
 
 

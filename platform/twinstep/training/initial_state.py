@@ -2,12 +2,13 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from twinstep import terminal
 from twinstep.config.schema import Config, InitConfig
+from twinstep.config.stored import targets
 from twinstep.contracts.backend import backend_module
 from twinstep.contracts.data import Facts
 from twinstep.contracts.model import Definition
@@ -23,6 +24,7 @@ from twinstep.runs.folder import RunFolder
 from twinstep.runs.weights import Weights, open_weights, readable_checkpoint
 
 _log = logging.getLogger("twinstep")
+_COMPILED = "_orig_mod."
 
 
 def fresh_state(
@@ -71,7 +73,7 @@ def _borrowed(
     adopt: Callable[[Tensors], Tensors],
 ) -> Tensors:
     tensors, described = source.choose("raw" if init.moments else init.weights, "init.weights")
-    offered = adopt(_renamed(tensors, init.rename))
+    offered = adopt(_as_compiled(_renamed(tensors, init.rename), shapes))
     skipped = select(shapes, init.skip, "init.skip")
     skipped |= optional.intersection(shapes).difference(offered)
     wanted = [name for name in shapes if name not in skipped]
@@ -86,6 +88,7 @@ def _borrowed(
             "\n  ".join([f"init_from={source.origin} does not fit the model:", *gaps])
             + (f"\nIt has these instead: {listing(unused)}." if unused else "")
             + "\nName tensors that start fresh in init.skip=[…], or map names with init.rename."
+            + _advice_on_prefix(offered, wanted)
         )
     terminal.say(
         f"Took {described}: {len(wanted)} tensors loaded, {len(skipped)} skipped, "
@@ -97,11 +100,26 @@ def _borrowed(
     return {name: offered[name] for name in wanted}
 
 
+def _as_compiled(offered: Tensors, names: Iterable[str]) -> Tensors:
+    """Matches names with the model's, whichever side has the `_orig_mod.` of `torch.compile`."""
+    own = {name.replace(_COMPILED, ""): name for name in names}
+    return {own.get(name.replace(_COMPILED, ""), name): each for name, each in offered.items()}
+
+
+def _advice_on_prefix(offered: Tensors, wanted: Sequence[str]) -> str:
+    """Finds the prefix of a wrapper, such as a LightningModule's `net.`, that hides every name."""
+    for prefix in (n.removesuffix(wanted[0]) for n in offered if n.endswith(f".{wanted[0]}")):
+        if all(prefix + name in offered for name in wanted):
+            return f"\nEvery name is there under {prefix} Add \"init.rename={{{prefix[:-1]}:''}}\""
+    return ""
+
+
 def _warn_of_lost_draws(
     config: Config, definition: Definition, facts: Facts, source: Weights
 ) -> None:
     seed = source.card.get("seed", config.seed)
-    if seed == config.seed or packages.is_own(config.model.target):
+    named = [config.model.target, *targets(config.model.settings)]
+    if seed == config.seed or all(map(packages.is_own, named)):
         return
     unsaved = backend_module(config.backend.name, "modules").unsaved_arrays
     then, now = (unsaved(definition, facts, each) for each in (seed, config.seed))
