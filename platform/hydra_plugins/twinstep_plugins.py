@@ -29,7 +29,7 @@ class _Configured:
         self._composer: Any = hydra_context.config_loader
 
     def _read(self, schema: type, key: str) -> Any:
-        from twinstep.config.composer import resolved
+        from twinstep.config.interpolation import resolved
         from twinstep.config.validation import from_dict
 
         values = resolved(self._config.hydra, key)

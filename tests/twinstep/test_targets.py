@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib
 import pickle
 import textwrap
 
@@ -12,7 +13,7 @@ from omegaconf import DictConfig
 
 from twinstep.config.components import Component, instantiated
 from twinstep.config.schema import DatasetConfig
-from twinstep.config.serialization import location_keys, to_dict, training_settings
+from twinstep.config.serialization import add_defaults, location_keys, to_dict, training_settings
 from twinstep.config.stored import check_trusted
 from twinstep.config.validation import from_dict
 from twinstep.errors import UsageError
@@ -56,7 +57,7 @@ SOURCE = """
             self, data_dir: str = "data/", split: Tuple[int] = (1,), workers: int = 3,
             num_workers: int = 0, names: List[str] = None, rate: Union[str, float] = "auto",
             drop: int = 0, cache: pathlib.Path = None, limit: int = 5, count: int = 1,
-            transforms: dict = None, tag: str = None,
+            transforms: dict = None, tag: str = None, shape=(1, 28), head: Head = None,
         ):
             vars(self).update(locals())
 
@@ -169,6 +170,26 @@ def test_a_datamodule_gets_its_values_as_from_hydra():
     assert type(built["count"]) is int
     assert not {"workers", "num_workers"} & set(training_settings(data))
     assert location_keys(data) == {"data_dir"}
+
+
+def test_a_datamodule_keeps_its_own_defaults():
+    add_defaults(DatasetConfig, values := {"_target_": "spaced.parts.Data"})
+    data = from_dict(DatasetConfig, values)
+    built = data.build()
+    assert (built.shape, built.head, built.names, built.workers) == ((1, 28), None, None, 3)
+    assert training_settings(data) == {"_target_": "spaced.parts.Data"}
+
+
+def test_code_that_uses_omegaconf_gets_what_omegaconf_accepts(root):
+    (root / "spaced/merging.py").write_text(
+        "from omegaconf import OmegaConf\n"
+        "class Plain:\n"
+        "    def __init__(self, cfg): self.lr = OmegaConf.create(cfg).lr\n"
+        "def factory(cfg): return OmegaConf.to_container(cfg)\n"
+    )
+    importlib.invalidate_caches()
+    assert instantiated({"_target_": "spaced.merging.Plain", "cfg": {"lr": 2}}).lr == 2
+    assert instantiated({"_target_": "spaced.merging.factory", "cfg": {"lr": 2}}) == {"lr": 2}
 
 
 def test_the_workers_of_a_nested_loader_are_no_training_setting():

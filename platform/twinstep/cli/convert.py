@@ -26,7 +26,7 @@ def main(arguments: Sequence[str]) -> int:
     options.add_config_dir(parser)
     flags = parser.parse_args(arguments)
     check_location(str(flags.file), "FILE")
-    kind = locate(Composer(flags.config_dir).target("model", flags.model))
+    kind = locate(Composer(flags.config_dir, flags.config_name).target("model", flags.model))
     if not hasattr(kind, "convert"):
         raise UsageError(f"{flags.model} has no released format to convert.")
     converted = kind.convert(flags.file)

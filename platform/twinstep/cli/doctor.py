@@ -8,7 +8,8 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from twinstep.cli import options
-from twinstep.config.composer import Composer, resolved
+from twinstep.config.composer import Composer
+from twinstep.config.interpolation import resolved
 from twinstep.config.schema import Config
 from twinstep.config.validation import from_dict
 from twinstep.doctor import launch

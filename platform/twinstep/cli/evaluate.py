@@ -22,7 +22,7 @@ def main(arguments: Sequence[str]) -> int:
     overrides = [word for word in flags.words if "=" in word and not os.path.lexists(word)]
     if not (locations := [word for word in flags.words if word not in overrides]):
         raise UsageError("Name a run, a checkpoint or an export to evaluate.")
-    composer = Composer(flags.config_dir)
+    composer = Composer(flags.config_dir, flags.config_name)
     configs, members = zip(
         *(member(composer, each, flags.step, overrides, evaluating=True) for each in locations),
         strict=True,

@@ -15,7 +15,8 @@ def main(arguments: Sequence[str]) -> int:
         "twinstep list", description="Lists the experiments and config groups."
     )
     options.add_config_dir(parser)
-    composer = Composer(parser.parse_args(arguments).config_dir)
+    flags = parser.parse_args(arguments)
+    composer = Composer(flags.config_dir, flags.config_name)
     roots = [*map(Path, reversed(composer.folders)), packages.CONF]
     experiments = composer.get_group_options("experiment")
     terminal.table(["+experiment=", ""], [[name, _purpose(roots, name)] for name in experiments])

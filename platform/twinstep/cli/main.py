@@ -12,6 +12,7 @@ from twinstep import terminal
 from twinstep.errors import RunError, UsageError, suggest
 
 COMMANDS = {
+    "init": ("init", "write a small project that runs"),
     "list": ("listing", "show the experiments and config groups"),
     "plan": ("plan", "say what a run would do and need, without training"),
     "prepare": ("prepare", "build indexes and caches ahead of a job"),

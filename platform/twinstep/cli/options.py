@@ -2,17 +2,29 @@
 
 import argparse
 from collections.abc import Sequence
+from typing import Any
 
 from twinstep.config.overrides import normalised, parse
 from twinstep.errors import UsageError
 
 
 def add_config_dir(parser: argparse.ArgumentParser) -> None:
-    """Adds `--config-dir`, whose list of folders is what a `Composer` takes."""
+    """Adds the flags whose values, `config_dir` and `config_name`, a `Composer` takes."""
     meaning = "a folder with your own configs and modules; the last one is searched first"
     parser.add_argument(
         "--config-dir", "-cd", metavar="DIR", action="append", default=[], help=meaning
     )
+    meaning = "the same, but searched after those"
+    parser.add_argument(
+        "--config-path", "-cp", metavar="DIR", action=_Prepend, dest="config_dir", help=meaning
+    )
+    meaning = "your own primary config, in one of those folders"
+    parser.add_argument("--config-name", "-cn", metavar="NAME", default="config", help=meaning)
+
+
+class _Prepend(argparse.Action):
+    def __call__(self, parser: Any, flags: Any, value: Any, option: str | None = None) -> None:
+        setattr(flags, self.dest, [value, *getattr(flags, self.dest)])
 
 
 def add_training_arguments(parser: argparse.ArgumentParser, required: bool = True) -> None:
@@ -20,7 +32,6 @@ def add_training_arguments(parser: argparse.ArgumentParser, required: bool = Tru
     count = "+" if required else "*"
     parser.add_argument("overrides", metavar="OVERRIDE", nargs=count, help="as for training")
     add_config_dir(parser)
-    parser.add_argument("--config-name", "-cn", metavar="NAME", default="config")
 
 
 def add_step(parser: argparse.ArgumentParser) -> None:

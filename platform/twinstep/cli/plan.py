@@ -11,7 +11,7 @@ from omegaconf import DictConfig
 
 from twinstep import terminal
 from twinstep.cli import options
-from twinstep.config.composer import resolved
+from twinstep.config.interpolation import resolved
 from twinstep.config.overrides import normalised, parse
 from twinstep.config.validation import from_dict
 from twinstep.errors import UsageError

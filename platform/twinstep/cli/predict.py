@@ -34,7 +34,9 @@ def main(arguments: Sequence[str]) -> int:
         raise UsageError("Name at least one input.")
     if flags.output.resolve() in {Path(each).resolve() for each in inputs if os.path.lexists(each)}:
         raise UsageError(f"-o {flags.output} would overwrite an input.")
-    config, chosen = member(Composer(flags.config_dir), flags.run, flags.step, overrides, False)
+    config, chosen = member(
+        Composer(flags.config_dir, flags.config_name), flags.run, flags.step, overrides, False
+    )
     output = flags.output.absolute()
     request = Request(members=[chosen], output=output, inputs=inputs, weights=flags.weights)
     return submit(config, request)

@@ -30,8 +30,7 @@ def main(arguments: Sequence[str]) -> int:
     flags = parser.parse_intermixed_args(arguments)
     if flags.experimental_rerun:
         raise UsageError("--experimental-rerun would unpickle a file. Use run.dir=RUN instead.")
-    folders = [folder for folder in (flags.config_path, *flags.config_dir) if folder]
-    composer = Composer(folders, flags.config_name or "config")
+    composer = Composer([each for each in flags.config_dir if each], flags.config_name or "config")
     if not flags.shell_completion:
         flags.overrides = [normalised(line) for line in flags.overrides]
     if _inform(composer, parser, flags):
@@ -62,6 +61,7 @@ def _inform(composer: Composer, parser: argparse.ArgumentParser, flags: argparse
         elif flags.hydra_help:
             hydra.hydra_help(name, parser, flags)
         elif flags.cfg:
+            composer.is_for_display = flags.resolve
             hydra.show_cfg(name, flags.overrides, flags.cfg, flags.package, flags.resolve)
         elif flags.shell_completion:
             sys.argv[0] = "twinstep"  # the command that the shell will call back

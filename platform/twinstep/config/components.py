@@ -8,10 +8,10 @@ import dataclasses
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from twinstep.config import fields
-from twinstep.config.kinds import is_own, is_written_for_hydra
+from twinstep.config.kinds import is_lightnings, is_own, is_written_for_hydra, uses_omegaconf
 from twinstep.config.locating import guarded, locate
 from twinstep.config.mappings import Settings, as_omegaconf
 
@@ -59,8 +59,7 @@ def is_left_as_data(target: Any, hint: Any, directives: Mapping[str, Any]) -> bo
     """Says whether a component gets the nodes in an argument unbuilt, to build them itself."""
     if "_recursive_" in directives:
         return not directives["_recursive_"]
-    is_hydras = is_written_for_hydra(target) and not is_own(target)
-    return fields.asks_for_data(hint) and not is_hydras
+    return fields.asks_for_data(hint) and (is_own(target) or not is_lightnings(target))
 
 
 def instantiated(value: Any, /, **more: Any) -> Any:
@@ -77,13 +76,12 @@ def _call(node: Mapping[str, Any], more: dict[str, Any], convert: str, kept: Any
     convert, is_partial = node.get("_convert_", convert), node.get("_partial_", False)
 
     def argument(name: str, value: Any) -> Any:
-        hint = fields.hint_of(call.func, name)
-        plain = convert != "none" or is_own(call.func) or fields.is_plain_mapping(hint)
         recursive = node.get("_recursive_", True) and name not in kept
-        built = _built(value, convert, dict if plain else Settings, recursive)
-        is_container = type(built) in (dict, Settings, list) and not (recursive and is_node(value))
-        wanted = convert == "none" and is_container and fields.is_omegaconf(hint, built)
-        return as_omegaconf(built) if wanted else built
+        hint = fields.hint_of(call.func, name)
+        form = _form(call.func, hint, value) if convert == "none" else "dict"
+        built = _built(value, convert, Settings if form == "settings" else dict, recursive)
+        is_group = isinstance(value, dict | list) and not (recursive and is_node(value))
+        return as_omegaconf(built) if is_group and form == "omegaconf" else built
 
     positional = argument("_args_", node.get("_args_", ()))
     named = {
@@ -95,6 +93,17 @@ def _call(node: Mapping[str, Any], more: dict[str, Any], convert: str, kept: Any
     if is_partial:
         return functools.partial(call.func, *positional, **named, **more)
     return call(*positional, **named, **more)
+
+
+def _form(target: Any, hint: Any, value: Any) -> Literal["dict", "settings", "omegaconf"]:
+    """Chooses the type in which an argument gets its mappings."""
+    if fields.is_omegaconf(hint, value):
+        return "omegaconf"
+    if is_own(target) or fields.is_plain_mapping(hint):
+        return "dict"
+    if uses_omegaconf(target) and isinstance(value, dict):  # It takes no subclass of `dict`.
+        return "omegaconf" if is_written_for_hydra(target) and hint is Any else "dict"
+    return "settings"
 
 
 def _built(value: Any, convert: str, mapping: type, recursive: bool) -> Any:

@@ -1,12 +1,11 @@
 """Composes the config. Hydra picks and merges the groups, and our own schemas check the values."""
 
 import copy
-import importlib
+import functools
 import re
-import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self, cast, get_args
 
 import yaml
 from hydra.core.override_parser.types import Override
@@ -15,13 +14,16 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from twinstep.config import secrets, stored
+from twinstep import terminal
+from twinstep.config import foreign, interpolation, projects, secrets, stored
 from twinstep.config.brought import defer_to_users_code
 from twinstep.config.components import DIRECTIVES, locate
-from twinstep.config.fields import fields_of
+from twinstep.config.fields import fields_of, options_of, variadic
 from twinstep.config.hydra_internals import ConfigLoader, delete_key
+from twinstep.config.interpolation import FREE, resolved
+from twinstep.config.kinds import is_written_for_hydra
 from twinstep.config.mappings import inert
-from twinstep.config.overrides import as_written, literal, parse
+from twinstep.config.overrides import as_written, destination, literal, parse
 from twinstep.config.schema import Config, DatasetConfig
 from twinstep.config.serialization import add_defaults
 from twinstep.config.spelling import Spellings, respell, spellings_of
@@ -33,8 +35,8 @@ from twinstep.host import packages
 _HYDRA_KEYS = ("hydra.launcher.", "hydra.sweeper.", "hydra.help.", "hydra.mode", "hydra.searchpath")
 _LONGEST_KEY = 250  # Hydra looks for a file of that name.
 _NAMED_ENTRIES = ("schedule.phases", "optimizer.updates", "needs")
-
-OmegaConf.register_new_resolver("ratio", lambda a, b: float(a) / float(b), replace=True)
+_DEBUG_MODES = get_args(options_of(fields_of(Config)["debug"].hint)[0])
+_KEPT_BESIDE_STORED = ("hydra", "run", "eval", "schedule", *FREE)
 
 
 class _Merged(NamedTuple):
@@ -50,14 +52,21 @@ class Composer(ConfigLoader):
     def __init__(self, folders: Sequence[str] = (), config_name: str = "config") -> None:
         """Takes the folders of a user's configs and modules. The last one is searched first."""
         self.folders = [_config_dir(str(each)) for each in folders]
-        self.config_name = config_name
-        for folder in self.folders:
-            if folder not in sys.path:
-                sys.path.insert(0, folder)
-        importlib.invalidate_caches()  # A notebook may have just written a module.
+        self.config_name = re.sub(r"\.ya?ml$", "", config_name)
+        projects.make_importable(self.folders)
         super().__init__(packages.CONF, self.folders[::-1], read_yaml)
+        if not self.repository.config_exists(self.config_name):
+            raise UsageError(
+                f"--config-name={config_name} is in no config folder. "
+                f"{suggest(self.config_name, self.get_group_options(''))} "
+                "Name your folder with --config-dir."
+            )
+        self._launching: dict[str, Any] = {}
+        self._is_stored = False
         self._merged: dict[tuple[Any, ...], _Merged] = {}
         self.keeps_spelling = True
+        self.is_for_display = False
+        """Says that the whole config will be resolved, even what no setting refers to."""
         self.respelled: dict[str, str] = {}
         """Holds the latest config's text settings that look like numbers, by dotted key."""
 
@@ -77,12 +86,24 @@ class Composer(ConfigLoader):
         """Composes and validates a config. `base` is a stored one that replaces the experiment."""
         lean = not any("hydra" in line for line in overrides)
         composed, raw = self._compose(self.config_name, overrides, RunMode.RUN, base, lean=lean)
+        foreign.refuse_foreign(raw)
         # OmegaConf takes most of a trial's time, so it gets only the groups that interpolate.
         live = _interpolating(raw)
         _fill(composed, raw, live)
-        values = {k: resolved(composed, k) if k in live else raw[k] for k in _own_keys(raw)}
+        values = {k: resolved(composed, k) if k in live else raw[k] for k in _settings(raw)}
+        self._refuse_unused(composed, raw, overrides)
         secrets.refuse_placeholders(values)
         return from_dict(Config, values)
+
+    def _refuse_unused(
+        self, composed: DictConfig, raw: dict[str, Any], overrides: Sequence[str]
+    ) -> None:
+        parsed = [parse(line) for line in overrides]
+        if free := [each for each in parsed if destination(each).partition(".")[0] in FREE]:
+            # A trial gets none of Hydra's overrides, but the launcher may be what uses the entry.
+            users = {key: raw[key] for key in _settings(raw)} | self._launching
+            _fill(composed, raw | users, [*_own_keys(raw), *self._launching])
+            interpolation.refuse_unused(composed, free, list(users), self._is_stored)
 
     def target(self, group: str, option: str) -> str:
         composed = self.load_configuration(self.config_name, [f"{group}={option}"], RunMode.RUN)
@@ -100,6 +121,9 @@ class Composer(ConfigLoader):
         checks_sweeps = validate_sweep_overrides
         composed, raw = self._compose(config_name, overrides, run_mode, base, checks_sweeps)
         _fill(composed, raw, _own_keys(raw))
+        self._launching = {kind: raw["hydra"][kind] for kind in ("launcher", "sweeper")}
+        if self.is_for_display:
+            interpolation.keep_unresolvable(composed, _settings(raw))
         return composed
 
     def _compose(
@@ -120,6 +144,8 @@ class Composer(ConfigLoader):
                 self.validate_sweep_overrides_legal(parsed, run_mode, from_shell=True)
             choices = [self._checked_choice(each) for each in choices]
             lines = [each.input_line or "" for each in choices]
+            # In that mode Hydra allows `model: ???` among the defaults, which `base` makes up for.
+            run_mode = RunMode.MULTIRUN if base else run_mode
             if (key := (config_name, run_mode, *lines)) not in self._merged:
                 self._merged[key] = self._merge(config_name, run_mode, *lines)
             merged = self._merged[key]
@@ -146,6 +172,8 @@ class Composer(ConfigLoader):
         values: Any = OmegaConf.to_container(whole)
         spellings: Spellings = {}
         if self.folders:
+            if not values["hydra"]["run"]["dir"].startswith("outputs/${now"):
+                _warn_once("hydra.run.dir has no effect. Runs go to run.root, or to run.dir.")
             texts = ConfigLoader(packages.CONF, self.folders[::-1], read_yaml_as_text)
             written = OmegaConf.to_container(texts.load_configuration(*arguments))
             spellings = spellings_of(values, written)
@@ -159,6 +187,9 @@ class Composer(ConfigLoader):
             raise UsageError(
                 f"{key[:40]}… is too long for a key, which may have {_LONGEST_KEY} letters."
             )
+        if key == "debug" and not override.is_add():
+            option = _value(override)  # A project may have a group of this name.
+            return option not in _DEBUG_MODES and self.repository.config_exists(f"debug/{option}")
         is_group = self.repository.group_exists(key) and not isinstance(_value(override), dict)
         return is_group or key == "hydra.searchpath"
 
@@ -197,6 +228,7 @@ class Composer(ConfigLoader):
         named = {*composed, *(each.key_or_group.removesuffix("._target_") for each in values)}
         if folder and not is_url(str(folder)) and not {"model", "dataset"} <= named:
             base = stored.continuable(self._stored_run(str(folder)))
+        self._is_stored = bool(base)
         untrusted = _start_from(base, composed, choices) if base else set()
         for choice in choices:
             self._drop_leftovers(composed, choice)
@@ -209,7 +241,7 @@ class Composer(ConfigLoader):
         trust = run.get("trust") if isinstance(run := raw.get("run"), dict) else None
         trusted = from_dict(tuple[str, ...], trust, "run.trust")
         for target in untrusted.intersection(stored.targets(raw)):
-            stored.check_trusted(target, trusted, self.folders)
+            stored.check_trusted(target, trusted, projects.import_roots(self.folders))
         secrets.declare_secrets(raw)
         self.respelled = respell(Config, raw, spellings) if self.keeps_spelling else {}
         defer_to_users_code(raw, composed.hydra.runtime.choices)
@@ -238,8 +270,13 @@ class Composer(ConfigLoader):
         ):
             return
         own = self.repository.load_config(f"{group}/{option}")
+        target = locate(composed[group]["_target_"])
+        has_experiment = composed.hydra.runtime.choices.get("experiment")
+        if variadic(target) and (is_written_for_hydra(target) or not has_experiment):
+            return
         known = {
-            *fields_of(locate(composed[group]["_target_"])),
+            *fields_of(target),
+            *(field.name for field in fields_of(target).values()),
             *fields_of(DatasetConfig),
             "_target_",
             *DIRECTIVES,
@@ -281,29 +318,35 @@ def _config_dir(text: str) -> str:
 
 def _refusal(error: BaseException) -> UsageError:
     cause = error if str(error) else error.__cause__ or "`defaults` is not valid."
-    return UsageError(str(cause).partition("\nConfig search path")[0].strip())
+    message = str(cause).partition("\nConfig search path")[0].strip()
+    if (found := re.search(r"Could not override '(\w+)'", message)) and foreign.advice_on(found[1]):
+        message = f"{message[: found.end()]}. {foreign.advice_on(found[1])}"
+    return UsageError(message)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    terminal.warn(message)
 
 
 def _own_keys(config: Any) -> list[str]:
     return [key for key in config if key != "hydra"]
 
 
+def _settings(config: Any) -> list[str]:
+    return [key for key in _own_keys(config) if key not in FREE]
+
+
 def _value(override: Override) -> Any:
     return None if override.is_sweep_override() else override.value()
-
-
-def resolved(config: DictConfig, key: str) -> Any:
-    try:
-        value = config[key]
-        return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
-    except OmegaConfBaseException as error:
-        raise UsageError(f"{error.full_key or key}: {str(error).splitlines()[0]}") from None
 
 
 def _start_from(base: dict[str, Any], composed: DictConfig, choices: list[Override]) -> set[str]:
     """Copies `base` over all groups that the command does not choose. Returns its `_target_`s."""
     base = {key: inert(value) for key, value in base.items() if key != "hydra"}
-    chosen = {each.key_or_group for each in choices}
+    chosen = {destination(each).partition(".")[0] for each in choices}
+    for key in set(composed) - chosen - set(_KEPT_BESIDE_STORED):
+        del composed[key]  # The folder's own config.yaml may describe quite another run.
     if "backend" in chosen:
         # Only the framework changes: precision is a training setting, and devices are still there.
         base["backend"] |= {"processes": None, "compile": None, **composed.backend}

@@ -101,8 +101,6 @@ def variadic(target: Any, kind: Any = inspect.Parameter.VAR_KEYWORD) -> bool:
         owner = next(each for each in target.__mro__ if "__init__" in vars(each))
         if f"{owner.__module__}.{owner.__qualname__}" in _WITHOUT_ARGUMENTS:
             return False
-    if dataclasses.is_dataclass(target):
-        return False
     return any(each.kind == kind for each in _parameters(_constructor(target)))
 
 
@@ -129,9 +127,7 @@ def _nullable_if_unset(field: Field) -> Field:
 
 
 def _constructor(schema: Any) -> Any:
-    if not isinstance(schema, type):
-        return schema
-    return schema.__init__  # type: ignore[misc]
+    return schema.__init__ if isinstance(schema, type) else schema  # type: ignore[misc]
 
 
 def _default(field: dataclasses.Field[Any]) -> Any:

@@ -1,6 +1,7 @@
 """Tells what kind of thing a `_target_` is, without importing its framework."""
 
 import inspect
+import sys
 from typing import Any
 
 from twinstep.host import packages
@@ -26,13 +27,23 @@ def is_loader(target: Any) -> bool:
     return derives_from(target, "torch.utils.data.dataloader.DataLoader")
 
 
+def is_lightnings(target: Any) -> bool:
+    """Says whether `target` is a `LightningModule` or a `LightningDataModule`."""
+    return hasattr(target, "train_dataloader")
+
+
 def is_datamodule(target: Any) -> bool:
     """Says whether `target` is a `LightningDataModule`, or a factory that is known to make one."""
     returned = getattr(target, "__annotations__", {}).get("return")
     if isinstance(returned, str):
         returned = getattr(target, "__globals__", {}).get(returned)
     made = (target, returned, getattr(target, "__self__", None))
-    return any(hasattr(each, "train_dataloader") and not is_network(each) for each in made)
+    return any(is_lightnings(each) and not is_network(each) for each in made)
+
+
+def uses_omegaconf(target: Any) -> bool:
+    module = sys.modules.get(getattr(target, "__module__", None) or "")
+    return hasattr(module, "OmegaConf") or hasattr(module, "omegaconf")
 
 
 def is_written_for_hydra(target: Any) -> bool:
@@ -43,5 +54,4 @@ def is_written_for_hydra(target: Any) -> bool:
     """
     if inspect.isfunction(target) or inspect.ismethod(target):
         return is_datamodule(target) or "split" not in inspect.signature(target).parameters
-    is_lightning = hasattr(target, "train_dataloader")  # Modules have it as well as datamodules.
-    return is_lightning or derives_from(target, "flax.linen.module.Module")
+    return is_lightnings(target) or derives_from(target, "flax.linen.module.Module")

@@ -47,7 +47,8 @@ def _longest_module(target: str) -> tuple[Any, str]:
                 return module, parent
         raise UsageError(
             f"_target_={target} cannot be imported: {error}. "
-            "Your own modules are found in the folder given by --config-dir."
+            "Your own modules are found in the folder given by --config-dir, and beside it if "
+            "it is named like conf/ or configs/."
         ) from None
 
 

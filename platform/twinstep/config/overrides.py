@@ -33,6 +33,11 @@ def as_written(line: str) -> Override:
     return parse_as_text(line)
 
 
+def destination(override: Override) -> str:
+    """Returns the dotted key that an override sets, or at which it places a group's option."""
+    return override.package or override.key_or_group.replace("/", ".")
+
+
 def _with_quoted_words(value: str) -> str:
     """Quotes those items of a list, mapping or choice that have letters outside ASCII."""
 

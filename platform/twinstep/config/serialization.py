@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from twinstep.config.components import Component, is_node, locate
 from twinstep.config.fields import REQUIRED, Field, fields_of, is_component, marks_of, without_marks
-from twinstep.config.kinds import is_datamodule, is_loader
+from twinstep.config.kinds import is_datamodule, is_loader, is_written_for_hydra
 from twinstep.contracts.settings import Mark
 from twinstep.errors import UsageError
 
@@ -82,7 +82,7 @@ def to_dict(value: Any, terse: bool = False) -> Any:
 
 def add_defaults(schema: Any, values: dict[str, Any]) -> None:
     """Adds every default that `values` lacks, so that Hydra can show and interpolate it."""
-    known = fields_of(schema)
+    known, found = fields_of(schema), None
     if is_component(schema):
         target = values.get("_target_")
         if not isinstance(target, str) or "${" in target:
@@ -92,6 +92,8 @@ def add_defaults(schema: Any, values: dict[str, Any]) -> None:
         known = {k: field for k, field in fields_of(found).items() if k not in supplied} | known
     for key, field in known.items():
         key = field.name if field.name in values else key
+        if key not in values and field.default is None and is_written_for_hydra(found):
+            values[key] = None
         if _has_entries(hint := without_marks(field.hint)):
             is_built = is_node(values.get(key)) and not is_component(hint)
             if isinstance(values.setdefault(key, {}), dict) and not is_built:
@@ -103,7 +105,7 @@ def add_defaults(schema: Any, values: dict[str, Any]) -> None:
 def _is_data(value: Any) -> bool:
     if isinstance(value, dict | list):
         return all(map(_is_data, value.values() if isinstance(value, dict) else value))
-    return value is None or type(value) in (str, int, float, bool)
+    return value is None or (type(value) in (str, int, float, bool) and value == value)
 
 
 def training_settings(settings: Any, prefix: str = "") -> dict[str, Any]:

@@ -45,7 +45,8 @@ def respell(schema: Any, values: dict[str, Any], spellings: Spellings) -> dict[s
             parent[name] = changed[key] = odd[key][1]
 
     for name in values:
-        hint = _Plugins if name == "hydra" else _hint_below(schema, values, name)
+        special = {"hydra": _Plugins, "paths": dict[str, str]}
+        hint = special.get(name) or _hint_below(schema, values, name)
         visit(hint, values, name, str(name))
     return changed
 

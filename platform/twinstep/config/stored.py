@@ -1,7 +1,6 @@
 """Makes a stored config the base of a new command. It may be someone else's, so it is only data."""
 
 import dataclasses
-import importlib.util
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from importlib.machinery import PathFinder
@@ -78,11 +77,16 @@ def _is_in_folders(module: str, folders: Collection[str]) -> bool:
     top, *below = module.split(".")
     if not top or not (spec := PathFinder.find_spec(top, list(folders))):
         return False
-    if spec.origin:
-        return not any(map(_is_run, map(Path, spec.submodule_search_locations or ())))
-    # Any folder passes for a namespace package, even `hydra/` among the configs, or `runs/`.
-    if (imported := importlib.util.find_spec(top)) is None or imported.origin:
+    # A library may come first, as `hydra` does before the folder of that name among the configs.
+    first = getattr(PathFinder.find_spec(top), "origin", None)
+    is_hidden = first and first != spec.origin and packages.is_library(Path(first))
+    if is_hidden or top in sys.builtin_module_names:
         return False
+    if spec.origin:
+        return not any(_is_run(Path(each)) for each in spec.submodule_search_locations or ())
+    if first:
+        return False
+    # Any folder passes for a namespace package, even `runs/`.
     places = [Path(folder, top) for folder in folders]
     for name in below:
         if any(_is_run(each) or _is_run(each / name) for each in places):

@@ -319,7 +319,8 @@ def _arguments(schemas: tuple[Any, ...], values: dict[str, Any], complete: bool)
 
         def unknown(key: str) -> str:
             hint = suggest(name, fields, f"{key}." if key else "")
-            return f"{_dotted(key, name)} is not a setting. {hint}"
+            free = "" if key or "model" not in fields else " A value of your own goes under `vars`."
+            return f"{_dotted(key, name)} is not a setting. {hint}{free}"
 
         raise _Invalid(unknown)
     if extra:
@@ -347,7 +348,7 @@ def _check_numbers(name: str, value: Any, may_be_infinite: bool) -> None:
 def _keys_of(schemas: tuple[Any, ...], complete: bool) -> tuple[dict[str, Field], TypeAdapter[Any]]:
     fields = {key: field for schema in schemas for key, field in fields_of(schema).items()}
     hints = {
-        key: _for_argument(schema, field.hint)
+        key: _for_argument(schema, field)
         for schema in schemas
         for key, field in fields_of(schema).items()
     }
@@ -357,18 +358,20 @@ def _keys_of(schemas: tuple[Any, ...], complete: bool) -> tuple[dict[str, Field]
     return fields, TypeAdapter(TypedDict("Settings", hints))  # type: ignore[operator]
 
 
-def _for_argument(schema: Any, hint: Any) -> Any:
-    if is_own(schema) or marks_of(hint):
-        return _for_pydantic(hint)
-    return Annotated[Any, PlainValidator(functools.partial(_users_argument, schema, hint))]
+def _for_argument(schema: Any, field: Field) -> Any:
+    if is_own(schema) or marks_of(field.hint):
+        return _for_pydantic(field.hint)
+    return Annotated[Any, PlainValidator(functools.partial(_users_argument, schema, field))]
 
 
-def _users_argument(schema: Any, hint: Any, value: Any) -> Any:
+def _users_argument(schema: Any, field: Field, value: Any) -> Any:
     """Applies an annotation of the user's. Hydra never checks one, so it may well be loose."""
-    options = options_of(hint)
+    options = options_of(hint := field.hint)
     if is_node(value) and not any(map(is_component, options)) and not asks_for_data(hint):
         return value
     as_in_hydra = is_written_for_hydra(schema)
+    if as_in_hydra and repr(value) == repr(_with_lists(field.default)):
+        return field.default  # It has been through the config, where its tuples became lists.
     if as_in_hydra and not _is_converted(options, value):
         return value
     try:
@@ -378,6 +381,12 @@ def _users_argument(schema: Any, hint: Any, value: Any) -> Any:
         if is_settings or _is_mistake(options, value):
             raise
         return value
+
+
+def _with_lists(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_lists(each) for key, each in value.items()}
+    return [_with_lists(each) for each in value] if isinstance(value, list | tuple) else value
 
 
 def _is_converted(options: list[Any], value: Any) -> bool:

@@ -1,0 +1,2 @@
+_target_: my_project.data.Spirals
+arms: 3

@@ -1,0 +1,1 @@
+"""Holds the model and the data. Neither imports Twinstep."""
