@@ -10,6 +10,7 @@ from flax import nnx
 from twinstep.contracts.tensors import Lazy, Shape
 
 _NORMS = (nnx.LayerNorm, nnx.GroupNorm, nnx.RMSNorm, nnx.BatchNorm, nnx.InstanceNorm)
+_FAMILIES = {"product": (nnx.Linear, nnx.Conv), "embedding": (nnx.Embed,), "norm": _NORMS}
 _NORM_NAMES = {"scale": "weight", "mean": "running_mean", "var": "running_var"}
 
 Path = tuple[Any, ...]
@@ -29,6 +30,12 @@ class Canonical:
         return tensor.transposed(np.argsort(self.axes or ()).tolist()) if fits else tensor
 
 
+class Named(nnx.Module):
+    """Holds a single variable, whose canonical name does not follow from its path."""
+
+    canonical: Canonical
+
+
 def child(parent: Any, key: Any) -> Any:
     return getattr(parent, key) if isinstance(key, str) and hasattr(parent, key) else parent[key]
 
@@ -45,11 +52,17 @@ def canonical(module: nnx.Module, path: Path, ndim: int) -> Canonical:
         if not (isinstance(layer, nnx.Sequential) and key == "layers"):
             parts.append(str(key))
         layer = child(layer, key)
-    leaf, axes = str(path[-1]), None
-    if isinstance(layer, nnx.Linear | nnx.Conv) and leaf == "kernel":
-        leaf, axes = "weight", (ndim - 1, ndim - 2, *range(ndim - 2))
-    elif isinstance(layer, nnx.Embed) and leaf == "embedding":
-        leaf = "weight"
-    elif isinstance(layer, _NORMS):
-        leaf = _NORM_NAMES.get(leaf, leaf)
+    if isinstance(layer, Named):
+        return layer.canonical
+    family = next((name for name, kinds in _FAMILIES.items() if isinstance(layer, kinds)), None)
+    leaf, axes = renamed(family, str(path[-1]), ndim)
     return Canonical(".".join([*parts, leaf]), axes)
+
+
+def renamed(family: str | None, leaf: str, ndim: int) -> tuple[str, tuple[int, ...] | None]:
+    """Returns torch's name for a variable of a layer, and the transposition to torch's layout."""
+    if (family, leaf) == ("product", "kernel"):
+        return "weight", (ndim - 1, ndim - 2, *range(ndim - 2))
+    if (family, leaf) == ("embedding", "embedding"):
+        return "weight", None
+    return _NORM_NAMES.get(leaf, leaf) if family == "norm" else leaf, None

@@ -11,16 +11,17 @@ from flax import nnx
 from twinstep.contracts.backend_config import BackendConfig
 from twinstep.contracts.optimization import ModuleSpec
 from twinstep.contracts.seeding import built_with_seed
-from twinstep.contracts.trees import rebuilt
 from twinstep.errors import UsageError, listing
 from twinstep_jax import tuning
+from twinstep_jax.adapter import Adapter
 from twinstep_jax.gathering import gather_when_called, is_stacked
 from twinstep_jax.layout import Layout
+from twinstep_jax.linen import LinenModule
 from twinstep_jax.naming import Canonical, canonical, owner
 
 Arrays = dict[str, jax.Array]
 
-_PRODUCTS = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Conv, nnx.ConvTranspose)
+_PRODUCTS = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Conv, nnx.ConvTranspose, LinenModule)
 _DTYPES = {"bf16": jnp.bfloat16, "fp16": jnp.float16}
 
 
@@ -33,12 +34,12 @@ class Twin:
 
     def __init__(
         self,
-        build: Callable[[nnx.Rngs], nnx.Module],
+        build: Callable[[nnx.Rngs], nnx.Module | tuple[nnx.Module, Adapter]],
         settings: BackendConfig,
         seed: int = 0,
         layout: Layout | None = None,
     ) -> None:
-        self._build = lambda rngs: built_with_seed(seed, lambda: build(rngs))
+        self._builder, self._seed, self._adapter = build, seed, Adapter()
         self._settings, self._layout = settings, layout
         module = nnx.eval_shape(lambda: self._build(_rngs(0)))
         self._graph, state = nnx.split(module)
@@ -67,7 +68,7 @@ class Twin:
             parameters=parameters,
             statistics=statistics,
             optional=frozenset(statistics).difference(self._shapes(nnx.BatchStat)),
-            methods=frozenset(n for n in dir(type(module)) if callable(getattr(type(module), n))),
+            methods=self._adapter.methods(module),
         )
         stateful = parameters | statistics | generators
         self.constants = [name for name in self._kinds if name not in stateful]
@@ -76,8 +77,14 @@ class Twin:
         if settings.activation_checkpointing and not any(blocks(module)):
             raise UsageError(
                 "backend.activation_checkpointing recomputes the members of an nnx.List or "
-                "nnx.Sequential, and the model has none."
+                "nnx.Sequential, and the model has none. In Linen, use nn.remat."
             )
+
+    def _build(self, rngs: nnx.Rngs) -> nnx.Module:
+        built = built_with_seed(self._seed, lambda: self._builder(rngs))
+        if isinstance(built, tuple):
+            built, self._adapter = built
+        return built
 
     def _shapes(self, kind: type) -> dict[str, tuple[int, ...]]:
         return {
@@ -105,7 +112,7 @@ class Twin:
         `frozen` names the tensors that training leaves alone. None selects evaluation mode.
         """
         module = self.module(arrays, key, frozen)
-        result = getattr(module, method)(rebuilt(batch), knobs)
+        result = self._adapter.call(module, method, batch, knobs, training=frozen is not None)
         moved = (
             [] if frozen is None else [n for n in self.module_spec.statistics if n not in frozen]
         )

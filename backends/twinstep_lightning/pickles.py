@@ -55,7 +55,7 @@ def _tensor(storage: Any, offset: int, size: Any, stride: Any, dtype: Any = None
 
 _REBUILDERS: dict[str, Any] = {
     "torch._utils._rebuild_tensor_v2": lambda *parts: _tensor(*parts[:4]),
-    "torch._utils._rebuild_tensor_v3": lambda *parts: _tensor(*parts[:4], parts[6]),
+    "torch._utils._rebuild_tensor_v3": lambda *parts: _tensor(*parts[:4] + parts[6:7]),
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
     "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
     "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda tensor, *_: tensor,

@@ -4,17 +4,26 @@ from typing import Any
 
 from twinstep.config.components import Component, locate
 from twinstep.config.fields import REQUIRED, fields_of
+from twinstep.config.kinds import derives_from
 from twinstep.contracts.data import Facts
 from twinstep.contracts.model import Definition
 from twinstep.errors import UsageError, listing
 
-_BACKENDS = {"flax.nnx.module": "jax", "torch.nn.modules.module": "lightning"}
+_BACKENDS = {
+    "flax.nnx.module": "jax",
+    "flax.linen.module": "jax",
+    "torch.nn.modules.module": "lightning",
+}
 
 
 def as_definition(component: Component) -> Definition:
     target = locate(component.target)
     if isinstance(target, type) and issubclass(target, Definition):
         return component.build()
+    if derives_from(target, "flax.linen.module.Module"):
+        from twinstep.model.linen import LinenModel  # It is a subclass of `PlainModule`.
+
+        return LinenModel(component)
     return PlainModule(component)
 
 
