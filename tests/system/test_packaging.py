@@ -55,3 +55,6 @@ def test_an_installed_copy_trains(source, tmp_path):
     output_of(*command, "backend=lightning", "schedule.steps=10", "run.dir=run", cwd=tmp_path)
     assert Run(tmp_path / "run").summary["status"] == "finished"
     assert (tmp_path / "run/media/10/eval_reconstructions.png").is_file()
+    output_of(command[0], "init", "new", cwd=tmp_path)
+    for name in (".gitignore", "README.md", "conf/model/mlp.yaml", "src/my_project/model.py"):
+        assert (tmp_path / "new" / name).is_file()

@@ -159,6 +159,9 @@ def test_extra_keys_go_to_kwargs_and_are_training_settings():
 
 def test_an_argument_is_set_with_or_without_its_underscore():
     assert component("Takes", lambda_=2) == component("Takes", **{"lambda": 2})
+    values = {"_target_": "spaced.parts.Takes", "lambda_": 2, "lambda": 3}
+    add_defaults(Component, values)
+    assert values["lambda_"] == from_dict(Component, values).settings["lambda_"] == 3
 
 
 def test_a_datamodule_gets_its_values_as_from_hydra():

@@ -16,10 +16,11 @@ from omegaconf.errors import OmegaConfBaseException
 
 from twinstep import terminal
 from twinstep.config import foreign, interpolation, projects, secrets, stored
+from twinstep.config.applying import apply_override
 from twinstep.config.brought import defer_to_users_code
 from twinstep.config.components import DIRECTIVES, locate
 from twinstep.config.fields import fields_of, options_of, variadic
-from twinstep.config.hydra_internals import ConfigLoader, delete_key
+from twinstep.config.hydra_internals import ConfigLoader
 from twinstep.config.interpolation import FREE, resolved
 from twinstep.config.kinds import is_written_for_hydra
 from twinstep.config.mappings import inert
@@ -32,9 +33,7 @@ from twinstep.config.yaml_files import read_yaml, read_yaml_as_text
 from twinstep.errors import UsageError, suggest
 from twinstep.host import packages
 
-_HYDRA_KEYS = ("hydra.launcher.", "hydra.sweeper.", "hydra.help.", "hydra.mode", "hydra.searchpath")
 _LONGEST_KEY = 250  # Hydra looks for a file of that name.
-_NAMED_ENTRIES = ("schedule.phases", "optimizer.updates", "needs")
 _DEBUG_MODES = get_args(options_of(fields_of(Config)["debug"].hint)[0])
 _KEPT_BESIDE_STORED = ("hydra", "run", "eval", "schedule", *FREE)
 
@@ -233,7 +232,7 @@ class Composer(ConfigLoader):
         for choice in choices:
             self._drop_leftovers(composed, choice)
         for override in values:
-            _apply(composed, override)
+            apply_override(composed, override)
             written = as_written(override.input_line or "").value()
             spellings |= spellings_of(override.value(), written, override.key_or_group)
 
@@ -264,6 +263,7 @@ class Composer(ConfigLoader):
         group, option = choice.key_or_group, _value(choice)
         if (
             group not in ("model", "dataset")
+            or destination(choice) != group
             or not option
             or not isinstance(composed.get(group), DictConfig)
             or not isinstance(composed[group].get("_target_"), str)
@@ -354,39 +354,3 @@ def _start_from(base: dict[str, Any], composed: DictConfig, choices: list[Overri
         if key not in chosen - {"backend"}:
             composed[key] = value
     return set(stored.targets(base))
-
-
-def _apply(composed: DictConfig, override: Override) -> None:
-    key = override.key_or_group
-    if override.is_hydra_override() and not key.startswith(_HYDRA_KEYS):
-        raise UsageError(
-            f"{key} has no effect, because Twinstep manages folders and logs itself. "
-            "See run.root and run.dir."
-        )
-    if key == "hydra":
-        raise UsageError(
-            "hydra cannot be set as a whole. Set one key, such as hydra.launcher.jobs."
-        )
-    try:
-        _change(composed, override)
-    except OmegaConfBaseException:
-        raise
-    except (ValueError, TypeError, LookupError, AssertionError) as error:
-        # OmegaConf reports in these ways a key that goes through a list or a single value.
-        raise UsageError(f"{override.input_line} does not fit the config: {error}") from None
-
-
-def _change(composed: DictConfig, override: Override) -> None:
-    key = override.key_or_group
-    if override.is_delete():
-        delete_key(composed, override)
-        return
-    adding = override.is_add() or override.is_force_add()
-    for parent in _NAMED_ENTRIES:
-        name = key.removeprefix(f"{parent}.").partition(".")[0]
-        if adding or not key.startswith(f"{parent}."):
-            continue
-        if name not in (known := OmegaConf.select(composed, parent) or {}):
-            hint = suggest(name, map(str, known), f"{parent}.")
-            raise UsageError(f"{parent}.{name} does not exist. {hint} To add it, write +{key}=…")
-    OmegaConf.update(composed, key, override.value(), merge=True, force_add=True)

@@ -9,7 +9,7 @@ import typing
 from collections.abc import Hashable, Mapping, MutableMapping, Sequence
 from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
-from twinstep.config.kinds import derives_from
+from twinstep.config.kinds import derives_from, is_network
 from twinstep.errors import UsageError
 
 REQUIRED = inspect.Parameter.empty
@@ -101,7 +101,11 @@ def variadic(target: Any, kind: Any = inspect.Parameter.VAR_KEYWORD) -> bool:
         owner = next(each for each in target.__mro__ if "__init__" in vars(each))
         if f"{owner.__module__}.{owner.__qualname__}" in _WITHOUT_ARGUMENTS:
             return False
-    return any(each.kind == kind for each in _parameters(_constructor(target)))
+    parameters = _parameters(constructor := _constructor(target))
+    if dataclasses.is_dataclass(target) and not is_network(target):
+        # Hugging Face's configs wrap the generated constructor in one that takes more.
+        parameters += inspect.signature(constructor, follow_wrapped=False).parameters.values()
+    return any(each.kind == kind for each in parameters)
 
 
 def _parameters(function: Any) -> list[inspect.Parameter]:

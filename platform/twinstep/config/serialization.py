@@ -91,7 +91,10 @@ def add_defaults(schema: Any, values: dict[str, Any]) -> None:
         known = {k: field for k, field in known.items() if k not in schema.shared_with(found)}
         known = {k: field for k, field in fields_of(found).items() if k not in supplied} | known
     for key, field in known.items():
-        key = field.name if field.name in values else key
+        if spelt := [each for each in values if each in (key, field.name)]:
+            # An override may say `lambda` where a file, and what refers to it, says `lambda_`.
+            key = spelt[0]
+            values |= dict.fromkeys(spelt, values[spelt[-1]])
         if key not in values and field.default is None and is_written_for_hydra(found):
             values[key] = None
         if _has_entries(hint := without_marks(field.hint)):

@@ -15,7 +15,7 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, PlainValidator, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
-from twinstep.config import buckets
+from twinstep.config import buckets, loose
 from twinstep.config.components import DIRECTIVES, holds_node, is_left_as_data, is_node, locate
 from twinstep.config.fields import (
     REQUIRED,
@@ -370,40 +370,17 @@ def _users_argument(schema: Any, field: Field, value: Any) -> Any:
     if is_node(value) and not any(map(is_component, options)) and not asks_for_data(hint):
         return value
     as_in_hydra = is_written_for_hydra(schema)
-    if as_in_hydra and repr(value) == repr(_with_lists(field.default)):
-        return field.default  # It has been through the config, where its tuples became lists.
-    if as_in_hydra and not _is_converted(options, value):
+    if as_in_hydra and loose.is_default(value, field.default):
+        return field.default
+    if as_in_hydra and not loose.is_converted(options, value):
         return value
     try:
         return _adapter(hint).validate_python(value)
     except ValidationError:
         is_settings = dataclasses.is_dataclass(schema) and not (as_in_hydra or is_network(schema))
-        if is_settings or _is_mistake(options, value):
+        if is_settings or loose.is_mistake(options, value):
             raise
         return value
-
-
-def _with_lists(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_lists(each) for key, each in value.items()}
-    return [_with_lists(each) for each in value] if isinstance(value, list | tuple) else value
-
-
-def _is_converted(options: list[Any], value: Any) -> bool:
-    """Says whether an annotation leaves no doubt of what a value stands for, as `1e4` for `int`."""
-    if value is None or len(options) != 1 or isinstance(value, Mapping):
-        return isinstance(value, Mapping) and all(map(dataclasses.is_dataclass, options))
-    is_sequence = get_origin(options[0]) in (tuple, list, Sequence)
-    return is_sequence == isinstance(value, list | tuple)
-
-
-def _is_mistake(options: list[Any], value: Any) -> bool:
-    """Says whether a value misses its annotation by more than a loose annotation would."""
-    if value is None:
-        return False
-    if any(dataclasses.is_dataclass(each) or get_origin(each) is Literal for each in options):
-        return True
-    return isinstance(value, str) and all(each in (int, float, bool) for each in options)
 
 
 def _construct(schema: Any, settings: Mapping[str, Any]) -> Any:
