@@ -20,6 +20,7 @@ from twinstep.host.gpus import visible_gpus
 from twinstep_jax import compile_cache
 from twinstep_jax.gloo_internals import listen_at
 from twinstep_jax.layout import Layout
+from twinstep_jax.nans import NanFinder
 from twinstep_jax.trainer import JaxTrainer
 
 
@@ -51,7 +52,7 @@ class JaxBackend:
         return jax.profiler.trace(folder)
 
     def trainer(self, spec: TrainerSpec) -> JaxTrainer:
-        return JaxTrainer(spec, self.layout)
+        return (NanFinder if spec.finds_nans else JaxTrainer)(spec, self.layout)
 
 
 def _add_rows(rows: jax.Array) -> jax.Array:

@@ -7,8 +7,9 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import psutil
 import torch
@@ -20,6 +21,8 @@ from lightning.fabric.strategies import ModelParallelStrategy
 from twinstep.contracts.backend import TrainerSpec
 from twinstep.contracts.backend_config import BackendConfig
 from twinstep.contracts.ranks import LOOPBACK, World, check_devices
+from twinstep.contracts.trainer import Trainer
+from twinstep_lightning.nans import NanFinder
 from twinstep_lightning.ports import torchrun_has_a_store
 from twinstep_lightning.sharding import shard
 from twinstep_lightning.trainer import LightningTrainer
@@ -57,8 +60,12 @@ class LightningBackend:
             yield
         profiler.export_chrome_trace(str(folder / "steps.pt.trace.json.gz"))
 
-    def trainer(self, spec: TrainerSpec) -> LightningTrainer:
-        return LightningTrainer(spec, self.fabric)
+    def trainer(self, spec: TrainerSpec) -> Trainer:
+        if not spec.finds_nans:
+            return LightningTrainer(spec, self.fabric)
+        # The operations inside a compiled step cannot be watched.
+        eager = replace(spec, backend=replace(spec.backend, compile=False))
+        return cast(Trainer, NanFinder(LightningTrainer(eager, self.fabric), self.gather))
 
 
 class _Started(LightningEnvironment):

@@ -106,6 +106,20 @@ def replace_tensors(module: nn.Module, replacement: Callable[[Tensor], Tensor]) 
         table.update({name: replacement(t) for name, t in table.items() if t is not None})
 
 
+def running_node() -> Any:
+    """Returns the node of the autograd graph whose backward pass is running, if any is."""
+    return torch._C._current_autograd_node()
+
+
+def number_of(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def newest_node_number() -> int:
+    """Returns the `number_of` this thread's newest node, which is made before its operator runs."""
+    return int(torch.autograd._get_sequence_nr()) - 1
+
+
 class OperatorWatcher(TorchDispatchMode):
     """Calls `saw` after every ATen operator while it is entered, also in a backward pass."""
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -97,9 +98,12 @@ def find_runs(root: Location = "runs", *where: str) -> list[Run]:
     """Returns the runs in or below `root`, oldest first, leaving out damaged ones.
 
     Each of `where` is a condition as for `twinstep runs --where`, such as `"seed=0"` or
-    `"eval/loss<0.5"`. A run must meet them all.
+    `"eval/loss<0.5"`. A run must meet them all. Debug runs are left out unless a condition asks
+    for them, as `"debug=fast"` does.
     """
     records = survey([Path(root).expanduser()])
+    if not any(re.match(r"\s*debug\b", each) for each in where):
+        records = [each for each in records if not each.settings.get("debug")]
     records = matching(records, where) if records else []
     return [Run(record.run.path) for record in records if record.status != DAMAGED]
 

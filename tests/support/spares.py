@@ -74,9 +74,9 @@ def keep(count):
 
     from twinstep.launch.process import ProcessSpec
 
-    def start(spec, env=None, inherit=(), stdout=None, usual=ProcessSpec.start):
+    def start(spec, env=None, inherit=(), reads_input=False, stdout=None, usual=ProcessSpec.start):
         if spares:
             return spares.pop().start(spec, env, stdout)
-        return usual(spec, env, inherit, stdout=stdout)
+        return usual(spec, env, inherit, reads_input, stdout=stdout)
 
     ProcessSpec.start = start

@@ -107,5 +107,5 @@ def _train_one(composer: Composer, overrides: list[str]) -> int:
         raise UsageError(f"This experiment needs another. First run: {unmet[0].command}")
     train_needs(trial, composer.folders)
     if place:
-        join(trial.config, trial.command, place)
-    return train_here(trial.config, trial.command)
+        join(trial.config, trial.command, place, trial.branch)
+    return train_here(trial.config, trial.command, trial.branch)

@@ -19,6 +19,7 @@ from twinstep.config import foreign, interpolation, projects, secrets, stored
 from twinstep.config.applying import apply_override
 from twinstep.config.brought import defer_to_users_code
 from twinstep.config.components import DIRECTIVES, locate
+from twinstep.config.debugging import shortened_if_fast
 from twinstep.config.fields import fields_of, options_of, variadic
 from twinstep.config.hydra_internals import ConfigLoader
 from twinstep.config.interpolation import FREE, resolved
@@ -92,7 +93,7 @@ class Composer(ConfigLoader):
         values = {k: resolved(composed, k) if k in live else raw[k] for k in _settings(raw)}
         self._refuse_unused(composed, raw, overrides)
         secrets.refuse_placeholders(values)
-        return from_dict(Config, values)
+        return shortened_if_fast(from_dict(Config, values))
 
     def _refuse_unused(
         self, composed: DictConfig, raw: dict[str, Any], overrides: Sequence[str]

@@ -235,6 +235,8 @@ def _union(hint: Any, value: Any) -> Any:
 
 
 def _choice(hint: Any, value: Any) -> Any:
+    if str(value) == "nan" and "nan" in get_args(hint):
+        return "nan"  # Hydra reads it as a number.
     if value not in get_args(hint):
         raise _complaint(value, f"is not known. {suggest(str(value), map(str, get_args(hint)))}")
     return value

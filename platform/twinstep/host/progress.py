@@ -2,7 +2,7 @@
 
 import math
 import time
-from typing import Self
+from typing import ClassVar, Self
 
 from rich.progress import BarColumn, Progress, TextColumn
 
@@ -12,6 +12,8 @@ _SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_FRAMES = 10.0, 0.2
 
 
 class ProgressBar:
+    _on_screen: ClassVar[list["ProgressBar"]] = []
+
     def __init__(self, transient: bool = False) -> None:
         """Starts the bar. A `transient` one vanishes when closed, and logs no short task."""
         console = terminal.console()
@@ -28,6 +30,13 @@ class ProgressBar:
         self._row = self._bar.add_task("", total=None, status="")
         if self._drawn:
             self._bar.start()
+            self._on_screen.append(self)
+
+    @classmethod
+    def stop_drawing(cls) -> None:
+        """Makes the bars that are on the terminal go on as lines, which paint over nothing."""
+        for bar in cls._on_screen[::-1]:
+            bar.close()
 
     def due(self) -> bool:
         """Says whether enough time has passed to show the progress again."""
@@ -45,6 +54,8 @@ class ProgressBar:
 
     def close(self) -> None:
         if self._drawn:
+            self._drawn = False
+            self._on_screen.remove(self)
             self._bar.stop()
 
 

@@ -19,6 +19,7 @@ from twinstep.launch.capture import captured
 from twinstep.launch.connection import connect_rank, meet_ranks
 from twinstep.launch.process import exit_now, stop_signals
 from twinstep.runs import continuation, identity, lifecycle, provenance
+from twinstep.runs.debug_runs import Branch
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.lifecycle import Queued
 from twinstep.runs.lock import Lock
@@ -26,9 +27,9 @@ from twinstep.runs.metrics_log import warn_of_lost_rows
 from twinstep.training import overview
 
 
-def train_here(config: Config, command: str) -> int:
+def train_here(config: Config, command: str, branch: Branch | None = None) -> int:
     world.check_one_machine(config.backend)
-    with _opened(config, command) as opened:
+    with _opened(config, command, branch) as opened:
         if not opened:
             return 0
         queued, lock = opened
@@ -39,7 +40,7 @@ def train_here(config: Config, command: str) -> int:
         return status
 
 
-def join(config: Config, command: str, place: World) -> None:
+def join(config: Config, command: str, place: World, branch: Branch | None = None) -> None:
     """Trains as one of the ranks that torchrun or srun started, and then exits.
 
     Every rank has composed the config, but only rank 0 chooses and opens the folder.
@@ -54,7 +55,7 @@ def join(config: Config, command: str, place: World) -> None:
         opened, decision = None, 0
         if place.rank == 0:
             try:
-                opened = stack.enter_context(_opened(config, command))
+                opened = stack.enter_context(_opened(config, command, branch))
             except UsageError as error:
                 terminal.complain(str(error))
                 decision = 2
@@ -70,7 +71,9 @@ def join(config: Config, command: str, place: World) -> None:
 
 
 @contextlib.contextmanager
-def _opened(config: Config, command: str) -> Iterator[tuple[Queued, Lock] | None]:
+def _opened(
+    config: Config, command: str, branch: Branch | None
+) -> Iterator[tuple[Queued, Lock] | None]:
     """Queues the run and holds its lock. Yields nothing if the run has no more to do."""
     run = identity.choose_folder(config)
     if not continuation.has_work_left(config, run):
@@ -78,8 +81,9 @@ def _opened(config: Config, command: str) -> Iterator[tuple[Queued, Lock] | None
         yield None
         return
     if not run.exists():
-        _mention_previous(config, run)
-        _mention_relative(config, run, command)
+        if not config.debug:
+            _mention_previous(config, run)
+            _mention_relative(config, run, command)
     elif (job := run.state().job) and job in slurm.queued_jobs():
         raise UsageError(
             f"{run} belongs to SLURM job {job}. Wait for it, or: twinstep cancel {run}"
@@ -88,7 +92,7 @@ def _opened(config: Config, command: str) -> Iterator[tuple[Queued, Lock] | None
     try:
         with Lock(run.path) as lock:
             failures.clear_notes(run)
-            yield lifecycle.queue(config, run, command), lock
+            yield lifecycle.queue(config, run, command, branch=branch), lock
     finally:
         files.remove_if_empty(made)
 

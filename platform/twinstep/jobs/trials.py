@@ -1,5 +1,6 @@
 """Turns lists of overrides into checked trials, each with its folder."""
 
+import bdb
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -10,10 +11,11 @@ from twinstep.config.overrides import literal, normalised, parse
 from twinstep.config.schema import Config, NeedConfig
 from twinstep.config.serialization import flatten, to_dict, training_settings
 from twinstep.config.validation import absolute_path
-from twinstep.errors import UsageError, listing, suggest
+from twinstep.errors import RunError, UsageError, listing, suggest
 from twinstep.experiment.needs import NEEDS
 from twinstep.experiment.stages import Experiment
-from twinstep.runs import continuation, identity
+from twinstep.launch import breakpoints
+from twinstep.runs import continuation, debug_runs, identity
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.weights import check_location
 
@@ -29,6 +31,7 @@ class Trial:
     needs: tuple["Trial", ...] = ()
     respelled: tuple[str, ...] = ()
     """Names the text settings whose values look like numbers."""
+    branch: debug_runs.Branch | None = None
 
     def value_in(self, line: str) -> str:
         """Returns an override's value for tables: text as written, and numbers in one form."""
@@ -56,7 +59,10 @@ def make_trial(
         )
         config, respelled = earlier, {}
     absolute_path(f"./{config.run.experiment}", "run.experiment")
-    Experiment(config).check(inputs_here)
+    try:
+        Experiment(config).check(inputs_here)
+    except bdb.BdbQuit:  # A length in epochs opens the user's data, before any rank has started.
+        raise RunError(breakpoints.QUIT) from None
     needed, needs = [], _referenced_needs(config)
     for name, need in needs.items():
         if need.run:
@@ -64,16 +70,20 @@ def make_trial(
         if depth == _DEEPEST_NEED:
             raise UsageError(f"needs.{name}: experiments need each other in a circle.")
         inherited = [f"backend={config.backend.name}", literal("run.root", config.run.root)]
+        inherited += ["debug=fast"] * (config.debug == "fast")
         lines = [f"+experiment={need.experiment}", *inherited, *map(normalised, need.overrides)]
         needed.append(make_trial(composer, lines, depth + 1, inputs_here))
         needs[name] = replace(need, run=str(needed[-1].run.path))
     config = replace(config, needs=needs)
+    config, branch = debug_runs.placed(config) if config.debug and not depth else (config, None)
     command = shlex.join(["twinstep", *composer.flags, *overrides])
     run = identity.choose_folder(config)
-    begun = run.exists() and run.state().checkpoint
+    begun = branch or (run.exists() and run.state().checkpoint)
     if inputs_here and config.init_from and not begun and not config.init_from.startswith(NEEDS):
         check_location(config.init_from, "init_from")
-    return Trial(config, run, command, needs=tuple(needed), respelled=tuple(respelled))
+    return Trial(
+        config, run, command, needs=tuple(needed), respelled=tuple(respelled), branch=branch
+    )
 
 
 def _begun_without_spelling(

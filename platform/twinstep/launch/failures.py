@@ -13,6 +13,7 @@ from dataclasses import asdict, dataclass
 from twinstep import terminal
 from twinstep.errors import RunError, UsageError
 from twinstep.host import files
+from twinstep.launch import breakpoints
 from twinstep.launch.warnings_once import SHOWN
 from twinstep.runs.folder import RunFolder
 
@@ -56,6 +57,8 @@ def from_exception(error: BaseException, rank: int, ranks: int) -> Failure:
     logging.getLogger("twinstep").error(trace)
     if isinstance(error, UsageError | RunError):
         return Failure(time.time(), 2 if isinstance(error, UsageError) else 1, str(error))
+    if breakpoints.was_quit(error):
+        return Failure(time.time(), 1, breakpoints.QUIT)
     where = f"Rank {rank}" if ranks > 1 else "The run"
     summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     if isinstance(error, SystemExit):
@@ -83,6 +86,7 @@ def first_noted(run: RunFolder) -> Failure | None:
 
 def clear_notes(run: RunFolder) -> None:
     """Removes what the ranks of an attempt have told each other of failures and warnings."""
+    breakpoints.mark(run).unlink(missing_ok=True)
     files.remove(run.logs / SHOWN)
     for note in run.path.glob(".failure-*.json"):
         note.unlink(missing_ok=True)

@@ -52,14 +52,18 @@ class ProcessSpec:
         return [sys.executable, "-P", "-c", _BOOT, json.dumps(asdict(self))]
 
     def start(
-        self, env: Mapping[str, str] | None = None, inherit: Sequence[int] = (), **streams: Any
+        self,
+        env: Mapping[str, str] | None = None,
+        inherit: Sequence[int] = (),
+        reads_input: bool = False,
+        **streams: Any,
     ) -> subprocess.Popen[bytes]:
         # In a session of its own, a child hears of Ctrl-C only from its parent, and so only once.
         with signals_held():
             return subprocess.Popen(
                 self.command(),
                 env={**os.environ, **(env or {})},
-                stdin=subprocess.DEVNULL,
+                stdin=None if reads_input else subprocess.DEVNULL,
                 start_new_session=True,
                 pass_fds=inherit,
                 **streams,

@@ -11,7 +11,7 @@ from twinstep.contracts.ranks import World
 from twinstep.contracts.signals import Signals
 from twinstep.experiment.needs import with_exports
 from twinstep.host.redaction import revealed
-from twinstep.launch import failures
+from twinstep.launch import breakpoints, failures
 from twinstep.launch.capture import captured
 from twinstep.launch.connection import connect_rank, meet_ranks
 from twinstep.launch.failures import Failure
@@ -29,7 +29,10 @@ def run_rank(
     with captured(run.logs / f"rank-{world.rank}.log", visible=world.rank == 0):
         try:
             config = config_of(run)
-            with watched(config.run, run, world, signals):
+            with (
+                watched(config.run, run, world, signals),
+                breakpoints.handled(config.backend, run, world.rank),
+            ):
                 backend = backend or connect_rank(config.backend, meet_ranks(config.backend, world))
                 complete = task(config, run, world, backend, signals)
                 # This also keeps every rank alive until rank 0 has finished writing.

@@ -35,7 +35,7 @@ def run_on_ranks(
                 name_of(supervised_rank), str(run.path), arguments, parent=os.getpid()
             )
             # The ranks share the lock, so that the folder is free only when the last is gone.
-            processes.append(spec.start(thread_share(ranks), inherit=locks))
+            processes.append(spec.start(thread_share(ranks), inherit=locks, reads_input=rank == 0))
         return _watch(run, processes, signals)
     finally:
         for process in processes:

@@ -14,7 +14,7 @@ from twinstep import terminal
 from twinstep.config.schema import RunConfig
 from twinstep.contracts.ranks import World
 from twinstep.contracts.signals import Signals, signals_held
-from twinstep.launch import failures, sentinel
+from twinstep.launch import breakpoints, failures, sentinel
 from twinstep.runs import lifecycle
 from twinstep.runs.folder import RunFolder
 
@@ -87,7 +87,12 @@ class _Watchdog:
                 beats, idle, unanswered = pulse.beats, 0.0, 0.0
             idle += _POLL_SECONDS
             unanswered += _POLL_SECONDS * bool(self._signals.received and not pulse.saving)
-            if minutes and beats and idle > 60 * minutes:
+            if (
+                minutes
+                and beats
+                and idle > 60 * minutes
+                and not breakpoints.mark(self._run).exists()
+            ):
                 self._fail(f"made no progress for run.stall_minutes={minutes:g}")
             if unanswered > self._settings.signal_seconds:
                 self._give_up_on_signals()

@@ -112,7 +112,7 @@ class _Reader:
             run,
             status,
             problem,
-            experiment=str(settings.get("run.experiment", "")),
+            experiment=_experiment(settings),
             step=state.step,
             steps=state.steps,
             started=state.attempts[0].time if state.attempts else None,
@@ -137,6 +137,12 @@ class _Reader:
         if source not in self._changed:
             self._changed[source] = bool(provenance.changed_source(run, state))
         return self._changed[source]
+
+
+def _experiment(settings: dict[str, Any]) -> str:
+    """Names a run's experiment. A debug run has another name, and so a table of its own."""
+    name, debug = str(settings.get("run.experiment", "")), settings.get("debug")
+    return f"{name} (debug={debug})" if debug else name
 
 
 def _flat_yaml(text: str) -> dict[str, Any]:

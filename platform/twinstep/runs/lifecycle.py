@@ -16,6 +16,7 @@ from twinstep.config.serialization import to_dict, training_settings
 from twinstep.errors import UsageError
 from twinstep.host import files, formats, slurm
 from twinstep.runs import continuation, identity, provenance
+from twinstep.runs.debug_runs import Branch
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.lock import LOCK_NAME
 from twinstep.runs.state import Change, Request, RunState, Status
@@ -38,11 +39,22 @@ class Queued:
             files.write_text(path, text)
         if not self.before:
             files.remove(self.run.logs)
-            for path in (self.run.config_file, self.run.summary_file, self.run.path / LOCK_NAME):
+            records = self.run.config_file, self.run.summary_file, self.run.metrics_file
+            for path in (
+                *records,
+                self.run.path / formats.SPARE_SUMMARY,
+                self.run.path / LOCK_NAME,
+            ):
                 path.unlink(missing_ok=True)
 
 
-def queue(config: Config, run: RunFolder, command: str, sweep: str | None = None) -> Queued:
+def queue(
+    config: Config,
+    run: RunFolder,
+    command: str,
+    sweep: str | None = None,
+    branch: Branch | None = None,
+) -> Queued:
     """Stores a config for the next attempt. The caller holds the lock of a run that has work."""
     records = run.config_file, run.summary_file, run.path / formats.SPARE_SUMMARY
     before = {path: path.read_text("utf-8", "replace") for path in records if path.exists()}
@@ -67,6 +79,8 @@ def queue(config: Config, run: RunFolder, command: str, sweep: str | None = None
     state.resumed_from = config.run.resume_from
     run.write_state(state)
     run.store_config(to_dict(config))
+    if branch:
+        branch.begin(config, run)
     return Queued(run, before, len(state.attempts))
 
 

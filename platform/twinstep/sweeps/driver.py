@@ -69,7 +69,7 @@ class Sweep:
     def _queue(self, trial: Trial) -> lifecycle.Queued:
         group = self.folder.name if trial.varied else None
         with Lock(trial.run.path):
-            return lifecycle.queue(trial.config, trial.run, trial.command, group)
+            return lifecycle.queue(trial.config, trial.run, trial.command, group, trial.branch)
 
     def wait(self, until: Callable[[set[RunFolder]], bool] = lambda active: not active) -> None:
         """Polls until `until`, given the active trials, returns true. A signal ends the command."""
