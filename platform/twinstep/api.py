@@ -1,20 +1,24 @@
 """Trains, finds and loads runs from Python. A framework is imported only to build its module."""
 
 import contextlib
+import inspect
 import os
 import re
 import signal
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from twinstep.config.components import locate
 from twinstep.config.composer import Composer
-from twinstep.config.overrides import normalised, parse
+from twinstep.config.overrides import literal, normalised, parse
+from twinstep.config.serialization import to_dict
 from twinstep.errors import RunError, UsageError
+from twinstep.host import notebook
 from twinstep.inference.request import member
 from twinstep.inference.trained import Trained
 from twinstep.jobs.trials import make_trial
@@ -27,6 +31,10 @@ from twinstep.runs.metrics_log import read_rows
 
 Location = str | os.PathLike[str]
 """Holds a path, as text or as a path-like object such as a `Run`."""
+Folders = Location | Sequence[Location] | None
+"""Holds one folder or several, of which the last is searched first."""
+Target = Callable[..., Any]
+"""Holds a class or a function that builds a model or a dataset."""
 Kind = Literal["auto", "raw", "ema"]
 """Chooses the `raw` or the `ema` weights. `auto` prefers the EMA."""
 
@@ -113,40 +121,76 @@ def save_report(runs: Sequence[Location], path: Location) -> None:
     write_report([_record(open_run(run).path) for run in runs], Path(path).expanduser())
 
 
-def train(*overrides: str, config_dir: Location | None = None, quiet: bool = False) -> Run:
+def train(
+    *overrides: str,
+    model: Target | None = None,
+    dataset: Target | None = None,
+    config_dir: Folders = None,
+    config_name: str = "config",
+    quiet: bool = False,
+) -> Run:
     """Trains as the command does with these overrides, and returns the run once it has ended.
 
-    `config_dir` is a folder with your own configs and modules, and `quiet` hides the output.
-    Training has a process of its own, since a framework chooses its devices only once. Raises
-    `UsageError` for bad settings and `RunError` for a failure. An interrupt saves and stops.
+    `model` and `dataset` are classes or functions, and stand for `model._target_=…` and
+    `dataset._target_=…`. Any target may be defined in the notebook or script itself, as
+    `__main__.NAME`. If its code changes, or a global that it uses, there is a new run.
+
+    `config_dir` is one folder or several with your own configs and modules, `config_name` names the
+    primary config, and `quiet` hides the output. Training has a process of its own, since a
+    framework chooses its devices only once. Raises `UsageError` for bad settings and `RunError` for
+    a failure. An interrupt saves and stops.
     """
-    composer, lines = _composer(config_dir), [normalised(line) for line in overrides]
+    composer, lines = _composer(config_dir, config_name), [normalised(line) for line in overrides]
     for line, override in zip(lines, map(parse, lines), strict=True):
         if override.is_sweep_override() or override.is_hydra_override():
             raise UsageError(f"{line} is for a sweep. train() makes one run: call it in a loop.")
-    trial = make_trial(composer, lines)
-    if in_notebook := [c for c in (trial.config.model, trial.config.dataset) if _is_in_main(c)]:
-        raise UsageError(
-            f"{in_notebook[0].target} exists only in this process. Move it to a module, and "
-            "name the module's folder as config_dir."
-        )
-    status, last_words = _follow([*composer.flags, *lines], quiet)
+    targets = {"model": model, "dataset": dataset}
+    lines += [
+        f"{k}._target_={_name_of(k, each)}" for k, each in targets.items() if each is not None
+    ]
+    with contextlib.ExitStack() as stack:
+        env = {}
+        if in_main := set(_targets_in_main(to_dict(composer.config(lines)))):
+            env = stack.enter_context((parcel := notebook.Parcel(in_main)).sent())
+            lines.append(literal("notebook_code", parcel.fingerprint))
+        trial = make_trial(composer, lines)
+        status, last_words = _follow([*composer.flags, *lines], env, quiet)
     if status:
         message = last_words.rpartition("Error: ")[2].strip() if status == 2 else last_words
         raise (UsageError if status == 2 else RunError)(message or f"Exit status {status}.")
     return Run(trial.run.path)
 
 
-def _is_in_main(component: Any) -> bool:
-    return bool(component.target.startswith("__main__."))
+def _name_of(key: str, target: Target) -> str:
+    if not inspect.isclass(target) and not inspect.isroutine(target):
+        raise UsageError(
+            f"{key}= takes a class or a function, not a {type(target).__name__}, since every rank "
+            f"builds its own. Give its arguments as overrides, such as {key}.size=64."
+        )
+    name = f"{target.__module__}.{target.__qualname__}"
+    if "<" in name or locate(name) != target:
+        raise UsageError(
+            f"{key}={name} cannot be found by its name. Define it at the top level of a notebook, "
+            "a script or a module, and pass its latest definition."
+        )
+    return name
 
 
-def _follow(arguments: Sequence[str], quiet: bool) -> tuple[int, str]:
+def _targets_in_main(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _targets_in_main(each)
+    elif isinstance(value, str) and value.startswith(notebook.PREFIX):
+        yield value
+
+
+def _follow(arguments: Sequence[str], env: dict[str, str], quiet: bool) -> tuple[int, str]:
     """Runs the command, and returns its exit status and its last lines of output.
 
     The output is passed on through `print`, which is all that a notebook shows.
     """
     path = os.pathsep.join(str(Path(each).absolute()) for each in sys.path)
+    env = env | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
     recent: deque[str] = deque(maxlen=40)
 
     def relay() -> None:
@@ -157,7 +201,7 @@ def _follow(arguments: Sequence[str], quiet: bool) -> tuple[int, str]:
 
     with subprocess.Popen(
         [sys.executable, "-P", "-m", "twinstep", *arguments],
-        env=os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"},
+        env=os.environ | env,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -180,7 +224,7 @@ def load_flax(
     location: Location,
     weights: Kind = "auto",
     step: int | None = None,
-    config_dir: Location | None = None,
+    config_dir: Folders = None,
     trust: Sequence[str] = (),
     overrides: Sequence[str] = (),
 ) -> Any:
@@ -189,7 +233,8 @@ def load_flax(
     Either backend may have written it. `weights` is `raw`, `ema`, or `auto`, which prefers the EMA.
     `step` chooses one of a run's checkpoints, by default the newest. A model of your own needs its
     folder as `config_dir`, or its module in `trust`: nothing else that the files name is imported.
-    `overrides` change the model's settings, as is needed for one that holds a secret.
+    One that this notebook or script defines needs neither. `overrides` change the model's settings,
+    as is needed for one that holds a secret.
     """
     return _load("jax", location, weights, step, _composer(config_dir), trust, overrides)
 
@@ -198,7 +243,7 @@ def load_torch(
     location: Location,
     weights: Kind = "auto",
     step: int | None = None,
-    config_dir: Location | None = None,
+    config_dir: Folders = None,
     trust: Sequence[str] = (),
     overrides: Sequence[str] = (),
 ) -> Any:
@@ -227,5 +272,6 @@ def _load(
     return Trained(chosen).module(kind)
 
 
-def _composer(config_dir: Location | None) -> Composer:
-    return Composer([os.fspath(config_dir)] if config_dir else [])
+def _composer(config_dir: Folders, config_name: str = "config") -> Composer:
+    folders = [config_dir] if isinstance(config_dir, str | os.PathLike) else config_dir or []
+    return Composer([os.fspath(each) for each in folders if each], config_name)

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from twinstep.errors import UsageError, suggest
-from twinstep.host import opened_files, packages
+from twinstep.host import notebook, opened_files, packages
 
 
 def locate(target: str) -> Any:
@@ -20,6 +20,8 @@ def guarded(target: str) -> functools.partial[Any]:
     module = target.rpartition(".")[0]
     if not module or not all(target.split(".")):
         raise UsageError(f"_target_={target} should look like module.Class.")
+    if target.startswith(notebook.PREFIX):
+        notebook.require(target)
     if not packages.is_own(module):
         opened_files.start_watching()
     found, imported = _longest_module(target)

@@ -289,6 +289,8 @@ class Config:
     `fast` runs a few batches of everything, `overfit` repeats the first batch, and `nan` names the
     first operation whose result is not finite.
     """
+    notebook_code: str | None = None
+    """Holds the fingerprint of the targets in `__main__`. `twinstep.train` sets it."""
     needs: dict[str, NeedConfig] = field(default_factory=dict)
     """Names the experiments that must finish first."""
     declared: Annotated[DeclaredConfig, OPERATIONAL] = field(default_factory=DeclaredConfig)

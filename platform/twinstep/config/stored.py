@@ -12,7 +12,7 @@ from twinstep.config.fields import is_component
 from twinstep.config.kinds import derives_from, is_network, is_own
 from twinstep.config.locating import locate
 from twinstep.errors import UsageError
-from twinstep.host import formats, packages
+from twinstep.host import formats, notebook, packages
 
 _PARTS = ("twinstep.contracts.model.Definition", "twinstep.contracts.data.Dataset")
 _FOR_ONE_COMMAND = ("dir", "stop_at", "accept_changes", "resume_from", "fresh", "trust")
@@ -51,6 +51,8 @@ def check_trusted(target: str, modules: Collection[str], folders: Collection[str
 def _is_trusted(target: str, modules: Collection[str], folders: Collection[str]) -> bool:
     module = target.rpartition(".")[0]
     is_named, is_users = _is_within(module, modules), _is_in_folders(module, folders)
+    if target.startswith(notebook.PREFIX) and not is_named:
+        return notebook.defines(target)
     if packages.is_own(target) and not is_named:
         found = locate(target)
         # A component holds a target that is no `_target_`, and so would escape this check.
