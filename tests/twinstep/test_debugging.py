@@ -18,17 +18,20 @@ def contents(folder):
     return {path: hashlib.sha256(path.read_bytes()).digest() for path in files}
 
 
+def with_absent_data(composer, *lines):
+    try:
+        return composer.config(lines)
+    except api.UsageError as error:
+        key, is_needed, _ = str(error).partition(" is needed")
+        assert is_needed, error
+        return with_absent_data(composer, *lines, f"{key}=/absent")
+
+
 @pytest.mark.system
 def test_every_preset_is_cut_to_a_few_steps_without_opening_its_data():
     composer = Composer()
     for preset in sorted(CHECKOUT.glob("conf/experiment/*.yaml")):
-        text = composer.load_configuration("config", [f"+experiment={preset.stem}"], None)
-        absent = [
-            f"dataset.{key}=/absent"
-            for key in text.dataset
-            if "???" in str(text.dataset._get_node(key))
-        ]
-        config = composer.config([f"+experiment={preset.stem}", "debug=fast", *absent])
+        config = with_absent_data(composer, f"+experiment={preset.stem}", "debug=fast")
         assert shortened_if_fast(config) == config
         timeline = Experiment(config)._lay_out(lambda: pytest.fail("an epoch remains"))
         assert 3 <= timeline.steps <= 15, preset.stem

@@ -63,7 +63,7 @@ def test_the_backward_pass_is_watched_on_shards_and_in_micro_batches(twinstep, b
 
 @pytest.mark.system
 def test_a_bad_input_is_named_only_if_the_model_uses_it(twinstep, backend):
-    words = spoilt(backend, "debug=nan", "dataset.value=nan")
+    words = spoilt(backend, "debug=nan", "dataset._target_=stranger.Gappy")
     twinstep(*words, "dataset.extra=unused")
     output = twinstep(*words, "dataset.extra=y", expect=1)
     assert "step 1.\n  The batch's column 'y' holds NaN." in output

@@ -27,9 +27,9 @@ def handled(settings: BackendConfig, run: RunFolder, rank: int) -> Iterator[None
         return
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, sys, "breakpointhook", sys.breakpointhook)
-        sys.breakpointhook = _Hook(chosen, settings, run, rank)  # type: ignore[assignment]
+        sys.breakpointhook = _Hook(chosen, settings, run, rank)
         if not chosen:  # Loader workers inherit it.
-            os.environ[_CHOICE] = f"{__name__}.{skip_in_worker.__name__}"
+            os.environ[_CHOICE] = f"{__name__}.skip_in_worker"
             stack.callback(os.environ.pop, _CHOICE)
         yield
 
@@ -51,9 +51,9 @@ def _skipping(reason: str) -> Callable[..., None]:
     return skip
 
 
-def skip_in_worker(*arguments: object, **options: object) -> None:
-    reason = "in a loader worker, which has no terminal. To stop there, add dataset.workers=0."
-    warnings.warn(f"breakpoint() is skipped {reason}", stacklevel=2)
+skip_in_worker = _skipping(
+    "in a loader worker, which has no terminal. To stop there, add dataset.workers=0."
+)
 
 
 class _Hook:

@@ -49,6 +49,13 @@ class Found(Rows):
         return super().__getitem__(index) | {"y": np.float32(files)}
 
 
+class Gappy(Rows):
+    """Lacks the values of the column `extra`."""
+
+    def __getitem__(self, index):
+        return super().__getitem__(index) | dict.fromkeys(self.extra, np.float32("nan"))
+
+
 def suffer(trouble):
     if trouble == "warn":
         warnings.warn(f"A planted warning at {time.time()}.", stacklevel=1)
