@@ -5,7 +5,7 @@ import functools
 import inspect
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import FrameType
 from typing import Any
 
@@ -43,7 +43,7 @@ class NanFinder:
 
     def step(self, batch: Batch, plan: StepPlan) -> Pending:
         with (
-            (watcher := _Watcher()),
+            (watcher := _Watcher(batch.keys())),
             register_module_forward_pre_hook(watcher.before_module),
             register_module_forward_hook(watcher.after_module),
         ):
@@ -62,8 +62,9 @@ class NanFinder:
 
 
 class _Watcher(internals.OperatorWatcher):
-    def __init__(self) -> None:
+    def __init__(self, columns: Collection[str]) -> None:
         super().__init__()
+        self._columns = columns
         self.reached: dict[int, Cause] = {}
         """Holds the first cause that got to a loss, and the first that got to a gradient."""
         # Causes belong to storages, so that they pass to views and from changes in place.
@@ -76,7 +77,7 @@ class _Watcher(internals.OperatorWatcher):
         if isinstance(module, Twin):
             self._model, (_, batch, *_) = module.model, arguments
             for name, column in batch.items():
-                if (kind := _kind(column)) and column.untyped_storage() not in self._causes:
+                if name in self._columns and (kind := _kind(column)):
                     cause = not_finite.held_by(f"The batch's column {name!r}", kind)
                     self._causes[column.untyped_storage()] = cause
 
@@ -94,6 +95,7 @@ class _Watcher(internals.OperatorWatcher):
         for tensor in map(internals.local, tensors):
             if kind := _kind(tensor):
                 inputs, given = self._inputs([*args, *kwargs.values()], tensor)
+                given |= operator is torch.ops.aten.lift_fresh  # as in `torch.tensor(-inf)`
                 described = functools.partial(self._describe, operator, node)
                 cause = not_finite.cause_of(kind, inputs, given, self._count, described)
                 self._causes[tensor.untyped_storage()] = cause

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 
 import pytest
 
@@ -22,8 +23,7 @@ def with_absent_data(composer, *lines):
     try:
         return composer.config(lines)
     except api.UsageError as error:
-        key, is_needed, _ = str(error).partition(" is needed")
-        assert is_needed, error
+        key = "".join(re.findall(r"^(\S+) is needed|mandatory value: (\S+)", str(error))[0])
         return with_absent_data(composer, *lines, f"{key}=/absent")
 
 

@@ -8,12 +8,14 @@ import contextlib
 import dataclasses
 import functools
 import linecache
+import marshal
 import os
 import pickle
 import sys
 import tempfile
 import types
-from collections.abc import Collection, Iterator
+from collections import ChainMap
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -60,10 +62,9 @@ class Parcel:
         # Functions that share their globals still do when unpickled, so one of them leads there.
         handle = types.FunctionType((lambda: None).__code__, namespace)
         sources = {file: linecache.getlines(file) for file in self._digest.files}
-        _teach_cloudpickle()
         with tempfile.NamedTemporaryFile(prefix="twinstep-") as file:
             try:
-                cloudpickle.dump((self._digest.annotated | self._objects, handle, sources), file)
+                _Pickler(file).dump((self._digest.annotated | self._objects, handle, sources))
             except Exception as error:
                 raise UsageError(
                     f"{', '.join(self._objects)} cannot be sent to the training process: {error}. "
@@ -74,24 +75,29 @@ class Parcel:
             yield {_VARIABLE: file.name}
 
 
-def _teach_cloudpickle() -> None:
-    """Adds two things that it would not bring across whole. Ranks pickle for their workers too."""
+def _reduce_cached(function: Any) -> Any:
+    if function.__module__ != "__main__":
+        return function.__qualname__
+    return functools.lru_cache(**function.cache_parameters()), (function.__wrapped__,)
 
-    def cached(function: Any) -> Any:
-        if function.__module__ != "__main__":
-            return function.__qualname__
-        return functools.lru_cache(**function.cache_parameters()), (function.__wrapped__,)
 
-    reducers = cloudpickle.Pickler.dispatch_table
-    reducers[type(functools.cache(print))] = cached
-    reducers[type(dataclasses.MISSING)] = lambda _: (getattr, (dataclasses, "MISSING"))
+_REDUCERS: dict[type, Callable[[Any], Any]] = {
+    type(functools.cache(print)): _reduce_cached,
+    type(dataclasses.MISSING): lambda _: (getattr, (dataclasses, "MISSING")),
+    types.CodeType: lambda code: (marshal.loads, (marshal.dumps(code),)),
+}
+"""Keeps what cloudpickle loses: cached functions, dataclasses' defaults, and code's file names."""
+
+
+class _Pickler(cloudpickle.Pickler):
+    dispatch_table = ChainMap(_REDUCERS, cloudpickle.Pickler.dispatch_table)
 
 
 @functools.cache
 def _receive() -> None:
     if not (path := os.environ.get(_VARIABLE)):
         return
-    _teach_cloudpickle()
+    cloudpickle.Pickler.dispatch_table.update(_REDUCERS)  # A rank pickles for its workers.
     try:
         objects, handle, sources = pickle.loads(Path(path).read_bytes())
     except Exception as error:
