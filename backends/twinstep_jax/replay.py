@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Literal
 
 from twinstep.training import not_finite
 from twinstep.training.not_finite import INFINITY, NAN, Cause, Line, Operation
@@ -69,7 +69,7 @@ class Replay:
             return self.call(params["branches"][int(inputs[0].array)], inputs[1:])
         if name == "scan" and params["length"]:
             return self._scan(params, inputs)
-        results = _bind(equation, [each.array for each in inputs])
+        results = _bind(*self._path[-1], [each.array for each in inputs])
         return [Value(each, self._cause(each, inputs)) for each in results]
 
     def _scan(self, params: dict[str, Any], inputs: list[Value]) -> list[Value]:
@@ -126,10 +126,13 @@ def _variables(atoms: Sequence[Any]) -> set[Any]:
     return {each for each in atoms if not isinstance(each, Literal)}
 
 
-def _bind(equation: Any, arrays: list[Any]) -> list[Any]:
-    alone = Jaxpr([], list(_variables(equation.invars)), equation.outvars, [equation])
-    by_variable = {id(atom): array for atom, array in zip(equation.invars, arrays, strict=True)}
-    return jax.core.eval_jaxpr(alone, [], *(by_variable[id(each)] for each in alone.invars))
+def _bind(equation: Any, jaxpr: Any, arrays: list[Any]) -> list[Any]:
+    pairs = zip(equation.invars, arrays, strict=True)
+    given = {atom: array for atom, array in pairs if not isinstance(atom, Literal)}
+    alone = jaxpr.replace(
+        constvars=[], invars=list(given), outvars=equation.outvars, eqns=[equation]
+    )
+    return jax.core.eval_jaxpr(alone, [], *given.values())
 
 
 def _stacked(rows: Sequence[Value]) -> Value:

@@ -1,5 +1,6 @@
 """Provides the entry point of `twinstep`, `python -m twinstep` and `python -m platform`."""
 
+import bdb
 import importlib
 import io
 import os
@@ -41,6 +42,9 @@ def run(arguments: Sequence[str]) -> int:
     except (UsageError, RunError) as error:
         terminal.complain(str(error))
         return 2 if isinstance(error, UsageError) else 1
+    except bdb.BdbQuit:  # The user's code also runs while a command is checked.
+        terminal.complain("The debugger was quit, or its input ended.")
+        return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:  # as under `twinstep runs | head`

@@ -17,7 +17,7 @@ import types
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import cloudpickle
 
@@ -90,7 +90,7 @@ _REDUCERS: dict[type, Callable[[Any], Any]] = {
 
 
 class _Pickler(cloudpickle.Pickler):
-    dispatch_table = ChainMap(_REDUCERS, cloudpickle.Pickler.dispatch_table)
+    dispatch_table: ClassVar = ChainMap(_REDUCERS, cloudpickle.Pickler.dispatch_table)
 
 
 @functools.cache

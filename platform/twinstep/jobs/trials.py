@@ -1,6 +1,5 @@
 """Turns lists of overrides into checked trials, each with its folder."""
 
-import bdb
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -11,10 +10,9 @@ from twinstep.config.overrides import literal, normalised, parse
 from twinstep.config.schema import Config, NeedConfig
 from twinstep.config.serialization import flatten, to_dict, training_settings
 from twinstep.config.validation import absolute_path
-from twinstep.errors import RunError, UsageError, listing, suggest
+from twinstep.errors import UsageError, listing, suggest
 from twinstep.experiment.needs import NEEDS
 from twinstep.experiment.stages import Experiment
-from twinstep.launch import breakpoints
 from twinstep.runs import continuation, debug_runs, identity
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.weights import check_location
@@ -59,10 +57,7 @@ def make_trial(
         )
         config, respelled = earlier, {}
     absolute_path(f"./{config.run.experiment}", "run.experiment")
-    try:
-        Experiment(config).check(inputs_here)
-    except bdb.BdbQuit:  # A length in epochs opens the user's data, before any rank has started.
-        raise RunError(breakpoints.QUIT) from None
+    Experiment(config).check(inputs_here)
     needed, needs = [], _referenced_needs(config)
     for name, need in needs.items():
         if need.run:

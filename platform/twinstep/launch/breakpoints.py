@@ -14,7 +14,7 @@ from twinstep.contracts.backend_config import BackendConfig
 from twinstep.host.progress import ProgressBar
 from twinstep.runs.folder import RunFolder
 
-QUIT = "The debugger was quit, or its input ended. Repeat the command to continue the run."
+QUIT = "The debugger was quit, or its input ended. Repeat the command to continue."
 _CHOICE = "PYTHONBREAKPOINT"
 
 
