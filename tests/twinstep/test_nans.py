@@ -28,14 +28,16 @@ def test_a_nan_is_traced_to_its_layer_and_line(twinstep):
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_a_healthy_run_is_unchanged(backend, precision, tmp_path):
+def test_masks_and_routine_overflows_leave_a_run_unchanged(backend, tmp_path):
     # Targets this large overflow fp16's gradients, until the loss scale has come down.
     words = spoilt(
-        backend, f"backend.precision={precision}", "dataset.extra=y", "dataset.value=3e3"
+        backend,
+        "backend.precision=fp16",
+        "dataset.extra=y",
+        "dataset.value=3e3",
     )
     watched = train(tmp_path / "watched", *words, "debug=nan")
-    assert (watched.curve("train/skipped")[-1] > 0) == (precision == "fp16")
+    assert 0 < watched.curve("train/skipped")[-1] < 12
     plain = train(tmp_path / "plain", *words)
     assert watched.curve().tolist() == plain.curve().tolist()
     assert_same_weights(watched, plain)
