@@ -166,6 +166,13 @@ def test_arrays_are_fitted_to_the_training_data_or_refused(arrays, outcome, tmp_
         np.testing.assert_array_equal(next(batches)[1]["x"], np.ones(outcome, "f4"), strict=True)
 
 
+def test_one_example_may_lack_its_axis_of_one_channel(tmp_path):
+    np.save(path := tmp_path / "a.npy", np.ones((4, 4)))
+    facts = {"batch_columns": {"x": ["float32", 1, 4, 4], "y": ["int64"]}}
+    ((_, columns),) = read_inputs([str(path)], Supervised(network={"_target_": ""}), facts)
+    assert columns["x"].shape == (1, 1, 4, 4)
+
+
 @system
 def test_a_weighted_loss_is_the_same_when_sharded_and_accumulated(trained):
     arguments = *COMMON, "backend=lightning", "dataset._target_=networks.Tagged", "schedule.steps=6"

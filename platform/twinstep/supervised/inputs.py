@@ -110,8 +110,12 @@ def _arrays(path: Path, names: list[str]) -> dict[str, np.ndarray]:
 
 def _with_rows(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Takes an array with the shape of one example for a batch of one."""
-    is_single = array.shape == shape or (shape[-1:] == (1,) and array.shape == shape[:-1] != ())
+    is_single = array.ndim <= len(shape) and _sides(array.shape) == _sides(shape)
     return array[None] if is_single or not array.ndim else array
+
+
+def _sides(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 def _fitted(array: np.ndarray, like: np.ndarray, name: str, path: Path, facts: Facts) -> np.ndarray:
@@ -126,7 +130,7 @@ def _fitted(array: np.ndarray, like: np.ndarray, name: str, path: Path, facts: F
         if array.dtype.kind != "U" or array.ndim != 1:
             raise UsageError(f"{path} should hold one text for each example.")
         return array
-    if [n for n in array.shape[1:] if n != 1] == [n for n in like.shape[1:] if n != 1]:
+    if _sides(array.shape[1:]) == _sides(like.shape[1:]):
         array = array.reshape(len(array), *like.shape[1:])
     found = f"{path} has examples that are {array.dtype} of shape {array.shape[1:]}"
     # Only a sequence, of tokens or of vectors, may have another length.
