@@ -1,10 +1,10 @@
 # Defaults and descriptions of all keys are in twinstep/config/schema.py.
 defaults:
-  - backend: jax
+  - backend: auto
   - model: null
   - dataset: null
   - schedule: constant
-  - optimizer: adamw
+  - optimizer: auto
   - tracker: null
   - override hydra/launcher: local
   - override hydra/sweeper: grid

@@ -12,6 +12,7 @@ import numpy as np
 
 from twinstep.contracts.backend import TrainerSpec
 from twinstep.contracts.data import Batch
+from twinstep.contracts.hooks import Hooks
 from twinstep.contracts.optimization import OptimizationPlan, Stage
 from twinstep.contracts.outputs import Knobs, Totals, reduce
 from twinstep.contracts.step import StepPlan
@@ -51,6 +52,8 @@ class Packed:
 
 
 class JaxTrainer:
+    hooks: Hooks | None = None
+
     def __init__(self, spec: TrainerSpec, layout: Layout) -> None:
         self._spec, self._layout = spec, layout
         build = functools.partial(spec.definition.flax, spec.facts)

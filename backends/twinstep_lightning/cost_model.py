@@ -16,7 +16,7 @@ from twinstep.contracts.cost_model import Columns, Cost, DeviceShare
 from twinstep.contracts.data import Facts
 from twinstep.contracts.model import Definition
 from twinstep.contracts.optimization import OptimizationPlan, ParamOptions, Stage, Update
-from twinstep.contracts.optimizer_config import RuleConfig
+from twinstep.contracts.optimizer_config import OWN, RuleConfig
 from twinstep.contracts.tensors import Shape
 from twinstep.training.grad_scaling import GradScaling
 from twinstep_lightning import internals
@@ -51,9 +51,16 @@ class CostModel:
         weight = nn.Parameter(torch.empty(shape, device="meta"))
         weight.grad = torch.empty_like(weight)
         update = Update("main", "", rule, {"weight": ParamOptions(1.0, True)})
+        if rule.name == OWN:
+            return [(tuple(t.shape), t.element_size()) for t in self._own.state_of(weight)]
         optimizer, knobs = make_optimizer(update, {"weight": weight}), {"lr": 1, "weight_decay": 0}
         optimizer.step(knobs, GradScaling(True, 1.0, None, {}), {"weight": weight.grad})
         return [(tuple(each.shape), each.element_size()) for each in optimizer.state().values()]
+
+    @functools.cached_property
+    def _own(self) -> Any:
+        update = Update("main", "", RuleConfig(name=OWN), {})
+        return self._twin.adapter.optimizer(update, dict(self._twin.model.named_parameters()))
 
     def gathered_bytes(self) -> int:
         """Returns the bytes of unsharded weights and gradients that a device holds at once.

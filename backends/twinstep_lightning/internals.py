@@ -80,6 +80,15 @@ def is_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._BatchNorm)
 
 
+def last_value_of(metric: Any) -> Any:
+    """Returns what a torchmetrics object gave for the batch that it was last called on."""
+    return metric._forward_cache
+
+
+def initial_state_of(metric: Any) -> dict[str, Any]:
+    return dict(metric._defaults)
+
+
 def compiled_graphs() -> int:
     """Returns how many graphs `torch.compile` has made in this process."""
     return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])

@@ -79,10 +79,19 @@ def _per_channel(values: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     return values.view(-1, *[1] * (x.ndim - 2))
 
 
-def _global_moments(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, int]:
+def _global_moments(x: torch.Tensor, even: bool = True) -> tuple[torch.Tensor, torch.Tensor, Any]:
+    """Returns each channel's mean, variance and count. Unless `even`, ranks may differ in size."""
     axes = [0, *range(2, x.ndim)]
-    count = x.numel() // x.shape[1] * (dist.get_world_size() if dist.is_initialized() else 1)
-    mean = all_sum(x.sum(axes)) / count
+    count: Any = x.numel() // x.shape[1]
+    if even:
+        total, count = (
+            all_sum(x.sum(axes)),
+            count * (dist.get_world_size() if dist.is_initialized() else 1),
+        )
+    else:
+        sums = all_sum(nn.functional.pad(x.sum(axes), (0, 1), value=count))
+        total, count = sums[:-1], sums[-1].detach()
+    mean = total / count
     return mean, all_sum((x - _per_channel(mean, x)).square().sum(axes)) / count, count
 
 
@@ -104,7 +113,7 @@ def synchronise_batch_norms(module: nn.Module) -> None:
 def _synchronised(layer: Any, x: torch.Tensor) -> torch.Tensor:
     if not layer.training and layer.track_running_stats:
         return type(layer).forward(layer, x)
-    mean, variance, count = _global_moments(x.float())
+    mean, variance, count = _global_moments(x.float(), even=False)
     if layer.training and layer.track_running_stats:
         layer.num_batches_tracked += 1
         rate = 1 / layer.num_batches_tracked if layer.momentum is None else layer.momentum

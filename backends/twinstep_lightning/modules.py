@@ -50,7 +50,7 @@ def _filled(twin: Twin, weights: Tensors, spare: bool) -> nn.Module:
     tensors = twin.model.state_dict()
     for name, each in known.items():
         fill(tensors[name], each)
-    return twin.model.eval()
+    return twin.adapter.released().eval()
 
 
 def restored(definition: Definition, facts: Facts, weights: Tensors, seed: int) -> nn.Module:

@@ -1,6 +1,7 @@
 """Keeps whole copies of a model equal on all ranks, whichever branches each rank takes."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -17,7 +18,9 @@ class GradientAverager:
     use. FSDP reduces only what was used, and torch's DDP fixes the trained set once and for all.
     """
 
-    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
+    def __init__(self, parameters: Iterable[nn.Parameter], skips_idle: bool = False) -> None:
+        """With `skips_idle`, a parameter that no rank has used is left without a gradient."""
+        self._skips_idle = skips_idle
         # With a group of its own, the order does not depend on the model's own collectives.
         self._group = dist.new_group()
         self._waiting: list[list[nn.Parameter]] = []
@@ -25,7 +28,9 @@ class GradientAverager:
         self._ready: set[int] = set()
         for parameter in parameters:
             if parameter.is_floating_point():
+                learns = parameter.requires_grad
                 parameter.requires_grad_().register_post_accumulate_grad_hook(self._arrived)
+                parameter.requires_grad_(learns)
 
     def expect(self, trained: Iterable[nn.Parameter]) -> None:
         """Announces that the next backward pass is the update's last."""
@@ -42,8 +47,10 @@ class GradientAverager:
             self._start()
         for bucket, flat, work in self._started:
             work.wait()
-            pieces = flat.div_(dist.get_world_size()).split([each.numel() for each in bucket])
-            for parameter, piece in zip(bucket, pieces, strict=True):
+            sizes = [*(each.numel() for each in bucket), len(bucket) * self._skips_idle]
+            *pieces, users = flat.div_(dist.get_world_size()).split(sizes)
+            used = users.tolist() if self._skips_idle else [True] * len(bucket)
+            for parameter, piece in itertools.compress(zip(bucket, pieces, strict=True), used):
                 parameter.grad = piece.view(parameter.shape)
                 if not parameter.is_contiguous():  # The fused kernels need equal strides.
                     parameter.grad = torch.empty_like(parameter).copy_(parameter.grad)
@@ -65,6 +72,8 @@ class GradientAverager:
     def _start(self) -> None:
         bucket = self._waiting.pop(0)
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in bucket]
+        if self._skips_idle:
+            gradients.append(gradients[0].new_tensor([p.grad is not None for p in bucket]))
         flat = torch.cat([each.reshape(-1) for each in gradients])
         for parameter in bucket:
             parameter.grad = None

@@ -40,7 +40,9 @@ class State:
                 fill(tensor, weights[name])
 
         self.optimizers = {
-            n: make_optimizer(each, self.parameters) for n, each in optimization.updates.items()
+            n: twin.adapter.optimizer(each, self.parameters)
+            or make_optimizer(each, self.parameters)
+            for n, each in optimization.updates.items()
         }
         for optimizer in self.optimizers.values():
             optimizer.load(strip_prefix("optimizer", stored))

@@ -11,7 +11,7 @@ from lightning.fabric import Fabric
 from twinstep.contracts.backend import TrainerSpec
 from twinstep.contracts.draws import stable_hash
 from twinstep.contracts.optimization import OptimizationPlan, Stage
-from twinstep.contracts.optimizer_config import prefixed
+from twinstep.contracts.optimizer_config import OWN, prefixed
 from twinstep.contracts.outputs import Totals
 from twinstep.contracts.step import StepPlan
 from twinstep.training.grad_scaling import unscale_and_clip
@@ -52,13 +52,16 @@ class Step:
         state: State,
     ) -> None:
         self._spec, self._fabric, self._twin = spec, fabric, twin
-        self._optimization, self._state = optimization, state
+        self._optimization, self._state, self._adapter = optimization, state, twin.adapter
+        self._skips_idle = any(each.rule.name == OWN for each in optimization.updates.values())
         self._learning: tuple[str, Stage] | None = None
         self._trained: dict[str, torch.nn.Parameter] = {}
         replicas, shards = spec.backend.mesh
         self._sharded = shards > 1
         whole_copies = replicas > 1 and not self._sharded
-        self._averager = GradientAverager(state.parameters.values()) if whole_copies else None
+        self._averager = None
+        if whole_copies:
+            self._averager = GradientAverager(state.parameters.values(), self._skips_idle)
         self._norms = NormOrder(twin.model) if fabric.world_size > 1 else None
         self._gathering = None
         # A compiled pass cannot be watched, which is how the weights to round are found.
@@ -66,12 +69,7 @@ class Step:
             self._gathering = RoundedGathering(twin, twin.autocast_dtype, fabric.device)
 
     def __call__(self, stage: Stage, batch: Tensors, knobs: Tensors, plan: StepPlan) -> Totals:
-        count = self._spec.backend.microbatches
-        parts = (
-            [batch]
-            if count == 1
-            else [{n: a.chunk(count)[i] for n, a in batch.items()} for i in range(count)]
-        )
+        parts = self._adapter.microbatches(batch, self._spec.backend.microbatches)
         totals: Totals = {}
         for update in stage.active:
             flags = {} if totals else count_flags(batch)
@@ -89,21 +87,25 @@ class Step:
         flags: Totals,
     ) -> Totals:
         state, update = self._state, self._optimization.updates[name]
-        trained = self._let_learn(name, stage)
         scaler = state.scalers.get(name)
         gain = (1.0 if scaler is None else scaler[0]) / self._spec.batch_size
         before = state.copy_statistics()
         totals: Totals = {}
         for part in parts:
             last, gathering = part is parts[-1], self._gathering
+            self._adapter.before_forward(part)
+            trained = self._let_learn(name, stage)
             with gathering.training_pass((name, stage)) if gathering else contextlib.nullcontext():
                 measured = self._backward(update.method, part, knobs, stage, gain, last)
             totals = _added(totals, measured)
+            if self._averager and last:
+                self._averager.finish()
+            self._adapter.after_backward(gain, last)
+            if not last:
+                self._adapter.after_batch()
 
-        if self._averager:
-            self._averager.finish()
         checks = self._agree_on_statistics(stage) | (branches := self._branches(trained))
-        gradients = _local_gradients(trained)
+        gradients = _local_gradients(trained, self._skips_idle)
         extras = summed_over_ranks(totals | flags | checks | self._squares(gradients))
         for key, (own, _) in branches.items():
             gap = (extras[key][0] - own * self._fabric.world_size).abs()
@@ -114,18 +116,21 @@ class Step:
             torch, name, totals, extras.pop("_squares")[0], gain, clip, scaler
         )
         state.optimizers[name].step(plan.knobs, scaling, gradients)
-        for parameter in trained.values():
-            parameter.grad = None
         with torch.no_grad():
             for each in self._optimization.limits.keys() & trained.keys():
                 local(trained[each]).clamp_(*self._optimization.limits[each])
         state.revert_statistics(before, stage.frozen, scaling.finite)
+        self._adapter.after_batch()
+        for parameter in trained.values():
+            parameter.grad = None
         if scaler is not None:
             state.scalers[name] = scaling.scaler
         return scaling.totals | extras
 
     def _let_learn(self, update: str, stage: Stage) -> dict[str, torch.nn.Parameter]:
-        if self._learning != (update, stage):
+        if (own := self._adapter.learning(stage.frozen)) is not None:
+            self._trained = own
+        elif self._learning != (update, stage):
             self._learning, parameters = (update, stage), self._state.parameters
             self._trained = {
                 name: parameters[name] for name in self._optimization.trained(update, stage)
@@ -150,6 +155,7 @@ class Step:
         if self._averager and last:
             self._averager.expect(self._trained.values())
         if totals["loss"][0].requires_grad:
+            self._adapter.before_backward()
             # Gradients are averaged over ranks, so multiplying by their number gives the sum.
             self._fabric.backward(totals["loss"][0] * (gain * self._fabric.world_size))
         elif self._sharded:
@@ -185,12 +191,13 @@ class Step:
         return totals
 
 
-def _local_gradients(trained: Mapping[str, torch.nn.Parameter]) -> Tensors:
+def _local_gradients(trained: Mapping[str, torch.nn.Parameter], skips_idle: bool) -> Tensors:
     gradients = {}
     for name, parameter in trained.items():
         if (gradient := parameter.grad) is None:
-            # A zero gradient, not a missing one: AdamW must keep decaying an idle weight.
-            gradient = parameter.grad = torch.zeros_like(parameter)
+            # Our AdamW needs a zero gradient to keep decaying an idle weight. torch's skips it.
+            gradient = torch.zeros_like(parameter)
+            parameter.grad = None if skips_idle else gradient
         gradients[name] = local(gradient)
     return gradients
 

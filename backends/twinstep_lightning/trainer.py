@@ -40,7 +40,8 @@ class LightningTrainer:
         empty, sharded = spec.definition.draws_initial_values, spec.backend.mesh[1] > 1
         self._twin = Twin(build, spec.backend, empty, in_pieces=sharded)
         speed_up(self._twin, alone=fabric.world_size == 1)
-        self.module_spec = self._twin.module_spec
+        self.module_spec, self._adapter = self._twin.module_spec, self._twin.adapter
+        self.hooks = self._adapter.hooks
         self._writer = CheckpointWriter()
         self._generators = [torch.default_generator]
         self._copies: Any = None
@@ -60,6 +61,7 @@ class LightningTrainer:
         self._optimization = optimization
         self._state = State(self._twin, self._spec.backend, optimization, state, self._device)
         self._step = Step(self._spec, self._fabric, self._twin, optimization, self._state)
+        self._adapter.start(self._twin, self._device, state, trains=bool(optimization.updates))
 
     def step(self, batch: Batch, plan: StepPlan) -> Pending:
         stage = self._optimization.stages[plan.phase.name]
@@ -69,7 +71,9 @@ class LightningTrainer:
     @torch.no_grad()
     def evaluate(self, batch: Batch, plan: StepPlan) -> Pending:
         tensors, knobs = self._inputs(batch, plan)
+        self._adapter.before_forward(tensors)
         totals, _ = self._apply("__call__", tensors, knobs, plan.phase.active, True)
+        self._adapter.after_batch()
         return self._pending(summed_over_ranks(totals | count_flags(tensors)))
 
     @torch.no_grad()
@@ -84,7 +88,7 @@ class LightningTrainer:
         return self._state.average_swapped_in()
 
     def save(self, folder: Path) -> Saving:
-        return self._writer.save(folder, self._state.named())
+        return self._writer.save(folder, self._state.named() | self._adapter.host_state())
 
     def state_bytes(self) -> int:
         return sum(local(tensor).nbytes for tensor in self._state.named().values())
@@ -107,8 +111,11 @@ class LightningTrainer:
         for generator in self._generators:
             generator.manual_seed(seed)
         knobs = torch.from_numpy(np.fromiter(plan.knobs.values(), np.float32))
-        knobs, *columns = self._to_device([knobs, *map(as_tensor, batch.values())])
-        tensors = dict(zip(batch, columns, strict=True))
+        arrays = {n: a for n, a in batch.items() if isinstance(a, np.ndarray)}
+        numbers = {name: as_tensor(a) for name, a in arrays.items() if a.dtype.kind != "U"}
+        knobs, *columns = self._to_device([knobs, *numbers.values()])
+        texts = {name: a.tolist() for name, a in arrays.items() if name not in numbers}
+        tensors = batch | texts | dict(zip(numbers, columns, strict=True))
         return tensors, dict(zip(plan.knobs, knobs.unbind(), strict=True))
 
     def _to_device(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -56,6 +56,7 @@ class Twin(nn.Module):
             optional=frozenset(n for n, _ in self.model.named_buffers() if n not in persistent),
         )
         self._mode: Collection[str] | str | None = "unset"
+        self._held: list[nn.Module] = []
         if settings.activation_checkpointing:
             self._recompute_blocks()
 
@@ -85,10 +86,15 @@ class Twin(nn.Module):
         if frozen == self._mode:
             return
         self._mode = frozen
-        self.train(frozen is not None)
-        for name in self.module_spec.statistics:
-            if name in (frozen or ()):
-                self.model.get_submodule(name.rpartition(".")[0]).training = False
+        for layer in self._held:
+            layer.training = True
+        self.training = frozen is not None
+        self.adapter.set_training(self.training)
+        names = (name for name in self.module_spec.statistics if name in (frozen or ()))
+        layers = (self.model.get_submodule(name.rpartition(".")[0]) for name in names)
+        self._held = [layer for layer in layers if layer.training]
+        for layer in self._held:
+            layer.training = False
 
     def _recompute_blocks(self) -> None:
         if not (found := list(blocks(self.model))):

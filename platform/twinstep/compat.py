@@ -56,7 +56,10 @@ MOVED = {
     "results.spreadsheets": {"as_text": "files:spreadsheet_text"},
     "runs.files": {"*": "host.files"},
     "training.backend": {"*": "contracts.backend"},
-    "training.evaluation": {"Evaluator": "contracts.callbacks:Evaluator"},
+    "training.evaluation": {
+        "*": "training.evaluations",
+        "Evaluator": "contracts.callbacks:Evaluator",
+    },
 }
 """Maps each released module's names to their present places. `*` stands for all other names."""
 

@@ -5,11 +5,13 @@ from twinstep.data.buckets import Buckets, buckets_of
 from twinstep.data.captions import decode_captions, encode_captions
 from twinstep.data.images.settings import check_present
 from twinstep.data.in_memory import Arrays, fingerprint
+from twinstep.data.loaders.splits import Splits
 from twinstep.data.shuffling import shuffled
 
 __all__ = [
     "Arrays",
     "Buckets",
+    "Splits",
     "buckets_of",
     "check_present",
     "decode_captions",

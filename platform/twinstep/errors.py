@@ -16,6 +16,17 @@ class RunError(Exception):
     """Reports a failure with a known cause. The command prints it and exits with status 1."""
 
 
+class Unsupported(UsageError, AttributeError):
+    """Refuses a part of Lightning by name. To `hasattr`, the part is merely absent."""
+
+    def __init__(self, what: str, instead: str = "") -> None:
+        advice = f" {instead}" if instead else ""
+        super().__init__(f"{what} is not supported.{advice} See docs/lightning.md.")
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return UsageError, self.args
+
+
 def suggest(word: str, options: Iterable[str], prefix: str = "") -> str:
     """Returns a sentence that offers the option nearest to `word`, or else lists the options.
 

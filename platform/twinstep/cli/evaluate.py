@@ -16,6 +16,7 @@ def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("twinstep eval", description="Evaluates runs or exports.")
     parser.add_argument("words", metavar="RUN_OR_OVERRIDE", nargs="+")
     parser.add_argument("-o", "--output", metavar="DIR", type=Path, help="for results and pictures")
+    parser.add_argument("--split", metavar="NAME", default="val", help="such as test")
     options.add_step(parser)
     options.add_config_dir(parser)
     flags = parser.parse_intermixed_args(arguments)
@@ -27,8 +28,9 @@ def main(arguments: Sequence[str]) -> int:
         *(member(composer, each, flags.step, overrides, evaluating=True) for each in locations),
         strict=True,
     )
-    for each in members:  # one process has one framework
-        each.config["backend"]["name"] = configs[0].backend.name
+    for each in members:
+        each.split = flags.split
+        each.config["backend"]["name"] = configs[0].backend.name  # A process has one framework.
     return submit(
         configs[0], Request(members=list(members), output=flags.output and flags.output.absolute())
     )

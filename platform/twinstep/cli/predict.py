@@ -21,8 +21,9 @@ _OVERRIDE = re.compile(rf"[+~]*({'|'.join(each.name for each in fields(Config))}
 def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("twinstep predict", description="Applies a run or an export.")
     parser.add_argument("run", metavar="RUN")
-    parser.add_argument("words", metavar="INPUT_OR_OVERRIDE", nargs="+")
+    parser.add_argument("words", metavar="INPUT_OR_OVERRIDE", nargs="*")
     parser.add_argument("-o", "--output", metavar="PATH", type=Path, required=True)
+    parser.add_argument("--split", metavar="NAME", help="of a LightningModule's data, for no INPUT")
     options.add_step(parser)
     parser.add_argument("--weights", choices=["auto", "raw", "ema"], default="auto")
     options.add_config_dir(parser)
@@ -30,13 +31,13 @@ def main(arguments: Sequence[str]) -> int:
     overrides = [
         each for each in flags.words if _OVERRIDE.match(each) and not os.path.lexists(each)
     ]
-    if not (inputs := [word for word in flags.words if word not in overrides]):
-        raise UsageError("Name at least one input.")
+    if bool(inputs := [word for word in flags.words if word not in overrides]) == bool(flags.split):
+        raise UsageError("Name at least one input, or else a split, as in --split predict.")
     if flags.output.resolve() in {Path(each).resolve() for each in inputs if os.path.lexists(each)}:
         raise UsageError(f"-o {flags.output} would overwrite an input.")
-    config, chosen = member(
-        Composer(flags.config_dir, flags.config_name), flags.run, flags.step, overrides, False
-    )
+    composer = Composer(flags.config_dir, flags.config_name)
+    config, chosen = member(composer, flags.run, flags.step, overrides, evaluating=not inputs)
+    chosen.split, chosen.predicts = flags.split or "val", True
     output = flags.output.absolute()
     request = Request(members=[chosen], output=output, inputs=inputs, weights=flags.weights)
     return submit(config, request)

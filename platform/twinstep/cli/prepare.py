@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from twinstep import terminal
 from twinstep.cli import options
 from twinstep.config.composer import Composer
+from twinstep.contracts.data import Source
 from twinstep.experiment.stages import Experiment
 from twinstep.jobs.trials import make_trial, with_needs
 
@@ -23,9 +24,13 @@ def main(arguments: Sequence[str]) -> int:
         config, data = trial.config, Experiment(trial.config).data
         classes = data.facts.get("num_classes", 1)
         terminal.say(
-            f"{config.run.experiment} is ready: {len(data.train):,} training and "
-            f"{len(data.val or ()):,} held-out examples"
+            f"{config.run.experiment} is ready: {_count(data.train)} training and "
+            f"{_count(data.val)} held-out examples"
             + (f" in {classes:,} classes" if classes > 1 else "")
             + f", fingerprint {data.fingerprint}"
         )
     return 0
+
+
+def _count(source: Source | None) -> str:
+    return "a stream of" if source and not len(source) else f"{len(source or ()):,}"

@@ -17,8 +17,8 @@ from omegaconf.errors import OmegaConfBaseException
 from twinstep import terminal
 from twinstep.config import foreign, interpolation, projects, secrets, stored
 from twinstep.config.applying import apply_override
-from twinstep.config.brought import defer_to_users_code
-from twinstep.config.components import DIRECTIVES, locate
+from twinstep.config.brought import defer_to_users_code, has_own_data
+from twinstep.config.components import DIRECTIVES, Component, locate
 from twinstep.config.debugging import shortened_if_fast
 from twinstep.config.fields import fields_of, options_of, variadic
 from twinstep.config.hydra_internals import ConfigLoader
@@ -225,8 +225,7 @@ class Composer(ConfigLoader):
             OmegaConf.update(composed, "run.experiment", str(experiment), force_add=True)
         folders = (each for each in values if each.key_or_group == "run.dir")
         folder = next((as_written(each.input_line or "").value() for each in folders), None)
-        named = {*composed, *(each.key_or_group.removesuffix("._target_") for each in values)}
-        if folder and not is_url(str(folder)) and not {"model", "dataset"} <= named:
+        if folder and not is_url(str(folder)) and not _names_model_and_data(composed, values):
             base = stored.continuable(self._stored_run(str(folder)))
         self._is_stored = bool(base)
         untrusted = _start_from(base, composed, choices) if base else set()
@@ -244,7 +243,7 @@ class Composer(ConfigLoader):
             stored.check_trusted(target, trusted, projects.import_roots(self.folders))
         secrets.declare_secrets(raw)
         self.respelled = respell(Config, raw, spellings) if self.keeps_spelling else {}
-        defer_to_users_code(raw, composed.hydra.runtime.choices)
+        defer_to_users_code(raw, lambda: _model_of(raw))
         add_defaults(Config, raw)
         for kind in ("launcher", "sweeper"):
             if any(key.startswith(f"hydra.{kind}.") for key in self.respelled):
@@ -289,6 +288,20 @@ class Composer(ConfigLoader):
         for name, value in cast(dict, OmegaConf.to_container(facts)).items():
             if set(re.findall(rf"\$\{{{group}\.(\w+)", str(value))) - known:
                 del facts[name]
+
+
+def _names_model_and_data(composed: DictConfig, values: list[Override]) -> bool:
+    given = {each.key_or_group: each.value() for each in values}
+    named = {*composed, *(key.removesuffix("._target_") for key in given)}
+    if "model" not in named or not named.isdisjoint({"dataset", "dataset.train"}):
+        return "model" in named
+    written: Any = OmegaConf.to_container(composed).get("model")  # type: ignore[union-attr]
+    return has_own_data(given.get("model", written), given.get("model._target_"))
+
+
+def _model_of(raw: dict[str, Any]) -> Component:
+    add_defaults(Config, complete := copy.deepcopy(raw))
+    return from_dict(Component, resolved(OmegaConf.create(complete), "model"), "model")
 
 
 def _interpolating(raw: dict[str, Any]) -> list[str]:

@@ -1,7 +1,7 @@
 """Defines a dataset as settings that open into random-access sources of NumPy examples."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -45,6 +45,10 @@ class Data:
     """Tells the model about the data."""
     parts: Mapping[str, str] = field(default_factory=dict)
     """Adds fingerprints of single parts, by the names with which a change is reported."""
+    further: Mapping[str, Callable[[], Source]] = field(default_factory=dict)
+    """Opens further splits by name, such as `test`. Training never does."""
+    datamodule: Any = None
+    """Holds the `LightningDataModule` that the splits come from, if there is one."""
 
 
 class Dataset(ABC):
@@ -72,7 +76,49 @@ class Batches(Protocol):
     def __getitem__(self, number: int, /) -> Batch: ...
 
 
+@dataclass(frozen=True)
+class Place:
+    """Says where a global batch lies in the data."""
+
+    epoch: int
+    number: int
+    """Counts the epoch's earlier batches."""
+    last: bool
+    """Says whether the epoch ends with this batch."""
+    size: int
+    before: int
+    """Counts the examples of all earlier batches, in this epoch and before it."""
+
+    def epochs_done(self, steps_per_epoch: int | None) -> float:
+        if self.last or not steps_per_epoch:
+            return self.epoch + self.last
+        done = self.epoch * steps_per_epoch + min(self.number + 1, steps_per_epoch)
+        return done / steps_per_epoch
+
+
+COLLATED = "_collated"
+"""Names the entry of a batch that holds `Collated` micro-batches in the place of columns."""
+
+
+@dataclass(frozen=True)
+class Collated:
+    """Holds one rank's micro-batch as the user's `collate_fn` returned it."""
+
+    content: Any
+    size: int
+    """Counts its examples. With 0 it is a filler, which only keeps the rank in step."""
+
+
 class Stream(Protocol):
     """Yields the training batches to the loop, in order, from the step that it starts at."""
 
+    place: Place
+    """Describes the batch that was yielded last."""
+
     def __next__(self) -> Batch: ...
+
+    def position(self) -> Any:
+        """Returns the JSON from which a stream continues, or None if the step says it all.
+
+        All ranks must call it together.
+        """

@@ -1,7 +1,7 @@
 """Defines the `optimizer.*` keys of one update, from which each backend builds its optimizer."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from twinstep.contracts.settings import (
@@ -15,6 +15,10 @@ from twinstep.errors import suggest
 
 MAIN = "main"
 """Holds the name of a step's first update."""
+
+
+OWN = "own"
+"""Names the optimizer that a `LightningModule` configures itself."""
 
 
 ANCHOR = "anchor"
@@ -35,7 +39,7 @@ class RuleConfig:
     """Names the optimizer.
 
     It is `adamw`, `adam_bf16`, `sgd`, or one framework's own, such as `optax.lion` or
-    `torch.optim.RMSprop`.
+    `torch.optim.RMSprop`. `own` is that of a `LightningModule`, and is its default.
     """
     lr: Amount = 1e-3
     """Sets the peak learning rate. The knob `lr` multiplies it."""
@@ -63,7 +67,9 @@ class RuleConfig:
     """Maps patterns to multipliers of the learning rate. The last match counts."""
 
     def __post_init__(self) -> None:
-        if self.name not in _KEYS_READ and not self.backend:
+        if self.name == OWN:
+            self._check_own()
+        elif self.name not in _KEYS_READ and not self.backend:
             hint = suggest(self.name, [*_KEYS_READ, "optax.NAME", "torch.optim.NAME"])
             raise SettingError(f"name={self.name} is not known. {hint}")
         if self.clip == 0:
@@ -74,6 +80,14 @@ class RuleConfig:
         for key in (*_ADAM_KEYS, "momentum", "options"):
             if key not in used and getattr(self, key) != getattr(RuleConfig, key, {}):
                 raise SettingError(f"{key} has no effect on {self.name}, which reads {used}.")
+
+    def _check_own(self) -> None:
+        for key in (each.name for each in fields(RuleConfig) if each.name not in ("name", "clip")):
+            if getattr(self, key) != getattr(RuleConfig, key, {}):
+                raise SettingError(
+                    f"{key} has no effect on the model's own optimizer. Change the model's "
+                    "setting, or replace its optimizer with optimizer=adamw."
+                )
 
     @property
     def slots(self) -> dict[str, int]:

@@ -16,6 +16,13 @@ def seed_host_generators(seed: int) -> None:
     np.random.seed(seed % 2**32)
 
 
+def seed_global_generators(seed: int) -> None:
+    """Seeds Python's, NumPy's and, if it is imported, torch's generator for the CPU."""
+    seed_host_generators(seed)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
+
+
 @contextlib.contextmanager
 def seeded(seed: int | None) -> Iterator[None]:
     """Seeds Python's, NumPy's and, if it is imported, torch's generator, and restores them.
@@ -28,10 +35,9 @@ def seeded(seed: int | None) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
-        seed_host_generators(seed)
         if torch := sys.modules.get("torch"):
             stack.callback(torch.set_rng_state, torch.get_rng_state())
-            torch.default_generator.manual_seed(seed)
+        seed_global_generators(seed)
         yield
 
 

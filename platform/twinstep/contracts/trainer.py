@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from twinstep.contracts.data import Batch
+from twinstep.contracts.hooks import Hooks
 from twinstep.contracts.optimization import ModuleSpec, OptimizationPlan
 from twinstep.contracts.outputs import Totals
 from twinstep.contracts.step import StepPlan
@@ -31,10 +32,13 @@ class Saving:
 class Trainer(Protocol):
     """Holds a model with its training state. All ranks call its methods together.
 
-    State is named `model/NAME`, `ema/NAME`, `optimizer/SLOT/NAME` and `scaler/UPDATE`.
+    State is named `model/NAME`, `ema/NAME`, `optimizer/SLOT/NAME` and `scaler/UPDATE`. What hooks
+    keep on the host is `host/RANK`.
     """
 
     module_spec: ModuleSpec
+    hooks: Hooks | None
+    """Holds the hooks of a `HookedModel`."""
 
     def load(self, optimization: OptimizationPlan, state: Tensors) -> None:
         """Places the state on the devices. What `state` lacks starts fresh."""

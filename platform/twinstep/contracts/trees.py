@@ -38,6 +38,13 @@ def _children(node: Any) -> dict[str, Any]:
     return {}
 
 
+def readable(name: str) -> str:
+    """Spells a column's path with dots, as in `0.mask`. A tree that is one array is `output`."""
+    keys = [key for key in name.split(_BELOW) if key not in ("", _WHOLE)]
+    short = (key[1:].rpartition(_FIELD)[2] if key.startswith(_ITEM) else key for key in keys)
+    return ".".join(short) or "output"
+
+
 def rebuilt(batch: Mapping[str, Any]) -> Any:
     """Undoes `flattened`. Only a dictionary keeps the columns that were added, such as `weight`."""
     if not any(_BELOW in name for name in batch):

@@ -4,11 +4,13 @@ import functools
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from twinstep.contracts.data import Batch, Source
 from twinstep.contracts.draws import Draws
+from twinstep.contracts.trees import flattened
 from twinstep.data.buckets import buckets_of
 from twinstep.data.shuffling import shuffled
 from twinstep.errors import UsageError
@@ -63,7 +65,7 @@ class TrainBatches:
         epoch, number = divmod(step, steps_per_epoch(self.source, size))
         indices = self._indices(epoch, number)
         draws = Draws(self.seed, "train", step, step * size + rows)
-        return _weighted(self.prepare(self.source.read(indices, draws), draws), rows >= 0)
+        return weighted(self.prepare(self.source.read(indices, draws), draws), rows >= 0)
 
     def _indices(self, epoch: int, number: int) -> np.ndarray:
         size, rows = self.share.batch_size, self.share.rows
@@ -121,7 +123,7 @@ class EvalBatches:
     def _read(self, positions: np.ndarray, real: np.ndarray) -> Batch:
         draws = Draws(self.seed, "eval", 0, positions)
         batch = self.source.read(self._indices(positions), draws)
-        return _weighted(self.prepare(batch, draws), real)
+        return weighted(self.prepare(batch, draws), real)
 
     def unpadded(self, number: int) -> int:
         """Returns how many rows of a global batch come before its padding."""
@@ -142,17 +144,24 @@ class EvalBatches:
         return shuffled(positions, len(self.source), self.seed, "evaluation")
 
 
-def _weighted(batch: Batch, real: np.ndarray) -> Batch:
-    """Adds the column `weight`, and casts float64 to float32 so that both frameworks agree."""
-    columns = {name: np.asarray(column) for name, column in batch.items()}
+def as_columns(batch: Any, rows: int) -> Batch:
+    """Flattens a batch to arrays, and casts float64 to float32 so that both frameworks agree."""
+    columns = {name: np.asarray(column) for name, column in flattened(batch).items()}
     for name, column in columns.items():
-        if column.shape[:1] != real.shape or column.dtype.kind not in "biuf":
+        if column.shape[:1] != (rows,) or column.dtype.kind not in "biufU":
             raise UsageError(
                 f"The batch's {name!r} is {column.dtype} of shape {column.shape}, but every "
-                f"column must hold numbers, with a row for each of {len(real)} examples."
+                f"column must hold numbers or text, with a row for each of {rows} examples. Only "
+                "a LightningModule takes batches of other forms."
             )
         if column.dtype == np.float64:
             columns[name] = column.astype(np.float32)
+    return columns
+
+
+def weighted(batch: Any, real: np.ndarray) -> Batch:
+    """Returns a batch's columns with `weight`, which is 0 for the rows that are not `real`."""
+    columns = as_columns(batch, len(real))
     if "weight" in columns:
         _check_weights(columns)
     columns["weight"] = (real * columns.get("weight", 1)).astype(np.float32)
@@ -164,6 +173,8 @@ def _weighted(batch: Batch, real: np.ndarray) -> Batch:
 def _check_weights(columns: Batch) -> None:
     weights = columns["weight"]
     advice = "If it is a feature or a target, give it another name."
+    if weights.dtype.kind == "U":
+        raise UsageError(f"The column 'weight' holds text, but it weights the loss. {advice}")
     if weights.ndim > 1 or not (np.isfinite(weights) & (weights >= 0)).all():
         found = f"has shape {weights.shape}" if weights.ndim > 1 else f"holds {weights.min()}"
         raise UsageError(

@@ -1,34 +1,48 @@
 """Adapts a user's dataset that is just a class with `split`, `__len__` and `__getitem__`."""
 
+import functools
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
+from twinstep.config.brought import overrides
 from twinstep.config.components import Component, locate
 from twinstep.config.fields import fields_of
+from twinstep.config.kinds import is_datamodule
 from twinstep.contracts.data import Batch, Data, Dataset
 from twinstep.contracts.draws import Draws
 from twinstep.contracts.seeding import built_with_seed, seeded
+from twinstep.contracts.trees import flattened
+from twinstep.data.augmentation import Generators
+from twinstep.data.collation import stacked
 from twinstep.data.in_memory import fingerprint
+from twinstep.data.loaders.datamodules import Built, Once
+from twinstep.data.loaders.loader import is_iterable
+from twinstep.data.loaders.splits import as_loader, opened
 from twinstep.errors import UsageError
 from twinstep.host import opened_files
 
-_SAMPLED = 32
+_SAMPLED, _REPEATED = 32, 4
 
 
-def as_dataset(component: Component, seed: int | None = 0) -> Dataset:
+def as_dataset(component: Component, seed: int | None = 0, once: Once | None = None) -> Dataset:
     target = locate(component.target)
     if isinstance(target, type) and issubclass(target, Dataset):
         return component.build()
-    if "split" not in fields_of(target):
+    if is_datamodule(target) or overrides(target, "train_dataloader"):
+        return Built(component, seed, once)
+    if "split" in fields_of(target):
+        return PlainDataset(component, seed)
+    if isinstance(target, type):
         raise UsageError(
-            f"dataset._target_={component.target} is not a twinstep.Dataset, so it must take "
-            "the argument `split`, which is 'train' or 'val'."
+            f"dataset._target_={component.target} is not a twinstep.Dataset or a datamodule, so it "
+            "must take the argument `split`, which is 'train' or 'val'. Or name each split's class "
+            "in dataset.train._target_ and dataset.val._target_."
         )
-    return PlainDataset(component, seed)
+    return Built(component, seed, once)
 
 
 @dataclass(frozen=True)
@@ -37,52 +51,78 @@ class PlainDataset(Dataset):
     seed: int | None
 
     def open(self) -> Data:
+        further = {"test": lambda: self._split("test")}
         with opened_files.watching() as paths:
             train, val = (self._split(name) for name in ("train", "val"))
+            if not (isinstance(train, Examples) and isinstance(val, Examples)):
+                return opened(train, val, further, paths | self._texts())
             with seeded(0):  # An example may be augmented at random, and must not follow the seed.
                 content = train.fingerprint()
                 parts = {"the held-out data": val.fingerprint() if len(val) else "none"}
             _warn_of_overlap(train, val)
-        # Native libraries open files unseen, but a setting often names them.
-        paths.update(each for each in self.component.settings.values() if isinstance(each, str))
+        if not train.generators.repeats(train.items, range(min(len(train), _REPEATED))):
+            content, parts = fingerprint(np.array([len(train)])), {}
+        parts |= opened_files.digests(paths | self._texts())
         facts = getattr(train.items, "facts", {})
-        parts |= opened_files.digests(paths)
-        return Data(train, val if len(val) else None, content, facts, parts)
+        return Data(train, val if len(val) else None, content, facts, parts, further)
 
-    def _split(self, name: str) -> "Examples":
+    def _texts(self) -> set[str]:
+        """Lists the settings that may name a file, since native libraries open files unseen."""
+        return {each for each in self.component.settings.values() if isinstance(each, str)}
+
+    def _split(self, name: str) -> Any:
         """Builds each split from the same seed, so that both make the same random division."""
-        return Examples(built_with_seed(self.seed, lambda: self.component.build(split=name)))
+        items = built_with_seed(self.seed, lambda: self.component.build(split=name))
+        return as_loader(items, name) if is_iterable(items) else Examples(items)
 
 
 @dataclass(frozen=True)
 class Examples:
-    items: Sequence[Mapping[str, Any]]
+    items: Sequence[Any]
+
+    seeds_generators: ClassVar[bool] = True
 
     def __len__(self) -> int:
         return len(self.items)
 
-    def read(self, indices: np.ndarray, draws: Draws) -> Batch:
-        return self.stack(indices)
+    @functools.cached_property
+    def generators(self) -> Generators:
+        return Generators(self.items)
+
+    def read(self, indices: np.ndarray, draws: Draws) -> Any:
+        seeds = draws.integers("augmentation", 2**63).tolist()
+        return self._stacked(self.generators.read(self.items, indices.tolist(), seeds))
 
     def fingerprint(self) -> str:
         """Hashes the size and a sample of the examples, since reading all could take hours."""
         sample = np.linspace(0, len(self) - 1, min(_SAMPLED, len(self))).astype(int)
-        return fingerprint(np.array([len(self)]), *self.stack(sample).values())
+        return fingerprint(np.array([len(self)]), *self.columns(sample).values())
 
-    def stack(self, indices: np.ndarray) -> Batch:
-        examples = [self.items[int(index)] for index in indices]
-        if not examples or not isinstance(examples[0], Mapping):
-            raise UsageError(
-                f"{type(self.items).__name__} must have examples, each a dictionary of arrays, "
-                "as in {'image': …, 'label': …}."
-            )
-        return {name: np.stack([each[name] for each in examples]) for name in examples[0]}
+    def columns(self, indices: np.ndarray) -> Batch:
+        batch = self._stacked([self.items[int(index)] for index in indices])
+        return {name: np.asarray(column) for name, column in flattened(batch).items()}
+
+    def _stacked(self, examples: list[Any]) -> Any:
+        if not examples:
+            raise UsageError(f"{type(self.items).__name__} has no examples.")
+        first = examples[0]
+        if not isinstance(first, Mapping) or not all(map(_is_numeric, first.values())):
+            return stacked(examples)
+        # In a dictionary of numbers, a tuple is one more array.
+        return stacked([{name: np.asarray(each[name]) for name in first} for each in examples])
+
+
+def _is_numeric(value: Any) -> bool:
+    try:
+        return np.asarray(value).dtype.kind in "biuf"
+    except ValueError:
+        return False
 
 
 def _warn_of_overlap(train: Examples, val: Examples) -> None:
     if (count := min(len(train), len(val), _SAMPLED)) < 2:
         return
-    first, second = (each.stack(np.arange(count)) for each in (train, val))
+    first, second = (each.columns(np.arange(count)) for each in (train, val))
     largest = max(first, key=lambda name: first[name].nbytes)
     if np.array_equal(first[largest], second.get(largest, ())):
         warnings.warn(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from twinstep.contracts.data import Batch, Batches
 from twinstep.data.shuffling import import_grain
-from twinstep.data.workers import in_workers
+from twinstep.data.workers import Workers, in_workers
 from twinstep.errors import RunError, UsageError
 
 _AHEAD = 4
@@ -22,13 +22,15 @@ Handing a batch over costs a fifth of a millisecond, so quicker reads stay in th
 def prefetched(batches: Batches, start: int = 0, workers: int = 0) -> Iterator[Iterator[Batch]]:
     with contextlib.ExitStack() as stack:
         if workers:
-            batches = stack.enter_context(in_workers(batches, workers))
+            batches = _Remote(len(batches), stack.enter_context(in_workers(batches, workers)))
         yield stack.enter_context(contextlib.closing(_stream(batches, start, workers)))
 
 
 def _stream(batches: Batches, number: int, workers: int) -> Generator[Batch, None, None]:
     slow_in_a_row = _SLOW_READS if workers else 0
-    while number < len(batches) and slow_in_a_row < _SLOW_READS:
+    # A thread that seeds the global generators would disturb the step's dropout, and be disturbed.
+    stays = getattr(getattr(batches, "source", None), "seeds_generators", False)
+    while number < len(batches) and (stays or slow_in_a_row < _SLOW_READS):
         started = time.perf_counter()
         batch, number = batches[number], number + 1
         slow_in_a_row = (slow_in_a_row + 1) * (time.perf_counter() - started > _WORTH_A_THREAD)
@@ -39,6 +41,19 @@ def _stream(batches: Batches, number: int, workers: int) -> Generator[Batch, Non
         stream = grain.MapDataset.source(_Guarded(batches))[number:].to_iter_dataset(threads)
         with contextlib.closing(iter(stream)) as reading:
             yield from map(_unguarded, reading)
+
+
+@dataclass(frozen=True)
+class _Remote:
+    length: int
+    workers: Workers
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, number: int) -> Batch:
+        batch: Batch = self.workers.call("__getitem__", number)
+        return batch
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,14 @@ import numpy as np
 
 from twinstep.contracts.data import Batch, Source
 from twinstep.contracts.draws import Draws
-from twinstep.contracts.trees import flattened
+from twinstep.data.batches import as_columns
+from twinstep.data.loaders.loader import Loader
+from twinstep.data.loaders.stream_reader import first_examples
 
 
 def sample_batch(source: Source) -> Batch:
-    """Returns the columns of a batch of one or more examples, without the column `weight`."""
+    """Returns the columns of a batch of one example, without the column `weight`."""
+    if isinstance(source, Loader) and source.is_stream:
+        return as_columns(source.collate(first_examples(source, 1), seed=0), 1)
     rows = np.arange(1)
-    columns = flattened(source.read(rows, Draws(0, "sample", 0, rows)))
-    arrays = {name: np.asarray(column) for name, column in columns.items()}
-    return {n: a.astype(np.float32) if a.dtype == np.float64 else a for n, a in arrays.items()}
+    return as_columns(source.read(rows, Draws(0, "sample", 0, rows)), 1)

@@ -16,13 +16,11 @@ import threading
 import traceback
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from twinstep.contracts.data import Batch, Batches
 from twinstep.contracts.signals import die_with_parent, signals_held
 from twinstep.errors import RunError, UsageError
 from twinstep.host.origins import keep_original_paths
@@ -38,28 +36,42 @@ _BOOT = (
 
 
 @contextlib.contextmanager
-def in_workers(batches: Batches, count: int) -> Iterator[Batches]:
-    """Starts `count` workers, and yields a view of `batches` that computes each batch in one.
+def in_workers(reader: object, count: int) -> Iterator["Workers"]:
+    """Starts `count` workers, each with a copy of `reader`.
 
-    Up to `count` threads can read from the view at the same time.
+    If it has a method `enter_worker`, that is first called with the worker's number and `count`.
     """
     try:
-        pickled = cloudpickle.dumps(batches)
+        pickled = cloudpickle.dumps(reader)
     except Exception as error:
         raise UsageError(
             f"dataset.workers={count} needs a dataset and a model definition that can be pickled "
             f"({error}). Open files when they are first read, or use dataset.workers=0."
         ) from None
     with contextlib.ExitStack() as stack:
-        idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
-        for _ in range(count):
-            idle.put(stack.enter_context(contextlib.closing(_Worker(pickled))))
-        yield _Remote(len(batches), idle)
+        started = (Worker((pickled, number, count)) for number in range(count))
+        yield Workers([stack.enter_context(contextlib.closing(each)) for each in started])
 
 
-class _Worker:
-    def __init__(self, pickled: bytes) -> None:
-        self._unsent, self._busy = pickled, threading.Lock()
+class Workers:
+    def __init__(self, members: list["Worker"]) -> None:
+        self.members = members
+        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        for worker in members:
+            self._idle.put(worker)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Calls a method in an idle worker. As many threads as workers can do so at once."""
+        worker = self._idle.get()
+        try:
+            return worker.call(method, *arguments)
+        finally:
+            self._idle.put(worker)
+
+
+class Worker:
+    def __init__(self, greeting: tuple[bytes, int, int]) -> None:
+        self._unsent, self._busy = [greeting], threading.Lock()
         self._socket, theirs = socket.socketpair()
         arguments = [str(theirs.fileno()), str(os.getpid()), *sys.path]
         # SLURM and the terminal signal every process, but workers must last until the rank saves.
@@ -70,14 +82,13 @@ class _Worker:
                 pass_fds=[theirs.fileno()],
             )
 
-    def compute(self, number: int) -> Batch:
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Returns what a method of this worker's reader returns."""
         try:
             with self._busy:
                 if self._unsent:
-                    _send(self._socket, self._unsent)
-                    self._unsent = b""
-                _send(self._socket, number)
-                answer: Batch | Exception
+                    _send(self._socket, self._unsent.pop())
+                _send(self._socket, (method, *arguments))
                 answer, warned = _receive(self._socket)
         except (EOFError, OSError):
             if (status := self._process.wait()) == -signal.SIGKILL:
@@ -100,22 +111,6 @@ class _Worker:
             self._socket.close()
 
 
-@dataclass(frozen=True)
-class _Remote:
-    length: int
-    idle: queue.SimpleQueue[_Worker]
-
-    def __len__(self) -> int:
-        return self.length
-
-    def __getitem__(self, number: int) -> Batch:
-        worker = self.idle.get()
-        try:
-            return worker.compute(number)
-        finally:
-            self.idle.put(worker)
-
-
 def serve(descriptor: int, rank_pid: int) -> None:
     die_with_parent(rank_pid)
     keep_original_paths()
@@ -124,15 +119,18 @@ def serve(descriptor: int, rank_pid: int) -> None:
         warnings.showwarning = lambda text, _, file, line, *__: warned.append(
             (str(text), file, line)
         )
-        batches = pickle.loads(_receive(rank))
+        pickled, number, count = _receive(rank)
+        reader, pickled = pickle.loads(pickled), None
+        failure = hasattr(reader, "enter_worker") and _answer(reader, "enter_worker", number, count)
         while True:
-            _send(rank, (_answer(batches, _receive(rank)), warned))
+            request = _receive(rank)
+            _send(rank, (failure or _answer(reader, *request), warned))
             warned.clear()
 
 
-def _answer(batches: Batches, number: int) -> Batch | Exception:
+def _answer(reader: object, method: str, *arguments: Any) -> Any:
     try:
-        return batches[number]
+        return getattr(reader, method)(*arguments)
     except (UsageError, RunError) as error:
         return error
     except MemoryError as error:

@@ -1,14 +1,26 @@
 """Finds the mistakes in a config that can be known before any framework is imported."""
 
-from twinstep.config.schema import Config
+from twinstep.config.schema import Config, ScheduleConfig
+from twinstep.contracts.data import Source
+from twinstep.contracts.hooks import HookedModel
 from twinstep.contracts.model import Definition
-from twinstep.errors import UsageError, import_extra, suggest
+from twinstep.contracts.optimizer_config import OWN
+from twinstep.data.loaders.loader import Loader
+from twinstep.errors import Unsupported, UsageError, import_extra, suggest
 from twinstep.schedule.timeline import Timeline
+
+_OF_OWN_OPTIMIZER = (
+    "lr_scheduler_step",
+    "on_before_optimizer_step",
+    "on_before_zero_grad",
+    "optimizer_step",
+)
 
 
 def check_settings(config: Config, definition: Definition) -> None:
     """Makes the checks that need no data."""
     _check_backend(config, definition)
+    _check_hooked(config, definition)
     check_batches(config)
     for variant in config.eval.variants or ():
         if variant not in definition.variants:
@@ -34,6 +46,27 @@ def check_batches(config: Config) -> None:
     check_eval_batches(config)
 
 
+def loaders_batch_size(config: Config, source: Source) -> int:
+    """Returns the batch size of a config that may leave it to the data's loader."""
+    size, backend = config.schedule.batch_size, config.backend
+    parts = backend.total_devices * backend.microbatches
+    if not isinstance(source, Loader):
+        if not size:
+            raise UsageError("schedule.batch_size=0 takes a DataLoader's, and the data has none.")
+        return size
+    own = source.own_batch_size() or ScheduleConfig.batch_size
+    if source.order.batch_sampler is not None:
+        if size:
+            raise UsageError(f"schedule.batch_size={size} has no effect beside a batch_sampler.")
+        return own + -own % parts
+    if not size and own % parts:
+        raise UsageError(
+            f"The loader's batch size {own} is that of all devices, and does not divide into "
+            f"{parts} parts. Change it, or add schedule.batch_size={own + -own % parts}."
+        )
+    return size or own
+
+
 def check_eval_batches(config: Config) -> None:
     if config.eval.batch_size:
         devices = config.backend.total_devices
@@ -55,3 +88,18 @@ def _check_backend(config: Config, definition: Definition) -> None:
     for rule in config.optimizer.rules.values():
         if rule.backend not in (None, chosen):
             raise UsageError(f"The optimizer {rule.name} needs backend={rule.backend}.")
+
+
+def _check_hooked(config: Config, definition: Definition) -> None:
+    is_hooked = isinstance(definition, HookedModel)
+    has = definition.has if isinstance(definition, HookedModel) else lambda _: False
+    if config.optimizer.name == OWN and not has("configure_optimizers"):
+        raise UsageError("optimizer.name=own needs a LightningModule with configure_optimizers.")
+    if is_hooked and config.optimizer.updates:
+        raise UsageError("optimizer.updates needs a model whose methods take (batch, knobs).")
+    for hook in _OF_OWN_OPTIMIZER if config.optimizer.name != OWN else ():
+        if has(hook):
+            raise Unsupported(f"{hook} with optimizer={config.optimizer.name}")
+    asked = config.eval.every or config.eval.quick_every or config.checkpoint.keep_best
+    if is_hooked and asked and not has("validation_step"):
+        raise UsageError(f"{config.model.target} has no validation_step to be evaluated with.")

@@ -5,10 +5,12 @@ from typing import Any
 
 from twinstep import terminal
 from twinstep.config.serialization import to_dict
+from twinstep.contracts.data import Stream
+from twinstep.contracts.hooks import HookedModel
 from twinstep.contracts.signals import Signals
 from twinstep.data.buckets import buckets_of
-from twinstep.data.prefetch import prefetched
 from twinstep.experiment import attempt_log, checks
+from twinstep.experiment.feeding import training_stream
 from twinstep.experiment.stages import Experiment
 from twinstep.runs.checkpoints import FolderStore
 from twinstep.runs.exports import export_checkpoint
@@ -16,7 +18,8 @@ from twinstep.runs.folder import RunFolder
 from twinstep.runs.metrics_log import warn_of_lost_rows
 from twinstep.runs.storage import check_writable
 from twinstep.training import overview, resume
-from twinstep.training.evaluation import Evaluations
+from twinstep.training.evaluations import Evaluations
+from twinstep.training.hooked_loop import HookedLoop
 from twinstep.training.keep_best import check_keep_best
 from twinstep.training.loop import Loop
 from twinstep.training.monitor import Monitor
@@ -30,12 +33,17 @@ from twinstep.training.utilisation import IdealTime, peak_flops
 
 def train(experiment: Experiment, run: RunFolder, signals: Signals) -> bool:
     """Makes one attempt. Returns whether it got to the end or to `run.stop_at`."""
-    config, leads = experiment.config, experiment.world.rank == 0
-    loop = _build_loop(experiment, run, signals)
-    batches = prefetched(experiment.train_batches(), loop.step, config.dataset.workers or 0)
+    experiment.folder = run.path
+    start = _load_state(experiment, run)
+    with training_stream(experiment, start) as stream:
+        return _fit(experiment, run, _build_loop(experiment, run, signals, start, stream), stream)
+
+
+def _fit(experiment: Experiment, run: RunFolder, loop: Loop, stream: Stream) -> bool:
+    leads, signals = experiment.world.rank == 0, loop.signals
     ending: Ending = "failed"
     try:
-        with batches as stream, loop.profiler:
+        with loop.profiler:
             complete = loop.fit(stream)
         signals.pulse.saving = True
         if leads:
@@ -56,21 +64,21 @@ def _export_and_clear_up(store: FolderStore, run: RunFolder, step: int, complete
     store.clear_staging()
 
 
-def _build_loop(experiment: Experiment, run: RunFolder, signals: Signals) -> Loop:
-    # In this order, a mistake in the data or the schedule is found before the model is built.
-    config, world, backend = experiment.config, experiment.world, experiment.backend
-    if config.checkpoint.dir:
-        check_writable(config.checkpoint.dir)
-    steps_per_epoch, timeline = experiment.steps_per_epoch, experiment.timeline
-    start = _load_state(experiment, run)
+def _build_loop(
+    experiment: Experiment, run: RunFolder, signals: Signals, start: Start, stream: Stream
+) -> Loop:
+    config, world, backend = experiment.sized_config, experiment.world, experiment.backend
+    model, timeline, hooks = experiment.model, experiment.timeline, experiment.trainer.hooks
     check_keep_best(experiment.evaluation(timeline.at(timeline.steps - 1)), run.state().metrics)
 
     def should_stop() -> bool:
         signals.pulse.beat()
-        return any(backend.gather(bool(signals.received)))
+        # Hooks change the state as they evaluate, and no checkpoint may hold half of that.
+        return not hooks and any(backend.gather(bool(signals.received)))
 
     evaluation = experiment.evaluation(timeline.at(start.step), should_stop)
-    evaluations = Evaluations(evaluation) if experiment.data.val else None
+    has_step = not isinstance(model, HookedModel) or model.has("validation_step")
+    evaluations = Evaluations(evaluation) if experiment.data.val and has_step else None
     ahead = range(start.step + 1, timeline.steps + 1)
     profiler = Profiler(config.log.profile, ahead, backend, run.path, world.rank)
 
@@ -84,7 +92,7 @@ def _build_loop(experiment: Experiment, run: RunFolder, signals: Signals) -> Loo
         FolderStore(run, world),
         experiment.trainer,
         reporter,
-        contents=functools.partial(_manifest_contents, experiment),
+        contents=functools.partial(_manifest_contents, experiment, stream),
         phase_ends=[phase.end for phase in timeline.phases],
         start=start.step,
     )
@@ -94,11 +102,11 @@ def _build_loop(experiment: Experiment, run: RunFolder, signals: Signals) -> Loo
         reporter,
         summarise=experiment.model.summarise,
         metric_state=start.metric_state,
-        steps_per_epoch=steps_per_epoch,
+        steps_per_epoch=experiment.steps_per_epoch,
         alone=world.size == 1,
         throughput=_throughput(experiment),
     )
-    return Loop(
+    return (functools.partial(HookedLoop, hooks=hooks) if hooks else Loop)(
         config=config,
         timeline=timeline,
         intervals=checks.intervals(config, timeline),
@@ -116,6 +124,10 @@ def _build_loop(experiment: Experiment, run: RunFolder, signals: Signals) -> Loo
 
 def _load_state(experiment: Experiment, run: RunFolder) -> Start:
     """Loads the run's newest whole checkpoint, or else the initial state."""
+    # In this order, a mistake in the data or the schedule is found before the model is built.
+    if folder := experiment.config.checkpoint.dir:
+        check_writable(folder)
+    _ = experiment.steps_per_epoch, experiment.timeline
     module_spec, fixed = experiment.module_spec, experiment.optimization.fixed
     if checkpoint := resume.find_checkpoint(run, experiment.world, experiment.backend.gather):
         start = resume.restored_state(checkpoint, experiment.config, module_spec, fixed)
@@ -127,7 +139,7 @@ def _load_state(experiment: Experiment, run: RunFolder) -> Start:
 
 
 def _begin(experiment: Experiment, run: RunFolder, start: Start) -> Reporter:
-    config, timeline, step = experiment.config, experiment.timeline, start.step
+    config, timeline, step = experiment.sized_config, experiment.timeline, start.step
     overview.show_setup(config, experiment.backend, experiment.module_spec, experiment.optimization)
     overview.warn_of_accumulation(config, experiment.model)
     overview.show_schedule(timeline)
@@ -139,21 +151,24 @@ def _begin(experiment: Experiment, run: RunFolder, start: Start) -> Reporter:
 
 
 def _throughput(experiment: Experiment) -> Throughput:
-    config, backend, optimization = experiment.config, experiment.backend, experiment.optimization
+    config, backend = experiment.sized_config, experiment.backend
+    optimization = experiment.optimization
     peak = config.log.peak_flops or peak_flops(backend.device_name, config.backend.precision)
     ideal = None
-    if peak and experiment.world.rank == 0:
+    if peak and experiment.world.rank == 0 and not experiment.trainer.hooks:
         ideal = IdealTime(config, experiment.model, experiment.facts, optimization, peak)
     buckets = buckets_of(experiment.data.train)
     programs = len(set(optimization.stages.values())) * (len(buckets.members) if buckets else 1)
     return Throughput(config, programs, experiment.trainer.compilations, backend.peak_memory, ideal)
 
 
-def _manifest_contents(experiment: Experiment, step: int) -> dict[str, Any]:
+def _manifest_contents(experiment: Experiment, stream: Stream, step: int) -> dict[str, Any]:
     """Describes a checkpoint. Its `card` becomes an export's `model.json`."""
     config, plan = experiment.config, experiment.timeline.at(step - 1)
     model, dataset = to_dict(config.model), to_dict(config.dataset)
+    hooks, position = experiment.trainer.hooks, stream.position()
     return {
+        **({"position": position} if position else {}),
         "backend": config.backend.name,
         "optimizers": {name: rule.name for name, rule in config.optimizer.rules.items()},
         "card": {
@@ -166,5 +181,6 @@ def _manifest_contents(experiment: Experiment, step: int) -> dict[str, Any]:
             "seed": config.seed,
             "data_seed": experiment.data_seed,
             "dataset": {k: v for k, v in dataset.items() if k != "workers"},
+            **({"hooks": hooks.card()} if hooks else {}),
         },
     }

@@ -4,21 +4,27 @@ import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 from twinstep.config.schema import Config
 from twinstep.contracts.backend import Backend, TrainerSpec
 from twinstep.contracts.data import Data, Dataset, Facts
+from twinstep.contracts.hooks import HookedModel, Situation
 from twinstep.contracts.model import Definition
 from twinstep.contracts.optimization import ModuleSpec, OptimizationPlan
+from twinstep.contracts.optimizer_config import OWN
 from twinstep.contracts.ranks import World
 from twinstep.contracts.seeding import built_with_seed, seeded
 from twinstep.contracts.step import StepPlan
 from twinstep.contracts.tensors import Tensors
 from twinstep.contracts.trainer import Trainer
-from twinstep.data.batches import Share, TrainBatches, steps_per_epoch
+from twinstep.data.batches import Share, TrainBatches
 from twinstep.data.facts import storable
+from twinstep.data.feeds import batches_in_epoch
 from twinstep.data.plain import as_dataset
 from twinstep.data.shuffling import Format1Seed, Format2Seed
+from twinstep.errors import UsageError
 from twinstep.experiment import checks
 from twinstep.experiment.devices import connect_devices
 from twinstep.host import opened_files
@@ -49,6 +55,8 @@ class Experiment:
         self.config, self.world = config, world or World()
         self._connected, self._kept_lengths = backend, kept_lengths
         self._format = format_version
+        self.folder: Path | None = None
+        """Holds the run's folder, while the experiment trains."""
 
     @property
     def build_seed(self) -> int:
@@ -63,7 +71,16 @@ class Experiment:
     @cached_property
     def dataset(self) -> Dataset:
         """Returns the dataset's settings, without opening anything."""
-        return as_dataset(self.config.dataset, self.data_seed)
+        return as_dataset(self.config.dataset, self.data_seed, self._once)
+
+    def _once(self, work: Callable[[], object], per_node: bool) -> None:
+        if not (self.world.local_rank if per_node else self.world.rank):
+            work()
+        self.gather(None)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Returns every rank's JSON value. A rank that is alone needs no backend for that."""
+        return self.backend.gather(value) if self.world.size > 1 else [value]
 
     @cached_property
     def raw_data(self) -> Data:
@@ -86,9 +103,23 @@ class Experiment:
         return self.data.facts
 
     @cached_property
-    def steps_per_epoch(self) -> int:
-        """Returns the number of whole batches in one pass over the training data."""
-        return steps_per_epoch(self.data.train, self.config.schedule.batch_size)
+    def batch_size(self) -> int:
+        """Returns the global batch size. Only one that is left to a loader opens the data."""
+        return self.config.schedule.batch_size or self._batch_size_of(self.data)
+
+    def _batch_size_of(self, data: Data) -> int:
+        return checks.loaders_batch_size(self.config, data.train)
+
+    @property
+    def sized_config(self) -> Config:
+        """Returns the config with the batch size filled in."""
+        schedule = replace(self.config.schedule, batch_size=self.batch_size)
+        return replace(self.config, schedule=schedule)
+
+    @cached_property
+    def steps_per_epoch(self) -> int | None:
+        """Returns the steps in a pass over the training data, or None if a stream does not say."""
+        return batches_in_epoch(self.data.train, self._batch_size_of(self.data))
 
     @cached_property
     def model(self) -> Definition:
@@ -101,9 +132,42 @@ class Experiment:
         """Returns the schedule, laid out on steps. Only a length in epochs opens the data."""
         return self._lay_out(lambda: self.steps_per_epoch)
 
-    def _lay_out(self, steps_per_epoch: Callable[[], int]) -> Timeline:
+    def _lay_out(self, steps_per_epoch: Callable[[], int | None]) -> Timeline:
+        def epoch() -> int:
+            if not (steps := steps_per_epoch()):
+                raise UsageError(
+                    "A length is given in epochs, but the training data does not say how long it "
+                    "is. Give the length in steps, or the dataset a __len__."
+                )
+            return steps
+
         schedule, optimizer = self.config.schedule, self.config.optimizer
-        return Timeline(schedule, optimizer, self.model.knobs, steps_per_epoch, self._kept_lengths)
+        return Timeline(schedule, optimizer, self.model.knobs, epoch, self._kept_lengths)
+
+    @cached_property
+    def situated_model(self) -> Definition:
+        """Returns the definition that builds the twin. One with hooks is told about the run."""
+        model = self.model
+        return model.situated(self.situation) if isinstance(model, HookedModel) else model
+
+    @property
+    def situation(self) -> Situation:
+        lengths = {"steps": self.timeline.steps, "steps_per_epoch": self.steps_per_epoch}
+        return self._situation(**lengths, datamodule=self.data.datamodule)
+
+    def _situation(self, **known: Any) -> Situation:
+        config, world = self.config, self.world
+        return Situation(
+            backend=config.backend,
+            seed=config.seed,
+            log_every=config.log.every,
+            clip=config.optimizer.clip,
+            own_optimizer=config.optimizer.name == OWN,
+            folder=self.folder,
+            rank=world.rank,
+            local_rank=world.local_rank,
+            **known,
+        )
 
     @cached_property
     def backend(self) -> Backend:
@@ -119,12 +183,12 @@ class Experiment:
     def trainer_spec(self) -> TrainerSpec:
         config = self.config
         return TrainerSpec(
-            definition=self.model,
+            definition=self.situated_model,
             facts=self.facts,
             backend=config.backend,
             seed=config.seed,
             build_seed=self.build_seed,
-            batch_size=config.schedule.batch_size,
+            batch_size=self.batch_size,
             check_gradients=config.run.check_gradients,
             finds_nans=config.debug == "nan",
         )
@@ -153,20 +217,22 @@ class Experiment:
 
     def train_batches(self) -> TrainBatches:
         """Returns this rank's share of every training batch, indexed by step."""
-        config, world = self.config, self.world
-        size, microbatches = config.schedule.batch_size, config.backend.microbatches
-        share = Share(size, world.rank, world.size, microbatches)
+        config = self.config
         prepare = functools.partial(self.model.prepare, mode="train")
         seed = Format1Seed(config.seed) if self._format == 1 else Format2Seed(config.seed)
-        return TrainBatches(self.data.train, prepare, share, seed, self.timeline.steps)
+        return TrainBatches(self.data.train, prepare, self.share, seed, self.timeline.steps)
+
+    @property
+    def share(self) -> Share:
+        world = self.world
+        return Share(self.batch_size, world.rank, world.size, self.config.backend.microbatches)
 
     def evaluation(
         self, plan: StepPlan, should_stop: Callable[[], bool] = lambda: False
     ) -> Evaluation:
         """Returns an evaluation of the trainer's present weights, with the knobs of `plan`."""
-        return Evaluation(
-            self.config, self.model, self.data, self.trainer, self.world, plan, should_stop
-        )
+        parts = self.sized_config, self.model, self.data, self.trainer, self.world
+        return Evaluation(*parts, plan, should_stop, self.gather)
 
     def check(self, inputs_here: bool = True) -> None:
         """Raises `UsageError` for what is wrong before any framework or cache is touched.
@@ -176,6 +242,7 @@ class Experiment:
         checks.check_settings(self.config, self.model)
         if inputs_here:
             self.dataset.check()
-            size = self.config.schedule.batch_size
-            timeline = self._lay_out(lambda: steps_per_epoch(self.raw_data.train, size))
+            timeline = self._lay_out(
+                lambda: batches_in_epoch(self.raw_data.train, self._batch_size_of(self.raw_data))
+            )
             checks.intervals(self.config, timeline)

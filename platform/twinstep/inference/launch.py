@@ -8,11 +8,13 @@ from pathlib import Path
 from twinstep.config.schema import Config
 from twinstep.config.serialization import to_dict
 from twinstep.contracts.backend import Backend
+from twinstep.contracts.hooks import HookedModel
 from twinstep.contracts.ranks import World
 from twinstep.contracts.signals import Signals
 from twinstep.errors import UsageError
 from twinstep.experiment.checks import check_eval_batches
 from twinstep.host import files
+from twinstep.inference.hooked import predict_with_hooks
 from twinstep.inference.request import Request
 from twinstep.inference.scoring import score
 from twinstep.inference.trained import Trained
@@ -57,12 +59,21 @@ def apply_weights(
     request = Request(**json.loads((folder.path / _REQUEST).read_text("utf-8")))
     try:
         members = [Trained(each, world, backend) for each in request.members]
-        if request.inputs and request.output:
-            predictor = members[0].load_for_prediction(request.weights)
+        if request.members[0].predicts and request.output:
             request.output.parent.mkdir(parents=True, exist_ok=True)
-            predictor.definition.predict(predictor, request.inputs, request.output)
+            _predict(members[0], request.inputs, request.output, request.weights)
         else:
             score([each.load_for_evaluation() for each in members], request.output)
     except OSError as error:
         raise UsageError(f"{error.filename}: {error.strerror}.") from None
     return True
+
+
+def _predict(member: Trained, inputs: list[str], output: Path, weights: str) -> None:
+    if isinstance(member.model, HookedModel):
+        predict_with_hooks(member, inputs, output, weights)
+    elif not inputs:
+        raise UsageError("Name at least one input. Only a LightningModule predicts from a split.")
+    else:
+        predictor = member.load_for_prediction(weights)
+        predictor.definition.predict(predictor, inputs, output)

@@ -42,6 +42,9 @@ class Member(BaseModel):
     location: str
     """Says where a checkpoint or an export is, which has already been checked."""
     config: dict[str, Any]
+    split: str = "val"
+    """Names the split of the data that the weights are applied to."""
+    predicts: bool = False
 
 
 class Request(BaseModel):
@@ -50,7 +53,7 @@ class Request(BaseModel):
     members: list[Member]
     output: Path | None = None
     inputs: list[str] = []
-    """Lists what to predict from. If it is empty, the members are evaluated."""
+    """Lists what to predict from. If it is empty, the members' split is used."""
     weights: str = "auto"
 
 

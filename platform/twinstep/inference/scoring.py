@@ -16,14 +16,15 @@ from twinstep.host import files
 from twinstep.inference.trained import Trained
 from twinstep.runs.media import save_picture, split_results
 from twinstep.runs.metrics_log import jsonable
-from twinstep.training.evaluation import Evaluation, Evaluations, Results
+from twinstep.training.evaluation import Evaluation
+from twinstep.training.evaluations import Evaluations, Results
 from twinstep.training.overview import show_metrics
 
 
 def score(members: Sequence[Trained], output: Path | None) -> None:
     evaluations = [each.evaluation(each.last_step) for each in members]
     results = [
-        (member.name, Evaluations(each).run(each.plan))
+        (member.name, _named_for(member.split, Evaluations(each).run(each.plan)))
         for member, each in zip(members, evaluations, strict=True)
     ]
     if len(members) > 1 and (together := _ensemble(members, evaluations[0])):
@@ -42,6 +43,12 @@ def score(members: Sequence[Trained], output: Path | None) -> None:
         output.mkdir(parents=True, exist_ok=True)
         files.write_json(output / "results.json", report)
         terminal.say(f"Written to {terminal.pasteable(output)}")
+
+
+def _named_for(split: str, results: Results) -> Results:
+    """Puts the name of any split but `val` in the place of `eval`, as in `test_ema/loss`."""
+    prefix = "eval" if split == "val" else split
+    return {prefix + name.removeprefix("eval"): value for name, value in results.items()}
 
 
 def _ensemble(members: Sequence[Trained], first: Evaluation) -> Results:

@@ -12,14 +12,15 @@ from twinstep.config.validation import from_dict
 from twinstep.contracts.backend import Backend, backend_module
 from twinstep.contracts.data import Batch, Data, Facts, Source
 from twinstep.contracts.draws import Draws
+from twinstep.contracts.hooks import HookedModel, Situation
 from twinstep.contracts.optimization import OptimizationPlan
 from twinstep.contracts.optimizer_config import MAIN
 from twinstep.contracts.ranks import World
 from twinstep.contracts.step import Phase, StepPlan
 from twinstep.contracts.tensors import Tensors, with_prefix
-from twinstep.errors import UsageError, listing
+from twinstep.errors import UsageError, listing, suggest
 from twinstep.experiment.stages import Experiment
-from twinstep.inference.request import Member
+from twinstep.inference.request import Member, NoData
 from twinstep.model.names import select
 from twinstep.runs.weights import open_weights
 from twinstep.training.predictor import LoadedModel
@@ -38,8 +39,10 @@ class Trained(Experiment):
     ) -> None:
         config = from_dict(Config, member.config)
         size = config.eval.batch_size or _ROWS_PER_DEVICE * config.backend.total_devices
-        config = replace(config, eval=replace(config.eval, batch_size=size))
+        if config.schedule.batch_size:  # Otherwise a loader may have its own.
+            config = replace(config, eval=replace(config.eval, batch_size=size))
         super().__init__(config, world, backend)
+        self.split, self._predicts = member.split, member.predicts
         self.name, self.weights = member.name, open_weights(member.location, checked=True)
 
     @property
@@ -57,10 +60,34 @@ class Trained(Experiment):
 
     @cached_property
     def data(self) -> Data:
-        data = _with_trained_classes(self.raw_data, self.facts)
+        data = _with_trained_classes(self._with_split(self.raw_data), self.facts)
         self.model.check(data.facts)
         data = replace(data, facts={**self.facts, **data.facts})
         return self.model.prepare_data(data, self.config.backend.name)
+
+    def _with_split(self, data: Data) -> Data:
+        if self.split == "val":
+            return data
+        if self.split not in data.further:
+            hint = suggest(self.split, ["val", *data.further])
+            raise UsageError(f"The dataset has no split {self.split}. {hint}")
+        return replace(data, val=data.further[self.split]())
+
+    @property
+    def situation(self) -> Situation:
+        assert isinstance(self.model, HookedModel)
+        stage = "predict" if self._predicts else "validate" if self.split == "val" else "test"
+        has_data = not isinstance(self.dataset, NoData)
+        step = {"validate": "validation_step", "test": "test_step"}.get(stage)
+        if has_data and step and not self.model.has(step):
+            raise UsageError(f"{self.config.model.target} has no {step}.")
+        card = self.weights.card.get("hooks")
+        return self._situation(
+            stage=stage if has_data or self._predicts else "fit",
+            datamodule=self.data.datamodule if has_data else None,
+            card=card,
+            **{key: card[key] for key in ("steps", "steps_per_epoch") if card},
+        )
 
     @cached_property
     def optimization(self) -> OptimizationPlan:
@@ -103,7 +130,7 @@ class Trained(Experiment):
         """Builds an ordinary module of the config's framework, outside any trainer."""
         modules = backend_module(self.config.backend.name, "modules")
         weights, _ = self.weights.choose(kind, "weights")
-        return modules.restored(self.model, self.facts, weights, self.build_seed)
+        return modules.restored(self.situated_model, self.facts, weights, self.build_seed)
 
     def _check_fit(self, weights: Tensors) -> None:
         self.module_spec.check_fit(weights, f"The weights of {self.name}", self.optimization.fixed)

@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from twinstep.config.components import Component, locate
-from twinstep.config.fields import REQUIRED, fields_of
+from twinstep.config.brought import is_lightning_module, type_built_by
+from twinstep.config.components import Component
 from twinstep.config.kinds import derives_from
 from twinstep.contracts.data import Facts
 from twinstep.contracts.model import Definition
-from twinstep.errors import UsageError, listing
+from twinstep.errors import UsageError
+from twinstep.model.arguments import from_facts
+from twinstep.model.lightning import LightningModel
 
 _BACKENDS = {
     "flax.nnx.module": "jax",
@@ -17,13 +19,15 @@ _BACKENDS = {
 
 
 def as_definition(component: Component) -> Definition:
-    target = locate(component.target)
-    if isinstance(target, type) and issubclass(target, Definition):
+    kind = type_built_by(component)
+    if issubclass(kind, Definition):
         return component.build()
-    if derives_from(target, "flax.linen.module.Module"):
+    if derives_from(kind, "flax.linen.module.Module"):
         from twinstep.model.linen import LinenModel  # It is a subclass of `PlainModule`.
 
         return LinenModel(component)
+    if is_lightning_module(kind):
+        return LightningModel(component, kind)
     return PlainModule(component)
 
 
@@ -32,7 +36,7 @@ class PlainModule(Definition):
 
     def __init__(self, component: Component) -> None:
         self._component = component
-        module = locate(component.target)
+        module = type_built_by(component)
         bases = [base.__module__ for base in getattr(module, "__mro__", ())]
         self._backends = [backend for base, backend in _BACKENDS.items() if base in bases]
         if not self._backends:
@@ -54,15 +58,4 @@ class PlainModule(Definition):
         return self._build(facts)
 
     def _build(self, known: Facts) -> Any:
-        supplied = {}
-        for key, field in fields_of(locate(self._component.target)).items():
-            if field.name in self._component.settings:
-                continue
-            if key in known:
-                supplied[field.name] = known[key]
-            elif field.default is REQUIRED:
-                raise UsageError(
-                    f"model.{key} is needed, and is not among the dataset's facts "
-                    f"({listing(known) or 'it has none'}). Add model.{key}=…"
-                )
-        return self._component.build(**supplied)
+        return self._component.build(**from_facts(self._component, known))

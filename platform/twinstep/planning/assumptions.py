@@ -21,10 +21,14 @@ from twinstep.contracts.backend_config import BackendConfig
 from twinstep.contracts.cost_model import Columns, Cost, CostModel
 from twinstep.contracts.data import Batch, Facts
 from twinstep.contracts.draws import Draws
+from twinstep.contracts.hooks import HookedModel, Situation
 from twinstep.contracts.model import is_overridden
 from twinstep.contracts.optimization import ModuleSpec
 from twinstep.contracts.settings import Mark
-from twinstep.data.batches import Share, steps_per_epoch
+from twinstep.contracts.trees import rebuilt
+from twinstep.data.batches import Share, as_columns, steps_per_epoch
+from twinstep.data.loaders.loader import Loader
+from twinstep.data.sample import sample_batch
 from twinstep.errors import UsageError
 from twinstep.experiment.stages import Experiment
 
@@ -72,6 +76,14 @@ class Assumed(Experiment):
         super().__init__(config, kept_lengths=kept_lengths)
         self.absence = "--declared was given." if declared_only else self._try_to_open()
         """Says why the declared data is used. It is None if the real data is here."""
+        if self.absence and not config.schedule.batch_size:
+            raise UsageError(
+                f"The batch size is the data loader's, and the data is not opened: {self.absence} "
+                "Add schedule.batch_size=…"
+            )
+        if not self.absence and not config.schedule.batch_size:
+            _ = self.steps_per_epoch  # It refuses a batch size that is given beside a sampler's.
+            self.config = self.sized_config
 
     def _try_to_open(self) -> str | None:
         if blanks := [key for key in blank_keys(self.config) if key.startswith("dataset.")]:
@@ -86,13 +98,15 @@ class Assumed(Experiment):
 
     @property
     def examples(self) -> int | None:
-        return self.config.declared.examples if self.absence else len(self.data.train)
+        return self.config.declared.examples if self.absence else len(self.data.train) or None
 
     @cached_property
-    def steps_per_epoch(self) -> int:
+    def steps_per_epoch(self) -> int | None:
+        if not self.absence:
+            return super().steps_per_epoch
         if not self.examples:
             raise Unknown("An epoch's length needs the data, or declared.examples.")
-        source: Any = range(self.examples) if self.absence else self.data.train
+        source: Any = range(self.examples)
         return steps_per_epoch(source, self.config.schedule.batch_size)
 
     def guess_timeline(self) -> None:
@@ -106,10 +120,15 @@ class Assumed(Experiment):
         config, model = self.config, self.model
         facts = _Declared(config.declared.facts) if self.absence else self.data.facts
         model.check(facts)
-        if outlined := model.outline(facts, Draws(config.seed, "train", 0, np.arange(1))):
+        draws = Draws(config.seed, "train", 0, np.arange(1))
+        if outlined := model.outline(facts, draws):
             return outlined
-        if self.absence or is_overridden(model, "prepare_data"):
+        if self.absence or is_overridden(model, "prepare_data") or isinstance(model, HookedModel):
             return facts, None
+        if isinstance(self.data.train, Loader):
+            return facts, as_columns(
+                model.prepare(rebuilt(sample_batch(self.data.train)), draws, "train"), 1
+            )
         share = Share(config.schedule.batch_size, ranks=config.backend.total_devices)
         return facts, replace(self.train_batches(), share=share)[0]
 
@@ -117,10 +136,14 @@ class Assumed(Experiment):
     def facts(self) -> Facts:
         return self.outline[0]
 
+    @property
+    def situation(self) -> Situation:
+        return self._situation(steps=self.timeline.steps) if self.absence else super().situation
+
     @cached_property
     def cost_model(self) -> CostModel:
         """Returns the twin without values, which takes the trainer's place."""
-        return make_cost_model(self.config.backend, self.model, self.facts)
+        return make_cost_model(self.config.backend, self.situated_model, self.facts)
 
     @property
     def module_spec(self) -> ModuleSpec:
@@ -129,11 +152,14 @@ class Assumed(Experiment):
     @cached_property
     def columns(self) -> Columns:
         """Returns the shapes and types of a micro-batch."""
+        if isinstance(self.model, HookedModel):
+            raise Unknown("FLOPs and activations are not counted for a LightningModule.")
         if (batch := self.outline[1]) is None:
             data = "the data" if self.absence else "prepared data"
             raise Unknown(f"FLOPs and activations need {data}, or the model's `outline`.")
         rows = self.config.schedule.batch_size // self.config.backend.microbatches
         arrays = {name: np.asarray(column) for name, column in batch.items()}
+        arrays = {n: np.zeros((1, 0)) if a.dtype.kind == "U" else a for n, a in arrays.items()}
         return {
             name: ((rows, *a.shape[1:]), np.dtype("float32") if a.dtype == float else a.dtype)
             for name, a in (arrays | {"weight": np.ones(1)}).items()

@@ -10,7 +10,6 @@ import numpy as np
 
 from twinstep.config.schema import Config
 from twinstep.config.serialization import flatten, to_dict
-from twinstep.contracts.optimizer_config import prefixed
 from twinstep.contracts.step import Phase
 from twinstep.errors import UsageError
 from twinstep.experiment.checks import intervals
@@ -50,9 +49,10 @@ def dry_run(
 class _DryRun:
     def __init__(self, trial: Trial, declared_only: bool) -> None:
         self._trial = trial
-        self._config = config = with_exports(to_dict(trial.config), only_existing=True)
+        config = with_exports(to_dict(trial.config), only_existing=True)
         kept = continuation.kept_lengths(trial.config, trial.run) if trial.run.exists() else {}
         self.experiment = Assumed(config, declared_only, kept)
+        self._config = self.experiment.config
         self._unknown: list[str] = []
 
     def make(self) -> dict[str, Any]:
@@ -156,9 +156,7 @@ class _DryRun:
 
 
 def _phase(config: Config, timeline: Timeline, phase: Phase, exact: bool) -> dict[str, Any]:
-    knobs = dict.fromkeys(
-        [*(prefixed(u, "lr") for u in config.optimizer.rules), *timeline.scheduled]
-    )
+    knobs = dict.fromkeys(timeline.rates(config.optimizer.rules) + timeline.scheduled)
     steps = np.unique(np.linspace(phase.start, phase.end - 1, _SAMPLES).round().astype(int))
     plans = [timeline.at(step) for step in steps.tolist()]
     written = config.schedule.phases.get(phase.name)

@@ -8,7 +8,7 @@ from typing import Any
 from twinstep.config.schema import Config
 from twinstep.contracts.cost_model import CostModel
 from twinstep.contracts.optimization import ModuleSpec, OptimizationPlan
-from twinstep.contracts.optimizer_config import RuleConfig
+from twinstep.contracts.optimizer_config import OWN, RuleConfig
 from twinstep.contracts.tensors import Shape
 from twinstep.planning.assumptions import Assumed
 from twinstep.training.grad_scaling import FIRST_SCALER
@@ -96,7 +96,7 @@ def _arrays(
 
 
 def _slots(cost_model: CostModel, rule: RuleConfig, shape: Shape) -> list[tuple[Shape, int]]:
-    if rule.backend:
+    if rule.backend or rule.name == OWN:
         return cost_model.optimizer_state(rule, shape)
     step_count: list[tuple[Shape, int]] = [] if rule.name == "sgd" else [((), 4)]
     return [*((shape, itemsize) for itemsize in rule.slots.values()), *step_count]

@@ -1,12 +1,12 @@
 """Lays a schedule out on steps. Everything in it is a function of the step."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from twinstep.config.curves import Curve
 from twinstep.config.lengths import REST, Length
 from twinstep.config.schema import OptimizerConfig, PhaseConfig, ScheduleConfig
-from twinstep.contracts.optimizer_config import prefixed
+from twinstep.contracts.optimizer_config import OWN, prefixed
 from twinstep.contracts.step import Phase, StepPlan
 from twinstep.errors import UsageError, suggest
 from twinstep.schedule.curves import Segment
@@ -54,6 +54,10 @@ class Timeline:
             for knob, segments in self._segments.items()
         }
         return StepPlan(step, phase, knobs, last=step + 1 >= self.steps)
+
+    def rates(self, updates: Iterable[str]) -> list[str]:
+        """Names the updates' learning rates. A model's own optimizer has none that is a knob."""
+        return [prefixed(each, "lr") for each in updates if self._optimizer.rules[each].name != OWN]
 
     def interval(self, length: Length | None, key: str) -> int | None:
         """Converts the interval between recurring events to steps."""
@@ -146,6 +150,11 @@ class Timeline:
                 key = f"schedule.phases.{name}.knobs.{knob}"
                 if knob not in known:
                     raise UsageError(f"{key} is not a knob of this run. {suggest(knob, known)}")
+                if knob in ("lr", "weight_decay") and self._optimizer.name == OWN:
+                    raise UsageError(
+                        f"{key} has no effect on the model's own optimizer. Give the model a "
+                        "scheduler, or replace its optimizer with optimizer=adamw."
+                    )
                 if knob in unset:
                     raise UsageError(f"{key} multiplies the optimizer's clip, which is not set.")
 

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from twinstep import terminal
+from twinstep.config.brought import expected_workers
 from twinstep.contracts.backend_config import BackendConfig
 from twinstep.contracts.settings import Amount, Count, Positive, SettingError
 from twinstep.errors import RunError, UsageError
@@ -244,7 +245,7 @@ class SlurmExecutor:
         return False
 
     def _parameters(self, trial: Trial) -> dict[str, Any]:
-        backend, workers = trial.config.backend, trial.config.dataset.workers or 0
+        backend, workers = trial.config.backend, expected_workers(trial.config.dataset)
         gpus = self._settings.wants_gpus(backend)
         parameters = self._resources.complete(
             self._settings.for_submitit(backend, gpus),

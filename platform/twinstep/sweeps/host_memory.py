@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from twinstep import terminal
+from twinstep.config.brought import expected_workers
 from twinstep.contracts.backend_config import BackendConfig
 from twinstep.jobs.trials import Trial
 from twinstep.planning.dry_run import dry_run
@@ -57,7 +58,7 @@ class HostMemory:
                 f"The trials have more than {_MOST_PLANS} sizes, so the others ask for as much "
                 "memory as the largest of those planned. hydra.launcher.mem_gb sets it outright."
             )
-        backend, workers = trial.config.backend, trial.config.dataset.workers or 0
+        backend, workers = trial.config.backend, expected_workers(trial.config.dataset)
         return max(host_bytes(backend, workers, gpus, plan) for plan in plans)
 
     def _plan_expected(self) -> None:

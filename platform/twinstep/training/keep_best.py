@@ -4,7 +4,8 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from twinstep.errors import UsageError, suggest
-from twinstep.training.evaluation import Evaluation, Evaluations
+from twinstep.training.evaluation import Evaluation
+from twinstep.training.evaluations import Evaluations
 
 
 def check_keep_best(evaluation: Evaluation, logged: Collection[str]) -> None:
@@ -14,12 +15,12 @@ def check_keep_best(evaluation: Evaluation, logged: Collection[str]) -> None:
         return
     if not evaluation.data.val:
         raise UsageError(f"checkpoint.keep_best={name}, but the data has no held-out examples.")
-    size = evaluation.batches("eval").share.batch_size
+    size = evaluation.batch_size
     one_batch = replace(evaluation, config=replace(config, eval=replace(config.eval, samples=size)))
-    if name in Evaluations(one_batch, evaluators=False).run(evaluation.plan):
+    if name in Evaluations(one_batch, evaluators=False).run(evaluation.plan, lasting=False):
         return
     evaluations = Evaluations(evaluation)
-    found = evaluations.run(evaluation.plan)
+    found = evaluations.run(evaluation.plan, lasting=False)
     found |= evaluations.run_quick(evaluation.plan) if config.eval.quick_every else {}
     if name not in found:
         raise UsageError(f"checkpoint.keep_best={name} is not a metric. {suggest(name, found)}")

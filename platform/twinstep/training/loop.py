@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 from twinstep.config.schema import Config
 from twinstep.contracts.backend import Backend
-from twinstep.contracts.data import Stream
+from twinstep.contracts.data import Batch, Stream
 from twinstep.contracts.signals import Signals
 from twinstep.contracts.step import StepPlan
 from twinstep.contracts.trainer import Trainer
 from twinstep.errors import RunError
 from twinstep.schedule.timeline import Timeline
-from twinstep.training.evaluation import Evaluations, Interrupted
+from twinstep.training.evaluation import Interrupted
+from twinstep.training.evaluations import Evaluations
 from twinstep.training.monitor import Diverged, Monitor
 from twinstep.training.profiling import Profiler
 from twinstep.training.reporter import Reporter
@@ -72,15 +73,19 @@ class Loop:
 
     def _train(self, plan: StepPlan, batches: Stream) -> None:
         started = time.perf_counter()
-        batch = next(batches)
+        batch = self._next_batch(plan, batches)
         waited = time.perf_counter() - started
         batch = self.monitor.with_flags(
             batch, stop=bool(self.signals.received), save=self.saver.overdue()
         )
         pending = self.trainer.step(batch, plan)
-        self.monitor.record(plan, pending, self.monitor.throughput.stepped(plan, batch, waited))
+        timing = self.monitor.throughput.stepped(plan, batch, waited, batches.place.size)
+        self.monitor.record(plan, batches.place, pending, timing)
         self.step += 1
         self.signals.pulse.beat()
+
+    def _next_batch(self, plan: StepPlan, batches: Stream) -> Batch:
+        return next(batches)
 
     def _checkpoint_due(self, plan: StepPlan) -> bool:
         return self.monitor.save or self.step == plan.phase.end or self._due("checkpoint.every")

@@ -11,8 +11,7 @@ import numpy as np
 
 from twinstep import terminal
 from twinstep.config.schema import Config
-from twinstep.contracts.data import Batch
-from twinstep.contracts.optimizer_config import prefixed
+from twinstep.contracts.data import Batch, Place
 from twinstep.contracts.outputs import Totals
 from twinstep.contracts.step import StepPlan
 from twinstep.contracts.trainer import Pending
@@ -59,7 +58,7 @@ class Monitor:
         reporter: Reporter,
         summarise: Callable[[dict[str, float], str], dict[str, float]],
         metric_state: dict[str, Any],
-        steps_per_epoch: int,
+        steps_per_epoch: int | None,
         alone: bool,
         throughput: Throughput,
     ) -> None:
@@ -67,7 +66,7 @@ class Monitor:
         self._summarise, self._alone = summarise, alone
         self._state = MetricState(**metric_state)
         self._steps_per_epoch, self.throughput = steps_per_epoch, throughput
-        self._pending: deque[tuple[StepPlan, Pending, Timing]] = deque()
+        self._pending: deque[tuple[StepPlan, Place, Pending, Timing]] = deque()
         self._checked_phase: str | None = None
         self._timings: list[Timing] = []
         self.seconds_per_step = 0.0
@@ -87,8 +86,8 @@ class Monitor:
         flags = zip(FLAGS, (stop, save), strict=True)
         return batch | {name: np.full_like(batch["weight"], flag) for name, flag in flags}
 
-    def record(self, plan: StepPlan, pending: Pending, timing: Timing) -> None:
-        self._pending.append((plan, pending, timing))
+    def record(self, plan: StepPlan, place: Place, pending: Pending, timing: Timing) -> None:
+        self._pending.append((plan, place, pending, timing))
         if len(self._pending) > LAG:
             self._settle(*self._pending.popleft())
 
@@ -103,7 +102,7 @@ class Monitor:
         metrics = self._summarise(means(self._state.window), "train")
         return {f"train/{name}": value for name, value in metrics.items()}
 
-    def _settle(self, plan: StepPlan, pending: Pending, timing: Timing) -> None:
+    def _settle(self, plan: StepPlan, place: Place, pending: Pending, timing: Timing) -> None:
         totals, done = pending(), plan.step + 1
         if not self._alone:
             self.stop |= totals["_stop"][0] > 0
@@ -117,7 +116,7 @@ class Monitor:
             self._list_idle_parameters(plan, totals)
         failing = self._count_skips(plan, totals)
         if failing or done % self._config.log.every == 0 or done == self._timeline.steps:
-            self._reporter.log(done, self._close_window(plan))
+            self._reporter.log(done, self._close_window(plan, place))
         self._reporter.advance(plan, totals)
         if failing:
             raise Diverged(
@@ -144,11 +143,11 @@ class Monitor:
             terminal.warn(f"Step {plan.step + 1} was not finite, and its update was skipped.")
         return self._state.streak >= self._config.run.max_nonfinite
 
-    def _close_window(self, plan: StepPlan) -> dict[str, float]:
-        knobs = [prefixed(update, "lr") for update in plan.phase.active] + self._timeline.scheduled
+    def _close_window(self, plan: StepPlan, place: Place) -> dict[str, float]:
+        knobs = self._timeline.rates(plan.phase.active) + self._timeline.scheduled
         row = self.unlogged() | {f"train/{knob}": plan.knobs[knob] for knob in knobs}
-        row["train/examples"] = (plan.step + 1) * self._config.schedule.batch_size
-        row["train/epoch"] = (plan.step + 1) / self._steps_per_epoch
+        row["train/examples"] = place.before + place.size
+        row["train/epoch"] = place.epochs_done(self._steps_per_epoch)
         row["train/skipped"] = self._state.skipped
         if self._state.damaged is not None:
             row["train/damaged"] = self._state.damaged

@@ -10,7 +10,6 @@ from twinstep.contracts.backend import Backend
 from twinstep.contracts.backend_config import BackendConfig
 from twinstep.contracts.model import Definition
 from twinstep.contracts.optimization import ModuleSpec, OptimizationPlan
-from twinstep.contracts.optimizer_config import prefixed
 from twinstep.contracts.ranks import install_advice
 from twinstep.host.gpus import installed_gpus
 from twinstep.runs.folder import RunFolder
@@ -67,7 +66,7 @@ def show_schedule(timeline: Timeline) -> None:
         first, last = (f"{timeline.at(step).knobs[knob]:.3g}" for step in (start, end - 1))
         return first if first == last else f"{first} → {last}"
 
-    knobs = list(dict.fromkeys([prefixed(timeline.phases[0].active[0], "lr"), *timeline.scheduled]))
+    knobs = list(dict.fromkeys(timeline.rates(timeline.phases[0].active[:1]) + timeline.scheduled))
     rows = [
         [
             phase.name,

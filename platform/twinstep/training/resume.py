@@ -25,6 +25,8 @@ class Start:
     """Holds the host's part of the state: sums not yet logged, and counts of skipped updates."""
     logged_until: int = 0
     """Holds the step of the last line that the metrics file had when the state was saved."""
+    position: Any = None
+    """Holds what the stream of batches said of its position."""
 
 
 def find_checkpoint(
@@ -71,4 +73,5 @@ def restored_state(
                 f"The checkpoint holds the state of {before}, which {rule.name} cannot continue. "
                 "Start a new run with init_from=."
             )
-    return Start(manifest["step"], state, manifest["tally"], manifest.get("logged_until", 0))
+    rest = manifest["tally"], manifest.get("logged_until", 0), manifest.get("position")
+    return Start(manifest["step"], state, *rest)

@@ -3,7 +3,7 @@
 import math
 import resource
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ class Timing(NamedTuple):
     data: float
     ideal: float
     """Holds the time that the devices would take at their peak rate, or NaN."""
+    examples: int
 
 
 class Throughput:
@@ -39,11 +40,11 @@ class Throughput:
         self._compilations, self._device_memory = compilations, device_memory
         self._clock = time.perf_counter()
         self._compiled = self._compiling_steps = 0
-        self._compiled_for: dict[str, object] = {}
+        self._compiled_for: Mapping[str, object] = {}
         self._window: list[float] | None = [0, 0.0, 0.0]
         """Sums recent steps, their seconds and their wait for data. It is None after a warning."""
 
-    def stepped(self, plan: StepPlan, batch: Batch, waited: float) -> Timing:
+    def stepped(self, plan: StepPlan, batch: Batch, waited: float, examples: int) -> Timing:
         seconds = time.perf_counter() - self._clock
         ideal = self._ideal(plan, batch) if self._ideal else math.nan
         self._clock = time.perf_counter()
@@ -52,20 +53,20 @@ class Throughput:
             self._check_recompiling(plan, batch)
         else:
             self._check_loader(seconds, waited)
-        return Timing(seconds, waited, ideal)
+        return Timing(seconds, waited, ideal, examples)
 
     def discount(self, seconds: float) -> None:
         """Keeps time spent on something else out of `time/step`."""
         self._clock += seconds
 
     def metrics(self, timings: list[Timing]) -> dict[str, float]:
-        step, data, ideal = np.mean(timings, axis=0).tolist()
+        step, data, ideal, examples = np.mean(timings, axis=0).tolist()
         resident = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return {
             "time/step": step,
             "time/data": data,
             "time/compute": step - data,
-            "time/examples_per_second": self._config.schedule.batch_size / step,
+            "time/examples_per_second": examples / step,
             "time/peak_memory": self._device_memory() or resident,
             **({} if math.isnan(ideal) else {"time/mfu": ideal / step}),
         }
@@ -88,7 +89,7 @@ class Throughput:
             )
 
     def _check_recompiling(self, plan: StepPlan, batch: Batch) -> None:
-        kinds: dict[str, object] = {name: (a.shape, a.dtype) for name, a in batch.items()}
+        kinds = {n: (a.shape, a.dtype) for n, a in batch.items() if isinstance(a, np.ndarray)}
         changed = [name for name, each in kinds.items() if self._compiled_for.get(name) != each]
         self._compiled_for, self._compiling_steps = kinds, self._compiling_steps + 1
         if self._compiling_steps == self._programs + _SPARE_COMPILATIONS + 1:

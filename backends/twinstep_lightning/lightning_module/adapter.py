@@ -1,0 +1,242 @@
+"""Runs a `LightningModule`'s steps, with the hooks that surround each batch."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torchmetrics import Metric
+
+from twinstep.config.brought import is_lightning_module, overrides
+from twinstep.contracts.data import COLLATED, Batch, Collated, Facts
+from twinstep.contracts.hooks import Situation
+from twinstep.contracts.optimization import Update
+from twinstep.contracts.outputs import Knobs, Ratio
+from twinstep.contracts.tensors import Tensors
+from twinstep.contracts.trees import rebuilt
+from twinstep.errors import Unsupported, UsageError
+from twinstep.training.totals import FLAGS
+from twinstep_lightning import internals
+from twinstep_lightning.adapter import Adapter
+from twinstep_lightning.lightning_module.calls import IDLE
+from twinstep_lightning.lightning_module.course import HOOK_NAMES, Course
+from twinstep_lightning.lightning_module.optimizer import OwnOptimizer
+from twinstep_lightning.lightning_module.predictions import on_host
+from twinstep_lightning.lightning_module.refusals import check_module
+from twinstep_lightning.lightning_module.trainer import StandIn
+
+_CHECKED_STEPS = 4
+
+
+class ModuleAdapter(Adapter):
+    module: Any
+
+    def __init__(self, module: Any, situation: Situation, facts: Facts) -> None:
+        super().__init__(module)
+        self._situation, self._trainer = situation, StandIn(module, situation, facts)
+        self._attach()
+        with self._trainer.as_one_device():
+            if module is not situation.datamodule:
+                module.prepare_data()
+            # What the stage `fit` creates is among the weights, so every command needs it.
+            for stage in dict.fromkeys(["fit", situation.stage]):
+                module.setup(stage=stage)
+            module.configure_model()
+        self._attach()
+        check_module(module)
+        self.hooks = self._course = Course(module, self._trainer, situation)
+        self._call, self._logs = self._course.call, self._trainer.logs
+        self._modes: dict[nn.Module, bool] = {}
+        self._undo = contextlib.ExitStack()
+        self._passes = 0
+
+    def _attach(self) -> None:
+        logs = self._trainer.logs
+        for each in self._lightning_modules():
+            each.trainer = self._trainer
+            # A function, unlike a bound method, is not copied with the module.
+            each.log = lambda *arguments, **options: logs.log(*arguments, **options)
+
+    def _lightning_modules(self) -> list[Any]:
+        return [each for each in self.module.modules() if is_lightning_module(type(each))]
+
+    def released(self) -> nn.Module:
+        for each in self._lightning_modules():
+            each.trainer = None
+            vars(each).pop("log", None)
+        return super().released()
+
+    def set_training(self, training: bool) -> None:
+        """Keeps each layer's own mode for training, as Lightning does."""
+        if training:
+            for layer, mode in self._modes.items():
+                layer.training = mode
+            self._modes = {}
+        else:
+            self._modes = self._modes or {each: each.training for each in self.module.modules()}
+            stage = "validate" if self._trainer.training else self._trainer.stage
+            getattr(self.module, f"on_{HOOK_NAMES[stage]}_model_eval")()
+
+    def optimizer(self, update: Update, parameters: Mapping[str, nn.Parameter]) -> Any:
+        if not self._situation.own_optimizer:
+            return None
+        with self._trainer.as_one_device():
+            own = OwnOptimizer(self.module.configure_optimizers(), parameters, self._optimizer_step)
+        self._course.adopt(own)
+        return own
+
+    def learning(self, frozen: Collection[str]) -> dict[str, nn.Parameter] | None:
+        own = self._course.optimizer
+        return own.learning(set(frozen) - self._frozen_by_itself) if own else None
+
+    def start(self, twin: Any, device: torch.device, stored: Tensors, trains: bool) -> None:
+        self._frozen_by_itself, self._device = twin.module_spec.frozen, device
+        self._course.start(twin, device, stored, trains)
+
+    def host_state(self) -> dict[str, torch.Tensor]:
+        return self._course.saved()
+
+    def microbatches(self, batch: Batch, count: int) -> list[Batch]:
+        if COLLATED not in batch:
+            return super().microbatches(batch, count)
+        ones = batch["weight"].new_ones
+        return [
+            {COLLATED: [part], "weight": ones(part.size) if part.size else ones(1) * 0}
+            for part in batch[COLLATED]
+        ]
+
+    def before_forward(self, batch: Batch) -> None:
+        part = batch[COLLATED][0] if COLLATED in batch else self._of_columns(batch)
+        trainer, self._number = self._trainer, self._course.next_batch_number()
+        if not part.size:
+            only = (_is_tally,) if trainer.training else ()
+            self._undo.enter_context(self._course.attributes.forgetting(self._device, *only))
+        content = self._transfer("on_before_batch_transfer", part.content, 0)
+        content = self._transfer("transfer_batch_to_device", content, self._device, 0)
+        self._batch = self._transfer("on_after_batch_transfer", content, 0)
+        self._logs.batch = self._batch, part.size
+        if self._batch_hook("start", self._batch, self._number) == -1 and trainer.training:
+            raise Unsupported("Ending an epoch by returning -1 from on_train_batch_start")
+
+    def _of_columns(self, batch: Batch) -> Collated:
+        """Rebuilds a batch of one of Twinstep's datasets, without the rows of no weight."""
+        columns = {name: each for name, each in batch.items() if name not in FLAGS}
+        if self._trainer.training and "damaged" not in batch:
+            return Collated(rebuilt(columns), len(batch["weight"]))
+        rows = batch["weight"].nonzero().flatten().tolist()
+        kept = {
+            name: [each[row] for row in rows or [0]]
+            if isinstance(each, list)
+            else each[rows or [0]]
+            for name, each in columns.items()
+        }
+        return Collated(rebuilt(kept), len(rows))
+
+    def _transfer(self, hook: str, *arguments: Any) -> Any:
+        datamodule = self._situation.datamodule
+        is_its = overrides(datamodule, hook) and not isinstance(datamodule, nn.Module)
+        return self._call(hook, *arguments, owner=datamodule if is_its else None)
+
+    def _batch_hook(self, end: str, *arguments: Any) -> Any:
+        return self._call(f"on_{HOOK_NAMES[self._trainer.stage]}_batch_{end}", *arguments)
+
+    def call(self, method: str, batch: Batch, knobs: Knobs) -> Any:
+        if method == IDLE:
+            return None
+        if method != "__call__" or not hasattr(self, "_batch"):
+            raise Unsupported("Calling a LightningModule's method with (batch, knobs)")
+        stage = self._trainer.stage
+        step = getattr(
+            self.module, "training_step" if stage == "fit" else f"{HOOK_NAMES[stage]}_step"
+        )
+        self.output = step(self._batch, *[self._number] * _takes_number(step))
+        nothing = torch.zeros_like(batch["weight"])
+        loss = self._checked_loss() if stage == "fit" else None
+        return {"loss": Ratio(nothing, nothing) if loss is None else loss}
+
+    def _checked_loss(self) -> torch.Tensor | None:
+        output = self.output
+        self._loss = loss = output.get("loss") if isinstance(output, Mapping) else output
+        if output is None:
+            if self._trainer.world_size > 1:
+                raise Unsupported("Returning None from training_step on several devices")
+            return None
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            raise UsageError(
+                "training_step should return one loss as a tensor, a dictionary with it under "
+                "'loss', or None."
+            )
+        if not loss.requires_grad:
+            raise UsageError("The loss of training_step does not depend on any trained parameter.")
+        self.output = {**(output if isinstance(output, Mapping) else {}), "loss": loss.detach()}
+        return loss.reshape(()).float()
+
+    def before_backward(self) -> None:
+        if self._course.optimizer and self._course.is_first_microbatch:
+            self._call("on_before_zero_grad", self._course.optimizer.native)
+        self._call("on_before_backward", self._loss)
+        if (passes := self._passes) < _CHECKED_STEPS:
+            self._call.refuse_lost_changes("between the forward and the backward pass")
+        self._passes = passes + 1
+
+    def after_backward(self, gain: Any, last: bool) -> None:
+        self._is_last = last
+        hooks = ["on_after_backward"] * (self._loss is not None) + [
+            "on_before_optimizer_step"
+        ] * last
+        if hooks := list(filter(self._call.has, hooks)):
+            with self._gradients_of_mean_loss(gain):
+                for hook in hooks:
+                    self._call(hook, *self._trainer.optimizers * (hook != "on_after_backward"))
+
+    @contextlib.contextmanager
+    def _gradients_of_mean_loss(self, gain: Any) -> Iterator[None]:
+        def scale(factor: Any) -> None:
+            found = [p.grad for p in self.module.parameters() if p.grad is not None]
+            if found:
+                internals.scale_each(list(map(internals.local, found)), factor)
+
+        scale(1 / (factor := gain * self._course.place.size))
+        yield
+        scale(factor)
+
+    def _optimizer_step(self) -> None:
+        losses = [self._loss]
+
+        def closure() -> Any:
+            if not losses:
+                raise Unsupported("An optimizer that evaluates the loss again, as LBFGS does,")
+            return losses.pop()
+
+        optimizer = self._trainer.optimizers[0]
+        self._call("optimizer_step", self._trainer.current_epoch, self._number, optimizer, closure)
+
+    def after_batch(self) -> None:
+        is_update = self._trainer.training and self._is_last
+        if is_update:
+            self._course.after_update()
+        self._batch_hook("end", self.output, self._batch, self._number)
+        if is_update:
+            self.module.zero_grad()
+        if self._trainer.predicting and self._logs.batch[1]:
+            self._course.predictions.append(on_host(self.output))
+        self._logs.batch = self._batch = self.output = self._loss = None
+        self._undo.close()
+
+
+def _is_tally(layer: nn.Module, value: Any) -> bool:
+    """Accepts what a filler must not add to in training. Counters stay alike on all ranks."""
+    return isinstance(layer, Metric) or isinstance(value, list)
+
+
+def _takes_number(step: Any) -> bool:
+    return _counts_two(getattr(step, "__func__", step), inspect.ismethod(step))
+
+
+@functools.cache
+def _counts_two(function: Any, is_bound: bool) -> bool:
+    arguments = list(inspect.signature(function).parameters.values())[is_bound:]
+    return len(arguments) > 1 or any(each.kind is each.VAR_POSITIONAL for each in arguments)

@@ -1,0 +1,3 @@
+# AdamW, unless the model is a LightningModule that configures its own.
+defaults: [adamw, _self_]
+name: null

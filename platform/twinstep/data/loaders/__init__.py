@@ -1,0 +1,1 @@
+"""Trains on datasets, `DataLoader`s and datamodules that were written for torch."""
