@@ -22,7 +22,7 @@ MISTAKES = [
     ([MAE, "+model.base_chanels=4"], "Did you mean model.base_channels?"),
     ([MAE, "sed=1"], "Did you mean seed?"),
     (["+experiment=mae_resnt"], "+experiment=mae_resnt does not exist. Did you mean mae_resnet?"),
-    ([MAE, "backend=torch"], "backend=torch does not exist. Choose from: jax, lightning."),
+    ([MAE, "backend=torch"], "backend=torch does not exist. Choose from: auto, jax, lightning."),
     ([MAE, "optimizer.lr=fast"], "optimizer.lr=fast should be a number"),
     ([MAE, "schedule.batch_size=2.5"], "schedule.batch_size=2.5 should be a whole number"),
     ([MAE, "schedule.batch_size=true"], "should be a whole number"),

@@ -25,7 +25,7 @@ def warned(monkeypatch, capsys):
         meter = throughput.Throughput(config, 2, lambda: now["compiled"], lambda: None)
         for step, (seconds, waited, compiled, width) in enumerate(steps):
             now |= {"time": now["time"] + seconds, "compiled": now["compiled"] + compiled}
-            meter.stepped(StepPlan(step, None, {}), {"text": np.zeros((2, width))}, waited)
+            meter.stepped(StepPlan(step, None, {}), {"text": np.zeros((2, width))}, waited, 2)
         return capsys.readouterr().err
 
     return call
