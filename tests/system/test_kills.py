@@ -1,6 +1,6 @@
 """Kill it anywhere and repeat the command: the result is the same.
 
-TWINSTEP_KILL_TRIALS sets the number of trials for each backend.
+TWINSTEP_KILL_TRIALS sets the number of trials for each backend and each kind of data.
 """
 
 import os
@@ -13,12 +13,30 @@ import numpy as np
 import pytest
 
 from commands import Command, Run, assert_same, toy, train
+from with_trainer import PROJECTS
 
 pytestmark = pytest.mark.system
 STEPS = 30
 
 
+USERS = {
+    "augmented": ["dataset.train._target_=loading.Jittered", "schedule.batch_size=4"],
+    "streamed": ["dataset._target_=loading.streamed", "dataset.kind=Files"],
+}
+
+
 def arguments(backend):
+    """Takes a backend's name for the toy model, or one of `USERS` for a `LightningModule`."""
+    if backend in USERS:
+        module = "model._target_=habits.Small", "model.dropout=0.2", "model.delay=0.02"
+        intervals = "checkpoint.every=3", "log.every=2", f"schedule.steps={STEPS}"
+        return [
+            f"--config-dir={PROJECTS}",
+            *module,
+            *intervals,
+            *USERS[backend],
+            "dataset.workers=2",
+        ]
     random_parts = "model.dropout=0.2", "model.across_batch=true", "model.delay=0.01"
     intervals = "checkpoint.every=3", "log.every=2", "eval.every=12"
     schedule = f"schedule.steps={STEPS}"
@@ -49,6 +67,16 @@ def kill_at_random(backend, run, rng):
 
 @pytest.mark.parametrize("trial", range(int(os.environ.get("TWINSTEP_KILL_TRIALS", 3))))
 def test_sigkill_at_random_moments_changes_nothing(backend, trial, trained, tmp_path):
+    assert_kills_change_nothing(backend, trial, trained, tmp_path)
+
+
+@pytest.mark.parametrize("trial", range(int(os.environ.get("TWINSTEP_KILL_TRIALS", 2))))
+@pytest.mark.parametrize("data", USERS)
+def test_sigkill_changes_nothing_for_a_users_random_data_in_workers(data, trial, trained, tmp_path):
+    assert_kills_change_nothing(data, trial, trained, tmp_path)
+
+
+def assert_kills_change_nothing(backend, trial, trained, tmp_path):
     rng, run = random.Random(trial), Run(tmp_path / "run")
     kills = next(filter(None, (kill_at_random(backend, run, rng) for _ in range(5))), None)
     assert kills, "Five runs in a row finished before they could be killed."
