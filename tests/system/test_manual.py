@@ -63,7 +63,7 @@ def filled_in(word, folder):
 @pytest.mark.system
 @pytest.mark.parametrize(
     "page",
-    [each for each in PAGES if commands(each) and each.stem != "tutorial"],
+    [each for each in PAGES if commands(each) and each.stem not in ("tutorial", "lightning")],
     ids=os.path.basename,
 )
 def test_the_commands_of_a_page_work(page, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@ import re
 import shlex
 import shutil
 
+import numpy as np
 import pytest
 
 from commands import CHECKOUT, Command, Run
@@ -20,6 +21,20 @@ def test_every_command_of_the_tutorial_works(tmp_path):
     assert sum("eval/worst_loss" in run["metrics"] for run in runs) == 1
     assert "from step 100" in output
     assert output.count("The loss is below 0.5") == 1
+
+
+@pytest.mark.system
+def test_the_example_for_those_who_come_from_lightning_works(tmp_path):
+    project = shutil.copytree(CHECKOUT / "docs/lightning", tmp_path / "project")
+    page = (CHECKOUT / "docs/lightning.md").read_text()
+    assert (project / "configs/config.yaml").read_text() in page
+    commands = re.findall(r"^twinstep (.*)$", page, re.M)
+    output = "".join(Command(*shlex.split(each), cwd=project).wait().output for each in commands)
+    runs = [Run(path.parent).summary for path in project.rglob("summary.json")]
+    assert sorted(run["step"] for run in runs) == [3, 160, 160, 160]
+    assert min(run["metrics"]["eval/accuracy"] for run in runs if run["step"] > 3) > 0.9
+    assert "from step 50" in output
+    assert np.load(project / "digits.npy").shape == (269,)
 
 
 @pytest.mark.parametrize(("name", "other"), [("torch", "jax"), ("flax", "lightning")])

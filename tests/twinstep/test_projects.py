@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 import yaml
+from hydra.core.hydra_config import HydraConfig
 
 from commands import Command, Run
 from twinstep import UsageError
@@ -75,6 +76,7 @@ def project(tmp_path, monkeypatch):
         (tmp_path / "project" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "project" / name).write_text(textwrap.dedent(text))
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(HydraConfig.instance(), "cfg", None)  # An earlier `--cfg` leaves one.
     monkeypatch.setattr(sys, "path", list(sys.path))
     with mock.patch.dict(os.environ):
         os.environ.pop("PROJECT_ROOT", None)

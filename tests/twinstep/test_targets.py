@@ -195,6 +195,17 @@ def test_code_that_uses_omegaconf_gets_what_omegaconf_accepts(root):
     assert instantiated({"_target_": "spaced.merging.factory", "cfg": {"lr": 2}}) == {"lr": 2}
 
 
+def test_a_class_that_calls_instantiate_gets_its_target_unbuilt(root):
+    (root / "spaced/building.py").write_text(
+        "import hydra\n"
+        "class Plain:\n"
+        "    def __init__(self, act): self.act = hydra.utils.instantiate(act)\n"
+    )
+    importlib.invalidate_caches()
+    plain = from_dict(Component, {"_target_": "spaced.building.Plain", "act": RELU})
+    assert isinstance(plain.build().act, torch.nn.ReLU)
+
+
 def test_the_workers_of_a_nested_loader_are_no_training_setting():
     def settings(**keys):
         loader = {"_target_": "torch.utils.data.DataLoader", "dataset": [1], **keys}

@@ -6,6 +6,7 @@ A mapping with a `_target_` is called a node. Nodes stay plain data until they a
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -59,7 +60,17 @@ def is_left_as_data(target: Any, hint: Any, directives: Mapping[str, Any]) -> bo
     """Says whether a component gets the nodes in an argument unbuilt, to build them itself."""
     if "_recursive_" in directives:
         return not directives["_recursive_"]
-    return fields.asks_for_data(hint) and (is_own(target) or not is_lightnings(target))
+    if is_lightnings(target) and not is_own(target):
+        return False
+    return fields.asks_for_data(hint) or (hint is Any and _calls_instantiate(target))
+
+
+def _calls_instantiate(target: Any) -> bool:
+    """Says whether a plain class builds targets itself, as it had to in release 1."""
+    methods = (each for base in getattr(target, "__mro__", ()) for each in vars(base).values())
+    return any(
+        "instantiate" in each.__code__.co_names for each in filter(inspect.isfunction, methods)
+    )
 
 
 def instantiated(value: Any, /, **more: Any) -> Any:

@@ -23,7 +23,7 @@ _INSTEAD = {
     "task_name": "Use run.experiment, which names the folder under run.root.",
     "tags": "Use tracker.tags, with tracker=wandb.",
     "train": "Remove it. `twinstep eval RUN` evaluates without training.",
-    "test": "Remove it. `twinstep eval RUN` evaluates a finished run.",
+    "test": "Remove it. `twinstep eval RUN --split test` tests a finished run.",
     "optimized_metric": "Use hydra.sweeper.metric, with hydra/sweeper=optuna.",
 }
 

@@ -57,11 +57,13 @@ def _is_trusted(target: str, modules: Collection[str], folders: Collection[str])
         found = locate(target)
         # A component holds a target that is no `_target_`, and so would escape this check.
         return dataclasses.is_dataclass(found) and is_own(found) and not is_component(found)
+    if module in modules:
+        return True
     if not (is_named or is_users or _is_within(module, harmless.PACKAGES)):
         return False
     found = locate(target)
     home = getattr(found, "__module__", None) or ""
-    if module in modules or harmless.is_harmless(found):
+    if harmless.is_harmless(found):
         return True
     if is_named and (module in sys.modules or _is_within(home, modules)):
         return True

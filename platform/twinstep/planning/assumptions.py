@@ -31,6 +31,7 @@ from twinstep.data.loaders.loader import Loader
 from twinstep.data.sample import sample_batch
 from twinstep.errors import UsageError
 from twinstep.experiment.stages import Experiment
+from twinstep.model.examples import KnowsColumns, with_columns
 
 _NOT_GIVEN = "/path/not/given"
 
@@ -119,6 +120,8 @@ class Assumed(Experiment):
         """Returns the facts that the twin is built from, and a typical batch if one is known."""
         config, model = self.config, self.model
         facts = _Declared(config.declared.facts) if self.absence else self.data.facts
+        if isinstance(model, KnowsColumns) and not self.absence:
+            facts = with_columns(self.data).facts
         model.check(facts)
         draws = Draws(config.seed, "train", 0, np.arange(1))
         if outlined := model.outline(facts, draws):
@@ -126,9 +129,8 @@ class Assumed(Experiment):
         if self.absence or is_overridden(model, "prepare_data") or isinstance(model, HookedModel):
             return facts, None
         if isinstance(self.data.train, Loader):
-            return facts, as_columns(
-                model.prepare(rebuilt(sample_batch(self.data.train)), draws, "train"), 1
-            )
+            example = rebuilt(sample_batch(self.data.train))
+            return facts, as_columns(model.prepare(example, draws, "train"), 1)
         share = Share(config.schedule.batch_size, ranks=config.backend.total_devices)
         return facts, replace(self.train_batches(), share=share)[0]
 

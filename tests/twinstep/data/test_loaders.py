@@ -188,6 +188,7 @@ def workers_in_place(monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "drop_last"), itertools.product(["Counting", "Files"], [False, True])
 )
+@pytest.mark.system
 def test_a_stream_resumes_exactly_from_every_step(kind, drop_last, workers_in_place):
     lines = STREAMED, f"dataset.kind={kind}", f"dataset.drop_last={drop_last}"
     whole = on_two_ranks(*lines, count=12)

@@ -59,12 +59,13 @@ class Block:
 class _Pass:
     """Iterates once over a copy of a dataset, so that no epoch depends on those before it."""
 
-    def __init__(self, loader: Loader, part: Part, seed: int, epoch: int) -> None:
+    def __init__(self, loader: Loader, part: Part, seed: int, epoch: int, own: int = 0) -> None:
+        """Takes as `own` what sets this reader's random numbers apart from the others'."""
         self.dataset, self.taken = (dataset := _copied(loader.dataset)), 0
-        self._seed, self._own = stable_hash(seed, "stream", epoch), part.by_dataset * part.number
+        self._seed, self._own = stable_hash(seed, "stream", epoch), own
         told = part if part.by_dataset else Part()
         self._info = {"id": told.number, "num_workers": told.readers, "dataset": dataset}
-        self._info["seed"] = self._seed % 2**62 + told.number
+        self._info["seed"] = self._seed % 2**62 + own
         self._examples: Iterator[Any] | None = None
         self._peeked: list[Any] = []
         if hasattr(dataset, "set_epoch"):
@@ -137,8 +138,9 @@ class StreamReader:
     def start(self, part: Part, epoch: int, cursor: Cursor) -> None:
         """Goes to `cursor` by the dataset's own state, or if that misses, by reading up to it."""
         self._part, self._epoch = part, epoch
+        own = part.number if part.by_dataset else 0  # Readers that skip must see the same stream.
         for state in dict.fromkeys([cursor.state, None]):
-            self._pass = _Pass(self._loader, part, self._seed, epoch)
+            self._pass = _Pass(self._loader, part, self._seed, epoch, own)
             if state:
                 self._pass.dataset.load_state_dict(plain_data.from_text(state))
                 self._pass.taken = cursor.taken

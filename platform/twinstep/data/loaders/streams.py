@@ -132,7 +132,7 @@ class JoinedStream:
             )
         elif then.number:
             ranks, readers, size = then.layout
-            had = f"{ranks} process(es), dataset.workers={readers} and the batch size {size}"
+            had = f"{ranks} process(es), {readers} worker(s) in each, and the batch size {size}"
             if not accept_changes:
                 raise UsageError(
                     f"The stream's position holds only for {had}. Continue with those, or begin "

@@ -1,0 +1,4 @@
+defaults:
+  - /model: classifier
+  - /data@dataset: digits
+schedule: {steps: 8epochs}

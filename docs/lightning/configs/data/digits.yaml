@@ -1,0 +1,2 @@
+_target_: src.digits.Digits
+batch_size: 64
