@@ -58,39 +58,14 @@ def _announcing(name):
     return hook
 
 
-for _name in [
-    "setup",
-    "teardown",
-    "prepare_data",
-    "configure_model",
-    "on_fit_start",
-    "on_fit_end",
-    "on_train_start",
-    "on_train_end",
-    "on_train_epoch_start",
-    "on_train_epoch_end",
-    "on_train_batch_start",
-    "on_train_batch_end",
-    "training_step",
-    "on_before_zero_grad",
-    "on_before_backward",
-    "on_after_backward",
-    "on_before_optimizer_step",
-    "on_before_batch_transfer",
-    "transfer_batch_to_device",
-    "on_after_batch_transfer",
-    "lr_scheduler_step",
-    "on_validation_model_zero_grad",
-    "on_validation_model_eval",
-    "on_validation_start",
-    "validation_step",
-    "on_validation_epoch_start",
-    "on_validation_batch_start",
-    "on_validation_batch_end",
-    "on_validation_end",
-    "on_validation_epoch_end",
-    "configure_optimizers",
-]:
+_HOOKS = """setup teardown prepare_data configure_model on_fit_start on_fit_end on_train_start
+    on_train_end on_train_epoch_start on_train_epoch_end on_train_batch_start on_train_batch_end
+    training_step on_before_zero_grad on_before_backward on_after_backward on_before_optimizer_step
+    on_before_batch_transfer transfer_batch_to_device on_after_batch_transfer lr_scheduler_step
+    on_validation_model_zero_grad on_validation_model_eval on_validation_start validation_step
+    on_validation_epoch_start on_validation_batch_start on_validation_batch_end on_validation_end
+    on_validation_epoch_end configure_optimizers"""
+for _name in _HOOKS.split():
     setattr(Talkative, _name, _announcing(_name))
 
 

@@ -1,5 +1,6 @@
 """Datasets, streams and samplers as people write them for torch."""
 
+import itertools
 import random
 from collections import namedtuple
 
@@ -76,7 +77,7 @@ class Files(data.IterableDataset):
 
     def __init__(self, lengths=(9, 1, 8, 3), by_rank=False):
         ends = np.cumsum([0, *lengths])
-        self.files = [range(a, b) for a, b in zip(ends, ends[1:], strict=False)]
+        self.files = [range(a, b) for a, b in itertools.pairwise(ends)]
         if by_rank and dist.is_initialized():
             self.files = self.files[dist.get_rank() :: dist.get_world_size()]
 

@@ -127,7 +127,7 @@ def test_a_distributed_sampler_gives_the_whole_dataset_and_is_told_the_epoch():
 
 
 def test_separate_targets_take_a_collate_fn_and_a_batch_sampler():
-    sampler = "{_target_: torch.utils.data.BatchSampler, sampler: [5,3,1,4,2], batch_size: 2, drop_last: false}"
+    sampler = "{_target_: torch.utils.data.BatchSampler, _args_: [[5,3,1,4,2], 2, false]}"
     more = "dataset.collate_fn._target_=loading.ragged", f"dataset.batch_sampler={sampler}"
     found = read(experiment(JITTERED[0], *more), 4)
     assert numbers(found, 0) == [5, 3, 1, 4, 2]
