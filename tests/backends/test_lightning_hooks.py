@@ -91,6 +91,14 @@ def test_what_would_not_take_effect_is_refused_by_name(arguments, message, twins
 
 
 @system
+def test_a_schedule_that_the_checkpoint_overrules_is_named(tmp_path):
+    assert "HAS CHANGED" not in train(tmp_path / "run", *habit("Small", "run.stop_at=2")).output
+    assert "HAS CHANGED" not in train(tmp_path / "run", *habit("Small", "run.stop_at=3")).output
+    longer = habit("Small", "schedule.steps=9", "run.accept_changes=true", "run.stop_at=4")
+    assert "THE OPTIMIZER HAS CHANGED" in train(tmp_path / "run", *longer).output
+
+
+@system
 def test_accumulation_and_our_own_optimizer_fit_a_module_from_a_factory(tmp_path):
     ours = habit("build", "optimizer=sgd", "optimizer.lr=0.3")
     whole = train(tmp_path / "whole", *ours)

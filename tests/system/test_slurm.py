@@ -9,7 +9,7 @@ import sys
 import pytest
 import yaml
 
-from commands import PROJECT, Command, Run, assert_same, toy, wait_until
+from commands import CHECKOUT, PROJECT, Command, Run, assert_same, toy, wait_until
 from twinstep.launch.process import thread_share
 
 SLURM = "hydra/launcher=slurm"
@@ -46,6 +46,15 @@ def wait_for_end(job):
 
 def runs(root):
     return [Run(path.parent) for path in sorted(root.glob("*/toy*/*/summary.json"))]
+
+
+def test_a_lightning_project_trains_on_two_nodes_as_it_does_here(twinstep, tmp_path):
+    project = shutil.copytree(CHECKOUT / "docs/lightning", tmp_path / "project")
+    short = f"--config-dir={project / 'configs'}", "schedule.steps=30", "log.every=5"
+    spread = "backend.nodes=2", "backend.sharding=fsdp", "dataset.num_workers=1"
+    twinstep(*short, "run.dir=here")
+    twinstep(*short, *spread, SLURM, "hydra.launcher.mem_gb=2", "run.dir=there")
+    assert_same(Run(tmp_path / "there"), Run(tmp_path / "here"), 1e-4)
 
 
 def test_a_sweep_over_both_backends_runs_the_code_and_values_it_was_given(

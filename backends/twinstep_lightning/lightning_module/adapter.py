@@ -15,6 +15,7 @@ from twinstep.contracts.data import COLLATED, Batch, Collated, Facts
 from twinstep.contracts.hooks import Situation
 from twinstep.contracts.optimization import Update
 from twinstep.contracts.outputs import Knobs, Ratio
+from twinstep.contracts.seeding import seeded
 from twinstep.contracts.tensors import Tensors
 from twinstep.contracts.trees import rebuilt
 from twinstep.errors import Unsupported, UsageError
@@ -39,8 +40,9 @@ class ModuleAdapter(Adapter):
         self._situation, self._trainer = situation, StandIn(module, situation, facts)
         self._attach()
         with self._trainer.as_one_device():
-            if module is not situation.datamodule:
-                module.prepare_data()
+            if overrides(module, "prepare_data"):
+                with seeded(situation.seed):  # The ranks' generators must stay alike.
+                    situation.once(module.prepare_data, module.prepare_data_per_node)
             # What the stage `fit` creates is among the weights, so every command needs it.
             for stage in dict.fromkeys(["fit", situation.stage]):
                 module.setup(stage=stage)

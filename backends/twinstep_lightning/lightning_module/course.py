@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.data import Dataset
 
 from twinstep.contracts.data import Place
 from twinstep.contracts.draws import stable_hash
@@ -121,12 +122,12 @@ class Course:
         self.trainer.current_epoch += 1
         self.call("on_train_end")
         self.call("on_fit_end")
-        self._tear_down("fit")
+        self.tear_down()
 
-    def _tear_down(self, stage: str) -> None:
+    def tear_down(self) -> None:
         for owner in (self.situation.datamodule, self.module):
             if hasattr(owner, "teardown"):
-                owner.teardown(stage=stage)
+                owner.teardown(stage=self.situation.stage)
         self.trainer.flush()
 
     def _between_epochs(self, hook: str) -> None:
@@ -150,7 +151,8 @@ class Course:
     def _settings_of_data(self) -> dict[tuple[int, str], Any]:
         datamodule = self.situation.datamodule
         parts = [v for k, v in getattr(datamodule, "__dict__", {}).items() if "trainer" not in k]
-        datasets = (each for each in reachable(parts) if isinstance(each, torch.utils.data.Dataset))
+        parts += [each for each in vars(self.module).values() if isinstance(each, Dataset)]
+        datasets = (each for each in reachable(parts) if isinstance(each, Dataset))
         return {
             (id(owner), name): value
             for owner in (datamodule, *datasets)
@@ -202,8 +204,6 @@ class Course:
         trainer.stage, logs.is_evaluating = stage, False
         if not lasting:
             logs.latest, logs.sizes = latest
-        elif stage != "fit":
-            self._tear_down(stage)
 
     def write_predictions(self, output: Path) -> None:
         write_predictions(self.predictions, output)

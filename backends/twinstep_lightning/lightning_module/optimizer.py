@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from twinstep.contracts.tensors import Tensors
+from twinstep.data.collation import digest
 from twinstep.errors import Unsupported, UsageError, listing, suggest
 from twinstep.host import plain_data
 from twinstep.training.grad_scaling import GradScaling
@@ -87,6 +88,14 @@ class OwnOptimizer(Optimizer):
         self.rates: list[float] = []
         """Holds each group's learning rate in the latest step."""
         self._grouped()
+        self._configured = digest(self._settings())
+
+    def _settings(self) -> dict[str, list[Any]]:
+        groups = zip(self.native.param_groups, self._grouped(), strict=True)
+        return {
+            "groups": [_plain(group | {"params": names}) for group, names in groups],
+            "schedulers": [_plain(each.scheduler.state_dict()) for each in self.schedulers],
+        }
 
     def _grouped(self) -> list[list[str]]:
         groups = [group["params"] for group in self.native.param_groups]
@@ -156,12 +165,10 @@ class OwnOptimizer(Optimizer):
         if odd := next((key for key, each in rest.items() if not plain_data.encoded(each)), None):
             advice = "Use backend.sharding=ddp." if isinstance(rest[odd], DTensor) else ""
             raise Unsupported(f"The state {odd} of {type(self.native).__name__}", advice)
-        groups = zip(self.native.param_groups, self._grouped(), strict=True)
-        return {
+        return self._settings() | {
+            "configured": self._configured,
             "slots": rest,
             "shared": {k: _plain(v) for k, v in self.native.state.items() if isinstance(k, str)},
-            "groups": [_plain(group | {"params": names}) for group, names in groups],
-            "schedulers": [_plain(each.scheduler.state_dict()) for each in self.schedulers],
             "learning": [
                 n for n, p in self._parameters.items() if p.requires_grad or n in self._held
             ],
@@ -170,6 +177,13 @@ class OwnOptimizer(Optimizer):
     def load_host_state(self, saved: dict[str, Any]) -> None:
         if len(saved["schedulers"]) != len(self.schedulers):
             raise UsageError("configure_optimizers returns other schedulers than the run's.")
+        if saved["configured"] != self._configured:
+            warnings.warn(
+                "THE OPTIMIZER HAS CHANGED: configure_optimizers now gives other rates or "
+                "schedules than before. The checkpoint's continue, as under Lightning. To train "
+                "with the new ones, start another run with init_from.",
+                stacklevel=1,
+            )
         for config, state in zip(self.schedulers, saved["schedulers"], strict=True):
             config.scheduler.load_state_dict(state)
         for number, group in enumerate(saved["groups"]):

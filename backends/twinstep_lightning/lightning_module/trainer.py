@@ -68,10 +68,11 @@ class StandIn:
 
     @contextlib.contextmanager
     def as_one_device(self) -> Iterator[None]:
-        """Hides the devices and micro-batches, since a loader's batches are already global."""
+        """Describes the run as one device would make it from the loader's own batches."""
         names = "world_size", "num_devices", "num_nodes", "accumulate_grad_batches"
         real = {name: getattr(self, name) for name in names}
         vars(self).update(dict.fromkeys(names, 1))
+        self.accumulate_grad_batches = self._situation.loader_batches
         yield
         vars(self).update(real)
 

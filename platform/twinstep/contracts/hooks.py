@@ -1,6 +1,6 @@
 """Defines what the core needs of a model that has hooks of its own, such as a `LightningModule`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +9,9 @@ from typing import Any, Protocol, Self
 from twinstep.contracts.backend_config import BackendConfig
 from twinstep.contracts.data import Place
 from twinstep.contracts.model import Definition
+
+Once = Callable[[Callable[[], object], bool], object]
+"""Calls a function on one rank, or with `True` on one of each node, while the others wait."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,10 @@ class Situation:
     """Holds Lightning's name for the command: `fit`, `validate`, `test` or `predict`."""
     steps: int | None = None
     steps_per_epoch: int | None = None
+    loader_batches: int = 1
+    """Counts the batches of the loader's own size that a step holds."""
     datamodule: Any = None
+    once: Once = lambda work, per_node: work()
     backend: BackendConfig = field(default_factory=BackendConfig)
     seed: int = 0
     log_every: int = 50
@@ -64,6 +70,9 @@ class Hooks(Protocol):
 
     def write_predictions(self, output: Path) -> None:
         """Writes what the model returned in the passes of the stage `predict`."""
+
+    def tear_down(self) -> None:
+        """Ends a command. A run's last step does so itself."""
 
     def card(self) -> dict[str, Any]:
         """Returns the JSON that an export needs beside the weights."""

@@ -14,12 +14,13 @@ from twinstep.config.fields import fields_of
 from twinstep.config.kinds import is_datamodule
 from twinstep.contracts.data import Batch, Data, Dataset
 from twinstep.contracts.draws import Draws
+from twinstep.contracts.hooks import Once
 from twinstep.contracts.seeding import built_with_seed, seeded
 from twinstep.contracts.trees import flattened
 from twinstep.data.augmentation import Generators
 from twinstep.data.collation import stacked
 from twinstep.data.in_memory import fingerprint
-from twinstep.data.loaders.datamodules import Built, Once
+from twinstep.data.loaders.datamodules import Built
 from twinstep.data.loaders.loader import is_iterable
 from twinstep.data.loaders.splits import as_loader, opened
 from twinstep.errors import UsageError

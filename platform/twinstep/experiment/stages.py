@@ -153,6 +153,8 @@ class Experiment:
     @property
     def situation(self) -> Situation:
         lengths = {"steps": self.timeline.steps, "steps_per_epoch": self.steps_per_epoch}
+        own = getattr(self.data.train, "batch_size", None) or self.batch_size
+        lengths["loader_batches"] = max(1, self.batch_size // own)
         return self._situation(**lengths, datamodule=self.data.datamodule)
 
     def _situation(self, **known: Any) -> Situation:
@@ -164,6 +166,7 @@ class Experiment:
             clip=config.optimizer.clip,
             own_optimizer=config.optimizer.name == OWN,
             folder=self.folder,
+            once=self._once,
             rank=world.rank,
             local_rank=world.local_rank,
             **known,

@@ -13,6 +13,8 @@ from twinstep.contracts.hooks import HookedModel
 from twinstep.data.loaders.batching import of_collated
 from twinstep.errors import UsageError
 from twinstep.inference.trained import Trained
+from twinstep.training.evaluation import held_out_pass
+from twinstep.training.held_out import PassInOrder
 
 _OUTPUTS = (".pt", ".npy", ".npz")
 
@@ -26,12 +28,22 @@ def predict_with_hooks(member: Trained, inputs: Sequence[str], output: Path, wei
     model, hooks, plan = member.model, member.trainer.hooks, member.last_step
     assert isinstance(model, HookedModel) and hooks
     size = member.config.eval.batch_size or 1
-    batches = _of_files(inputs, model, size) if inputs else member.evaluation(plan).in_order()
+    batches = _of_files(inputs, model, size) if inputs else _of_split(member)
     with hooks.evaluating(lasting=True, batches=None):
         for batch in batches:
             member.trainer.evaluate(batch, plan)
     hooks.write_predictions(output)
+    hooks.tear_down()
     terminal.say(f"Written to {terminal.pasteable(output)}")
+
+
+def _of_split(member: Trained) -> Iterator[Batch]:
+    rows = held_out_pass(member.evaluation(member.last_step))
+    if not isinstance(rows, PassInOrder):
+        raise UsageError(
+            "--split needs a datamodule, or a target for each split. Name input files."
+        )
+    return (batch for batch, _ in rows)
 
 
 def _of_files(inputs: Sequence[str], model: HookedModel, size: int) -> Iterator[Batch]:

@@ -29,6 +29,8 @@ def score(members: Sequence[Trained], output: Path | None) -> None:
     ]
     if len(members) > 1 and (together := _ensemble(members, evaluations[0])):
         results.append(("ensemble", together))
+    for hooks in filter(None, (each.trainer.hooks for each in members)):
+        hooks.tear_down()
     if members[0].world.rank > 0:
         return
     report = []

@@ -9,7 +9,7 @@ import numpy as np
 
 from twinstep.contracts.seeding import seeded
 from twinstep.contracts.step import StepPlan
-from twinstep.training.evaluation import Evaluation
+from twinstep.training.evaluation import Evaluation, held_out_pass
 
 Results = dict[str, Any]
 """Holds numbers, and pictures as uint8 arrays of shape (height, width, 1 or 3), by name."""
@@ -31,7 +31,11 @@ class Evaluations:
 
     @property
     def batch_count(self) -> int:
-        return (self._template.batch_count or 0) * len(self._weights) * (1 + len(self._variants))
+        return (
+            (held_out_pass(self._template).count or 0)
+            * len(self._weights)
+            * (1 + len(self._variants))
+        )
 
     def run_quick(self, plan: StepPlan) -> Results:
         """Evaluates the raw weights on fixed samples of both splits, and drops any pictures."""

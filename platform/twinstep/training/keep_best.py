@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from twinstep.errors import UsageError, suggest
-from twinstep.training.evaluation import Evaluation
+from twinstep.training.evaluation import Evaluation, held_out_pass
 from twinstep.training.evaluations import Evaluations
 
 
@@ -15,7 +15,7 @@ def check_keep_best(evaluation: Evaluation, logged: Collection[str]) -> None:
         return
     if not evaluation.data.val:
         raise UsageError(f"checkpoint.keep_best={name}, but the data has no held-out examples.")
-    size = evaluation.batch_size
+    size = held_out_pass(evaluation).batch_size
     one_batch = replace(evaluation, config=replace(config, eval=replace(config.eval, samples=size)))
     if name in Evaluations(one_batch, evaluators=False).run(evaluation.plan, lasting=False):
         return

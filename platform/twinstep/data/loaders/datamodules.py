@@ -2,21 +2,19 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from twinstep.config.brought import overrides
 from twinstep.config.components import Component
 from twinstep.contracts.data import Data, Dataset, Facts
+from twinstep.contracts.hooks import Once
 from twinstep.contracts.seeding import built_with_seed, seeded
 from twinstep.data.loaders.loader import Loader
 from twinstep.data.loaders.splits import as_loader, opened
 from twinstep.errors import Unsupported, UsageError
 from twinstep.host import opened_files
-
-Once = Callable[[Callable[[], object], bool], None]
-"""Calls a function on one rank, or with `True` on one of each node, while the others wait."""
 
 _SPLITS = ("train", "val", "test", "predict")
 _MOST_NAMES = 100_000
