@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 import torch
 
-from commands import train
+from commands import assert_same, train
 from twinstep import UsageError
 from twinstep_lightning.lightning_module.optimizer import unpacked
 from with_trainer import PROJECTS
 
 system = pytest.mark.system
+SHARDED = "backend.devices=2", "backend.sharding=fsdp"
 
 
 def habit(name, *overrides, data="loading.weighted"):
@@ -77,7 +78,9 @@ def test_every_form_of_configure_optimizers_is_read():
         (habit("Stopping"), "self.trainer.should_stop is not supported"),
         (habit("Saving"), "self.trainer.save_checkpoint is not supported"),
         (habit("Misnamed"), "Did you mean distinct?"),
-        (habit("Teacher", "backend.devices=2", "backend.sharding=fsdp"), "sharded weight target"),
+        (habit("Teacher", *SHARDED), "sharded weight target"),
+        (habit("LateLayer"), "after setup is not supported"),
+        (habit("SamplingAlone", *SHARDED), "on only some ranks is not supported"),
         (habit("Small", "optimizer.lr=1e-3"), "optimizer.lr has no effect"),
         (habit("Small", "schedule=warmup_cosine"), "no effect on the model's own optimizer"),
         (habit("Small", "backend=jax"), "Use backend=lightning"),
@@ -96,6 +99,20 @@ def test_a_schedule_that_the_checkpoint_overrules_is_named(tmp_path):
     assert "HAS CHANGED" not in train(tmp_path / "run", *habit("Small", "run.stop_at=3")).output
     longer = habit("Small", "schedule.steps=9", "run.accept_changes=true", "run.stop_at=4")
     assert "THE OPTIMIZER HAS CHANGED" in train(tmp_path / "run", *longer).output
+
+
+@system
+def test_assigning_to_a_sharded_weights_data_takes_effect(tmp_path):
+    sharded = train(tmp_path / "sharded", *habit("Averaging", *SHARDED))
+    assert_same(sharded, train(tmp_path / "whole", *habit("Averaging")), tolerance=1e-5)
+
+
+@system
+def test_the_trainer_gives_a_module_and_a_datamodule_the_runs_true_course(tmp_path):
+    larger = "schedule.batch_size=6", "backend.microbatches=3", "schedule.steps=3epochs"
+    run = train(tmp_path / "run", *habit("Counting", *larger, data="habits.Augmenting"))
+    assert run.curve("train/sum").tolist() == [0, 6, 12]
+    assert (set(run.curve("eval/distinct")), set(run.curve("train/total"))) == ({4}, {3})
 
 
 @system

@@ -5,6 +5,7 @@ import re
 import shlex
 import sys
 import textwrap
+from importlib.machinery import PathFinder
 from pathlib import Path
 from unittest import mock
 
@@ -26,6 +27,7 @@ FILES = {
     "data/download.py": "",
     "data/rows.csv": "1,2",
     "venv/lib/site.py": "",
+    "colorsys.py": "raise AssertionError('This hides the standard library.')",
     "src/yaml.py": "raise AssertionError('This hides a library.')",
     "src/models/net.py": """
         class Net:
@@ -169,6 +171,11 @@ def test_a_sweep_copies_the_code_and_nothing_else(project, tmp_path):
     assert (copy / "venv").is_symlink() and not (copy / "yaml.py").exists()
 
 
+def test_the_project_hides_no_library(project):
+    compose()
+    assert not PathFinder.find_spec("colorsys").origin.startswith(str(project))
+
+
 def test_init_overwrites_nothing(tmp_path, capsys):
     (tmp_path / "new").mkdir()
     (tmp_path / "new/README.md").write_text("mine")
@@ -193,3 +200,15 @@ def test_a_new_project_runs_the_commands_that_it_prints(tmp_path):
     (folder / "conf/config.yaml").unlink()
     stored = Command("run.dir=narrow", "--config-dir=conf", "vars.width=8", cwd=folder)
     assert "stored config holds only" in stored.wait(expect=2).output
+
+
+@pytest.mark.system
+def test_a_primary_config_serves_other_commands_and_debugging_keeps_a_runs_settings(twinstep):
+    twinstep("init", "new")
+    own = "--config-dir=new/conf"
+    twinstep("doctor", own)
+    assert "would start" in twinstep("plan", own)
+    twinstep(own, "optimizer.lr=0.5", "run.dir=hot", "run.stop_at=5")
+    again = own, "run.dir=hot", "debug=nan", "run.stop_at=6"
+    assert "optimizer.lr: 0.5 →" in twinstep(*again, expect=2)
+    assert "from step 5" in twinstep(*again, "optimizer.lr=0.5")

@@ -2,6 +2,8 @@
 
 import csv
 import functools
+import json
+import runpy
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +22,7 @@ from twinstep.experiment.stages import Experiment
 from twinstep.supervised import Supervised
 from twinstep.supervised.columns import select
 from twinstep.supervised.inputs import read_inputs
+from with_trainer import PROJECTS
 
 system = pytest.mark.system
 RNG = np.random.default_rng(0)
@@ -229,3 +232,19 @@ def test_a_network_of_nnx_layers_is_written_in_the_config(trained, twinstep, tmp
     hidden = x @ weights["0.weight"].T + weights["0.bias"]
     expected = hidden @ weights["2.weight"].T + weights["2.bias"]
     np.testing.assert_allclose(np.load(tmp_path / "y.npz")["outputs"], expected, atol=1e-6)
+
+
+@system
+def test_a_network_trains_on_a_datamodule_and_predicts_its_split(twinstep, tmp_path):
+    own = f"--config-dir={PROJECTS}"
+    model = "model=supervised", "model.network._target_=classifier.Dense", "optimizer.lr=0.02"
+    data = "dataset._target_=classifier.Digits", "schedule.steps=10epochs"
+    twinstep(own, *model, *data, "run.dir=run")
+    twinstep("predict", "run", own, "--split=test", "-o", "test.npz")
+    twinstep("eval", "run", own, "--split=test", "-o", "test")
+    (scored,) = json.loads((tmp_path / "test/results.json").read_text())
+    digits = runpy.run_path(PROJECTS / "classifier.py")["Digits"]()
+    digits.setup()
+    right = np.load(tmp_path / "test.npz")["classes"] == digits.parts[2][:][1].numpy()
+    assert right.mean() == pytest.approx(scored["metrics"]["test/accuracy"])
+    assert right.mean() > 0.8

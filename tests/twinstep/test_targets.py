@@ -198,8 +198,9 @@ def test_code_that_uses_omegaconf_gets_what_omegaconf_accepts(root):
 def test_a_class_that_calls_instantiate_gets_its_target_unbuilt(root):
     (root / "spaced/building.py").write_text(
         "import hydra\n"
+        "def make(node): return hydra.utils.instantiate(node)\n"
         "class Plain:\n"
-        "    def __init__(self, act): self.act = hydra.utils.instantiate(act)\n"
+        "    def __init__(self, act): self.act = make(act)\n"
     )
     importlib.invalidate_caches()
     plain = from_dict(Component, {"_target_": "spaced.building.Plain", "act": RELU})

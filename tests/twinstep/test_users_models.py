@@ -202,3 +202,19 @@ def test_each_warning_is_shown_once_from_ranks_and_workers(twinstep):
 def test_an_ordinary_run_gives_no_warning(backend, trained):
     command = stranger("model.scalar=true", "backend.devices=1", backend=backend)
     assert "Warning" not in trained(*command).output
+
+
+def test_a_lightning_module_whose_forward_takes_knobs_is_a_plain_module(tmp_path):
+    (tmp_path / "dual.py").write_text(
+        "import lightning\n"
+        "class Net(lightning.LightningModule):\n"
+        "    def forward(self, batch, knobs): ...\n"
+        "    def training_step(self, batch): ...\n"
+        "    def configure_optimizers(self): ...\n"
+    )
+    lines = "model._target_=dual.Net", "dataset._target_=stranger.Rows"
+    config = Composer([tmp_path, PROJECT]).config(lines)
+    assert (type(Experiment(config).model).__name__, config.optimizer.name) == (
+        "PlainModule",
+        "adamw",
+    )

@@ -24,12 +24,14 @@ from twinstep_lightning import internals
 from twinstep_lightning.adapter import Adapter
 from twinstep_lightning.lightning_module.calls import IDLE
 from twinstep_lightning.lightning_module.course import HOOK_NAMES, Course
+from twinstep_lightning.lightning_module.logs import LogMethod
 from twinstep_lightning.lightning_module.optimizer import OwnOptimizer
 from twinstep_lightning.lightning_module.predictions import on_host
 from twinstep_lightning.lightning_module.refusals import check_module
 from twinstep_lightning.lightning_module.trainer import StandIn
 
-_CHECKED_STEPS = 4
+_CHECKED_PASSES = 4
+"""Sets how long all weights are watched for changes in a step. Frozen ones always are."""
 
 
 class ModuleAdapter(Adapter):
@@ -56,11 +58,8 @@ class ModuleAdapter(Adapter):
         self._passes = 0
 
     def _attach(self) -> None:
-        logs = self._trainer.logs
         for each in self._lightning_modules():
-            each.trainer = self._trainer
-            # A function, unlike a bound method, is not copied with the module.
-            each.log = lambda *arguments, **options: logs.log(*arguments, **options)
+            each.trainer, each.log = self._trainer, LogMethod(self._trainer.logs, each)
 
     def _lightning_modules(self) -> list[Any]:
         return [each for each in self.module.modules() if is_lightning_module(type(each))]
@@ -139,8 +138,13 @@ class ModuleAdapter(Adapter):
 
     def _transfer(self, hook: str, *arguments: Any) -> Any:
         datamodule = self._situation.datamodule
-        is_its = overrides(datamodule, hook) and not isinstance(datamodule, nn.Module)
-        return self._call(hook, *arguments, owner=datamodule if is_its else None)
+        if not overrides(datamodule, hook) or isinstance(datamodule, nn.Module):
+            return self._call(hook, *arguments)
+        # It has the trainer only for this long, since its loaders are sent to workers.
+        own, datamodule.trainer = datamodule.trainer, self._trainer
+        result = self._call(hook, *arguments, owner=datamodule)
+        datamodule.trainer = own
+        return result
 
     def _batch_hook(self, end: str, *arguments: Any) -> Any:
         return self._call(f"on_{HOOK_NAMES[self._trainer.stage]}_batch_{end}", *arguments)
@@ -154,7 +158,8 @@ class ModuleAdapter(Adapter):
         step = getattr(
             self.module, "training_step" if stage == "fit" else f"{HOOK_NAMES[stage]}_step"
         )
-        self.output = step(self._batch, *[self._number] * _takes_number(step))
+        with self._call.assignments_in_place():
+            self.output = step(self._batch, *[self._number] * _takes_number(step))
         nothing = torch.zeros_like(batch["weight"])
         loss = self._checked_loss() if stage == "fit" else None
         return {"loss": Ratio(nothing, nothing) if loss is None else loss}
@@ -180,9 +185,9 @@ class ModuleAdapter(Adapter):
         if self._course.optimizer and self._course.is_first_microbatch:
             self._call("on_before_zero_grad", self._course.optimizer.native)
         self._call("on_before_backward", self._loss)
-        if (passes := self._passes) < _CHECKED_STEPS:
-            self._call.refuse_lost_changes("between the forward and the backward pass")
-        self._passes = passes + 1
+        self._passes += 1
+        where = "between the forward and the backward pass"
+        self._call.refuse_lost_changes(where, only_frozen=self._passes > _CHECKED_PASSES)
 
     def after_backward(self, gain: Any, last: bool) -> None:
         self._is_last = last

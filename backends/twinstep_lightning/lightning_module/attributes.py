@@ -2,16 +2,15 @@
 
 import contextlib
 import hashlib
-import random
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from torch import nn
 
+from twinstep.contracts.seeding import is_generator, set_state, state_of
 from twinstep.host import plain_data
 
 Key = tuple[str, str]
@@ -19,15 +18,6 @@ Key = tuple[str, str]
 Encoded = dict[Key, bytes]
 
 _LIGHTNINGS = {*vars(LightningModule()), "_hparams_initial", "log"} - {"training"}
-_GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
-    random.Random: (random.Random.getstate, random.Random.setstate),
-    np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
-    np.random.Generator: (
-        lambda generator: generator.bit_generator.state,
-        lambda generator, state: setattr(generator.bit_generator, "state", state),
-    ),
-    torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
-}
 
 
 class Attributes:
@@ -58,9 +48,11 @@ class Attributes:
     def restore(self, saved: Encoded, device: torch.device) -> None:
         layers = dict(self._module.named_modules())
         for (path, name), content in saved.items():
+            if path not in layers:  # A hook creates it, as it may a metric for each evaluation.
+                continue
             value, present = plain_data.decoded(content, device), getattr(layers[path], name, None)
-            if type(present) in _GENERATORS:
-                _GENERATORS[type(present)][1](present, value)
+            if is_generator(present):
+                set_state(present, value)
             elif isinstance(present, dict) and type(present) is not type(value):  # `hparams`
                 present.update(value)
             else:
@@ -93,8 +85,8 @@ class Attributes:
 
 
 def _encoded(value: Any) -> bytes | None:
-    if type(value) in _GENERATORS:
-        value = _GENERATORS[type(value)][0](value)
+    if is_generator(value):
+        value = state_of(value)
     elif type(value).__name__ == "AttributeDict":
         value = {name: each for name, each in value.items() if plain_data.encoded(each)}
     return plain_data.encoded(value)

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from twinstep.config.brought import overrides
 from twinstep.errors import Unsupported
 from twinstep_lightning.internals import local
+from twinstep_lightning.lightning_module.ranks import Strategy
 from twinstep_lightning.sharding import reshard
 
 IDLE = "_idle"
@@ -25,8 +26,8 @@ class Caller:
         self._shards: dict[str, Any] = {}
         self.has = functools.cache(functools.partial(overrides, module))
 
-    def connect(self, twin: Any, device: torch.device) -> None:
-        self._twin, self._device = twin, device
+    def connect(self, twin: Any, strategy: Strategy) -> None:
+        self._twin, self._strategy = twin, strategy
         self._shards = {n: p for n, p in self._module.named_parameters() if isinstance(p, DTensor)}
         if self._shards:  # FSDP takes the first module that is called for the outermost.
             self._gather()
@@ -40,8 +41,29 @@ class Caller:
         method = getattr(self._module if owner is None else owner, hook)
         if not self._shards or (owner is None and not self.has(hook)):
             return method(*arguments)
-        with self._gathering_on_demand(hook):
-            return method(*arguments)
+        try:
+            with self._gathering_on_demand(hook), self.assignments_in_place():
+                return method(*arguments)
+        except RuntimeError as error:
+            error.add_note(f"Under fsdp, {hook} sees sharded DTensors. `full_tensor()` joins one.")
+            raise
+
+    @contextlib.contextmanager
+    def assignments_in_place(self) -> Iterator[None]:
+        """Makes `weight.data = …` reach a sharded weight. torch would drop it without a word."""
+
+        def assign(weight: DTensor, value: torch.Tensor) -> None:
+            weight.detach().copy_(value.detach())
+
+        if not self._shards or "data" in vars(DTensor):
+            yield
+            return
+        usual: Any = torch.Tensor.data
+        DTensor.data = property(usual.__get__, assign)  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            del DTensor.data
 
     @contextlib.contextmanager
     def _gathering_on_demand(self, hook: str) -> Iterator[None]:
@@ -51,6 +73,7 @@ class Caller:
             nonlocal gathered
             if not gathered and any(isinstance(p, DTensor) for p in layer.parameters()):
                 gathered = True
+                self._require_all_alike(hook, gathers=True)
                 self._gather()
 
         with register_module_forward_pre_hook(gather):
@@ -58,22 +81,33 @@ class Caller:
         if gathered:
             self.refuse_lost_changes(f"in {hook}, after it calls a layer,")
             reshard(self._twin)
+        else:
+            self._require_all_alike(hook, gathers=False)
+
+    def _require_all_alike(self, hook: str, gathers: bool) -> None:
+        if any(each is not gathers for each in self._strategy.gather(gathers)):
+            raise Unsupported(
+                f"Under fsdp, calling a layer in {hook} on only some ranks",
+                "Call it on all, and use the result on one.",
+            )
 
     @torch.no_grad()
     def _gather(self) -> None:
-        self._twin(IDLE, {"weight": torch.ones(1, device=self._device)}, {}, (), False)
+        self._twin(
+            IDLE, {"weight": torch.ones(1, device=self._strategy.root_device)}, {}, (), False
+        )
 
     @torch.no_grad()
-    def refuse_lost_changes(self, where: str) -> None:
+    def refuse_lost_changes(self, where: str, only_frozen: bool = False) -> None:
         """Refuses a change to a gathered weight, which is only a copy."""
         for name, whole in self._module.named_parameters() if self._shards else ():
-            if isinstance(whole, DTensor):
+            if isinstance(whole, DTensor) or (only_frozen and whole.requires_grad):
                 continue
-            shard = self._shards[name]
-            layout = shard.device_mesh, shard.placements
-            own = local(distribute_tensor(whole.detach(), *layout, src_data_rank=None))
-            rounded = local(shard).to(self._twin.autocast_dtype or own.dtype)
-            if not ((own == local(shard)) | (own == rounded) | own.isnan()).all():
+            mesh, shard = self._shards[name].device_mesh, local(self._shards[name])
+            first = -(-len(whole) // mesh.shape[-1]) * mesh.get_local_rank(mesh.ndim - 1)
+            own = whole[first : first + len(shard)]
+            rounded = shard.to(self._twin.autocast_dtype or own.dtype)
+            if not ((own == shard) | (own == rounded) | own.isnan()).all():
                 raise Unsupported(
                     f"Changing the sharded weight {name} {where}",
                     "Do it in on_train_batch_end, or use backend.sharding=ddp.",

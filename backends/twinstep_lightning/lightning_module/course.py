@@ -14,7 +14,7 @@ from twinstep.contracts.hooks import Situation
 from twinstep.contracts.seeding import seed_host_generators
 from twinstep.contracts.tensors import Tensors, strip_prefix
 from twinstep.data.augmentation import reachable
-from twinstep.errors import Unsupported
+from twinstep.errors import Unsupported, listing
 from twinstep_lightning.lightning_module import saving
 from twinstep_lightning.lightning_module.attributes import Attributes
 from twinstep_lightning.lightning_module.calls import Caller
@@ -50,13 +50,15 @@ class Course:
         self._twin, self.device = twin, device
         self.module.to(device)  # This moves the metrics' states, and sets `module.device`.
         self.trainer.strategy.connect(device)
-        self.call.connect(twin, device)
+        self.call.connect(twin, self.trainer.strategy)
+        self._tensors = self._present_tensors()
         self.attributes.mark()
         if not trains:
             return
         self._seed("start")
         self.call("on_fit_start")
         self.call("on_train_start")
+        self._refuse_new_tensors()
         self.attributes.mark()
         if saved := strip_prefix("host", stored):
             # The hooks above belong to step 0, so what they did to the state is undone.
@@ -65,6 +67,22 @@ class Course:
                 if name in weights:
                     fill(tensor, weights[name])
             saving.load(self, saved)
+
+    def _present_tensors(self) -> dict[str, int | None]:
+        """Identifies each parameter, and names each buffer, which a layer may replace."""
+        found = self.module.state_dict(keep_vars=True).items()
+        return {
+            name: id(each) if isinstance(each, torch.nn.Parameter) else None
+            for name, each in found
+            if isinstance(each, torch.Tensor)
+        }
+
+    def _refuse_new_tensors(self) -> None:
+        if odd := sorted({n for n, _ in self._present_tensors().items() ^ self._tensors.items()}):
+            raise Unsupported(
+                f"Creating, replacing or removing {listing(odd, 3)} after setup",
+                "No checkpoint would hold it. Create it in __init__ or setup, and fill it later.",
+            )
 
     def _seed(self, *moment: object) -> None:
         """Seeds the hooks between steps alike on all ranks, since they may draw new weights."""
@@ -136,6 +154,7 @@ class Course:
             return
         data, learning = self._settings_of_data(), self._requiring_grad()
         self.call(hook)
+        self._refuse_new_tensors()
         after = self._settings_of_data()
         if changed := next((key for key, each in data.items() if after.get(key) != each), None):
             raise Unsupported(
@@ -214,4 +233,5 @@ class Course:
     def saved(self) -> dict[str, torch.Tensor]:
         self._twin.set_mode(frozenset())  # The layers' modes are saved without the phase's.
         self.trainer.flush()
+        self._refuse_new_tensors()
         return saving.saved(self)

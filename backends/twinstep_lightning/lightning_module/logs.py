@@ -165,6 +165,19 @@ class Logs:
                 _add(self.sums[table], name, *entry)
 
 
+class LogMethod:
+    """Takes the place of a module's `log`. A copy or a pickle of the module gets Lightning's."""
+
+    def __init__(self, logs: Logs, module: Any) -> None:
+        self._logs, self._module = logs, module
+
+    def __call__(self, *arguments: Any, **options: Any) -> None:
+        self._logs.log(*arguments, **options)
+
+    def __reduce__(self) -> Any:
+        return functools.partial, (type(self._module).log, self._module)
+
+
 def _weighted(how: str, value: torch.Tensor, weight: float) -> tuple[torch.Tensor, float]:
     return (value * weight if how == "mean" else value), weight
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning.pytorch.core.optimizer import LightningOptimizer
 
 from twinstep.errors import Unsupported, UsageError
 from twinstep_lightning import collectives
@@ -13,7 +14,8 @@ class Strategy:
     root_device = torch.device("cpu")
     _group: Any = None
 
-    def __init__(self) -> None:
+    def __init__(self, rank: int, ranks: int) -> None:
+        self.global_rank, self.world_size, self.is_global_zero = rank, ranks, rank == 0
         self.optimizers: list[Any] = []
 
     @property
@@ -23,7 +25,7 @@ class Strategy:
             raise UsageError(
                 "self.optimizers() needs the module's own optimizer, and a training run."
             )
-        return self.optimizers
+        return list(map(LightningOptimizer, self.optimizers))
 
     def connect(self, device: torch.device) -> None:
         self.root_device = device

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from lightning.pytorch.trainer.states import RunningStage, TrainerFn, TrainerState, TrainerStatus
 
 from twinstep.contracts.data import Facts
 from twinstep.contracts.hooks import Situation
@@ -26,7 +27,7 @@ class StandIn:
     sanity_checking = fast_dev_run = barebones = interrupted = should_stop = False
     progress_bar_callback = checkpoint_callback = early_stopping_callback = ckpt_path = None
     callbacks = checkpoint_callbacks = ()
-    limit_train_batches = 1.0
+    limit_train_batches, num_sanity_val_steps = 1.0, 0
 
     def __init__(self, module: Any, situation: Situation, facts: Facts) -> None:
         backend, self._situation = situation.backend, situation
@@ -34,7 +35,7 @@ class StandIn:
             lightning_module=module,
             model=module,
             datamodule=situation.datamodule or _FromFacts(**facts),
-            strategy=(strategy := Strategy()),
+            strategy=(strategy := Strategy(situation.rank, backend.total_devices)),
             logs=Logs(module, strategy.gather),
             world_size=backend.total_devices,
             num_devices=backend.devices,
@@ -84,8 +85,14 @@ class StandIn:
     num_test_batches = num_predict_batches = property(lambda self: self.num_val_batches)
     train_dataloader = property(lambda self: self.datamodule.train_dataloader())
     val_dataloaders = property(lambda self: self.datamodule.val_dataloader())
+    test_dataloaders = property(lambda self: self.datamodule.test_dataloader())
     log_dir = property(lambda self: self.logger.log_dir if self.logger else self.default_root_dir)
     loggers = property(lambda self: [self.logger] if self.logger else [])
+
+    @property
+    def state(self) -> TrainerState:
+        stage = RunningStage("train" if self.training else self.stage)
+        return TrainerState(TrainerStatus.RUNNING, TrainerFn(self._situation.stage), stage)
 
     @property
     def optimizers(self) -> list[Any]:

@@ -27,10 +27,9 @@ class _Prepend(argparse.Action):
         setattr(flags, self.dest, [value, *getattr(flags, self.dest)])
 
 
-def add_training_arguments(parser: argparse.ArgumentParser, required: bool = True) -> None:
+def add_training_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds what a command needs to compose a config as training does."""
-    count = "+" if required else "*"
-    parser.add_argument("overrides", metavar="OVERRIDE", nargs=count, help="as for training")
+    parser.add_argument("overrides", metavar="OVERRIDE", nargs="*", help="as for training")
     add_config_dir(parser)
 
 

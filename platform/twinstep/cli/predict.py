@@ -23,7 +23,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("run", metavar="RUN")
     parser.add_argument("words", metavar="INPUT_OR_OVERRIDE", nargs="*")
     parser.add_argument("-o", "--output", metavar="PATH", type=Path, required=True)
-    parser.add_argument("--split", metavar="NAME", help="of a LightningModule's data, for no INPUT")
+    parser.add_argument("--split", metavar="NAME", help="a split of the data, in place of INPUT")
     options.add_step(parser)
     parser.add_argument("--weights", choices=["auto", "raw", "ema"], default="auto")
     options.add_config_dir(parser)

@@ -9,7 +9,7 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
-from twinstep.config.components import Component, locate
+from twinstep.config.components import DIRECTIVES, Component, locate
 from twinstep.config.fields import REQUIRED, fields_of
 from twinstep.config.kinds import derives_from, is_datamodule, is_network
 from twinstep.config.serialization import flatten
@@ -36,11 +36,9 @@ def defer_to_users_code(values: dict[str, Any], model: Callable[[], Component]) 
             group.pop("name", None)
     target = _target_of(values.get("model"))
     kind = target and (_declared_type(target) or type_built_by(model()))
-    is_supervised = derives_from(kind, _SUPERVISED)
-    network = _target_of(values["model"].get("network")) if is_supervised else None
-    if derives_from(_declared_type(network, or_base=True) if network else kind, _TORCH):
-        backend.setdefault("name", "lightning")
-    if is_lightning_module(kind):
+    if "name" not in backend and derives_from(_network_of(kind, values, model), _TORCH):
+        backend["name"] = "lightning"
+    if is_for_trainer(kind):
         _defer_to_module(values, optimizer, kind)
     dataset = values.get("dataset")
     if isinstance(dataset, dict) and "_target_" not in dataset and "train" in dataset:
@@ -48,6 +46,20 @@ def defer_to_users_code(values: dict[str, Any], model: Callable[[], Component]) 
     if (target := _target_of(dataset)) and _may_bring_loaders(target):
         values["dataset"].setdefault("workers", _default_workers(target))
         _group(values, "schedule").setdefault("batch_size", 0)
+
+
+def _network_of(kind: Any, values: dict[str, Any], model: Callable[[], Component]) -> Any:
+    """Returns the class of the module that would be trained, if that can be known."""
+    if not derives_from(kind, _SUPERVISED):
+        return kind
+    if not (target := _target_of(values["model"].get("network"))):
+        return None
+    if declared := _declared_type(target, or_base=True):
+        return declared
+    node = dict(model().settings["network"])
+    directives = {key: node.pop(key) for key in DIRECTIVES if key in node}
+    network = Component(target=node.pop("_target_"), settings=node, directives=directives)
+    return None if _lacking(network) else type_built_by(network)
 
 
 def _defer_to_module(values: dict[str, Any], optimizer: dict[str, Any], kind: Any) -> None:
@@ -112,11 +124,7 @@ def type_built_by(component: Component) -> type:
     target = locate(component.target)
     if declared := _declared_type(target):
         return declared
-    lacking = [
-        key
-        for key, field in fields_of(target).items()
-        if field.default is REQUIRED and field.name not in component.settings
-    ]
+    lacking = _lacking(component)
     if "rngs" in lacking:
         return typing.cast(type, locate("flax.nnx.Module"))
     if lacking and (base := _declared_type(target, or_base=True)):
@@ -130,6 +138,25 @@ def type_built_by(component: Component) -> type:
         with seeded(0):
             _built_types[key] = type(component.build())
     return _built_types[key]
+
+
+def _lacking(component: Component) -> list[str]:
+    """Lists the required arguments that a component's settings omit."""
+    fields = list(fields_of(locate(component.target)).items())
+    return [
+        key
+        for key, field in fields[len(component.directives.get("_args_", ())) :]
+        if field.default is REQUIRED and field.name not in component.settings
+    ]
+
+
+def is_for_trainer(kind: Any) -> bool:
+    """Says whether a class is a `LightningModule` whose `forward` is not a plain module's."""
+    if not is_lightning_module(kind):
+        return False
+    arguments = inspect.signature(kind.forward).parameters
+    is_plain = overrides(kind, "forward") and len(arguments) == 3
+    return not (is_plain and ("knobs" in arguments or not overrides(kind, "training_step")))
 
 
 def is_lightning_module(kind: Any) -> bool:

@@ -6,13 +6,18 @@ A mapping with a `_target_` is called a node. Nodes stay plain data until they a
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from twinstep.config import fields
-from twinstep.config.kinds import is_lightnings, is_own, is_written_for_hydra, uses_omegaconf
+from twinstep.config.kinds import (
+    builds_targets_itself,
+    is_lightnings,
+    is_own,
+    is_written_for_hydra,
+    uses_omegaconf,
+)
 from twinstep.config.locating import guarded, locate
 from twinstep.config.mappings import Settings, as_omegaconf
 
@@ -62,15 +67,7 @@ def is_left_as_data(target: Any, hint: Any, directives: Mapping[str, Any]) -> bo
         return not directives["_recursive_"]
     if is_lightnings(target) and not is_own(target):
         return False
-    return fields.asks_for_data(hint) or (hint is Any and _calls_instantiate(target))
-
-
-def _calls_instantiate(target: Any) -> bool:
-    """Says whether a plain class builds targets itself, as it had to in release 1."""
-    methods = (each for base in getattr(target, "__mro__", ()) for each in vars(base).values())
-    return any(
-        "instantiate" in each.__code__.co_names for each in filter(inspect.isfunction, methods)
-    )
+    return fields.asks_for_data(hint) or (hint is Any and builds_targets_itself(target))
 
 
 def instantiated(value: Any, /, **more: Any) -> Any:

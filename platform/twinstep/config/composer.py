@@ -1,6 +1,7 @@
 """Composes the config. Hydra picks and merges the groups, and our own schemas check the values."""
 
 import copy
+import difflib
 import functools
 import re
 from collections.abc import Sequence
@@ -284,6 +285,10 @@ class Composer(ConfigLoader):
         known |= set(own.config if own else ())
         for key in set(composed[group]) - known:
             del composed[group][key]
+            if self.folders and difflib.get_close_matches(str(key), known, cutoff=0.8):
+                _warn_once(
+                    f"{group}={option} has no {key}, which is dropped. {suggest(key, known)}"
+                )
         facts = OmegaConf.select(composed, "declared.facts") or OmegaConf.create()
         for name, value in cast(dict, OmegaConf.to_container(facts)).items():
             if set(re.findall(rf"\$\{{{group}\.(\w+)", str(value))) - known:

@@ -1,8 +1,11 @@
 """Tells what kind of thing a `_target_` is, without importing its framework."""
 
+import functools
 import inspect
+import re
 import sys
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeGuard
 
 from twinstep.host import packages
 
@@ -44,6 +47,31 @@ def is_datamodule(target: Any) -> bool:
 def uses_omegaconf(target: Any) -> bool:
     module = sys.modules.get(getattr(target, "__module__", None) or "")
     return hasattr(module, "OmegaConf") or hasattr(module, "omegaconf")
+
+
+@functools.cache
+def builds_targets_itself(target: Any) -> bool:
+    """Says whether a class that was written for Twinstep may expect its targets unbuilt.
+
+    In release 1 it had to. The sign is `_target_` or `instantiate` in the code of its module, or of
+    a module of the user's that it imports from.
+    """
+    if is_own(target) or is_written_for_hydra(target):
+        return False
+    homes = {inspect.getmodule(each) for each in getattr(target, "__mro__", [target])}
+    homes = set(filter(_is_users, homes))
+    homes |= {inspect.getmodule(each) for home in homes for each in vars(home).values()}
+    sources = (Path(home.__file__).read_bytes() for home in filter(_is_users, homes))
+    return any(
+        re.search(rb"""instantiate\b|["']_target_["']|\._target_\b(?!=)""", each)
+        for each in sources
+    )
+
+
+def _is_users(module: Any) -> TypeGuard[Any]:
+    path = Path(getattr(module, "__file__", None) or "")
+    is_source = path.suffix == ".py" and path.is_file()
+    return is_source and not packages.is_own(module.__name__) and not packages.is_library(path)
 
 
 def is_written_for_hydra(target: Any) -> bool:

@@ -38,12 +38,10 @@ def make_importable(folders: Iterable[str]) -> None:
     """Puts the import roots on `sys.path`, which ranks, workers and jobs all inherit."""
     for folder in folders:
         project = project_of(Path(folder))
-        for root in (str(project), folder):
-            if root not in sys.path:
-                sys.path.insert(0, root)
-        # It comes last, because a `src/types.py` that is meant as `src.types` must hide nothing.
-        if (project / "src").is_dir() and str(project / "src") not in sys.path:
-            sys.path.append(str(project / "src"))
+        if folder not in sys.path:
+            sys.path.insert(0, folder)
+        # These come last, because a project's `profile.py` or `src/types.py` must hide nothing.
+        sys.path += [root for root in import_roots([folder]) if root not in sys.path]
         if (project / _MARKER).exists():
             _export(project)
     importlib.invalidate_caches()  # A notebook may have just written a module.

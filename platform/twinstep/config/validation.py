@@ -273,7 +273,10 @@ def _group(schema: Any, value: Any) -> Any:
 def _component(kind: Any, value: Any) -> Any:
     values = _as_mapping(value)
     if not isinstance(name := values.pop("_target_", None), str):
-        raise _Invalid("No {0} is chosen. Add +experiment=…, {0}=… or {0}._target_=…".format)
+        raise _Invalid(
+            "No {0} is chosen. Add +experiment=…, {0}=… or {0}._target_=…, or name your own "
+            "primary config with --config-name.".format
+        )
     target = locate(name)
     directives = _directives(target, values)
     supplied = [each for each in kind.supplied_to(target) if each in fields_of(target)]

@@ -4,7 +4,7 @@ import contextlib
 import random
 import sys
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -49,3 +49,24 @@ def built_with_seed(seed: int | None, build: Callable[[], T]) -> T:
     with seeded(seed):
         built = build()
     return built if had_torch or "torch" not in sys.modules else built_with_seed(seed, build)
+
+
+def is_generator(value: Any) -> bool:
+    """Says whether a value is one of Python's, NumPy's or torch's random generators."""
+    torch = sys.modules.get("torch")
+    kinds = random.Random, np.random.Generator, np.random.RandomState
+    is_seedable = isinstance(value, (*kinds, *([torch.Generator] if torch else [])))
+    return is_seedable and not isinstance(value, random.SystemRandom)
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)

@@ -1,7 +1,6 @@
 """Seeds the generators that a user's dataset draws from, so that its examples repeat exactly."""
 
 import functools
-import random
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from twinstep.contracts.seeding import seed_global_generators, seeded
+from twinstep.contracts.seeding import (
+    is_generator,
+    seed_global_generators,
+    seeded,
+    set_state,
+    state_of,
+)
 from twinstep.data.collation import digest
 from twinstep.host import packages
 
@@ -30,7 +35,7 @@ class Generators:
 
     @functools.cached_property
     def _held(self) -> list[Any]:
-        return [each for each in reachable(self._holders) if _is_generator(each)]
+        return [each for each in reachable(self._holders) if is_generator(each)]
 
     def seed(self, seed: int) -> None:
         seed_global_generators(seed)
@@ -42,6 +47,14 @@ class Generators:
                 generator.seed(own % 2**32)
             else:
                 (getattr(generator, "manual_seed", None) or generator.seed)(own)
+
+    def states(self) -> list[Any]:
+        """Returns the states of the generators that are held, for `restore`."""
+        return [state_of(each) for each in self._held]
+
+    def restore(self, states: list[Any]) -> None:
+        for generator, state in zip(self._held, states, strict=True):
+            set_state(generator, state)
 
     def read(self, dataset: Any, keys: Sequence[Any], seeds: Sequence[int]) -> list[Any]:
         """Returns each key's example under its own seed. The global generators are restored."""
@@ -63,12 +76,6 @@ class Generators:
                 stacklevel=1,
             )
         return first == second
-
-
-def _is_generator(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    kinds = random.Random, np.random.Generator, np.random.RandomState
-    return isinstance(value, (*kinds, *([torch.Generator] if torch else [])))
 
 
 def reachable(roots: Sequence[Any]) -> list[Any]:
@@ -100,7 +107,7 @@ def _generators_of_module(name: Any) -> list[Any]:
     names = getattr(sys.modules.get(name), "__dict__", {})
     if _is_library(names.get("__file__")):
         return []
-    return [each for each in names.values() if _is_generator(each)]
+    return [each for each in names.values() if is_generator(each)]
 
 
 @functools.cache

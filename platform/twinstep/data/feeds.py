@@ -12,7 +12,7 @@ import numpy as np
 from twinstep.contracts.data import Batch, Place, Source
 from twinstep.contracts.hooks import HookedModel
 from twinstep.contracts.model import Definition
-from twinstep.data.batches import Share, TrainBatches, steps_per_epoch
+from twinstep.data.batches import Share, TrainBatches, steps_per_epoch, weighted
 from twinstep.data.loaders import indexed, streams
 from twinstep.data.loaders.batching import Batching, Gather
 from twinstep.data.loaders.indexed import Placed
@@ -133,3 +133,13 @@ def held_out(
         for batch, _ in stream.epoch(0):
             rows = np.arange(len(batch["weight"]))
             yield batch, np.concatenate([rows < size for size in stream.sizes])
+
+
+def in_order(source: Source, size: int) -> Iterator[Batch]:
+    """Yields the columns of all examples, unshuffled and unpadded, whatever the rank."""
+    batching = Batching(Share(size), 1, 0, "eval", lambda batch, draws: batch)
+    if isinstance(source, Loader):
+        yield from (batch for batch, _ in held_out(source, batching, None, 0, lambda each: [each]))
+        return
+    for rows in np.split(np.arange(len(source)), range(size, len(source), size)):
+        yield weighted(source.read(rows, batching.draws(0, rows)), rows >= 0)

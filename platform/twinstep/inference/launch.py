@@ -24,6 +24,9 @@ from twinstep.launch.process import exit_now
 from twinstep.launch.rank import run_rank
 from twinstep.launch.supervisor import run_on_ranks
 from twinstep.runs.folder import RunFolder
+from twinstep.supervised.definition import Supervised
+from twinstep.supervised.inputs import read_split
+from twinstep.supervised.prediction import predict
 
 _REQUEST = "request.json"
 
@@ -72,8 +75,11 @@ def apply_weights(
 def _predict(member: Trained, inputs: list[str], output: Path, weights: str) -> None:
     if isinstance(member.model, HookedModel):
         predict_with_hooks(member, inputs, output, weights)
-    elif not inputs:
-        raise UsageError("Name at least one input. Only a LightningModule predicts from a split.")
-    else:
+    elif inputs:
         predictor = member.load_for_prediction(weights)
         predictor.definition.predict(predictor, inputs, output)
+    elif isinstance(model := member.model, Supervised) and member.data.val:
+        batches = read_split(member.data.val, member.split, model, member.facts)
+        predict(model, member.load_for_prediction(weights), batches, output)
+    else:
+        raise UsageError("--split is for a LightningModule or model=supervised. Name the inputs.")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from twinstep.config.brought import is_lightning_module, type_built_by
+from twinstep.config.brought import is_for_trainer, type_built_by
 from twinstep.config.components import Component
 from twinstep.config.kinds import derives_from
 from twinstep.contracts.data import Facts
@@ -26,7 +26,7 @@ def as_definition(component: Component) -> Definition:
         from twinstep.model.linen import LinenModel  # It is a subclass of `PlainModule`.
 
         return LinenModel(component)
-    if is_lightning_module(kind):
+    if is_for_trainer(kind):
         return LightningModel(component, kind)
     return PlainModule(component)
 

@@ -57,9 +57,14 @@ def _branch(config: Config, source: RunFolder) -> Branch | None:
             f"{listing(steps) or 'none'}."
         )
     step = wanted or max(steps, default=0)
-    if step == source.state().steps and identity.LENGTH_KEY not in identity.differences(
-        config, source
-    ):
+    changes = identity.differences(config, source)
+    others = {k: v for k, v in changes.items() if k not in ("debug", identity.LENGTH_KEY)}
+    if step and others and not config.run.accept_changes:
+        raise UsageError(
+            f"{source} was trained with other settings:{identity.describe(others)}\nGive those, "
+            "or add run.accept_changes=true to continue with the new ones."
+        )
+    if step == source.state().steps and identity.LENGTH_KEY not in changes:
         raise UsageError(
             f"{source} has no steps left after its checkpoint at step {step}. Choose an earlier "
             f"one with run.resume_from= (it has: {listing(steps)}), or start from step 0 with "

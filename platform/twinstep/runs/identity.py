@@ -108,7 +108,14 @@ def differences(config: Config, run: RunFolder) -> Differences:
 
 
 def describe(changes: Differences) -> str:
-    return "".join(f"\n  {key}: {old} → {new}" for key, (old, new) in changes.items())
+    """Gives each change a line. Of a mapping, only the entries that differ get one."""
+    lines = []
+    for key, (old, new) in changes.items():
+        both = isinstance(old, dict) and isinstance(new, dict)
+        before, after = (flatten({key: each}) if both else {key: each} for each in (old, new))
+        names = [name for name in before | after if before.get(name) != after.get(name)]
+        lines += [f"\n  {name}: {before.get(name)} → {after.get(name)}" for name in names]
+    return "".join(lines)
 
 
 def similar_run(config: Config, run: RunFolder) -> tuple[RunFolder, list[str]] | None:

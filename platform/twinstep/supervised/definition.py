@@ -42,6 +42,7 @@ class Supervised(Settings, KnowsColumns):
         return others | ({"rmse": math.sqrt(metrics["mse"])} if "mse" in metrics else {})
 
     def predict(self, predictor: Predictor, inputs: Sequence[str], output: Path) -> None:
-        from twinstep.supervised.prediction import predict  # It imports Pillow.
+        from twinstep.supervised.inputs import read_inputs  # It imports Pillow.
+        from twinstep.supervised.prediction import predict
 
-        predict(self, predictor, inputs, output)
+        predict(self, predictor, read_inputs(inputs, self, predictor.facts), output)

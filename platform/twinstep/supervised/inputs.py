@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from twinstep.contracts.data import Batch, Facts
+from twinstep.contracts.data import Batch, Facts, Source
 from twinstep.contracts.trees import flattened
 from twinstep.data.columns import MappedArray
+from twinstep.data.feeds import in_order
 from twinstep.data.images.pixels import Pixels
 from twinstep.data.images.prediction import find_images, read_for_prediction
 from twinstep.data.images.transforms import Preprocessing
@@ -21,11 +22,27 @@ from twinstep.supervised.settings import Settings
 
 _AT_ONCE = 256
 
+Named = Iterator[tuple[list[str], Batch]]
+"""Yields batches of the network's input columns, each with a name for every row."""
 
-def read_inputs(
-    inputs: Sequence[str], settings: Settings, facts: Facts
-) -> Iterator[tuple[list[str], Batch]]:
-    """Yields batches of the network's input columns, each with a name for every row."""
+
+def read_split(source: Source, split: str, settings: Settings, facts: Facts) -> Named:
+    """Reads a split in its own order. Its examples need no targets."""
+    wanted, first = _input_columns(settings, facts), 0
+    for batch in in_order(source, _AT_ONCE):
+        count = len(batch.pop("weight"))
+        if len(batch) == len(wanted) == 1:
+            batch = dict(zip(wanted, batch.values(), strict=True))
+        if not wanted.keys() <= batch.keys():
+            raise UsageError(f"The examples of the split {split} differ in form from training's.")
+        yield (
+            [f"{split}[{first + n}]" for n in range(count)],
+            {name: batch[name] for name in wanted},
+        )
+        first += count
+
+
+def read_inputs(inputs: Sequence[str], settings: Settings, facts: Facts) -> Named:
     wanted = _input_columns(settings, facts)
     paths = find_images(inputs)
     while paths:

@@ -15,11 +15,11 @@ from twinstep.errors import UsageError
 from twinstep.host import files
 from twinstep.model.examples import example_batch
 from twinstep.results.spreadsheets import spreadsheet_text
-from twinstep.supervised.inputs import read_inputs
+from twinstep.supervised.inputs import Named
 from twinstep.supervised.settings import Settings
 
 
-def predict(settings: Settings, predictor: Predictor, inputs: Sequence[str], output: Path) -> None:
+def predict(settings: Settings, predictor: Predictor, batches: Named, output: Path) -> None:
     if (suffix := output.suffix.lower()) not in (".csv", ".npy", ".npz"):
         raise UsageError(
             f"-o {output.name} should end in .csv for a table, .npy for the network's outputs, or "
@@ -27,7 +27,7 @@ def predict(settings: Settings, predictor: Predictor, inputs: Sequence[str], out
         )
     names: list[str] = []
     parts: list[np.ndarray] = []
-    for rows, columns in read_inputs(inputs, settings, predictor.facts):
+    for rows, columns in batches:
         batch = example_batch(predictor.facts, len(rows)) | columns
         ((task, scores),) = predictor.call("predict", batch).items()
         names += rows

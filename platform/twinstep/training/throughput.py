@@ -81,11 +81,11 @@ class Throughput:
         elif waited < _STARVED_SHARE * seconds:
             self._window = [0, 0.0, 0.0]
         else:
-            self._window = None
+            self._window, workers = None, self._config.dataset.workers
             terminal.warn(
                 f"The loader holds training back: {waited / seconds:.0%} of the last {steps:.0f} "
                 "steps' time went on waiting for data. If there are cores to spare, raise "
-                f"dataset.workers from {self._config.dataset.workers}."
+                f"dataset.workers from {'num_workers' if workers is None else workers}."
             )
 
     def _check_recompiling(self, plan: StepPlan, batch: Batch) -> None:

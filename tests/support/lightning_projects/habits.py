@@ -1,12 +1,15 @@
 """Small `LightningModule`s, each with one habit."""
 
+import copy
 import os
+import pickle
 import time
 
 import lightning as L
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader
 from torchmetrics import CatMetric
 
 
@@ -127,6 +130,68 @@ class Teacher(Small):
     def training_step(self, batch, batch_idx):
         self.target.data += 1
         return self.loss(batch)
+
+
+class Averaging(Small):
+    """Keeps a moving average of a layer by assigning to `.data`, and trains towards it."""
+
+    def __init__(self):
+        super().__init__()
+        self.averages = nn.ModuleList(nn.Linear(8, 6).requires_grad_(False) for _ in range(2))
+
+    def average(self, layer):
+        for own, other in zip(layer.parameters(), self.net[0].parameters(), strict=True):
+            own.data = own.data * 0.5 + other.data * 0.5
+
+    def training_step(self, batch, batch_idx):
+        self.average(self.averages[0])
+        return self.loss(batch) + sum(each(batch[0]).mean() for each in self.averages)
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.average(self.averages[1])
+
+
+class LateLayer(Small):
+    def on_fit_start(self):
+        self.copy = copy.deepcopy(self.net)
+
+
+class SamplingAlone(Small):
+    def on_train_epoch_end(self):
+        if self.trainer.is_global_zero:
+            self.net(torch.ones(1, 8))
+
+
+class Augmenting(L.LightningDataModule):
+    """Shifts the training batches by the epoch, on the device."""
+
+    def train_dataloader(self):
+        return DataLoader([(torch.zeros(8), 0)] * 6, batch_size=2)
+
+    def val_dataloader(self):
+        return DataLoader([(torch.full([8], float(n)), 0) for n in range(4)], batch_size=2)
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        if self.trainer.training:
+            batch[0] += self.trainer.current_epoch
+        else:
+            batch[0] *= self.trainer.validating
+        return batch
+
+
+class Counting(Small):
+    """Works out its schedule's length as transformers' examples do, and pickles itself."""
+
+    def configure_optimizers(self):
+        trainer = self.trainer
+        batches = len(trainer.datamodule.train_dataloader()) // trainer.num_devices
+        self.total = batches // trainer.accumulate_grad_batches * trainer.max_epochs
+        return super().configure_optimizers()
+
+    def on_train_epoch_end(self):
+        self.log("total", float(self.total))
+        assert self.optimizers().optimizer is self.trainer.optimizers[0]
+        assert pickle.loads(pickle.dumps(self)).total == self.total
 
 
 def build(dropout=0.0):

@@ -108,6 +108,21 @@ class Seeking(data.IterableDataset):
         self.next = state["next"] + self.lag
 
 
+class Drawing(data.IterableDataset):
+    def __iter__(self):
+        return (row(int(SHARED.integers(1000))) for _ in range(30))
+
+
+def hugging_face(shards):
+    import datasets
+
+    rows = datasets.Dataset.from_dict({"number": list(range(40))}).to_iterable_dataset(shards)
+    shuffled = rows.shuffle(seed=0, buffer_size=6)
+    return data.DataLoader(
+        shuffled, 4, collate_fn=lambda rows: [np.array([[*r.values()] for r in rows])]
+    )
+
+
 def ragged(examples):
     """Cuts the batch to a width that depends on its examples, and draws at random."""
     rows, labels = data.default_collate(examples)

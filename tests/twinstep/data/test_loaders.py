@@ -16,6 +16,7 @@ from twinstep.config.composer import Composer
 from twinstep.contracts.ranks import World
 from twinstep.contracts.trees import flattened, rebuilt
 from twinstep.data.loaders import streams
+from twinstep.data.sample import sample_batch
 from twinstep.errors import UsageError
 from twinstep.experiment.feeding import training_stream
 from twinstep.experiment.stages import Experiment
@@ -216,6 +217,31 @@ def test_a_streams_own_state_is_used_unless_it_misses(lag):
     kind.made = 0
     assert read(loaded, 2, 10, position).rows == whole.rows[10:]
     assert (kind.made > 10 * 32) == bool(lag)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("shards", [1, 4])
+def test_a_shuffled_stream_of_hugging_faces_is_shared_and_resumed(shards, workers_in_place):
+    lines = "dataset._target_=loading.hugging_face", f"dataset.shards={shards}"
+    whole = on_two_ranks(*lines, count=14)
+    assert {len(rows) for rows in whole.rows} == {4}
+    assert sorted(numbers(whole, 0)) == list(range(40))
+    for step in (3, 11):
+        position = on_two_ranks(*lines, count=step).position
+        assert (
+            on_two_ranks(*lines, count=3, start=step, position=position).rows
+            == whole.rows[step:][:3]
+        )
+
+
+def test_reading_another_split_does_not_disturb_a_generator_that_streams_share():
+    loaded = experiment(STREAMED, "dataset.kind=Drawing")
+    expected = read(loaded, 4).rows[3]
+    with training_stream(loaded, Start(0, {})) as stream:
+        for _ in range(3):
+            next(stream)
+            sample_batch(loaded.data.val)
+        assert rebuilt(next(stream))[0].tolist() == expected
 
 
 def test_a_stream_that_has_changed_is_named():

@@ -113,12 +113,15 @@ class _OneDevice:
     """Stands in for the `Trainer` of a datamodule, whose loaders are to give global batches."""
 
     world_size = num_devices = num_nodes = accumulate_grad_batches = 1
-    global_rank = local_rank = node_rank = current_epoch = global_step = 0
-    is_global_zero = training = True
+    global_rank = local_rank = node_rank = 0
+    is_global_zero = True
     fast_dev_run = sanity_checking = False
 
     def __init__(self, datamodule: Any) -> None:
         self.datamodule = datamodule
 
     def __getattr__(self, name: str) -> Any:
-        raise Unsupported(f"A datamodule's self.trainer.{name}")
+        raise Unsupported(
+            f"A datamodule's self.trainer.{name}, outside its hooks of batch transfer,",
+            "Loaders are built once, and read ahead. A dataset's set_epoch(epoch) is called.",
+        )

@@ -1,5 +1,6 @@
 """Reads one reader's part of an iterable dataset. Each worker of each rank is a reader."""
 
+import contextlib
 import copy
 import itertools
 import sys
@@ -66,15 +67,17 @@ class _Pass:
         told = part if part.by_dataset else Part()
         self._info = {"id": told.number, "num_workers": told.readers, "dataset": dataset}
         self._info["seed"] = self._seed % 2**62 + own
+        self._generators = Generators(dataset)
         self._examples: Iterator[Any] | None = None
         self._peeked: list[Any] = []
         if hasattr(dataset, "set_epoch"):
             dataset.set_epoch(epoch)
         with worker_info(self._info), seeded(0):
-            Generators(dataset).seed(self._seed)
+            self._generators.seed(self._seed)
             if loader.worker_init_fn:
                 seed_global_generators(self._info["seed"])
                 loader.worker_init_fn(self._info["id"])
+        self._states = self._generators.states()
 
     def take(self, count: int) -> list[Any]:
         """Returns the next `count` examples, or as many as are left."""
@@ -84,6 +87,7 @@ class _Pass:
         return found
 
     def peek(self, count: int) -> list[Any]:
+        self._generators.restore(self._states)  # Another pass or split may share them.
         with worker_info(self._info), seeded(0):
             while len(self._peeked) < count:
                 # All readers begin from one seed, which may shuffle the files that they divide.
@@ -95,11 +99,16 @@ class _Pass:
                     self._examples = iter(())
                     break
                 self._peeked.append(example)
+        self._states = self._generators.states()
         return self._peeked[:count]
 
     def skip_to(self, index: int) -> None:
         while self.taken < index and self.take(min(256, index - self.taken)):
             pass
+
+    def load(self, cursor: Cursor) -> None:
+        self.dataset.load_state_dict(plain_data.from_text(cursor.state or ""))
+        self.taken = cursor.taken
 
     def cursor(self) -> Cursor:
         stateful = hasattr(self.dataset, "state_dict") and hasattr(self.dataset, "load_state_dict")
@@ -130,6 +139,9 @@ class StreamReader:
         """Returns digests of the first examples that each of two workers would get."""
         return [digest(first_examples(self._loader, _PROBED, Part(n, 2))) for n in range(2)]
 
+    def has_examples(self, part: Part) -> bool:
+        return bool(first_examples(self._loader, 1, part))
+
     def filler(self) -> Block:
         """Returns a block without real examples, for a rank whose part has run out."""
         parts = self._collated(first_examples(self._loader, 1), seed=0)
@@ -139,14 +151,16 @@ class StreamReader:
         """Goes to `cursor` by the dataset's own state, or if that misses, by reading up to it."""
         self._part, self._epoch = part, epoch
         own = part.number if part.by_dataset else 0  # Readers that skip must see the same stream.
-        for state in dict.fromkeys([cursor.state, None]):
+        if cursor.state:
             self._pass = _Pass(self._loader, part, self._seed, epoch, own)
-            if state:
-                self._pass.dataset.load_state_dict(plain_data.from_text(state))
-                self._pass.taken = cursor.taken
-            self._pass.skip_to(cursor.taken)
-            if not cursor.upcoming or cursor.upcoming == digest(self._pass.peek(1)):
-                return
+            with contextlib.suppress(Exception):  # Hugging Face's fails for some shuffled streams.
+                self._pass.load(cursor)
+                if cursor.upcoming == digest(self._pass.peek(1)):
+                    return
+        self._pass = _Pass(self._loader, part, self._seed, epoch, own)
+        self._pass.skip_to(cursor.taken)
+        if not cursor.upcoming or cursor.upcoming == digest(self._pass.peek(1)):
+            return
         warnings.warn(
             "THE STREAM HAS CHANGED, or is not repeatable: after as many examples as before, it "
             "gives another one than it did. The run continues, but not exactly.",
@@ -201,5 +215,6 @@ def _copied(value: Any, depth: int = 4) -> Any:
     if isinstance(value, Iterator) and depth < 4:  # An open file cannot be copied.
         return value
     other = copy.copy(value)
-    vars(other).update({name: _copied(each, depth - 1) for name, each in vars(other).items()})
+    # A `__setstate__` may have given both the same dictionary, so it is replaced.
+    other.__dict__ = {name: _copied(each, depth - 1) for name, each in vars(other).items()}
     return other

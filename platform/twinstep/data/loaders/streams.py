@@ -5,6 +5,7 @@ weight, so that no rank waits for another and every example is used once in an e
 """
 
 import contextlib
+import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -22,7 +23,7 @@ from twinstep.data.loaders.stream_reader import Block, Cursor, Part, StreamReade
 from twinstep.data.workers import Worker, in_workers
 from twinstep.errors import UsageError
 
-_AHEAD = 2
+_AHEAD, _STARVED_STEPS = 2, 4
 
 
 class Position(BaseModel):
@@ -107,6 +108,10 @@ class JoinedStream:
             probes = gather(readers[0].call("probe"))
             by_worker = any(first != second for first, second in probes)
             by_rank = any(each != probes[0] for each in probes)
+        if by_worker and not by_rank and share.ranks > 1:
+            # A dataset with fewer shards than there are ranks is divided by skipping instead.
+            first = Part(share.rank, count * share.ranks)
+            by_worker = all(gather(readers[0].call("has_examples", first)))
         self._filler: Block = readers[0].call("filler") if share.ranks > 1 else Block([])
         rank, ranks = (0, 1) if by_rank else (share.rank, share.ranks)
         self._parts = [Part(n * ranks + rank, count * ranks, by_worker) for n in range(count)]
@@ -150,13 +155,15 @@ class JoinedStream:
                 f"{type(self._loader.dataset).__name__} gives no whole batch in epoch {at.epoch}. "
                 "Its __iter__ must begin anew each time, with examples for every rank."
             )
-        last = False
+        last, starved = False, 0
         while not last:
             current, upcoming = upcoming, next(blocks, None)
             block = current[1] if current else self._filler
             known = self._gather([block.size, len(block.parts), upcoming is not None])
             self.sizes, parts, more = (list(each) for each in zip(*known, strict=True))
             last = not goes_on(more)
+            if (starved := starved + (0 in self.sizes)) == _STARVED_STEPS:
+                self._warn_of_starving()
             place = Place(at.epoch, at.number, last, sum(self.sizes), at.before)
             at.number, at.before = at.number + 1, at.before + place.size
             if current:
@@ -165,6 +172,14 @@ class JoinedStream:
                 at.epoch, at.number, at.turn, at.cursors = at.epoch + 1, 0, 0, {}
             yield self._batch(block, max(parts), step, place), place
             step += 1
+
+    def _warn_of_starving(self) -> None:
+        if self._batching.purpose == "train":
+            warnings.warn(
+                "The stream's parts differ in length, so some ranks have run out and the batches "
+                "are smaller until the epoch ends. Use more shards, or drop_last.",
+                stacklevel=1,
+            )
 
     def _blocks(self) -> Iterator[tuple[int, Block]]:
         """Takes a block from each reader in turn, until all have run out."""
