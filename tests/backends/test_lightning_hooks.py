@@ -7,6 +7,7 @@ import torch
 
 from commands import assert_same, train
 from twinstep import UsageError
+from twinstep.config.composer import Composer
 from twinstep_lightning.lightning_module.optimizer import unpacked
 from with_trainer import PROJECTS
 
@@ -36,6 +37,18 @@ def test_hooks_come_in_the_trainers_order_with_its_numbers(parts, tmp_path, monk
     train(tmp_path / "run", *habit("Talkative", f"backend.microbatches={parts}"))
     ours, theirs = ((tmp_path / each).read_text().splitlines() for each in ("ours", "theirs"))
     assert ours == theirs
+
+
+@pytest.mark.parametrize("model", ["habits.Small", "habits.build", "'habits.${vars.name}'"])
+def test_a_module_and_its_data_bring_their_own_settings_however_they_are_named(model):
+    lines = (
+        f"model._target_={model}",
+        "dataset._target_='${vars.data}'",
+        "vars.data=loading.weighted",
+    )
+    config = Composer([PROJECTS]).config([*lines, *["vars.name=Small"] * ("$" in model)])
+    found = config.backend.name, config.optimizer.name, config.schedule.batch_size
+    assert found == ("lightning", "own", 0)
 
 
 def test_every_form_of_configure_optimizers_is_read():
@@ -113,6 +126,7 @@ def test_the_trainer_gives_a_module_and_a_datamodule_the_runs_true_course(tmp_pa
     run = train(tmp_path / "run", *habit("Counting", *larger, data="habits.Augmenting"))
     assert run.curve("train/sum").tolist() == [0, 6, 12]
     assert (set(run.curve("eval/distinct")), set(run.curve("train/total"))) == ({4}, {3})
+    assert "schedule.batch_size=6 replaces the loader's 2" in run.output
 
 
 @system

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torchmetrics import Metric
 
-from twinstep.config.brought import is_lightning_module, overrides
+from twinstep.config.kinds import is_lightning_module, overrides
 from twinstep.contracts.data import COLLATED, Batch, Collated, Facts
 from twinstep.contracts.hooks import Situation
 from twinstep.contracts.optimization import Update
@@ -128,12 +128,7 @@ class ModuleAdapter(Adapter):
         if self._trainer.training and "damaged" not in batch:
             return Collated(rebuilt(columns), len(batch["weight"]))
         rows = batch["weight"].nonzero().flatten().tolist()
-        kept = {
-            name: [each[row] for row in rows or [0]]
-            if isinstance(each, list)
-            else each[rows or [0]]
-            for name, each in columns.items()
-        }
+        kept = {name: _rows_of(each, rows or [0]) for name, each in columns.items()}
         return Collated(rebuilt(kept), len(rows))
 
     def _transfer(self, hook: str, *arguments: Any) -> Any:
@@ -155,9 +150,7 @@ class ModuleAdapter(Adapter):
         if method != "__call__" or not hasattr(self, "_batch"):
             raise Unsupported("Calling a LightningModule's method with (batch, knobs)")
         stage = self._trainer.stage
-        step = getattr(
-            self.module, "training_step" if stage == "fit" else f"{HOOK_NAMES[stage]}_step"
-        )
+        step = getattr(self.module, f"{'training' if stage == 'fit' else HOOK_NAMES[stage]}_step")
         with self._call.assignments_in_place():
             self.output = step(self._batch, *[self._number] * _takes_number(step))
         nothing = torch.zeros_like(batch["weight"])
@@ -191,13 +184,12 @@ class ModuleAdapter(Adapter):
 
     def after_backward(self, gain: Any, last: bool) -> None:
         self._is_last = last
-        hooks = ["on_after_backward"] * (self._loss is not None) + [
-            "on_before_optimizer_step"
-        ] * last
-        if hooks := list(filter(self._call.has, hooks)):
+        if self._loss is not None and self._call.has("on_after_backward"):
             with self._gradients_of_mean_loss(gain):
-                for hook in hooks:
-                    self._call(hook, *self._trainer.optimizers * (hook != "on_after_backward"))
+                self._call("on_after_backward")
+        if last and self._call.has("on_before_optimizer_step"):
+            with self._gradients_of_mean_loss(gain):
+                self._call("on_before_optimizer_step", self._trainer.optimizers[0])
 
     @contextlib.contextmanager
     def _gradients_of_mean_loss(self, gain: Any) -> Iterator[None]:
@@ -232,6 +224,10 @@ class ModuleAdapter(Adapter):
             self._course.predictions.append(on_host(self.output))
         self._logs.batch = self._batch = self.output = self._loss = None
         self._undo.close()
+
+
+def _rows_of(column: Any, rows: list[int]) -> Any:
+    return [column[row] for row in rows] if isinstance(column, list) else column[rows]
 
 
 def _is_tally(layer: nn.Module, value: Any) -> bool:

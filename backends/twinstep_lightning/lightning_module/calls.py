@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from twinstep.config.brought import overrides
+from twinstep.config.kinds import overrides
 from twinstep.errors import Unsupported
 from twinstep_lightning.internals import local
 from twinstep_lightning.lightning_module.ranks import Strategy

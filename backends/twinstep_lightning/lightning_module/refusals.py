@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from twinstep.config.brought import overrides
+from twinstep.config.kinds import overrides
 from twinstep.errors import Unsupported, UsageError
 
 _UPDATES = "Several optimizers need a plain module with optimizer.updates."

@@ -19,7 +19,7 @@ from twinstep import terminal
 from twinstep.config import foreign, interpolation, projects, secrets, stored
 from twinstep.config.applying import apply_override
 from twinstep.config.brought import defer_to_users_code, has_own_data
-from twinstep.config.components import DIRECTIVES, Component, locate
+from twinstep.config.components import DIRECTIVES, locate
 from twinstep.config.debugging import shortened_if_fast
 from twinstep.config.fields import fields_of, options_of, variadic
 from twinstep.config.hydra_internals import ConfigLoader
@@ -244,7 +244,7 @@ class Composer(ConfigLoader):
             stored.check_trusted(target, trusted, projects.import_roots(self.folders))
         secrets.declare_secrets(raw)
         self.respelled = respell(Config, raw, spellings) if self.keeps_spelling else {}
-        defer_to_users_code(raw, lambda: _model_of(raw))
+        defer_to_users_code(raw)
         add_defaults(Config, raw)
         for kind in ("launcher", "sweeper"):
             if any(key.startswith(f"hydra.{kind}.") for key in self.respelled):
@@ -300,13 +300,9 @@ def _names_model_and_data(composed: DictConfig, values: list[Override]) -> bool:
     named = {*composed, *(key.removesuffix("._target_") for key in given)}
     if "model" not in named or not named.isdisjoint({"dataset", "dataset.train"}):
         return "model" in named
-    written: Any = OmegaConf.to_container(composed).get("model")  # type: ignore[union-attr]
-    return has_own_data(given.get("model", written), given.get("model._target_"))
-
-
-def _model_of(raw: dict[str, Any]) -> Component:
-    add_defaults(Config, complete := copy.deepcopy(raw))
-    return from_dict(Component, resolved(OmegaConf.create(complete), "model"), "model")
+    written: Any = OmegaConf.to_container(composed)
+    model = {"_target_": given["model._target_"]} if "model._target_" in given else None
+    return has_own_data(written | {"model": model or given.get("model", written.get("model"))})
 
 
 def _interpolating(raw: dict[str, Any]) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any, TypeGuard
 
 from twinstep.host import packages
 
+_LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 _NETWORKS = ("torch.nn.modules.module.Module", "flax.nnx.module.Module", "flax.linen.module.Module")
 
 
@@ -33,6 +34,29 @@ def is_loader(target: Any) -> bool:
 def is_lightnings(target: Any) -> bool:
     """Says whether `target` is a `LightningModule` or a `LightningDataModule`."""
     return hasattr(target, "train_dataloader")
+
+
+def is_for_trainer(kind: Any) -> bool:
+    """Says whether a class is a `LightningModule` whose `forward` is not a plain module's."""
+    if not is_lightning_module(kind):
+        return False
+    arguments = inspect.signature(kind.forward).parameters
+    is_plain = overrides(kind, "forward") and len(arguments) == 3
+    return not (is_plain and ("knobs" in arguments or not overrides(kind, "training_step")))
+
+
+def is_lightning_module(kind: Any) -> bool:
+    return derives_from(kind, *(f"{each}.core.module.LightningModule" for each in _LIGHTNING))
+
+
+def overrides(owner: Any, hook: str) -> bool:
+    """Says whether a class or an object has a hook that is not Lightning's default."""
+    found = getattr(owner, hook, None)
+    defaults = tuple(f"{each}.core.{part}" for each in _LIGHTNING for part in ("hooks", "module"))
+    name, home = (getattr(found, key, None) or "" for key in ("__qualname__", "__module__"))
+    # The loaders of `from_datasets` are local functions of Lightning's.
+    is_default = home in defaults or (name.startswith("LightningDataModule.") and "<" not in name)
+    return found is not None and not is_default
 
 
 def is_datamodule(target: Any) -> bool:

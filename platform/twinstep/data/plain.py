@@ -8,10 +8,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from twinstep.config.brought import overrides
 from twinstep.config.components import Component, locate
 from twinstep.config.fields import fields_of
-from twinstep.config.kinds import is_datamodule
+from twinstep.config.kinds import is_datamodule, overrides
 from twinstep.contracts.data import Batch, Data, Dataset
 from twinstep.contracts.draws import Draws
 from twinstep.contracts.hooks import Once

@@ -142,6 +142,7 @@ def _begin(experiment: Experiment, run: RunFolder, start: Start) -> Reporter:
     config, timeline, step = experiment.sized_config, experiment.timeline, start.step
     overview.show_setup(config, experiment.backend, experiment.module_spec, experiment.optimization)
     overview.warn_of_accumulation(config, experiment.model)
+    overview.show_replaced_batch_size(config, experiment.data.train)
     overview.show_schedule(timeline)
     terminal.say(f"Continuing {run} from step {step}" if step else f"Folder: {run}")
     warn_of_lost_rows(run.metrics_file, start.logged_until)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, Self
 
-from twinstep.config.brought import overrides
 from twinstep.config.components import Component
+from twinstep.config.kinds import overrides
 from twinstep.contracts.backend import backend_module
 from twinstep.contracts.data import Facts
 from twinstep.contracts.hooks import HookedModel, Situation

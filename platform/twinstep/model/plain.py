@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from twinstep.config.brought import is_for_trainer, type_built_by
+from twinstep.config.built_types import type_built_by
 from twinstep.config.components import Component
-from twinstep.config.kinds import derives_from
+from twinstep.config.kinds import derives_from, is_for_trainer
 from twinstep.contracts.data import Facts
 from twinstep.contracts.model import Definition
 from twinstep.errors import UsageError

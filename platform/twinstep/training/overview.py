@@ -8,9 +8,11 @@ from twinstep import terminal
 from twinstep.config.schema import Config
 from twinstep.contracts.backend import Backend
 from twinstep.contracts.backend_config import BackendConfig
+from twinstep.contracts.data import Source
 from twinstep.contracts.model import Definition
 from twinstep.contracts.optimization import ModuleSpec, OptimizationPlan
 from twinstep.contracts.ranks import install_advice
+from twinstep.data.loaders.loader import Loader
 from twinstep.host.gpus import installed_gpus
 from twinstep.runs.folder import RunFolder
 from twinstep.schedule.timeline import Timeline
@@ -58,6 +60,15 @@ def warn_of_accumulation(config: Config, definition: Definition) -> None:
             f"backend.microbatches={parts} {definition.spans_batch}: the model sees "
             f"{size // parts} examples at once, not {size}, so results differ from those of a "
             "whole batch. More devices, or backend.activation_checkpointing=true, change nothing."
+        )
+
+
+def show_replaced_batch_size(config: Config, source: Source) -> None:
+    size = config.schedule.batch_size
+    if isinstance(source, Loader) and source.batch_size not in (None, size):
+        terminal.say(
+            f"schedule.batch_size={size} replaces the loader's {source.batch_size}, which "
+            "schedule.batch_size=0 would keep."
         )
 
 

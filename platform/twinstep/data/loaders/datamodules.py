@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from twinstep.config.brought import overrides
 from twinstep.config.components import Component
+from twinstep.config.kinds import overrides
 from twinstep.contracts.data import Data, Dataset, Facts
 from twinstep.contracts.hooks import Once
 from twinstep.contracts.seeding import built_with_seed, seeded
