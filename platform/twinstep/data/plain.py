@@ -96,9 +96,9 @@ class Examples:
     def fingerprint(self) -> str:
         """Hashes the size and a sample of the examples, since reading all could take hours."""
         sample = np.linspace(0, len(self) - 1, min(_SAMPLED, len(self))).astype(int)
-        return fingerprint(np.array([len(self)]), *self.columns(sample).values())
+        return fingerprint(np.array([len(self)]), *self.stack(sample).values())
 
-    def columns(self, indices: np.ndarray) -> Batch:
+    def stack(self, indices: np.ndarray) -> Batch:
         batch = self._stacked([self.items[int(index)] for index in indices])
         return {name: np.asarray(column) for name, column in flattened(batch).items()}
 
@@ -122,7 +122,7 @@ def _is_numeric(value: Any) -> bool:
 def _warn_of_overlap(train: Examples, val: Examples) -> None:
     if (count := min(len(train), len(val), _SAMPLED)) < 2:
         return
-    first, second = (each.columns(np.arange(count)) for each in (train, val))
+    first, second = (each.stack(np.arange(count)) for each in (train, val))
     largest = max(first, key=lambda name: first[name].nbytes)
     if np.array_equal(first[largest], second.get(largest, ())):
         warnings.warn(
