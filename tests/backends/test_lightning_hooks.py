@@ -20,7 +20,8 @@ def habit(name, *overrides, data="loading.weighted"):
     return [f"--config-dir={PROJECTS}", *chosen, "log.every=1", *overrides]
 
 
-@pytest.mark.parametrize("parts", [1, pytest.param(2, marks=system)])
+@system
+@pytest.mark.parametrize("parts", [1, 2])
 def test_hooks_come_in_the_trainers_order_with_its_numbers(parts, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(PROJECTS)
     import habits

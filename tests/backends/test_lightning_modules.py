@@ -13,7 +13,7 @@ from with_trainer import PROJECTS, fitted, project
 NAMES = ("classifier", "tagger", "autoencoder")
 SHARDED = ("backend.devices=2", "backend.sharding=fsdp")
 OURS = {f"train/{each}" for each in ("grad_norm", "examples", "epoch", "skipped")}
-system = pytest.mark.system
+pytestmark = pytest.mark.system
 
 
 @pytest.fixture(scope="module")
@@ -34,10 +34,10 @@ def both(tmp_path_factory, trained):
     ("name", "layout"),
     [
         *((name, ()) for name in NAMES),
-        pytest.param("classifier", SHARDED, marks=system),
-        pytest.param("autoencoder", SHARDED, marks=system),
-        pytest.param("classifier", ("backend.devices=2",), marks=system),
-        pytest.param("autoencoder", ("backend.devices=2",), marks=system),
+        ("classifier", SHARDED),
+        ("autoencoder", SHARDED),
+        ("classifier", ("backend.devices=2",)),
+        ("autoencoder", ("backend.devices=2",)),
     ],
 )
 def test_losses_metrics_and_weights_are_the_trainers(both, name, layout):
@@ -53,7 +53,6 @@ def test_losses_metrics_and_weights_are_the_trainers(both, name, layout):
         np.testing.assert_allclose(run.weights()[key], value, 0, 1e-4, err_msg=key)
 
 
-@system
 @pytest.mark.parametrize(
     ("name", "layout"), [*((name, ()) for name in NAMES), ("autoencoder", SHARDED)]
 )
@@ -65,7 +64,6 @@ def test_resuming_within_and_between_epochs_changes_nothing(both, tmp_path, name
     assert_same(train(tmp_path / "run", *first), straight)
 
 
-@system
 def test_an_epochs_metrics_survive_a_change_of_devices(both, tmp_path):
     *_, straight = both("classifier")
     first = straight.arguments
@@ -74,7 +72,6 @@ def test_an_epochs_metrics_survive_a_change_of_devices(both, tmp_path):
     assert_same(train(tmp_path / "run", *first), straight, tolerance=1e-4)
 
 
-@system
 def test_further_evaluations_leave_the_training_alone(both):
     *_, plain = both("classifier")
     *_, watched = both("classifier", "optimizer.ema=0.5", "eval.quick_every=3")
@@ -82,7 +79,6 @@ def test_further_evaluations_leave_the_training_alone(both):
     assert watched.results[16, "eval_ema/val/loss"] != plain.results[16, "eval/val/loss"]
 
 
-@system
 def test_test_step_and_predict_step_give_the_trainers_results(both, twinstep, tmp_path):
     trainer, _, run = both("classifier")
     module, data, own = trainer.lightning_module, trainer.datamodule, f"--config-dir={PROJECTS}"
@@ -99,7 +95,6 @@ def test_test_step_and_predict_step_give_the_trainers_results(both, twinstep, tm
     np.testing.assert_allclose(np.load(tmp_path / "file.npy"), expected, atol=1e-5)
 
 
-@system
 def test_eval_repeats_a_figure_that_depends_on_the_modules_own_numbers(both, twinstep, tmp_path):
     *_, run = both("tagger")
     twinstep("eval", run.path / "export", f"--config-dir={PROJECTS}", "-o", "again")
@@ -117,7 +112,6 @@ def test_a_loaded_module_is_the_users_own_and_free_of_twinstep(both):
     torch.testing.assert_close(module.head.weight, trainer.lightning_module.head.weight)
 
 
-@system
 def test_plan_counts_the_state_of_the_modules_own_optimizer(twinstep):
     plan = json.loads(twinstep("plan", *project("classifier"), "--json"))
     assert (plan["batch_size"], plan["steps"]) == (32, 16)

@@ -116,6 +116,7 @@ def test_without_a_terminal_it_is_skipped_with_the_reason(twinstep):
 
 
 @pytest.mark.parametrize("choice", ["0", "stopping.other_debugger"])
+@pytest.mark.system
 def test_pythonbreakpoint_chooses_the_debugger(tmp_path, choice):
     command = Command(*stranger(STOPPING), cwd=tmp_path, env={"PYTHONBREAKPOINT": choice})
     output = command.wait().output

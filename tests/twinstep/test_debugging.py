@@ -38,6 +38,7 @@ def test_every_preset_is_cut_to_a_few_steps_without_opening_its_data():
         assert {phase.end - phase.start for phase in timeline.phases} == {3}
 
 
+@pytest.mark.system
 def test_a_fast_run_has_every_phase_and_update_and_runs_again_when_repeated(twinstep, tmp_path):
     words = toy("backend=lightning", "debug=fast", "schedule.steps=90epochs", experiment="toy_gan")
     twinstep(*words, "eval.every=2epochs", "eval.quick_every=1epoch", "log.every=100")

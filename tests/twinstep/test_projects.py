@@ -22,6 +22,7 @@ from twinstep.host import redaction
 from twinstep.runs.identity import base_folder
 from twinstep.sweeps.snapshot import snapshot
 
+pytestmark = pytest.mark.system
 FILES = {
     ".project-root": "",
     "data/download.py": "",
@@ -184,7 +185,6 @@ def test_init_overwrites_nothing(tmp_path, capsys):
     assert run(["init", "new/README.md"]) == 2
 
 
-@pytest.mark.system
 def test_a_new_project_runs_the_commands_that_it_prints(tmp_path):
     *_, move, first = Command("init", "my study", cwd=tmp_path).wait().output.splitlines()
     folder = Path(shlex.split(move)[1])
@@ -202,7 +202,6 @@ def test_a_new_project_runs_the_commands_that_it_prints(tmp_path):
     assert "stored config holds only" in stored.wait(expect=2).output
 
 
-@pytest.mark.system
 def test_a_primary_config_serves_other_commands_and_debugging_keeps_a_runs_settings(twinstep):
     twinstep("init", "new")
     own = "--config-dir=new/conf"

@@ -201,6 +201,7 @@ def test_a_stream_resumes_exactly_from_every_step(kind, drop_last, workers_in_pl
         assert (rest.rows, rest.places) == (whole.rows[step:], whole.places[step:])
 
 
+@pytest.mark.system
 def test_another_layout_continues_a_stream_only_if_that_is_exact():
     position = on_two_ranks(STREAMED, count=3).position
     assert read(experiment(STREAMED), 5, 3, position).rows == read(experiment(STREAMED), 8).rows[3:]
@@ -277,6 +278,7 @@ def test_overfitting_repeats_the_first_batch():
         ),
     ],
 )
+@pytest.mark.system
 def test_what_cannot_be_honoured_is_refused(lines, message):
     with pytest.raises(UsageError, match=message):
         loaded = experiment(*lines)
