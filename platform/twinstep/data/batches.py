@@ -99,6 +99,11 @@ class EvalBatches:
         places = start + self.share.rows
         return self._read(group[places % len(group)], places < len(group))
 
+    def enter_worker(self, number: int, count: int) -> None:
+        """Lets a source set up each loader worker, as one from a `DataLoader` does."""
+        if hasattr(self.source, "enter_worker"):
+            self.source.enter_worker(number, count, self.seed)
+
     def without_padding(self, number: int, devices: int) -> Iterator[tuple[Batch, int]]:
         """Yields a partial batch in pieces, each with the number of copies that it has of a row.
 

@@ -135,6 +135,14 @@ def weighted(size=22):
     return data.DataLoader(dataset, 4, sampler=sampler), data.DataLoader(dataset, 5)
 
 
+def initialised():
+    def shift(worker):
+        data.get_worker_info().dataset.tensors[0].add_(100)
+
+    dataset = data.TensorDataset(torch.arange(4.0))
+    return (data.DataLoader(dataset, 4, num_workers=1, worker_init_fn=shift),) * 2
+
+
 def distributed():
     dataset = Jittered()
     return data.DataLoader(dataset, 4, sampler=data.DistributedSampler(dataset, 2, 1))

@@ -15,7 +15,9 @@ from commands import CHECKOUT, PROJECT
 from twinstep.config.composer import Composer
 from twinstep.contracts.ranks import World
 from twinstep.contracts.trees import flattened, rebuilt
+from twinstep.data.batches import EvalBatches, Share
 from twinstep.data.loaders import streams
+from twinstep.data.prefetch import prefetched
 from twinstep.data.sample import sample_batch
 from twinstep.errors import UsageError
 from twinstep.experiment.feeding import training_stream
@@ -93,6 +95,15 @@ def test_workers_change_nothing():
     for data in (JITTERED, [STREAMED]):
         expected = read(experiment(*data), 9).rows
         assert read(experiment(*data, "dataset.workers=2"), 9).rows == expected
+
+
+@pytest.mark.system
+def test_worker_init_fn_runs_for_training_and_for_held_out_examples():
+    loaded = experiment("dataset._target_=loading.initialised")
+    held_out = EvalBatches(loaded.data.val, lambda batch, draws: batch, Share(4), 0, 4)
+    with prefetched(held_out, workers=1) as batches:
+        found = sorted(rebuilt(next(batches))[0].tolist())
+    assert found == read(loaded, 1).rows[0] == [100, 101, 102, 103]
 
 
 def test_reading_leaves_the_steps_own_generators_alone():

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import sys
 import time
 import warnings
 from collections import deque
@@ -13,13 +12,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from twinstep.contracts.data import Batch, Collated, Place
-from twinstep.contracts.draws import stable_hash
 from twinstep.data.batches import weighted
 from twinstep.data.collation import digest
 from twinstep.data.loaders.batching import Batching, Gather, of_collated
 from twinstep.data.loaders.loader import Loader
 from twinstep.data.loaders.sampling import Turn
-from twinstep.data.loaders.torch_internals import set_worker_info
 from twinstep.data.workers import in_workers
 from twinstep.errors import UsageError
 
@@ -35,13 +32,7 @@ class BatchReader:
     batching: Batching
 
     def enter_worker(self, number: int, count: int) -> None:
-        if torch := sys.modules.get("torch"):
-            torch.set_num_threads(1)
-        seed = stable_hash(self.batching.seed, "worker", number)
-        dataset = self.loader.dataset
-        set_worker_info({"id": number, "num_workers": count, "seed": seed, "dataset": dataset})
-        if self.loader.worker_init_fn:
-            self.loader.worker_init_fn(number)
+        self.loader.enter_worker(number, count, self.batching.seed)
 
     def read(self, step: int, turn: Turn) -> Placed:
         (keys, place), batching = turn, self.batching

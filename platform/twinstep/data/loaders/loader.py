@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -14,6 +15,7 @@ from twinstep.contracts.seeding import seeded
 from twinstep.data.augmentation import Generators
 from twinstep.data.collation import stacked, with_pictures_as_arrays
 from twinstep.data.loaders.sampling import Order
+from twinstep.data.loaders.torch_internals import set_worker_info
 from twinstep.errors import UsageError
 
 Collate = Callable[[Sequence[Any]], Any]
@@ -114,6 +116,15 @@ class Loader:
         return np.linspace(
             0, len(self.dataset) - 1, min(count, len(self.dataset)), dtype=int
         ).tolist()
+
+    def enter_worker(self, number: int, count: int, seed: int) -> None:
+        """Sets a worker process up as a `DataLoader` does its own."""
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(1)
+        own = stable_hash(seed, "worker", number)
+        set_worker_info({"id": number, "num_workers": count, "seed": own, "dataset": self.dataset})
+        if self.worker_init_fn:
+            self.worker_init_fn(number)
 
     def read(self, indices: np.ndarray, draws: Draws) -> Any:
         if self.is_stream:
