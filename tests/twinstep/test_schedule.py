@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from twinstep import UsageError
-from twinstep.config.schema import OptimizerConfig, ScheduleConfig
+from twinstep.config.optimizer import OptimizerConfig
+from twinstep.config.schema import ScheduleConfig
 from twinstep.config.validation import from_dict
 from twinstep.schedule.timeline import Timeline
 

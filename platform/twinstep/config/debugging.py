@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from twinstep.config.curves import Curve
+from twinstep.config.evaluation import EvalConfig
 from twinstep.config.lengths import REST, Length
-from twinstep.config.schema import Config, EvalConfig, PhaseConfig, ScheduleConfig
+from twinstep.config.schema import Config, PhaseConfig, ScheduleConfig
 
 _STEPS_A_PHASE, _EVAL_BATCHES = 3, 2
 _USUAL_BATCH_SIZE = 32

@@ -9,19 +9,20 @@ from typing import Annotated, Any, Literal
 from twinstep.config.buckets import FolderOrBucket
 from twinstep.config.components import Component
 from twinstep.config.curves import Curve
+from twinstep.config.evaluation import EvalConfig
 from twinstep.config.fields import fields_of
+from twinstep.config.goals import BestIs, Goal, direction_of
 from twinstep.config.kinds import is_datamodule, is_written_for_hydra
 from twinstep.config.lengths import REST, Length
+from twinstep.config.optimizer import OptimizerConfig
 from twinstep.contracts.backend_config import BackendConfig
 from twinstep.contracts.data import Dataset
-from twinstep.contracts.optimizer_config import MAIN, RuleConfig
 from twinstep.contracts.settings import (
     OPERATIONAL,
     Amount,
     Count,
     DataPath,
     Folder,
-    Fraction,
     Patterns,
     Positive,
     SettingError,
@@ -75,6 +76,8 @@ class ScheduleConfig:
     """
     phases: dict[str, PhaseConfig] = field(default_factory=dict)
     """Lists the phases by name, in the order in which they run."""
+    freeze: Patterns = ()
+    """Selects the parameters and statistics that stay as they are for the whole run."""
     rounding: Literal["nearest", "none"] = "nearest"
     """Sets whether the boundaries of phases are rounded to whole steps.
 
@@ -87,31 +90,6 @@ class ScheduleConfig:
             raise SettingError(
                 f"steps={self.steps} should be steps or epochs, as in 100 or 2epochs."
             )
-
-
-@dataclass(frozen=True, kw_only=True)
-class UpdateConfig(RuleConfig):
-    parameters: Patterns
-    """Selects the parameters that this update trains. The main update has all the others."""
-    method: str
-    """Names the model's method that computes this update's loss."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class OptimizerConfig(RuleConfig):
-    ema: Fraction | None = None
-    """Sets the decay of the weights' moving average. With null, no average is kept."""
-    updates: dict[str, UpdateConfig] = field(default_factory=dict)
-    """Adds updates, made in order after the main one. Each has the optimizer's keys but `ema`."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if MAIN in self.updates:
-            raise SettingError(f"updates.{MAIN} takes the first update's name. Choose another.")
-
-    @property
-    def rules(self) -> dict[str, RuleConfig]:
-        return {MAIN: self, **self.updates}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,24 +145,6 @@ class LogConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalConfig:
-    every: Length | None = None
-    """Sets the interval between evaluations. There is always one at the end."""
-    samples: Positive | None = None
-    """Limits evaluation to this many examples, which are the first of one fixed shuffle."""
-    quick_every: Length | None = None
-    """Sets the interval between quick evaluations on samples of held-out and training data."""
-    quick_samples: Positive = 256
-    """Sets the size of those samples. They are logged as `eval_quick` and `eval_quick_train`."""
-    batch_size: Positive | None = None
-    """Sets the size of an evaluation batch, over all devices. By default it is one micro-batch."""
-    variants: tuple[str, ...] | None = None
-    """Chooses which of the model's variants to evaluate. By default all are."""
-    evaluators: dict[str, Component] = field(default_factory=dict)
-    """Adds your own evaluators, each as a `_target_`."""
-
-
-@dataclass(frozen=True, kw_only=True)
 class CheckpointConfig:
     every: Length | None = None
     """Sets the interval between checkpoints. There is always one at the end."""
@@ -202,8 +162,11 @@ class CheckpointConfig:
     """Also keeps the checkpoint at the end of each phase."""
     keep_best: str | None = None
     """Also keeps the best checkpoint by this evaluation metric, and saves at every evaluation."""
-    best_is: Literal["min", "max"] = "min"
-    """Says whether the lowest or the highest value of `keep_best` is best."""
+    best_is: BestIs | None = None
+    """Says whether the lowest or the highest value of `keep_best` is best.
+
+    By default the metric's name decides, and if it does not, the lowest is best.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -294,6 +257,8 @@ class Config:
     needs: dict[str, NeedConfig] = field(default_factory=dict)
     """Names the experiments that must finish first."""
     declared: Annotated[DeclaredConfig, OPERATIONAL] = field(default_factory=DeclaredConfig)
+    main_metrics: Annotated[tuple[str, ...], OPERATIONAL] = ()
+    """Names the metrics that lead the closing summary, sweep tables, `runs` and the report."""
     log: Annotated[LogConfig, OPERATIONAL] = field(default_factory=LogConfig)
     eval: Annotated[EvalConfig, OPERATIONAL] = field(default_factory=EvalConfig)
     checkpoint: Annotated[CheckpointConfig, OPERATIONAL] = field(default_factory=CheckpointConfig)
@@ -305,3 +270,10 @@ class Config:
     def __post_init__(self) -> None:
         if self.init != InitConfig() and not self.init_from:
             raise SettingError("The init.* settings need init_from=…")
+
+    @property
+    def best(self) -> Goal | None:
+        """Returns the goal by which the run keeps its best checkpoint, if it keeps one."""
+        if metric := self.checkpoint.keep_best:
+            return Goal(metric, self.checkpoint.best_is or direction_of(metric) or "min")
+        return None

@@ -12,11 +12,13 @@ from twinstep.data.buckets import buckets_of
 from twinstep.experiment import attempt_log, checks
 from twinstep.experiment.feeding import training_stream
 from twinstep.experiment.stages import Experiment
+from twinstep.results.closing import show_result
 from twinstep.runs.checkpoints import FolderStore
 from twinstep.runs.exports import export_checkpoint
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.metrics_log import warn_of_lost_rows
 from twinstep.runs.storage import check_writable
+from twinstep.schedule.display import show_schedule
 from twinstep.training import overview, resume
 from twinstep.training.evaluations import Evaluations
 from twinstep.training.hooked_loop import HookedLoop
@@ -53,7 +55,7 @@ def _fit(experiment: Experiment, run: RunFolder, loop: Loop, stream: Stream) -> 
     finally:
         loop.reporter.close(ending, loop.step, loop.monitor.unlogged())
     if leads:
-        overview.show_result(run)
+        show_result(run)
     return complete
 
 
@@ -143,7 +145,7 @@ def _begin(experiment: Experiment, run: RunFolder, start: Start) -> Reporter:
     overview.show_setup(config, experiment.backend, experiment.module_spec, experiment.optimization)
     overview.warn_of_accumulation(config, experiment.model)
     overview.show_replaced_batch_size(config, experiment.data.train)
-    overview.show_schedule(timeline)
+    show_schedule(timeline)
     terminal.say(f"Continuing {run} from step {step}" if step else f"Folder: {run}")
     warn_of_lost_rows(run.metrics_file, start.logged_until)
     resume.set_aside_later_steps(run, step)

@@ -14,11 +14,11 @@ from twinstep.contracts.step import StepPlan
 from twinstep.contracts.trainer import Trainer
 from twinstep.host import files
 from twinstep.inference.trained import Trained
+from twinstep.results.closing import show_metrics
 from twinstep.runs.media import save_picture, split_results
 from twinstep.runs.metrics_log import jsonable
 from twinstep.training.evaluation import Evaluation
 from twinstep.training.evaluations import Evaluations, Results
-from twinstep.training.overview import show_metrics
 
 
 def score(members: Sequence[Trained], output: Path | None) -> None:

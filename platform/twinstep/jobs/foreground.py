@@ -18,13 +18,13 @@ from twinstep.launch import failures, world
 from twinstep.launch.capture import captured
 from twinstep.launch.connection import connect_rank, meet_ranks
 from twinstep.launch.process import exit_now, stop_signals
+from twinstep.results.closing import show_result
 from twinstep.runs import continuation, identity, lifecycle, provenance
 from twinstep.runs.debug_runs import Branch
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.lifecycle import Queued
 from twinstep.runs.lock import Lock
 from twinstep.runs.metrics_log import warn_of_lost_rows
-from twinstep.training import overview
 
 
 def train_here(config: Config, command: str, branch: Branch | None = None) -> int:
@@ -98,7 +98,7 @@ def _opened(
 
 
 def _show_earlier_result(config: Config, run: RunFolder) -> None:
-    overview.show_result(run)
+    show_result(run)
     terminal.say("There is nothing left to do. To train again in a new folder, add run.fresh=true.")
     provenance.warn_of_changed_source(run, state := run.state())
     StaleResults().warn(config, run)

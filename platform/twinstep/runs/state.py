@@ -79,6 +79,8 @@ class RunState(_Record):
     location: str | None = None
     """Says where the folder was when it was last queued, so that a copy can be recognised."""
     error: str | None = None
+    stopped_early: str | None = None
+    """Says why a `finished` run ended before its last step."""
     job: str | None = None
     """Holds the id of the SLURM job that has the run."""
     requeued_by: str | None = None

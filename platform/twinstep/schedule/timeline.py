@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 
 from twinstep.config.curves import Curve
 from twinstep.config.lengths import REST, Length
-from twinstep.config.schema import OptimizerConfig, PhaseConfig, ScheduleConfig
+from twinstep.config.optimizer import OptimizerConfig
+from twinstep.config.schema import PhaseConfig, ScheduleConfig
 from twinstep.contracts.optimizer_config import OWN, prefixed
 from twinstep.contracts.step import Phase, StepPlan
 from twinstep.errors import UsageError, suggest
@@ -31,7 +32,7 @@ class Timeline:
         self._written = schedule.phases or {"train": PhaseConfig()}
         self._rounds = schedule.rounding == "nearest"
         self._bounds = self._find_bounds(kept_lengths or {})
-        self.phases = self._lay_out()
+        self.phases = self.possible_phases = self._lay_out()
         multipliers = {
             prefixed(name, knob): 1.0 for name in optimizer.rules for knob in MULTIPLIERS
         }

@@ -1,8 +1,7 @@
-"""Prints the setup before training, and the results after it."""
+"""Prints the setup before training."""
 
 import math
 from collections import Counter
-from collections.abc import Mapping
 
 from twinstep import terminal
 from twinstep.config.schema import Config
@@ -14,8 +13,6 @@ from twinstep.contracts.optimization import ModuleSpec, OptimizationPlan
 from twinstep.contracts.ranks import install_advice
 from twinstep.data.loaders.loader import Loader
 from twinstep.host.gpus import installed_gpus
-from twinstep.runs.folder import RunFolder
-from twinstep.schedule.timeline import Timeline
 
 
 def show_setup(
@@ -70,48 +67,3 @@ def show_replaced_batch_size(config: Config, source: Source) -> None:
             f"schedule.batch_size={size} replaces the loader's {source.batch_size}, which "
             "schedule.batch_size=0 would keep."
         )
-
-
-def show_schedule(timeline: Timeline) -> None:
-    def course(knob: str, start: int, end: int) -> str:
-        first, last = (f"{timeline.at(step).knobs[knob]:.3g}" for step in (start, end - 1))
-        return first if first == last else f"{first} → {last}"
-
-    knobs = list(dict.fromkeys(timeline.rates(timeline.phases[0].active[:1]) + timeline.scheduled))
-    rows = [
-        [
-            phase.name,
-            f"{phase.start + 1}–{phase.end}",
-            *(course(knob, phase.start, phase.end) for knob in knobs),
-            f"frozen: {', '.join(phase.freeze)}" if phase.freeze else "",
-        ]
-        for phase in timeline.phases
-    ]
-    terminal.table(["phase", "steps", *knobs, ""], rows)
-
-
-def show_result(run: RunFolder) -> None:
-    state = run.state()
-    show_metrics(state.metrics)
-    if state.status == "finished":
-        terminal.say(f"Finished at step {state.step}: {run}", style="bold green")
-    else:
-        terminal.say(f"Stopped at step {state.step}: {run}")
-        terminal.say(
-            "To continue, repeat the command without run.stop_at, and with run.dir="
-            f"{run} in the place of run.fresh."
-            if run.stored_config()["run"]["fresh"]
-            else "To continue, repeat the command, without run.stop_at."
-        )
-
-
-def show_metrics(metrics: Mapping[str, float | None]) -> None:
-    grid: dict[str, dict[str, float | None]] = {}
-    for key, value in metrics.items():
-        prefix, _, name = key.partition("/")
-        if prefix != "time" and key not in ("train/examples", "train/epoch"):
-            grid.setdefault(name, {})[prefix] = value
-    columns = list(dict.fromkeys(key.partition("/")[0] for key in metrics if key[:5] != "time/"))
-    if grid:
-        rows = ([name, *map(values.get, columns)] for name, values in grid.items())
-        terminal.table(["", *columns], rows)

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from twinstep.config.schema import Config, UpdateConfig
+from twinstep.config.optimizer import UpdateConfig
+from twinstep.config.schema import Config
 from twinstep.contracts.model import Definition
 from twinstep.contracts.optimization import (
     ModuleSpec,
@@ -28,9 +29,10 @@ def plan_optimization(
         for name, phase in config.schedule.phases.items()
     }
     always = fixed | module_spec.frozen | select(names, definition.frozen, "The model's `frozen`")
+    always |= select(names, config.schedule.freeze, "schedule.freeze")
     stages = {
         phase.name: Stage(frozen.get(phase.name, frozenset()) | always, phase.active)
-        for phase in timeline.phases
+        for phase in timeline.possible_phases
     }
     never = frozenset.intersection(*(stage.frozen for stage in stages.values()))
     updates = {
@@ -43,7 +45,7 @@ def plan_optimization(
         for name in select(module_spec.parameters, [pattern], "The model's `limits`")
     }
     optimization = OptimizationPlan(updates, stages, fixed, limits, config.optimizer.ema)
-    for phase in timeline.phases:
+    for phase in timeline.possible_phases:
         _check_something_trains(optimization, phase)
     return optimization
 

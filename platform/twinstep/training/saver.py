@@ -122,5 +122,5 @@ def kept(
     keep |= {step for step in steps if settings.keep_every and step % settings.keep_every == 0}
     keep |= {step for step in steps if settings.keep_phase_ends and step in phase_ends}
     if scored := sorted(step for step in steps if step in scores):
-        keep.add((min if settings.best_is == "min" else max)(scored, key=scores.__getitem__))
+        keep.add((max if settings.best_is == "max" else min)(scored, key=scores.__getitem__))
     return keep
