@@ -81,6 +81,8 @@ class RunState(_Record):
     error: str | None = None
     stopped_early: str | None = None
     """Says why a `finished` run ended before its last step."""
+    best: dict[str, Any] | None = None
+    """Holds the `metric`, `step` and `value` of the best evaluation, if the run keeps its best."""
     job: str | None = None
     """Holds the id of the SLURM job that has the run."""
     requeued_by: str | None = None
