@@ -49,6 +49,8 @@ class Data:
     """Opens further splits by name, such as `test`. Training never does."""
     datamodule: Any = None
     """Holds the `LightningDataModule` that the splits come from, if there is one."""
+    val_is_test: bool = False
+    """Says that `val` is the test split. No decision may then rest on its metrics."""
 
 
 class Dataset(ABC):

@@ -37,6 +37,12 @@ class Evaluations:
             * (1 + len(self._variants))
         )
 
+    def from_test_split(self, metric: str) -> bool:
+        """Says whether a metric is measured on the test split, so that it may decide nothing."""
+        prefix = metric.partition("/")[0]
+        on_val = prefix.startswith("eval") and prefix != "eval_quick_train"
+        return prefix.startswith("test") or (on_val and self._template.data.val_is_test)
+
     def run_quick(self, plan: StepPlan) -> Results:
         """Evaluates the raw weights on fixed samples of both splits, and drops any pictures."""
         config, data = self._template.config, self._template.data
