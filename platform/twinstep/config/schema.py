@@ -9,14 +9,12 @@ from typing import Annotated, Any, Literal
 from twinstep.config.buckets import FolderOrBucket
 from twinstep.config.components import Component
 from twinstep.config.curves import Curve
+from twinstep.config.dataset import DatasetConfig
 from twinstep.config.evaluation import EvalConfig
-from twinstep.config.fields import fields_of
 from twinstep.config.goals import BestIs, Goal, direction_of
-from twinstep.config.kinds import is_datamodule, is_written_for_hydra
 from twinstep.config.lengths import REST, Length
 from twinstep.config.optimizer import OptimizerConfig
 from twinstep.contracts.backend_config import BackendConfig
-from twinstep.contracts.data import Dataset
 from twinstep.contracts.settings import (
     OPERATIONAL,
     Amount,
@@ -28,29 +26,6 @@ from twinstep.contracts.settings import (
     SettingError,
     Within,
 )
-
-
-@dataclass(frozen=True, kw_only=True)
-class DatasetConfig(Component):
-    workers: Annotated[Count | None, OPERATIONAL] = 0
-    """Sets the number of loader processes for each rank.
-
-    Null takes a `DataLoader`'s `num_workers`, and is the default for data that may come in one.
-    """
-
-    @classmethod
-    def supplied_to(cls, target: Any) -> tuple[str, ...]:
-        """Names `split`, by which a plain class is asked for each of its splits."""
-        is_dataset = isinstance(target, type) and issubclass(target, Dataset)
-        is_plain = not is_dataset and not is_datamodule(target) and "split" in fields_of(target)
-        return ("split",) if is_plain else ()
-
-    @classmethod
-    def shared_with(cls, target: Any) -> tuple[str, ...]:
-        """Names `workers`, if a datamodule or a factory has an argument of that name."""
-        return (
-            ("workers",) if is_written_for_hydra(target) and "workers" in fields_of(target) else ()
-        )
 
 
 @dataclass(frozen=True, kw_only=True)

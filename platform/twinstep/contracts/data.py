@@ -45,12 +45,19 @@ class Data:
     """Tells the model about the data."""
     parts: Mapping[str, str] = field(default_factory=dict)
     """Adds fingerprints of single parts, by the names with which a change is reported."""
-    further: Mapping[str, Callable[[], Source]] = field(default_factory=dict)
-    """Opens further splits by name, such as `test`. Training never does."""
+    further: Mapping[str, Callable[[], Source | Mapping[str, Source]]] = field(default_factory=dict)
+    """Opens further splits by name, such as `test`, for `eval --split` and for `eval.sets`.
+
+    A split may come as several named sources, of which the first stands for the split.
+    """
     datamodule: Any = None
     """Holds the `LightningDataModule` that the splits come from, if there is one."""
     val_is_test: bool = False
     """Says that `val` is the test split. No decision may then rest on its metrics."""
+    val_sets: Mapping[str, Source] = field(default_factory=dict)
+    """Adds held-out sources by name, which are evaluated along with `val`, as `eval_NAME/`."""
+    only_held_out: bool = False
+    """Tells a model's `prepare_data` that nothing will read `train`, so it need not be cached."""
 
 
 class Dataset(ABC):
