@@ -11,7 +11,7 @@ import pytest
 from commands import Command, Run, toy
 from folders import make_run
 from twinstep.cli.main import run as main
-from twinstep.results.comparison import headline
+from twinstep.results.main_metrics import headline
 from twinstep.runs.lock import Lock
 
 

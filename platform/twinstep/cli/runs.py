@@ -14,7 +14,7 @@ from twinstep import terminal
 from twinstep.errors import UsageError, suggest
 from twinstep.host import files
 from twinstep.results import query
-from twinstep.results.comparison import Group, differing, headline, metric_names, over_seeds
+from twinstep.results.comparison import Group, differing, grouped, headline, metric_names
 from twinstep.results.records import DAMAGED, DEAD, Record, survey
 from twinstep.results.spreadsheets import spreadsheet_text
 
@@ -108,14 +108,14 @@ def _group_rows(
             return query.value_of(group.records[0], key)
         return (spread := group.spread(key)) and spread.mean
 
-    groups = over_seeds(records)
+    groups = [group for group in grouped(records) if group.finished]
     keys = [key for key in differing([group.records[0] for group in groups]) if key != "seed"]
     for key, descending in reversed(orders):
         groups = query.in_order(groups, lambda each: value(each, key), descending)  # noqa: B023
     return [
         {
             "experiment": group.records[0].experiment,
-            "seeds": group.seeds,
+            "seeds": [record.settings.get("seed") for record in group.finished],
             "code_changed": any(record.code_changed for record in group.records),
             "folders": [str(record.run.path) for record in group.records],
             "settings": {key: group.records[0].settings.get(key) for key in keys},

@@ -15,13 +15,28 @@ from twinstep import terminal
 from twinstep.config.serialization import flatten
 from twinstep.errors import UsageError
 from twinstep.results.liveness import Watch
+from twinstep.results.main_metrics import headline
 from twinstep.runs import provenance
 from twinstep.runs.folder import SWEEP_FILE, RunFolder, runs_of_sweep
 from twinstep.runs.state import RunState
 
 DEAD, DAMAGED = "dead", "damaged"
+BEST = "best/"
+"""Goes before a metric's name to ask for its best value, where the name alone gives its last."""
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _SIGNS_OF_A_RUN = {"summary.json", "metrics.jsonl"}
+
+
+@dataclass(frozen=True)
+class Best:
+    """Holds the best evaluation of a run that keeps its best checkpoint."""
+
+    metric: str
+    """Names the metric that decides."""
+    step: int
+    """Holds the step of that evaluation."""
+    value: float
+    """Holds the metric's value at that step."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +55,30 @@ class Record:
     metrics: dict[str, float | None] = field(default_factory=dict)
     phases: dict[str, tuple[int, int]] = field(default_factory=dict)
     restarts: tuple[int, ...] = ()
+    stopped_early: str | None = None
+    """Says why a finished run ended before its last step."""
+    best: Best | None = None
+
+    @property
+    def declared_metrics(self) -> list[str]:
+        return list(self.settings.get("main_metrics") or ())
+
+    @property
+    def main_metrics(self) -> list[str]:
+        """Returns the declared metrics that were logged, or else a few that `headline` chooses."""
+        logged = [name for name in self.declared_metrics if name in self.metrics]
+        return logged or headline(list(self.metrics), self.best.metric if self.best else None)
+
+    @functools.cached_property
+    def results(self) -> dict[str, float | None]:
+        """Returns each metric's last value, and the best evaluation's as `best/METRIC`."""
+        return self.metrics | ({BEST + self.best.metric: self.best.value} if self.best else {})
+
+    @property
+    def diverged(self) -> bool:
+        """Says whether the last value of the loss, or of a main metric, is not finite."""
+        watched = ("train/loss", "eval/loss", *self.main_metrics)
+        return any(self.metrics.get(name, 0) is None for name in watched)
 
 
 def survey(roots: Iterable[Path]) -> list[Record]:
@@ -121,6 +160,10 @@ class _Reader:
             metrics={name: _finite(value) for name, value in state.metrics.items()},
             phases=state.phases,
             restarts=tuple(attempt.first_step for attempt in state.attempts[1:]),
+            stopped_early=state.stopped_early if status == "finished" else None,
+            best=Best(best["metric"], best["step"], best["value"])
+            if (best := state.best)
+            else None,
         )
 
     def _settings(self, run: RunFolder) -> dict[str, Any]:

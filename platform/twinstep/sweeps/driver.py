@@ -13,7 +13,7 @@ from twinstep.experiment.inputs import StaleResults
 from twinstep.host import files, formats
 from twinstep.jobs.trials import Trial, label, with_needs
 from twinstep.report.page import write_own_report
-from twinstep.results.comparison import headline
+from twinstep.results.main_metrics import headline
 from twinstep.runs import continuation, identity, lifecycle, provenance
 from twinstep.runs.folder import SWEEP_FILE, SWEEPS, RunFolder
 from twinstep.runs.lock import Lock
