@@ -26,6 +26,8 @@ from twinstep.report.page import write_report
 from twinstep.results.curves import Series, read_curves
 from twinstep.results.query import where as matching
 from twinstep.results.records import DAMAGED, Record, read_records, survey
+from twinstep.runs.best import Step
+from twinstep.runs.evaluated import read_evaluations
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.metrics_log import read_rows
 
@@ -87,6 +89,13 @@ class Run:
         for row in read_rows(RunFolder(self.path).metrics_file):
             merged.setdefault(row["step"], {}).update(row)
         return list(merged.values())
+
+    def evaluations(self) -> list[dict[str, Any]]:
+        """Returns what `twinstep eval --split` has recorded, oldest first.
+
+        Each record has the `split`, the `step`, the `metrics` and the command's `overrides`.
+        """
+        return read_evaluations(RunFolder(self.path))
 
 
 def _record(folder: Path) -> Record:
@@ -223,7 +232,7 @@ def _follow(arguments: Sequence[str], env: dict[str, str], quiet: bool) -> tuple
 def load_flax(
     location: Location,
     weights: Kind = "auto",
-    step: int | None = None,
+    step: Step = None,
     config_dir: Folders = None,
     trust: Sequence[str] = (),
     overrides: Sequence[str] = (),
@@ -231,8 +240,9 @@ def load_flax(
     """Loads an export or a run as a `flax.nnx.Module` in evaluation mode.
 
     Either backend may have written it. `weights` is `raw`, `ema`, or `auto`, which prefers the EMA.
-    `step` chooses one of a run's checkpoints, by default the newest. A model of your own needs its
-    folder as `config_dir`, or its module in `trust`: nothing else that the files name is imported.
+    `step` chooses one of a run's checkpoints, by default the newest. With `"best"`, `auto` takes
+    the weights that the best score was measured on. A model of your own needs its folder as
+    `config_dir`, or its module in `trust`: nothing else that the files name is imported.
     One that this notebook or script defines needs neither. `overrides` change the model's settings,
     as is needed for one that holds a secret.
     """
@@ -242,7 +252,7 @@ def load_flax(
 def load_torch(
     location: Location,
     weights: Kind = "auto",
-    step: int | None = None,
+    step: Step = None,
     config_dir: Folders = None,
     trust: Sequence[str] = (),
     overrides: Sequence[str] = (),
@@ -258,7 +268,7 @@ def _load(
     backend: str,
     location: Location,
     kind: str,
-    step: int | None,
+    step: Step,
     composer: Composer,
     trust: Sequence[str],
     overrides: Sequence[str],

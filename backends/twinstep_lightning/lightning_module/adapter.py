@@ -115,9 +115,10 @@ class ModuleAdapter(Adapter):
         if not part.size:
             only = (_is_tally,) if trainer.training else ()
             self._undo.enter_context(self._course.attributes.forgetting(self._device, *only))
-        content = self._transfer("on_before_batch_transfer", part.content, 0)
-        content = self._transfer("transfer_batch_to_device", content, self._device, 0)
-        self._batch = self._transfer("on_after_batch_transfer", content, 0)
+        loader = self._logs.loader or 0
+        content = self._transfer("on_before_batch_transfer", part.content, loader)
+        content = self._transfer("transfer_batch_to_device", content, self._device, loader)
+        self._batch = self._transfer("on_after_batch_transfer", content, loader)
         self._logs.batch = self._batch, part.size
         if self._batch_hook("start", self._batch, self._number) == -1 and trainer.training:
             raise Unsupported("Ending an epoch by returning -1 from on_train_batch_start")
@@ -142,7 +143,22 @@ class ModuleAdapter(Adapter):
         return result
 
     def _batch_hook(self, end: str, *arguments: Any) -> Any:
-        return self._call(f"on_{HOOK_NAMES[self._trainer.stage]}_batch_{end}", *arguments)
+        hook = f"on_{HOOK_NAMES[self._trainer.stage]}_batch_{end}"
+        return self._call(hook, *arguments, **self._loader_for(getattr(self.module, hook)))
+
+    def _loader_for(self, method: Any) -> dict[str, int]:
+        """Returns the argument `dataloader_idx`, for a step or a hook that takes it."""
+        if self._trainer.training:
+            return {}
+        names = _parameters(method)
+        if "dataloader_idx" in names:
+            return {"dataloader_idx": self._logs.loader or 0}
+        if self._logs.loader is not None:
+            raise UsageError(
+                f"The data has several loaders, so {method.__name__} needs the argument "
+                "dataloader_idx."
+            )
+        return {}
 
     def call(self, method: str, batch: Batch, knobs: Knobs) -> Any:
         if method == IDLE:
@@ -152,7 +168,8 @@ class ModuleAdapter(Adapter):
         stage = self._trainer.stage
         step = getattr(self.module, f"{'training' if stage == 'fit' else HOOK_NAMES[stage]}_step")
         with self._call.assignments_in_place():
-            self.output = step(self._batch, *[self._number] * _takes_number(step))
+            number = [self._number] * _takes_number(step)
+            self.output = step(self._batch, *number, **self._loader_for(step))
         nothing = torch.zeros_like(batch["weight"])
         loss = self._checked_loss() if stage == "fit" else None
         return {"loss": Ratio(nothing, nothing) if loss is None else loss}
@@ -236,10 +253,14 @@ def _is_tally(layer: nn.Module, value: Any) -> bool:
 
 
 def _takes_number(step: Any) -> bool:
-    return _counts_two(getattr(step, "__func__", step), inspect.ismethod(step))
+    arguments = [each for name, each in _parameters(step).items() if name != "dataloader_idx"]
+    return len(arguments) > 1 or any(each.kind is each.VAR_POSITIONAL for each in arguments)
+
+
+def _parameters(method: Any) -> dict[str, inspect.Parameter]:
+    return _of_function(getattr(method, "__func__", method), inspect.ismethod(method))
 
 
 @functools.cache
-def _counts_two(function: Any, is_bound: bool) -> bool:
-    arguments = list(inspect.signature(function).parameters.values())[is_bound:]
-    return len(arguments) > 1 or any(each.kind is each.VAR_POSITIONAL for each in arguments)
+def _of_function(function: Any, is_bound: bool) -> dict[str, inspect.Parameter]:
+    return dict(list(inspect.signature(function).parameters.items())[is_bound:])

@@ -33,17 +33,17 @@ class Caller:
             self._gather()
             reshard(twin)
 
-    def __call__(self, hook: str, *arguments: Any, owner: Any = None) -> Any:
+    def __call__(self, hook: str, *arguments: Any, owner: Any = None, **named: Any) -> Any:
         """Calls a hook of the module, or of another `owner`.
 
         It sees shards, and can change them in place. If it calls a layer, weights are gathered.
         """
         method = getattr(self._module if owner is None else owner, hook)
         if not self._shards or (owner is None and not self.has(hook)):
-            return method(*arguments)
+            return method(*arguments, **named)
         try:
             with self._gathering_on_demand(hook), self.assignments_in_place():
-                return method(*arguments)
+                return method(*arguments, **named)
         except RuntimeError as error:
             error.add_note(f"Under fsdp, {hook} sees sharded DTensors. `full_tensor()` joins one.")
             raise

@@ -1,7 +1,7 @@
 """Takes a `LightningModule` through a run: its epochs, its evaluations and its schedulers."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from twinstep.errors import Unsupported, listing
 from twinstep_lightning.lightning_module import saving
 from twinstep_lightning.lightning_module.attributes import Attributes
 from twinstep_lightning.lightning_module.calls import Caller
+from twinstep_lightning.lightning_module.logs import loader_of
 from twinstep_lightning.lightning_module.optimizer import OwnOptimizer, missing_monitor
 from twinstep_lightning.lightning_module.predictions import write_predictions
 from twinstep_lightning.lightning_module.trainer import StandIn
@@ -197,11 +198,13 @@ class Course:
         return {f"lr_{number}" if number else "lr": float(lr) for number, lr in enumerate(rates)}
 
     @contextlib.contextmanager
-    def evaluating(self, lasting: bool, batches: int | None) -> Iterator[dict[str, float]]:
-        trainer, logs, found = self.trainer, self.logs, dict[str, float]()
+    def evaluating(
+        self, lasting: bool, batches: Sequence[int | None]
+    ) -> Iterator[list[dict[str, float]]]:
+        trainer, logs, found = self.trainer, self.logs, [dict[str, float]() for _ in batches]
         stage, latest = trainer.stage, (dict(logs.latest), dict(logs.sizes))
         trainer.stage = "validate" if stage == "fit" else stage
-        trainer.num_val_batches = [batches or float("inf")]
+        trainer.num_val_batches = [each or float("inf") for each in batches]
         name, self._number, logs.is_evaluating = HOOK_NAMES[trainer.stage], 0, True
         self._seed("evaluation", trainer.global_step)
         with contextlib.nullcontext() if lasting else self.attributes.forgetting(self.device):
@@ -212,9 +215,12 @@ class Course:
                 self.call(f"on_{name}_start")
                 self.call(f"on_{name}_epoch_start")
                 yield found
+                logs.loader = None
                 logs.reduced("evaluation")
                 self.call(f"on_{name}_epoch_end")
-                found |= logs.reduced("evaluation")
+                for key, value in logs.reduced("evaluation").items():
+                    number, own = loader_of(key, len(found))
+                    found[number][own] = value
                 self.call(f"on_{name}_end")
             logs.clear("evaluation")
             self._twin.set_mode(frozenset())
@@ -223,6 +229,10 @@ class Course:
         trainer.stage, logs.is_evaluating = stage, False
         if not lasting:
             logs.latest, logs.sizes = latest
+
+    def begin_loader(self, number: int) -> None:
+        self._number = 0
+        self.logs.loader = number if len(self.trainer.num_val_batches) > 1 else None
 
     def write_predictions(self, output: Path) -> None:
         write_predictions(self.predictions, output)

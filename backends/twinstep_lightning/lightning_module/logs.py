@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -54,6 +55,8 @@ class Logs:
         self.is_evaluating = False
         self.batch: tuple[Any, int] | None = None
         """Holds the present batch and its number of examples."""
+        self.loader: int | None = None
+        """Holds the number of the present loader, while an evaluation goes through several."""
 
     @torch.compiler.disable
     def log(
@@ -86,7 +89,10 @@ class Logs:
         forks = (on_step and on_epoch) or name in (("examples",) if self.is_evaluating else _TAKEN)
         table = "evaluation" if self.is_evaluating else "epoch"
         key, size = name + "_epoch" * forks, self.batch[1] if self.batch else 1
+        if self.loader is not None and add_dataloader_idx:
+            key += f"/dataloader_idx_{self.loader}"
         if isinstance(value, Metric):
+            self._refuse_shared(name, key, value)
             self.metrics[table if on_epoch else "steps"][key] = self._path(name, value)
             if not on_step:
                 return
@@ -102,6 +108,17 @@ class Logs:
                     extract_batch_size(self.batch[0]) if self.batch and how == "mean" else 1
                 )
             _add(self.sums[table], key, how, *_weighted(how, value, float(batch_size)))
+
+    def _refuse_shared(self, name: str, key: str, metric: Metric) -> None:
+        if self.loader is None:
+            return
+        path, count = self._path(name, metric), self.loader + 1
+        users = [each for each, used in self.metrics["evaluation"].items() if used == path]
+        if len({loader_of(each, count)[0] for each in (key, *users)}) > 1:
+            raise UsageError(
+                f"self.log({name!r}) logs self.{path} for several loaders, so their examples would "
+                "be mixed. Give each loader a metric of its own, as in a ModuleList."
+            )
 
     def _path(self, name: str, metric: Metric) -> str:
         if id(metric) not in self._paths:
@@ -176,6 +193,12 @@ class LogMethod:
 
     def __reduce__(self) -> Any:
         return functools.partial, (type(self._module).log, self._module)
+
+
+def loader_of(key: str, count: int) -> tuple[int, str]:
+    """Splits off the ending that names one of `count` loaders. Other keys go to the first."""
+    found = re.fullmatch(r"(.+)/dataloader_idx_(\d+)", key)
+    return (int(found[2]), found[1]) if found and int(found[2]) < count > 1 else (0, key)
 
 
 def _weighted(how: str, value: torch.Tensor, weight: float) -> tuple[torch.Tensor, float]:

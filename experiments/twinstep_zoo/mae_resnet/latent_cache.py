@@ -40,7 +40,8 @@ def cached_latents(model: "MaeResNet", data: Data, backend: str) -> Data:
         _complete(latents, source, model, encode)
         return latents
 
-    return replace(data, train=split("train", data.train), val=data.val and split("val", data.val))
+    train = data.train if data.only_held_out else split("train", data.train)
+    return replace(data, train=train, val=data.val and split("val", data.val))
 
 
 @dataclass(frozen=True)

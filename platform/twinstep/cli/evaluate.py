@@ -1,4 +1,4 @@
-"""Implements `twinstep eval RUN… [OVERRIDE…]`."""
+"""Implements `twinstep eval RUN… [--split NAME] [--step N|best] [OVERRIDE…]`."""
 
 import argparse
 import os
@@ -16,8 +16,10 @@ def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("twinstep eval", description="Evaluates runs or exports.")
     parser.add_argument("words", metavar="RUN_OR_OVERRIDE", nargs="+")
     parser.add_argument("-o", "--output", metavar="DIR", type=Path, help="for results and pictures")
-    parser.add_argument("--split", metavar="NAME", default="val", help="such as test")
+    meaning = "a split, such as test, or one of eval.sets"
+    parser.add_argument("--split", metavar="NAME", default="val", help=meaning)
     options.add_step(parser)
+    options.add_weights(parser, "both")
     options.add_config_dir(parser)
     flags = parser.parse_intermixed_args(arguments)
     overrides = [word for word in flags.words if "=" in word and not os.path.lexists(word)]
@@ -31,6 +33,5 @@ def main(arguments: Sequence[str]) -> int:
     for each in members:
         each.split = flags.split
         each.config["backend"]["name"] = configs[0].backend.name  # A process has one framework.
-    return submit(
-        configs[0], Request(members=list(members), output=flags.output and flags.output.absolute())
-    )
+    output = flags.output and flags.output.absolute()
+    return submit(configs[0], Request(members=list(members), output=output, weights=flags.weights))

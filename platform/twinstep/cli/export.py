@@ -1,4 +1,4 @@
-"""Implements `twinstep export RUN -o DIR [--step N]`."""
+"""Implements `twinstep export RUN -o DIR [--step N|best]`."""
 
 import argparse
 from collections.abc import Sequence

@@ -34,7 +34,19 @@ def add_training_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_step(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--step", metavar="N", type=int, help="by default the newest checkpoint")
+    meaning = "by default the newest checkpoint"
+    parser.add_argument("--step", metavar="N|best", type=_step, help=meaning)
+
+
+def _step(text: str) -> int | str:
+    if text != "best" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text} should be a whole number, or best")
+    return text if text == "best" else int(text)
+
+
+def add_weights(parser: argparse.ArgumentParser, default: str) -> None:
+    meaning = f"by default {default}, or with --step best those that were measured"
+    parser.add_argument("--weights", choices=["auto", "raw", "ema"], default="auto", help=meaning)
 
 
 def single_values(overrides: Sequence[str], advice: str) -> list[str]:

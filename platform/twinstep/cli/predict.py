@@ -25,7 +25,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("-o", "--output", metavar="PATH", type=Path, required=True)
     parser.add_argument("--split", metavar="NAME", help="a split of the data, in place of INPUT")
     options.add_step(parser)
-    parser.add_argument("--weights", choices=["auto", "raw", "ema"], default="auto")
+    options.add_weights(parser, "the EMA")
     options.add_config_dir(parser)
     flags = parser.parse_intermixed_args(arguments)
     overrides = [

@@ -21,7 +21,8 @@ def main(arguments: Sequence[str]) -> int:
     overrides = options.single_values(flags.overrides, "Prepare one at a time.")
 
     for trial in with_needs([make_trial(composer, overrides)]):
-        config, data = trial.config, Experiment(trial.config).data
+        config, experiment = trial.config, Experiment(trial.config)
+        data = experiment.data
         classes = data.facts.get("num_classes", 1)
         terminal.say(
             f"{config.run.experiment} is ready: {_count(data.train)} training and "
@@ -29,6 +30,8 @@ def main(arguments: Sequence[str]) -> int:
             + (f" in {classes:,} classes" if classes > 1 else "")
             + f", fingerprint {data.fingerprint}"
         )
+        for each in experiment.eval_sets:
+            terminal.say(f"The evaluation set {each.name} has {_count(each.data.val)} examples.")
     return 0
 
 

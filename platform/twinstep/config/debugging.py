@@ -56,4 +56,8 @@ def _evaluation(config: Config, run_length: Length) -> EvalConfig:
         samples=min(settings.samples or most, most),
         quick_every=settings.quick_every and run_length,
         quick_samples=min(settings.quick_samples, most),
+        sets={
+            name: replace(each, samples=each.samples and min(each.samples, most))
+            for name, each in settings.sets.items()
+        },
     )

@@ -62,11 +62,17 @@ class Hooks(Protocol):
     def end_step(self, last: bool, log: bool) -> dict[str, float]:
         """Comes after the step's evaluation. Returns metrics, and with `log` those of the steps."""
 
-    def evaluating(self, lasting: bool, batches: int | None) -> AbstractContextManager[dict]:
-        """Surrounds a pass over held-out data, and yields the metrics, which come at its end.
+    def evaluating(
+        self, lasting: bool, batches: Sequence[int | None]
+    ) -> AbstractContextManager[list[dict[str, float]]]:
+        """Surrounds a pass over held-out loaders that have so many `batches`.
 
+        It yields each loader's metrics, which come at its end.
         Unless the pass is `lasting`, the model forgets that it happened.
         """
+
+    def begin_loader(self, number: int) -> None:
+        """Comes before the batches of each loader in a pass."""
 
     def write_predictions(self, output: Path) -> None:
         """Writes what the model returned in the passes of the stage `predict`."""

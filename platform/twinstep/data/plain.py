@@ -28,7 +28,10 @@ from twinstep.host import opened_files
 _SAMPLED, _REPEATED = 32, 4
 
 
-def as_dataset(component: Component, seed: int | None = 0, once: Once | None = None) -> Dataset:
+def as_dataset(
+    component: Component, seed: int | None = 0, once: Once | None = None, bare: bool = False
+) -> Dataset:
+    """With `bare`, a class may have no splits. Its examples are then the split `train`."""
     target = locate(component.target)
     if isinstance(target, type) and issubclass(target, Dataset):
         return component.build()
@@ -36,7 +39,7 @@ def as_dataset(component: Component, seed: int | None = 0, once: Once | None = N
         return Built(component, seed, once)
     if "split" in fields_of(target):
         return PlainDataset(component, seed)
-    if isinstance(target, type):
+    if isinstance(target, type) and not bare:
         raise UsageError(
             f"dataset._target_={component.target} is not a twinstep.Dataset or a datamodule, so it "
             "must take the argument `split`, which is 'train' or 'val'. Or name each split's class "
@@ -51,9 +54,9 @@ class PlainDataset(Dataset):
     seed: int | None
 
     def open(self) -> Data:
-        further = {"test": lambda: self._split("test")}
         with opened_files.watching() as paths:
             train, val = (self._split(name) for name in ("train", "val"))
+            further = {name: functools.partial(self._split, name) for name in _further(train)}
             if not (isinstance(train, Examples) and isinstance(val, Examples)):
                 return opened(train, val, further, paths | self._texts())
             with seeded(0):  # An example may be augmented at random, and must not follow the seed.
@@ -110,6 +113,13 @@ class Examples:
             return stacked(examples)
         # In a dictionary of numbers, a tuple is one more array.
         return stacked([{name: np.asarray(each[name]) for name in first} for each in examples])
+
+
+def _further(train: Any) -> list[str]:
+    """Names the other splits, which the class may list in an attribute `splits`."""
+    listed = getattr(train.items if isinstance(train, Examples) else train.dataset, "splits", ())
+    names = [n for n in listed if isinstance(n, str)] if isinstance(listed, list | tuple) else []
+    return [name for name in names or ["test"] if name not in ("train", "val")]
 
 
 def _is_numeric(value: Any) -> bool:

@@ -9,6 +9,7 @@ from twinstep.host.origins import edited_resources
 from twinstep.runs import lifecycle, provenance
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.state import Attempt, Change, Differences, RunState
+from twinstep.training.eval_sets import on_test_data
 
 _RECORDED_GROUPS = ("backend", "log", "eval", "checkpoint", "tracker")
 
@@ -41,6 +42,7 @@ def record_start(experiment: Experiment, run: RunFolder, step: int) -> None:
         )
     with lifecycle.starting(run) as state:
         _record_inputs(experiment, state, step)
+        state.on_test_data = on_test_data(experiment.data, experiment.model.variants)
         if step:
             changed = provenance.warn_of_changed_source(run, state)
             state.changed_source = sorted({*state.changed_source, *changed})

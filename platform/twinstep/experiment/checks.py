@@ -6,7 +6,8 @@ from twinstep.contracts.hooks import HookedModel
 from twinstep.contracts.model import Definition
 from twinstep.contracts.optimizer_config import OWN
 from twinstep.data.loaders.loader import Loader
-from twinstep.errors import Unsupported, UsageError, import_extra, suggest
+from twinstep.errors import Unsupported, UsageError, import_extra
+from twinstep.experiment.held_out import check_set_settings
 from twinstep.schedule.timeline import Timeline
 
 _OF_OWN_OPTIMIZER = (
@@ -22,10 +23,7 @@ def check_settings(config: Config, definition: Definition) -> None:
     _check_backend(config, definition)
     _check_hooked(config, definition)
     check_batches(config)
-    for variant in config.eval.variants or ():
-        if variant not in definition.variants:
-            hint = suggest(variant, definition.variants)
-            raise UsageError(f"eval.variants: the model has no variant {variant}. {hint}")
+    check_set_settings(config, definition)
     if config.tracker.tensorboard:
         import_extra("tensorboard", "tensorboard")
 

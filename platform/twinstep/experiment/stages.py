@@ -27,10 +27,12 @@ from twinstep.data.shuffling import Format1Seed, Format2Seed
 from twinstep.errors import UsageError
 from twinstep.experiment import checks
 from twinstep.experiment.devices import connect_devices
+from twinstep.experiment.held_out import HeldOut, check_set_data
 from twinstep.host import opened_files
 from twinstep.host.formats import FORMAT_VERSION
 from twinstep.model.plain import as_definition
 from twinstep.schedule.timeline import Timeline
+from twinstep.training.eval_sets import OpenSet
 from twinstep.training.evaluation import Evaluation
 from twinstep.training.initial_state import fixed_state, fresh_state
 from twinstep.training.param_groups import plan_optimization
@@ -95,7 +97,17 @@ class Experiment:
         self.model.check(self.raw_data.facts)
         with seeded(self.data_seed):
             data = self.model.prepare_data(self.raw_data, self.config.backend.name)
-        return replace(data, facts=storable(data.facts))
+        return replace(data, facts=storable(data.facts), val_is_test=self.raw_data.val_is_test)
+
+    @cached_property
+    def held_out(self) -> HeldOut:
+        """Returns what prepares any other data for the model."""
+        return HeldOut(self.config, self.model, self.facts, self.data_seed, self._once)
+
+    @cached_property
+    def eval_sets(self) -> tuple[OpenSet, ...]:
+        """Returns the sets that are evaluated along with the validation split."""
+        return self.held_out.for_training(self.raw_data)
 
     @cached_property
     def facts(self) -> Facts:
@@ -235,7 +247,7 @@ class Experiment:
     ) -> Evaluation:
         """Returns an evaluation of the trainer's present weights, with the knobs of `plan`."""
         parts = self.sized_config, self.model, self.data, self.trainer, self.world
-        return Evaluation(*parts, plan, should_stop, self.gather)
+        return Evaluation(*parts, plan, should_stop, self.gather, self.eval_sets)
 
     def check(self, inputs_here: bool = True) -> None:
         """Raises `UsageError` for what is wrong before any framework or cache is touched.
@@ -245,6 +257,7 @@ class Experiment:
         checks.check_settings(self.config, self.model)
         if inputs_here:
             self.dataset.check()
+            check_set_data(self.config)
             timeline = self._lay_out(
                 lambda: batches_in_epoch(self.raw_data.train, self._batch_size_of(self.raw_data))
             )

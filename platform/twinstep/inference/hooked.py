@@ -29,7 +29,7 @@ def predict_with_hooks(member: Trained, inputs: Sequence[str], output: Path, wei
     assert isinstance(model, HookedModel) and hooks
     size = member.config.eval.batch_size or 1
     batches = _of_files(inputs, model, size) if inputs else _of_split(member)
-    with hooks.evaluating(lasting=True, batches=None):
+    with hooks.evaluating(lasting=True, batches=[None]):
         for batch in batches:
             member.trainer.evaluate(batch, plan)
     hooks.write_predictions(output)
@@ -38,7 +38,7 @@ def predict_with_hooks(member: Trained, inputs: Sequence[str], output: Path, wei
 
 
 def _of_split(member: Trained) -> Iterator[Batch]:
-    rows = held_out_pass(member.evaluation(member.last_step))
+    rows = held_out_pass(member.chosen_evaluation())
     if not isinstance(rows, PassInOrder):
         raise UsageError(
             "--split needs a datamodule, or a target for each split. Name input files."

@@ -66,20 +66,22 @@ def apply_weights(
             request.output.parent.mkdir(parents=True, exist_ok=True)
             _predict(members[0], request.inputs, request.output, request.weights)
         else:
-            score([each.load_for_evaluation() for each in members], request.output)
+            score([each.load_for_evaluation(request.weights) for each in members], request.output)
     except OSError as error:
         raise UsageError(f"{error.filename}: {error.strerror}.") from None
     return True
 
 
 def _predict(member: Trained, inputs: list[str], output: Path, weights: str) -> None:
+    if not inputs and member.split != "val" and not member.set_name and member.eval_sets:
+        raise UsageError(f"The split {member.split} has several loaders, and predict takes one.")
     if isinstance(member.model, HookedModel):
         predict_with_hooks(member, inputs, output, weights)
     elif inputs:
         predictor = member.load_for_prediction(weights)
         predictor.definition.predict(predictor, inputs, output)
-    elif isinstance(model := member.model, Supervised) and member.data.val:
-        batches = read_split(member.data.val, member.split, model, member.facts)
+    elif isinstance(model := member.model, Supervised) and (source := member.chosen.data.val):
+        batches = read_split(source, member.split, model, member.facts)
         predict(model, member.load_for_prediction(weights), batches, output)
     else:
         raise UsageError("--split is for a LightningModule or model=supervised. Name the inputs.")

@@ -11,17 +11,19 @@ from typing import Any
 from pydantic import BaseModel
 
 from twinstep.config.composer import Composer
-from twinstep.config.overrides import normalised, parse
+from twinstep.config.overrides import destination, normalised, parse
 from twinstep.config.schema import Config
 from twinstep.config.serialization import to_dict
 from twinstep.contracts.data import Data, Dataset
 from twinstep.errors import UsageError, listing
 from twinstep.experiment.stages import Experiment
+from twinstep.runs.best import Step
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.weights import check_location, open_weights
 
 _FOR_PREDICTION = ("backend", "model", "seed", "eval.batch_size", "run.trust")
-_FOR_EVALUATION = (*_FOR_PREDICTION, "dataset", "eval.samples", "eval.variants", "eval.evaluators")
+_OF_EVAL = ("samples", "variants", "evaluators", "sets")
+_FOR_EVALUATION = (*_FOR_PREDICTION, "dataset", *(f"eval.{key}" for key in _OF_EVAL))
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,13 @@ class Member(BaseModel):
     """Says where a checkpoint or an export is, which has already been checked."""
     config: dict[str, Any]
     split: str = "val"
-    """Names the split of the data that the weights are applied to."""
+    """Names the split of the data, or the evaluation set, that the weights are applied to."""
     predicts: bool = False
+    best: dict[str, Any] | None = None
+    """Says by which `metric`, and on which `weights`, this step is the best of its run."""
+    run: Path | None = None
+    """Names the run that the weights lie in, if they do."""
+    overrides: list[str] = []
 
 
 class Request(BaseModel):
@@ -58,12 +65,12 @@ class Request(BaseModel):
 
 
 def member(
-    composer: Composer, location: str, step: int | None, overrides: Sequence[str], evaluating: bool
+    composer: Composer, location: str, step: Step, overrides: Sequence[str], evaluating: bool
 ) -> tuple[Config, Member]:
     overrides = [normalised(line) for line in overrides]
     allowed = _FOR_EVALUATION if evaluating else _FOR_PREDICTION
     for override in map(parse, overrides):
-        if not override.key_or_group.startswith(allowed):
+        if not destination(override).startswith(allowed):
             raise UsageError(
                 f"{override.input_line} has no effect here. These do: {listing(allowed, 12)}."
             )
@@ -83,7 +90,23 @@ def member(
     if evaluating:
         experiment.dataset.check()
     checked = weights.url or str(weights.path)
-    return config, Member(name=weights.origin, location=checked, config=to_dict(config))
+    return config, Member(
+        name=weights.origin,
+        location=checked,
+        config=to_dict(config),
+        best=weights.card.get("best"),
+        run=_run_of(Path(location).absolute()),
+        overrides=overrides,
+    )
+
+
+def _run_of(path: Path) -> Path | None:
+    """Returns the run that a path names, or whose export or checkpoint it is."""
+    if path.name == "export":
+        path = path.parent
+    elif path.parent.name == "checkpoints":
+        path = path.parent.parent
+    return path if RunFolder(path).exists() else None
 
 
 def _base(card: dict[str, Any], run: RunFolder, evaluating: bool) -> dict[str, Any]:
@@ -99,7 +122,5 @@ def _base(card: dict[str, Any], run: RunFolder, evaluating: bool) -> dict[str, A
         base["backend"]["name"] = stored["backend"]["name"]
         if evaluating:
             base["dataset"] = stored["dataset"]
-            base["eval"] = {
-                key: stored["eval"][key] for key in ("samples", "variants", "evaluators")
-            }
+            base["eval"] = {key: each for key, each in stored["eval"].items() if key in _OF_EVAL}
     return base

@@ -1,6 +1,6 @@
 """Evaluates each set of weights for `eval`, and also their ensemble if there are several."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
@@ -12,22 +12,20 @@ from twinstep.config.serialization import training_settings
 from twinstep.contracts.data import Batch
 from twinstep.contracts.step import StepPlan
 from twinstep.contracts.trainer import Trainer
+from twinstep.experiment.held_out import warn_of_test_data
 from twinstep.host import files
 from twinstep.inference.trained import Trained
 from twinstep.results.closing import show_metrics
+from twinstep.runs.evaluated import record_evaluation
+from twinstep.runs.folder import RunFolder
 from twinstep.runs.media import save_picture, split_results
 from twinstep.runs.metrics_log import jsonable
-from twinstep.training.evaluation import Evaluation
 from twinstep.training.evaluations import Evaluations, Results
 
 
 def score(members: Sequence[Trained], output: Path | None) -> None:
-    evaluations = [each.evaluation(each.last_step) for each in members]
-    results = [
-        (member.name, _named_for(member.split, Evaluations(each).run(each.plan)))
-        for member, each in zip(members, evaluations, strict=True)
-    ]
-    if len(members) > 1 and (together := _ensemble(members, evaluations[0])):
+    results = [(member.name, _results(member)) for member in members]
+    if len(members) > 1 and (together := _ensemble(members)):
         results.append(("ensemble", together))
     for hooks in filter(None, (each.trainer.hooks for each in members)):
         hooks.tear_down()
@@ -38,6 +36,9 @@ def score(members: Sequence[Trained], output: Path | None) -> None:
         numbers, pictures = split_results(found)
         terminal.say(name, style="bold")
         show_metrics(numbers)
+        if number < len(members):
+            _warn_of_limits(members[number])
+            _record(members[number], numbers)
         report.append({"weights": name, "metrics": jsonable(numbers)})
         for key, pixels in pictures.items() if output else ():
             save_picture(Path(output or "", "media", str(number)), key, pixels)
@@ -47,21 +48,64 @@ def score(members: Sequence[Trained], output: Path | None) -> None:
         terminal.say(f"Written to {terminal.pasteable(output)}")
 
 
-def _named_for(split: str, results: Results) -> Results:
-    """Puts the name of any split but `val` in the place of `eval`, as in `test_ema/loss`."""
-    prefix = "eval" if split == "val" else split
-    return {prefix + name.removeprefix("eval"): value for name, value in results.items()}
+def _results(member: Trained) -> Results:
+    evaluation = member.evaluation(member.last_step)
+    results = Evaluations(evaluation, only=member.set_name).run(evaluation.plan)
+    return {_renamed(member, key): value for key, value in results.items()}
 
 
-def _ensemble(members: Sequence[Trained], first: Evaluation) -> Results:
+def _renamed(member: Trained, key: str) -> str:
+    """Makes a prefix say which split and which weights were measured, as in `test_ema/loss`."""
+    root, rest = key[:4], key[4:]
+    if member.split != "val" and not member.set_name:
+        root = member.split
+    return root + "_ema" * (member.kind == "ema") + rest
+
+
+def _warn_of_limits(member: Trained) -> None:
+    chosen = member.chosen
+    if member.split == "val":
+        warn_of_test_data(member.config, chosen.data)
+        return
+    key = f"eval.sets.{chosen.name}.samples" if chosen.settings.samples else "eval.samples"
+    samples = chosen.settings.samples or member.config.eval.samples
+    if samples and not 0 < len(chosen.data.val or ()) <= samples:
+        terminal.warn(f"Only {samples:,} examples were scored. For all of them, add {key}=null.")
+
+
+def _record(member: Trained, numbers: Mapping[str, float]) -> None:
+    """Keeps results in the run's folder, unless they are those that training logs itself."""
+    if member.split == "val" or not member.member.run:
+        return
+    run = RunFolder(member.member.run)
+    record = {
+        "split": member.split,
+        "step": member.weights.card.get("step"),
+        "best": member.weights.card.get("best"),
+        "overrides": member.member.overrides,
+        "metrics": jsonable(numbers),
+    }
+    try:
+        path = record_evaluation(run, record)
+    except OSError as error:
+        terminal.warn(f"The results cannot be kept in {run}: {error.strerror}. Add -o DIR.")
+    else:
+        terminal.say(f"Recorded in {terminal.pasteable(path)}")
+
+
+def _ensemble(members: Sequence[Trained]) -> Results:
     def kind(member: Trained) -> Any:
-        return training_settings(member.config.model), training_settings(member.config.dataset)
+        own = member.chosen.settings
+        parts = member.config.model, own.dataset or member.config.dataset
+        return *map(training_settings, parts), own.split
 
     if any(kind(each) != kind(members[0]) for each in members):
         terminal.say("There is no ensemble, because the models or their datasets differ.")
         return {}
-    averaged = replace(first, trainer=cast(Trainer, _Averaged(members)))
-    return Evaluations(averaged).run_evaluators("ensemble", averaged)
+    first, name = members[0], members[0].set_name
+    averaged = replace(first.chosen_evaluation(), trainer=cast(Trainer, _Averaged(members)))
+    evaluations = Evaluations(first.evaluation(first.last_step), only=name)
+    return evaluations.run_evaluators("ensemble", averaged, name)
 
 
 @dataclass(frozen=True)

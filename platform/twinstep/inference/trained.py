@@ -1,17 +1,14 @@
 """Loads weights without an optimizer, for `eval`, `predict`, `load_flax` and `load_torch`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
-
-import numpy as np
 
 from twinstep import terminal
 from twinstep.config.schema import Config
 from twinstep.config.validation import from_dict
 from twinstep.contracts.backend import Backend, backend_module
-from twinstep.contracts.data import Batch, Data, Facts, Source
-from twinstep.contracts.draws import Draws
+from twinstep.contracts.data import Data, Facts
 from twinstep.contracts.hooks import HookedModel, Situation
 from twinstep.contracts.optimization import OptimizationPlan
 from twinstep.contracts.optimizer_config import MAIN
@@ -19,10 +16,13 @@ from twinstep.contracts.ranks import World
 from twinstep.contracts.step import Phase, StepPlan
 from twinstep.contracts.tensors import Tensors, with_prefix
 from twinstep.errors import UsageError, listing, suggest
+from twinstep.experiment.held_out import splits_of, with_split
 from twinstep.experiment.stages import Experiment
 from twinstep.inference.request import Member, NoData
 from twinstep.model.names import select
 from twinstep.runs.weights import open_weights
+from twinstep.training.eval_sets import OpenSet
+from twinstep.training.evaluation import Evaluation, on_set
 from twinstep.training.predictor import LoadedModel
 
 _ROWS_PER_DEVICE = 32
@@ -44,6 +44,9 @@ class Trained(Experiment):
         super().__init__(config, world, backend)
         self.split, self._predicts = member.split, member.predicts
         self.name, self.weights = member.name, open_weights(member.location, checked=True)
+        if member.best:
+            self.weights = replace(self.weights, card=self.weights.card | {"best": member.best})
+        self.member = member
 
     @property
     def build_seed(self) -> int:
@@ -59,24 +62,61 @@ class Trained(Experiment):
         return dict(self.weights.card["facts"])
 
     @cached_property
-    def data(self) -> Data:
-        data = _with_trained_classes(self._with_split(self.raw_data), self.facts)
-        self.model.check(data.facts)
-        data = replace(data, facts={**self.facts, **data.facts})
-        return self.model.prepare_data(data, self.config.backend.name)
+    def set_name(self) -> str:
+        """Returns the name of the evaluation set that was asked for. It is empty for a split."""
+        names = *self.config.eval.sets, *self.raw_data.val_sets
+        return self.split if self.split in names else ""
 
-    def _with_split(self, data: Data) -> Data:
+    @cached_property
+    def _unprepared(self) -> Data:
+        raw = self.raw_data
+        if self.set_name or (self.split == "val" and raw.val):
+            return replace(raw, only_held_out=True)
         if self.split == "val":
-            return data
-        if self.split not in data.further:
-            hint = suggest(self.split, ["val", *data.further])
+            others = listing([*raw.further, *self.config.eval.sets])
+            way_out = f" Choose with --split from: {others}." if others else ""
+            raise UsageError(f"The dataset has no held-out examples to evaluate.{way_out}")
+        if self.split not in splits_of(raw):
+            hint = suggest(self.split, [*splits_of(raw), *self.config.eval.sets])
             raise UsageError(f"The dataset has no split {self.split}. {hint}")
-        return replace(data, val=data.further[self.split]())
+        return with_split(raw, self.split)
+
+    @cached_property
+    def data(self) -> Data:
+        return self.held_out.prepared(self._unprepared)
+
+    @cached_property
+    def eval_sets(self) -> tuple[OpenSet, ...]:
+        """Returns the set that was asked for, or for `val` those that training evaluated."""
+        wanted = {
+            name: each
+            for name, each in self.config.eval.sets.items()
+            if name == self.split or (self.split == "val" and each.during_training)
+        }
+        return self.held_out.sets(self._unprepared, wanted)
+
+    @cached_property
+    def chosen(self) -> OpenSet:
+        """Returns the split or the set that was asked for."""
+        named = (each for each in self.eval_sets if each.name == self.set_name)
+        return next(named, OpenSet("", self.data))
+
+    def chosen_evaluation(self) -> Evaluation:
+        return on_set(self.evaluation(self.last_step), self.chosen)
+
+    def _stage(self) -> str:
+        if self._predicts:
+            return "predict"
+        if isinstance(self.dataset, NoData) or self.split in ("val", "train"):
+            return "validate"
+        chosen = self.chosen
+        validates = chosen.with_val or (self.set_name and not chosen.data.val_is_test)
+        return "validate" if validates else "test"
 
     @property
     def situation(self) -> Situation:
         assert isinstance(self.model, HookedModel)
-        stage = "predict" if self._predicts else "validate" if self.split == "val" else "test"
+        stage = self._stage()
         has_data = not isinstance(self.dataset, NoData)
         step = {"validate": "validation_step", "test": "test_step"}.get(stage)
         if has_data and step and not self.model.has(step):
@@ -101,9 +141,12 @@ class Trained(Experiment):
         phase = Phase("inference", 0, 0, (), tuple(card.get("active", [MAIN])))
         return StepPlan(0, phase, {"lr": 0.0, **self.model.knobs, **card.get("knobs", {})})
 
-    def load_for_evaluation(self) -> Self:
-        """Puts both the raw and the EMA weights on the devices."""
+    def load_for_evaluation(self, kind: str = "auto") -> Self:
+        """Puts the `raw` or the `ema` weights on the devices. `auto` takes the best, or both."""
         raw, ema = self.weights.raw, self.weights.ema
+        self.kind = (self.weights.best_kind or kind) if kind == "auto" else kind
+        if self.kind != "auto":
+            raw, ema = self.weights.choose(self.kind, "--weights")[0], None
         # The decay is never applied. It only tells the trainer to hold an average.
         optimizer = replace(self.config.optimizer, ema=0.0 if ema else None)
         self.config = replace(self.config, optimizer=optimizer)
@@ -134,39 +177,3 @@ class Trained(Experiment):
 
     def _check_fit(self, weights: Tensors) -> None:
         self.module_spec.check_fit(weights, f"The weights of {self.name}", self.optimization.fixed)
-
-
-def _with_trained_classes(data: Data, trained: Facts) -> Data:
-    """Makes the labels follow the class map that was saved with the weights."""
-    if not data.val:
-        raise UsageError("The dataset has no held-out examples to evaluate.")
-    if data.facts.get("channels") != trained.get("channels"):
-        raise UsageError(
-            f"The data has {data.facts.get('channels')} channel(s), and the model was trained "
-            f"on {trained.get('channels')}."
-        )
-    here, known = data.facts.get("class_names"), trained.get("class_names")
-    if not here or not known or here == known:
-        return data
-    if unknown := [name for name in here if name not in known]:
-        raise UsageError(f"The model was trained without these classes: {listing(unknown)}.")
-    labels = np.array([known.index(name) for name in here], np.int32)
-    facts = {**data.facts, "class_names": known, "num_classes": len(known)}
-    return replace(data, val=_Relabelled(data.val, labels), facts=facts)
-
-
-@dataclass(frozen=True)
-class _Relabelled:
-    source: Source
-    labels: np.ndarray
-
-    @property
-    def buckets(self) -> Any:
-        return getattr(self.source, "buckets", None)
-
-    def __len__(self) -> int:
-        return len(self.source)
-
-    def read(self, indices: np.ndarray, draws: Draws) -> Batch:
-        batch = self.source.read(indices, draws)
-        return batch | {"label": self.labels[batch["label"]]}

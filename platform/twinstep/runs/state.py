@@ -83,6 +83,8 @@ class RunState(_Record):
     """Says why a `finished` run ended before its last step."""
     best: dict[str, Any] | None = None
     """Holds the `metric`, `step` and `value` of the best evaluation, if the run keeps its best."""
+    on_test_data: list[str] = []
+    """Lists the prefixes, such as `eval`, whose data is the test split for lack of another."""
     job: str | None = None
     """Holds the id of the SLURM job that has the run."""
     requeued_by: str | None = None
@@ -98,6 +100,10 @@ class RunState(_Record):
     def keeps_spelling(self) -> bool:
         """Says whether the run's text settings are as written. Format 1 read `1.10` as `1.1`."""
         return self.format_version > 1
+
+    def is_on_test(self, metric: str) -> bool:
+        """Says whether a metric was measured on the test split, so that it may decide nothing."""
+        return metric.startswith("test") or metric.partition("/")[0] in self.on_test_data
 
     @property
     def active(self) -> bool:

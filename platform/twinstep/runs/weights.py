@@ -1,7 +1,7 @@
 """Opens the weights of anyone's run, export or file, without running any code from them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from twinstep.errors import UsageError, import_extra, listing
 from twinstep.host import files, formats
 from twinstep.model.tensor_files import open_safetensors
 from twinstep.runs import exports, storage
+from twinstep.runs.best import Step, find_best
 from twinstep.runs.checkpoint_files import MANIFEST, BucketCheckpoint, Checkpoint
 from twinstep.runs.checkpoints import FolderStore
 from twinstep.runs.folder import RunFolder
@@ -43,12 +44,18 @@ class Weights:
         """Returns the path or the URL as text for a message."""
         return self.url or terminal.pasteable(self.path)
 
+    @property
+    def best_kind(self) -> str | None:
+        """Returns `raw` or `ema` if these are a run's best weights, as that kind was measured."""
+        return self.card.get("best", {}).get("weights")
+
     def choose(self, kind: str, key: str) -> tuple[Tensors, str]:
         """Returns the weights of one `kind`, and a phrase that describes them for a message.
 
-        `kind` is `raw`, `ema`, or `auto`, which prefers the EMA. If `ema` is asked for and there is
-        none, the `UsageError` names the setting `key`.
+        `kind` is `raw`, `ema`, or `auto`, which takes `best_kind` or else prefers the EMA. If `ema`
+        is asked for and there is none, the `UsageError` names the setting `key`.
         """
+        kind = (self.best_kind or kind) if kind == "auto" else kind
         if kind == "ema" and not self.ema:
             raise UsageError(f"{key}=ema, but {self.origin} has no EMA. Use {key}=raw.")
         averaged = self.ema if kind != "raw" else None
@@ -66,14 +73,19 @@ def check_location(location: str, key: str) -> None:
         raise UsageError(f"{key}={location} does not exist.")
 
 
-def open_weights(location: str, step: int | None = None, checked: bool = False) -> Weights:
+def open_weights(location: str, step: Step = None, checked: bool = False) -> Weights:
     """Opens an export, a run, a checkpoint, a file of weights or `hf://owner/repo[/folder]`.
 
     A file is safetensors, or a `.ckpt`, `.pt` or `.pth`, of which only the tensors are read.
-    A run gives its checkpoint at `step`, or by default its newest undamaged one. `checked` skips
-    the checksums of a checkpoint folder that was verified a moment ago. Raises `UsageError` if
-    there are no readable weights. A checkpoint in a bucket is downloaded to the cache.
+    A run gives its checkpoint at `step`, which may be `"best"`, or by default its newest undamaged
+    one. `checked` skips the checksums of a checkpoint folder that was verified a moment ago. Raises
+    `UsageError` if there are no readable weights. A checkpoint in a bucket is downloaded to the
+    cache.
     """
+    if step == "best":
+        return _best_of(location)
+    if isinstance(step, str):
+        raise UsageError(f"step={step!r} should be a whole number, or 'best'.")
     if in_bucket(location) and step is None:
         return _from_bucket(location.rstrip("/"), checked)
     wanted = exports.CARD, exports.RAW, exports.EMA
@@ -115,6 +127,17 @@ def readable_checkpoint(run: RunFolder, step: int | None = None) -> Checkpoint:
             return found[each]
         terminal.warn(f"The checkpoint at step {each} of {run} is damaged: {damage}.")
     raise UsageError(f"{run} has no readable checkpoint.")
+
+
+def _best_of(location: str) -> Weights:
+    if not (run := RunFolder(Path(location))).exists():
+        raise UsageError(f"{location} is not a run folder, so it has no best step to choose.")
+    best = find_best(run)
+    weights = _from_checkpoint(readable_checkpoint(run, best.step))
+    kind = "EMA" if best.weights == "ema" else "raw"
+    terminal.say(best.reason + f" It was measured on the {kind} weights." * bool(weights.ema))
+    chosen = {"metric": best.metric, "value": best.value, "weights": best.weights}
+    return replace(weights, card=weights.card | {"best": chosen})
 
 
 def _with_replaced(folder: Path) -> tuple[Path, Path]:

@@ -12,8 +12,9 @@ from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 
 from twinstep import terminal
 from twinstep.config.composer import Composer
+from twinstep.config.goals import direction_of
 from twinstep.config.overrides import as_written, parse
-from twinstep.contracts.settings import Count, Positive
+from twinstep.contracts.settings import Count, Positive, SettingError
 from twinstep.errors import RunError, UsageError, import_extra, suggest
 from twinstep.jobs.trials import Trial, label, make_trial
 from twinstep.report.page import write_own_report
@@ -25,14 +26,15 @@ from twinstep.sweeps.grid import GridSettings, all_overrides, size_of
 from twinstep.sweeps.internals import running_trial
 
 MOST_CHOICES = 10_000
+_ON_TEST = "is measured on the test split, which must not choose settings. Use validation data."
 
 
 @dataclass(frozen=True, kw_only=True)
 class SearchSettings(GridSettings):
     metric: str = "eval/loss"
-    """Names the metric to optimise."""
-    direction: Literal["minimize", "maximize"] = "minimize"
-    """Says whether a lower or a higher value is better."""
+    """Names the metric to optimise. It cannot be one of the test split."""
+    direction: Literal["minimize", "maximize"] | None = None
+    """Says whether a lower or a higher value is better. By default the metric's name decides."""
     n_trials: Positive = 20
     """Sets the number of trials in the study, counting those of earlier commands."""
     n_jobs: Positive | None = None
@@ -44,6 +46,27 @@ class SearchSettings(GridSettings):
     startup_trials: Count = 5
     """Sets how many trials finish before the sampler learns from them and before any is pruned."""
 
+    def __post_init__(self) -> None:
+        if self.metric.startswith("test"):
+            raise SettingError(f"metric={self.metric} {_ON_TEST}")
+
+
+def _direction(settings: SearchSettings) -> Literal["minimize", "maximize"]:
+    """Returns the search's direction, and warns if the metric's name does not bear it out."""
+    metric, given = settings.metric, settings.direction
+    best_is = direction_of(metric)
+    usual: Literal["minimize", "maximize"] = "maximize" if best_is == "max" else "minimize"
+    if not given and not best_is:
+        terminal.warn(
+            f"The search takes the lowest {metric} for the best. If the highest is, add "
+            "hydra.sweeper.direction=maximize."
+        )
+    elif given and best_is and given != usual:
+        terminal.warn(
+            f"hydra.sweeper.direction={given}, although one would usually {usual} {metric}."
+        )
+    return given or usual
+
 
 class Search:
     def __init__(
@@ -51,7 +74,8 @@ class Search:
     ) -> None:
         self._optuna = import_extra("optuna", "optuna")
         self._optuna.logging.set_verbosity(self._optuna.logging.ERROR)
-        self._settings, self._composer, self._executor = settings, composer, executor
+        self._settings = replace(settings, direction=_direction(settings))
+        self._composer, self._executor = composer, executor
         overrides = all_overrides(lines, settings.params)
         self._fixed = [each.input_line or "" for each in overrides if not each.is_sweep_override()]
         self._written: dict[tuple[str, str], str] = {}
@@ -172,6 +196,11 @@ class Search:
 
     def _relay(self, number: int, trial: Trial) -> Any:
         """Gives Optuna the values that the trial has logged since the last look."""
+        # Only a trial opens the data, and so finds out that it has no split but the test split.
+        if trial.run.state().is_on_test(metric := self._settings.metric):
+            for each in self._going.values():
+                self._executor.stop(each.run)
+            raise UsageError(f"hydra.sweeper.metric={metric} {_ON_TEST}")
         record = self._study.get_trials(deepcopy=False)[number]
         handle = running_trial(self._study, record)
         for row in read_rows(trial.run.metrics_file):

@@ -1,7 +1,7 @@
 """Gives evaluators one set of weights and the held-out data."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,6 +14,7 @@ from twinstep.contracts.ranks import World
 from twinstep.contracts.step import StepPlan
 from twinstep.contracts.trainer import Trainer
 from twinstep.data.batches import EvalBatches
+from twinstep.training.eval_sets import OpenSet
 from twinstep.training.held_out import Pass, Rows, kind_of_pass
 from twinstep.training.predictor import LoadedModel
 from twinstep.training.totals import add_to, means
@@ -46,6 +47,8 @@ class Evaluation:
     """Says whether a signal has asked the run to stop. It is called before each batch."""
     gather: Callable[[Any], list[Any]] = lambda value: [value]
     """Returns every rank's JSON value, in order of rank."""
+    sets: tuple[OpenSet, ...] = ()
+    """Holds the further evaluation sets. An evaluator is called once for each, as `data.val`."""
 
     def outputs(
         self, method: str, samples: int | None = None, mode: str = "eval"
@@ -55,7 +58,7 @@ class Evaluation:
         Every rank gets the global batch, without padding. `samples` limits the number of examples,
         and `mode` is passed to the definition's `prepare`.
         """
-        for batch, real in self._until_stopped(held_out_pass(self, mode, samples)):
+        for batch, real in _until_stopped(held_out_pass(self, mode, samples), self.should_stop):
             outputs = self.trainer.predict(method, batch, self.plan)
             yield {name: array[real] for name, array in outputs.items()}
 
@@ -65,15 +68,7 @@ class Evaluation:
         `mode` is `eval` or one of the model's variants. A `LightningModule` keeps what its hooks
         change only if the pass is `lasting`.
         """
-        hooks, rows, sums = self.trainer.hooks, held_out_pass(self, mode), dict[str, list[float]]()
-        evaluate = functools.partial(self.trainer.evaluate, plan=self.plan)
-        with hooks.evaluating(lasting, rows.count) if hooks else nullcontext({}) as logged:
-            for totals in rows.totals(self._until_stopped(rows), evaluate):
-                add_to(sums, totals)
-        counts = {
-            name: sums[f"_{name}"][0] for name in ("examples", "damaged") if f"_{name}" in sums
-        }
-        return self.definition.summarise(means(sums) | logged, mode) | counts
+        return measure([self], mode, lasting)[0]
 
     def batches(self, mode: str, samples: int | None = None) -> EvalBatches:
         """Returns this rank's share of the held-out batches, as `prepare` makes them in `mode`.
@@ -90,11 +85,47 @@ class Evaluation:
         parts = self.definition, self.data.facts, self.trainer, self.plan, self.world
         return LoadedModel("", config, *parts)
 
-    def _until_stopped(self, rows: Iterable[Rows]) -> Iterator[Rows]:
-        for each in rows:
-            if self.should_stop():
-                raise Interrupted
-            yield each
+
+def _until_stopped(rows: Iterable[Rows], should_stop: Callable[[], bool]) -> Iterator[Rows]:
+    for each in rows:
+        if should_stop():
+            raise Interrupted
+        yield each
+
+
+def on_set(evaluation: Evaluation, chosen: OpenSet) -> Evaluation:
+    """Returns an evaluation of the same weights on one set, and under that set's settings."""
+    config, own = evaluation.config, chosen.settings
+    dataset = own.dataset or config.dataset
+    config = replace(
+        config,
+        dataset=replace(dataset, workers=dataset.workers or config.dataset.workers),
+        eval=replace(config.eval, samples=own.samples or config.eval.samples),
+    )
+    return replace(evaluation, config=config, data=chosen.data, sets=())
+
+
+def measure(evaluations: Sequence[Evaluation], mode: str, lasting: bool) -> list[dict[str, float]]:
+    """Makes a pass over the data of each, and returns its mean metrics and counts.
+
+    To a `LightningModule`, the passes are the loaders of one validation epoch.
+    """
+    first, passes = evaluations[0], [held_out_pass(each, mode) for each in evaluations]
+    hooks = first.trainer.hooks
+    evaluate = functools.partial(first.trainer.evaluate, plan=first.plan)
+    sums: list[dict[str, list[float]]] = [{} for _ in passes]
+    epoch = hooks and hooks.evaluating(lasting, [each.count for each in passes])
+    with epoch or nullcontext([{}] * len(passes)) as logged:
+        for number, rows in enumerate(passes):
+            if hooks:
+                hooks.begin_loader(number)
+            for totals in rows.totals(_until_stopped(rows, first.should_stop), evaluate):
+                add_to(sums[number], totals)
+    return [
+        first.definition.summarise(means(found) | own, mode)
+        | {name: found[f"_{name}"][0] for name in ("examples", "damaged") if f"_{name}" in found}
+        for found, own in zip(sums, logged, strict=True)
+    ]
 
 
 def held_out_pass(evaluation: Evaluation, mode: str = "eval", samples: int | None = None) -> Pass:

@@ -44,13 +44,15 @@ class Cached:
 
     def fill(self, data: Data) -> None:
         """Encodes one caption of every example, so that later runs need not load the encoder."""
-        if (done := self.folder / f"{data.fingerprint}.done").exists():
+        sources = [data.val] if data.only_held_out else [data.train, data.val]
+        name = data.fingerprint + "-held-out" * data.only_held_out
+        if (done := self.folder / f"{name}.done").exists():
             return
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with locked(self.folder):
                 if not done.exists():
-                    self._encode_all([each for each in (data.train, data.val) if each])
+                    self._encode_all([each for each in sources if each])
                     done.touch()
         except OSError as error:
             raise self._unwritable(error) from None

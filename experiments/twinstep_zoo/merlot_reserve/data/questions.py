@@ -152,7 +152,8 @@ class _Asked(VideoDataset):
         train, val = (Questions(store, np.flatnonzero(rows)) for rows in (~held, held))
         facts = facts_of(self.format) | {"segments": self.segments, "reads": self.reads}
         fingerprint = f"{stable_hash(index.digest, ascii(sorted(held_out))):016x}"
-        return Data(train, val or None, fingerprint, facts | {"answers": index.notes["answers"]})
+        facts |= {"answers": index.notes["answers"]}
+        return Data(train, val or None, fingerprint, facts, val_is_test=self.holds_out_test)
 
     def _build(self, builder: IndexBuilder) -> IndexContents:
         builder.watch(path := self.folder / self.questions)

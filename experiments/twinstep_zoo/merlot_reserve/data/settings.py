@@ -46,6 +46,11 @@ class VideoDataset(Dataset):
     def format(self) -> Format:
         return Format(self.segment_seconds, self.frame_size)
 
+    @property
+    def holds_out_test(self) -> bool:
+        """Says whether `held_out` names test videos, whose metrics must decide nothing."""
+        return any(each.lower().startswith("test") for each in self.held_out)
+
     def check(self) -> None:
         check_present("root", str(self.folder))
         if not self.folder.is_dir():

@@ -108,7 +108,8 @@ class _Subtitled(VideoDataset):
         train, val = (Segments(store, takes[held == n], proses[n]) for n in (0, 1))
         content = index.digest, sorted(held_out), proses[0] and proses[0].digest
         facts = facts_of(self.format) | {"prose": bool(self.prose)}
-        return Data(train, val or None, f"{stable_hash(*map(ascii, content)):016x}", facts)
+        fingerprint = f"{stable_hash(*map(ascii, content)):016x}"
+        return Data(train, val or None, fingerprint, facts, val_is_test=self.holds_out_test)
 
     @property
     def _cutting(self) -> tuple[object, ...]:

@@ -66,6 +66,8 @@ class AnnotatedGenome(ThreeWay):
             val=windows[self.evaluate] or None,
             fingerprint=hashlib.sha256(digests.encode()).hexdigest()[:16],
             facts={"window": self.window, "max_context": self.max_context},
+            further={"test": lambda: windows["test"]} if self.test else {},
+            val_is_test=self.evaluate == "test",
         )
 
     def _split(self, genome: Prepared) -> dict[str, list[Gene]]:

@@ -62,7 +62,14 @@ class Hdf5Windows(ThreeWay):
         # The file has gigabytes, so only the chunks' sizes and first windows are fingerprinted.
         firsts = splits["train"].firsts
         content = fingerprint(firsts, *splits["train"].read(firsts[:-1]).values())
-        return Data(splits["train"], splits[self.evaluate] or None, content, facts)
+        return Data(
+            splits["train"],
+            splits[self.evaluate] or None,
+            content,
+            facts,
+            further={"test": lambda: splits["test"]} if self.test_file else {},
+            val_is_test=self.evaluate == "test",
+        )
 
 
 class Chunks:

@@ -29,7 +29,7 @@ class ThreeWay(Dataset):
     split_seed: Count = 0
     """Seeds that draw. It is separate from `seed`, so that an ensemble's runs share a split."""
     evaluate: Annotated[Literal["validation", "test"], OPERATIONAL] = "validation"
-    """Chooses the held-out split that is evaluated."""
+    """Chooses the held-out split that is evaluated. With `test`, no metric may steer the run."""
 
     def by_chance(self, items: Sequence[T]) -> tuple[list[T], list[T]]:
         """Splits `items` at random into training and validation items, keeping their order.

@@ -6,7 +6,7 @@ import struct
 import zipfile
 import zlib
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from twinstep.contracts.data import Data
 from twinstep.contracts.settings import DataPath
 from twinstep.data.columns import MappedArray
 from twinstep.data.images.pixels import Pixels
-from twinstep.data.images.settings import ImageDataset, Size, check_present, sides
+from twinstep.data.images.settings import ImageDataset, Size, check_present, sides, with_test
 from twinstep.data.images.source import Split
 from twinstep.data.images.splits import class_names, label_numbers, role_of, words
 from twinstep.data.images.transforms import Preprocessing
@@ -54,6 +54,11 @@ class ArrayImages(ImageDataset):
     """
     val_labels: str | None = None
     """Names the held-out labels. By default they have a name like `y_val` or `test-labels`."""
+    test_as_val: bool = True
+    """Evaluates on the test split if there is no validation split. It then cannot steer the run.
+
+    With false, `val_fraction` of the training examples is held out instead.
+    """
     classes: tuple[str, ...] = ()
     """Lists the class names, in the order of their labels."""
     image_size: Size | None = None
@@ -75,7 +80,7 @@ class ArrayImages(ImageDataset):
         check_present("root", self.root)
         loaders = self.loaders()
         stores, columns = [], []
-        for images, labels in self._names(loaders):
+        for images, labels in (names := self._names(loaders)):
             stores.append(Pixels(f"{images} in {self.root}", loaders[images]()))
             if labels:
                 where = f"{labels} in {self.root}"
@@ -90,7 +95,27 @@ class ArrayImages(ImageDataset):
         height, width = sides(self.image_size or (height, width))
         channels = self.channels or min(depth, 3)
         target = Preprocessing(height=height, width=width, channels=channels, resize=self.resize)
-        return self.assemble(splits[0], splits[1] if splits[1:] else None, classes, target)
+        data = self.assemble(splits[0], splits[1] if splits[1:] else None, classes, target)
+        has_test = any(_kind(name) == "images" and role_of(name) == "test" for name in loaders)
+        test = partial(self._test, loaders, classes) if has_test else None
+        return with_test(data, test, any(role_of(images) == "test" for images, _ in names[1:]))
+
+    def _test(self, loaders: Loaders, classes: Sequence[str]) -> Split:
+        def named(kind: str) -> str:
+            found = sorted(n for n in loaders if _kind(n) == kind and role_of(n) == "test")
+            if len(found) != 1:
+                raise UsageError(
+                    f"{self.root} should have one array of test {kind}, and has: "
+                    f"{listing(found) or 'none'}."
+                )
+            return found[0]
+
+        store = Pixels(f"{named('images')} in {self.root}", loaders[named("images")]())
+        if not classes:
+            return Split(store, store.digest())
+        where = f"{named('labels')} in {self.root}"
+        column = _label_column(loaders[named("labels")](), len(store), where)
+        return Split(store, store.digest(), label_numbers(column, classes, where))
 
     def _names(self, known: Collection[str]) -> list[tuple[str, str | None]]:
         """Returns the names of the image and label arrays for training and, if any, evaluation."""
@@ -103,7 +128,10 @@ class ArrayImages(ImageDataset):
                 f"dataset.images=… {suggest('', known)}"
             )
         labels = self._choose("labels", known, role_of(images))
-        val = self._choose("val_images", set(known) - {images}, "val", "test")
+        if self.val_images and not self.test_as_val:
+            raise UsageError("dataset.test_as_val has no effect beside dataset.val_images.")
+        roles = "val", *["test"] * self.test_as_val
+        val = self._choose("val_images", set(known) - {images}, *roles)
         val_labels = self._choose("val_labels", known, *([role_of(val) or "val"] if val else []))
         if val_labels and not val:
             raise UsageError("dataset.val_labels needs dataset.val_images=…")

@@ -11,9 +11,9 @@ from twinstep.contracts.data import Data
 from twinstep.contracts.settings import DataPath
 from twinstep.data.columns import TextsWriter
 from twinstep.data.images.files import SAMPLED, Files, sample, scan
-from twinstep.data.images.settings import EncodedImages, check_present
+from twinstep.data.images.settings import EncodedImages, check_present, with_test
 from twinstep.data.images.source import Split
-from twinstep.data.images.splits import numbered, split_folders
+from twinstep.data.images.splits import folder_of_tests, is_test_folder, numbered, split_folders
 from twinstep.data.index import Index, IndexBuilder, IndexContents, evenly_spaced, indexed
 from twinstep.data.tree import normalised_name
 from twinstep.errors import UsageError, listing
@@ -25,8 +25,8 @@ _NO_CLASS = ""
 class ImageFolder(EncodedImages):
     """Reads a folder of pictures, in which each subfolder is a class.
 
-    The layout is `ROOT/{train,val}/<class>/*`, `ROOT/<class>/*`, or `ROOT/*` for pictures without
-    labels. Batches have the columns `image` and `label`.
+    The layout is `ROOT/{train,val,test}/<class>/*`, `ROOT/<class>/*`, or `ROOT/*` for pictures
+    without labels. Batches have the columns `image` and `label`.
     """
 
     root: DataPath
@@ -55,7 +55,10 @@ class ImageFolder(EncodedImages):
         index = self._index(train)
         classes = self.classes or _classes(train, index)
         held_out = _split(val, self._index(val), classes) if val else None
-        return self.from_files(_split(train, index, classes), held_out, classes)
+        data = self.from_files(_split(train, index, classes), held_out, classes)
+        tests = folder_of_tests(Path(self.root), train)
+        test = (lambda: _split(tests, self._index(tests), classes)) if tests else None
+        return with_test(data, test, is_test_folder(val))
 
     def _index(self, folder: Path) -> Index:
         return indexed(self.cache, folder, functools.partial(_build, folder), "classes")

@@ -14,7 +14,13 @@ from twinstep.contracts.data import Data
 from twinstep.contracts.settings import OPERATIONAL, DataPath, Folder, SettingError
 from twinstep.data.images.captioned.listed import CAPTION_NAMES
 from twinstep.data.images.decoding import MAX_FILE_BYTES, Damaged, read_bytes
-from twinstep.data.images.settings import CAPTION_BYTES, CaptionBytes, EncodedImages, check_present
+from twinstep.data.images.settings import (
+    CAPTION_BYTES,
+    CaptionBytes,
+    EncodedImages,
+    check_present,
+    with_test,
+)
 from twinstep.data.images.source import Split, Store
 from twinstep.data.images.splits import class_names, label_numbers, role_of
 from twinstep.data.images.transforms import Preprocessing
@@ -44,6 +50,11 @@ class HuggingFace(EncodedImages):
 
     The default is `validation`, or else `test`, or else a seeded part of the training split.
     """
+    test_as_val: bool = True
+    """Evaluates on the test split if there is no validation split. It then cannot steer the run.
+
+    With false, `val_fraction` of the training examples is held out instead.
+    """
     image_column: str | None = None
     """Names the column of pictures. The default is the first column that holds pictures."""
     label_column: str | None = None
@@ -64,6 +75,8 @@ class HuggingFace(EncodedImages):
             raise SettingError("root=FOLDER or dataset.name=OWNER/NAME is needed, but not both.")
         if self.root and self.revision:
             raise SettingError("revision has no effect on a folder.")
+        if self.val_split and not self.test_as_val:
+            raise SettingError("test_as_val has no effect beside dataset.val_split.")
 
     def check(self) -> None:
         if self.root:
@@ -72,7 +85,8 @@ class HuggingFace(EncodedImages):
 
     def open(self) -> Data:
         self.check()
-        tables = self._chosen(self._load())
+        splits = self._load()
+        tables = {self._where(name): splits[name] for name in self._chosen(splits)}
         image, label, caption = self._columns(*next(iter(tables.items())))
         if not caption and self.changed("caption_bytes"):
             raise UsageError("dataset.caption_bytes needs dataset.caption_column=…")
@@ -83,7 +97,22 @@ class HuggingFace(EncodedImages):
             for store, each in zip(stores, labels, strict=True)
         )
         caption_bytes = self.caption_bytes if caption else None
-        return self.from_files(train, val[0] if val else None, classes, caption_bytes)
+        data = self.from_files(train, val[0] if val else None, classes, caption_bytes)
+        trained, *held_out = self._chosen(splits)
+        tests = sorted((n for n in splits if role_of(n) == "test" and n != trained), key=len)
+
+        def test() -> Split:
+            where, table = self._where(tests[0]), splits[tests[0]]
+            store, place = Rows.of(where, table, image, caption), f"The {where}"
+            known = (
+                label_numbers(_label_values(where, table, label), classes, place) if label else None
+            )
+            return Split(store, store.digest(), known)
+
+        return with_test(data, test if tests else None, any(n in tests for n in held_out))
+
+    def _where(self, split: str) -> str:
+        return f"split {split} of {self.root or self.name}"
 
     def _load(self) -> Mapping[str, Any]:
         library, origin = import_extra("datasets", "datasets"), str(self.root or self.name)
@@ -100,11 +129,13 @@ class HuggingFace(EncodedImages):
             raise UsageError(f"{origin} cannot be loaded: {error.__cause__ or error}") from None
         return loaded if isinstance(loaded, Mapping) else {"train": loaded}
 
-    def _chosen(self, splits: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns the training split and any held-out one, keyed by a description for errors."""
+    def _chosen(self, splits: Mapping[str, Any]) -> list[str]:
+        """Names the training split, and then any held-out one."""
         origin, roles = self.root or self.name, {role_of(name): name for name in splits}
         train = self.train_split or (next(iter(splits)) if len(splits) == 1 else "train")
-        val = self.val_split or roles.get("val") or roles.get("test")
+        val = (
+            self.val_split or roles.get("val") or (roles.get("test") if self.test_as_val else None)
+        )
         if train == self.val_split:
             raise UsageError(f"dataset.val_split={val} is also the training split.")
         chosen = {"train_split": train} | ({"val_split": val} if val and val != train else {})
@@ -112,7 +143,7 @@ class HuggingFace(EncodedImages):
             if name not in splits or not len(splits[name]):
                 hint = suggest(name, (each for each in splits if len(splits[each])))
                 raise UsageError(f"dataset.{key}={name}: {origin} has no such examples. {hint}")
-        return {f"split {name} of {origin}": splits[name] for name in chosen.values()}
+        return list(chosen.values())
 
     def _columns(self, where: str, table: Any) -> tuple[str, str | None, str | None]:
         header = table.column_names
@@ -194,18 +225,20 @@ def _select(where: str, table: Any, *names: str) -> Any:
     return table.select_columns(list(names)).with_format("arrow")
 
 
+def _label_values(where: str, table: Any, name: str) -> np.ndarray:
+    values = _select(where, table, name)[:][name]
+    if values.null_count or values.type.num_fields:
+        raise UsageError(f"The column {name} of {where} should hold one label in every row.")
+    labels = np.array(values.to_pylist())
+    # Splits may number their classes differently, so they are matched by name.
+    if names := getattr(table.features[name], "names", None):
+        return np.array(names)[label_numbers(labels, names, f"The {where}")]
+    return labels
+
+
 def _labels(tables: Mapping[str, Any], name: str) -> tuple[Any, list[Any]]:
     """Returns the class names, and each split's labels."""
-    columns = {}
-    for where, table in tables.items():
-        values = _select(where, table, name)[:][name]
-        if values.null_count or values.type.num_fields:
-            raise UsageError(f"The column {name} of {where} should hold one label in every row.")
-        labels, place = np.array(values.to_pylist()), f"The {where}"
-        # Splits may number their classes differently, so they are matched by name.
-        if names := getattr(table.features[name], "names", None):
-            labels = np.array(names)[label_numbers(labels, names, place)]
-        columns[place] = labels
+    columns = {f"The {where}": _label_values(where, each, name) for where, each in tables.items()}
     declared = getattr(next(iter(tables.values())).features[name], "names", ())
     classes = class_names(list(columns.values()), declared)
     return classes, [label_numbers(labels, classes, place) for place, labels in columns.items()]

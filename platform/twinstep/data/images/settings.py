@@ -1,7 +1,7 @@
 """Declares the keys that all datasets of pictures share, and assembles their `Data`."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -156,6 +156,14 @@ class EncodedImages(ImageDataset):
         )
         options = {"skip_damaged": self.skip_damaged, "cache": self.cache}
         return self.assemble(train, val, classes, target, caption_bytes=caption_bytes, **options)
+
+
+def with_test(data: Data, test: Callable[[], Split] | None, val_is_test: bool) -> Data:
+    """Adds the split `test`, which is read only when it is asked for."""
+    train = data.train
+    assert isinstance(train, ImageSource)
+    further = {"test": lambda: replace(train, split=test(), augmentation=None)} if test else {}
+    return replace(data, further=further, val_is_test=val_is_test)
 
 
 def sides(size: int | tuple[int, int]) -> tuple[int, int]:

@@ -31,6 +31,15 @@ def role_of(name: str) -> str | None:
     return next((role for role, names in _ROLES.items() if set(names) & set(words(name))), None)
 
 
+def is_test_folder(path: Path | None) -> bool:
+    return path is not None and path.name.lower() in _ROLES["test"]
+
+
+def folder_of_tests(root: Path, train: Path) -> Path | None:
+    """Returns the folder of test examples beside `train`, if there is one."""
+    return next(iter(_folders_for("test", root)), None) if train != root else None
+
+
 def split_folders(root: Path) -> tuple[Path, Path | None]:
     """Returns the folder of training examples, and that of held-out examples if there is one."""
     train, val = _folder_for("train", root), _folder_for("val", root)
@@ -45,14 +54,18 @@ def split_folders(root: Path) -> tuple[Path, Path | None]:
     return train, val
 
 
-def _folder_for(role: str, root: Path) -> Path | None:
+def _folders_for(role: str, root: Path) -> list[Path]:
     # Listing the root would take long where it holds a million pictures.
     spellings = (case(name) for name in _ROLES[role] for case in (str, str.title, str.upper))
     found = {path.stat().st_ino: path for name in spellings if (path := root / name).is_dir()}
-    if len(found) > 1:
-        names = listing(path.name for path in found.values())
+    return list(found.values())
+
+
+def _folder_for(role: str, root: Path) -> Path | None:
+    if len(found := _folders_for(role, root)) > 1:
+        names = listing(path.name for path in found)
         raise UsageError(f"{root} has several folders for one split: {names}. Keep one.")
-    return next(iter(found.values()), None)
+    return next(iter(found), None)
 
 
 def hold_out(whole: Split, fraction: float, seed: int) -> tuple[Split, Split | None]:

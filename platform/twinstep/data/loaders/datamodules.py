@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from twinstep.config.components import Component
-from twinstep.config.kinds import overrides
+from twinstep.config.kinds import is_loader, overrides
 from twinstep.contracts.data import Data, Dataset, Facts
 from twinstep.contracts.hooks import Once
 from twinstep.contracts.seeding import built_with_seed, seeded
@@ -19,6 +19,8 @@ from twinstep.host import opened_files
 _SPLITS = ("train", "val", "test", "predict")
 _MOST_NAMES = 100_000
 _NOT_FACTS = ("num_workers", "workers", "prefetch_factor")
+
+Loaders = Loader | dict[str, Loader]
 
 
 @dataclass(frozen=True)
@@ -38,18 +40,21 @@ class Built(Dataset):
             if hasattr(found, "train_dataloader"):
                 return self._of_datamodule(found, paths)
             splits = self._by_name(found)
-            further = {name: functools.partial(as_loader, splits[name], name) for name in splits}
-            train, val = further.pop("train")(), further.pop("val", lambda: None)()
+            further = {name: functools.partial(_of_factory, splits[name], name) for name in splits}
+            train = as_loader(splits["train"], "train")
+            del further["train"]
+            val = further.pop("val", lambda: None)()
             return opened(train, val, further, paths)
 
     def _by_name(self, found: Any) -> dict[str, Any]:
         if isinstance(found, tuple) and len(found) <= len(_SPLITS):
             found = dict(zip(_SPLITS, found, strict=False))
         splits = found if isinstance(found, Mapping) else {"train": found}
-        if "train" not in splits or set(splits) - set(_SPLITS):
+        # Without `val`, another name is more likely to be a misspelling of it.
+        if "train" not in splits or ("val" not in splits and set(splits) - set(_SPLITS)):
             raise UsageError(
                 f"{self.component.target} returns the splits {list(splits)}. It needs train, and "
-                "may have val, test and predict."
+                "may have val, test and predict. Beside val, it may have any others."
             )
         return {name: each for name, each in splits.items() if each is not None}
 
@@ -65,6 +70,8 @@ class Built(Dataset):
             getattr(module, "setup", lambda stage: None)(stage="fit")
             train = _loader(module, "train")
             val = _loader(module, "val") if overrides(module, "val_dataloader") else None
+        if isinstance(train, Mapping):
+            raise Unsupported("Training on several loaders", "Join them with ConcatDataset.")
         if train is None:
             raise UsageError(f"{type(module).__name__}.train_dataloader returns no DataLoader.")
         further = {
@@ -74,7 +81,7 @@ class Built(Dataset):
         }
         return opened(train, val, further, paths, _facts(module), module)
 
-    def _further(self, module: Any, split: str) -> Loader:
+    def _further(self, module: Any, split: str) -> Loaders:
         with seeded(self.seed):
             getattr(module, "setup", lambda stage: None)(stage=split)
             if (loader := _loader(module, split)) is None:
@@ -82,12 +89,30 @@ class Built(Dataset):
         return loader
 
 
-def _loader(module: Any, split: str) -> Loader | None:
+def _loader(module: Any, split: str) -> Loaders | None:
     found = getattr(module, f"{split}_dataloader")()
     if found is None or (isinstance(found, list | tuple) and not found):
         return None
-    single = found[0] if isinstance(found, list | tuple) and len(found) == 1 else found
-    return Loader.of(single, f"What {type(module).__name__}.{split}_dataloader returns")
+    return _loaders(found, f"What {type(module).__name__}.{split}_dataloader returns")
+
+
+def _of_factory(found: Any, split: str) -> Loaders:
+    parts = _by_key(found).values() if isinstance(found, list | tuple | Mapping) else ()
+    are_loaders = parts and all(is_loader(type(each)) for each in parts)
+    return _loaders(found, f"The split {split}") if are_loaders else as_loader(found, split)
+
+
+def _loaders(found: Any, subject: str) -> Loaders:
+    """Takes one `DataLoader`, or several in a dictionary, or in a list that numbers them."""
+    if not isinstance(found, list | tuple | Mapping) or not found:
+        return Loader.of(found, subject)
+    loaders = {key: Loader.of(each, subject) for key, each in _by_key(found).items()}
+    return loaders if len(loaders) > 1 else loaders.popitem()[1]
+
+
+def _by_key(found: Any) -> dict[str, Any]:
+    pairs = found.items() if isinstance(found, Mapping) else enumerate(found)
+    return {str(key): each for key, each in pairs}
 
 
 def _facts(module: Any) -> Facts:

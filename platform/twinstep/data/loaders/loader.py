@@ -39,8 +39,8 @@ class Loader:
         """Takes a torch `DataLoader` apart. `subject` says in errors where it came from."""
         if not is_loader(type(found)):
             raise UsageError(
-                f"{subject} is a {type(found).__name__}. Twinstep takes one DataLoader for each "
-                "split: join several datasets with ConcatDataset."
+                f"{subject} is a {type(found).__name__}. Twinstep takes a DataLoader, or for "
+                "evaluation a list or a dictionary of them. Join datasets with ConcatDataset."
             )
         if not type(found).__iter__.__module__.startswith("torch"):
             raise UsageError(

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -132,8 +132,8 @@ def as_loader(
 
 def opened(
     train: Loader,
-    val: Loader | None,
-    further: Mapping[str, Callable[[], Loader]],
+    val: Loader | Mapping[str, Loader] | None,
+    further: Mapping[str, Callable[[], Loader | Mapping[str, Loader]]],
     paths: Iterable[str],
     facts: Facts | None = None,
     datamodule: Any = None,
@@ -141,10 +141,13 @@ def opened(
     """Fingerprints the loaders, and then the files in `paths`, which may grow meanwhile."""
     if not train:
         raise UsageError("The training split has no examples.")
+    (name, val), *others = (val if isinstance(val, Mapping) else {"val": val}).items()
     content, held_out = _fingerprint(train), _fingerprint(val) if val else "none"
     parts = {"the held-out data": held_out} | opened_files.digests(paths)
+    parts |= {f"the held-out data {key}": _fingerprint(each) for key, each in others}
     known = {**_classes(train.dataset), **(facts or {}), **getattr(train.dataset, "facts", {})}
-    return Data(train, val or None, content, known, parts, further, datamodule)
+    data = Data(train, val or None, content, known, parts, further, datamodule)
+    return replace(data, val_is_test=name.lower().startswith("test"), val_sets=dict(others))
 
 
 def _fingerprint(loader: Loader) -> str:

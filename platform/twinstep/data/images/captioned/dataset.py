@@ -20,9 +20,15 @@ from twinstep.data import tables
 from twinstep.data.images.captioned.listed import CAPTION_NAMES, IMAGE_NAMES, Listed, index_tables
 from twinstep.data.images.captioned.shards import Shards, index_shards
 from twinstep.data.images.captioned.siblings import Siblings, index_siblings
-from twinstep.data.images.settings import CAPTION_BYTES, CaptionBytes, EncodedImages, check_present
+from twinstep.data.images.settings import (
+    CAPTION_BYTES,
+    CaptionBytes,
+    EncodedImages,
+    check_present,
+    with_test,
+)
 from twinstep.data.images.source import ImageSource, Split, Store
-from twinstep.data.images.splits import role_of, split_folders
+from twinstep.data.images.splits import folder_of_tests, is_test_folder, role_of, split_folders
 from twinstep.data.index import IndexBuilder, IndexContents, indexed
 from twinstep.data.tree import normalised_name, visible_entries
 from twinstep.errors import UsageError, listing
@@ -81,7 +87,18 @@ class Captioned(EncodedImages):
         assert isinstance(data.train, ImageSource)
         for split, rows in opened:
             replace(data.train, split=split).read(rows, Draws(0, "eval", 0, rows))
-        return data
+        tests = self._tests()
+        on_test = any(_is_test(path, train[0]) for path in val)
+        return with_test(data, (lambda: self._open(tests)[0]) if tests else None, on_test)
+
+    def _tests(self) -> list[Path]:
+        if not (root := _expanded("root", self.root)[0]).is_dir():
+            return []
+        if found := self._files_in(root):
+            tests = [path for path in found if role_of(path.stem) == "test"]
+            return tests if len(tests) < len(found) else []
+        folder = folder_of_tests(root, split_folders(root)[0])
+        return (self._files_in(folder) or [folder]) if folder else []
 
     def _places(self, key: str, root: str) -> tuple[list[Path], list[Path]]:
         """Returns the training and held-out paths: shards, tables, or a folder of siblings."""
@@ -136,6 +153,14 @@ class Captioned(EncodedImages):
             index = indexed(self.cache, first, build, *paths, columns, self.images)
             store = Listed(first.parent, index.texts("names"), index.texts("captions"))
         return Split(store, index.digest), np.array(index.notes["suspects"])
+
+
+def _is_test(path: Path, train: Path) -> bool:
+    if path.is_dir():
+        return is_test_folder(path)
+    return role_of(path.stem) == "test" or (
+        path.parent != train.parent and is_test_folder(path.parent)
+    )
 
 
 def _look(folder: Path, builder: IndexBuilder) -> IndexContents:
