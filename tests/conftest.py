@@ -1,5 +1,6 @@
 import functools
 import gc
+import json
 import os
 import shutil
 import sys
@@ -13,6 +14,7 @@ from hypothesis import settings
 
 import s3_server
 from commands import BACKENDS, CHECKOUT, Command, train
+from twinstep.cli.main import run as main
 from twinstep.host.gpus import visible_gpus
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -72,6 +74,19 @@ def twinstep(tmp_path):
 
     def call(*arguments, expect=0, **options):
         return Command(*arguments, cwd=tmp_path, **options).wait(expect).output
+
+    return call
+
+
+@pytest.fixture
+def runs(tmp_path, monkeypatch, capsys):
+    """Calls `twinstep runs` in this process, and keeps what it printed as `out` and `err`."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments, expect=0):
+        assert main(["runs", *arguments]) == expect
+        call.out, call.err = capsys.readouterr()
+        return json.loads(call.out) if "--json" in arguments else call.out
 
     return call
 

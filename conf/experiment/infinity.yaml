@@ -8,6 +8,7 @@ defaults:
   - override /schedule: warmup_cosine
   - override /optimizer: infinity
 
+main_metrics: [eval/bit_accuracy, eval/loss]
 needs:
   # Always on one backend, so that both backends learn from the same bits.
   tokenizer: {experiment: infinity_tokenizer, overrides: [backend=lightning]}

@@ -8,6 +8,7 @@ defaults:
   - override /dataset: infinity_records
   - override /optimizer: infinity
 
+main_metrics: [eval/bit_accuracy, eval/loss]
 # Few workers, since each one loads the text encoder.
 dataset: {image_size: 256, val_fraction: 0.001, workers: 2}
 # The original's data is private, and its size is not given.

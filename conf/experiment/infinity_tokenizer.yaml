@@ -8,6 +8,7 @@ defaults:
   - override /dataset: twemoji
   - override /schedule: warmup_cosine
 
+main_metrics: [eval/psnr]
 dataset: {augment: false, resize: lanczos}
 schedule: {steps: 700, batch_size: 8}
 optimizer: {lr: 3e-3, weight_decay: 0.01, clip: 1.0}

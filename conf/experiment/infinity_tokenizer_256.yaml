@@ -6,6 +6,7 @@ defaults:
   - override /model: infinity_tokenizer_published
   - override /dataset: image_folder
 
+main_metrics: [eval/psnr]
 dataset:
   image_size: 256
   resize: bicubic

@@ -7,6 +7,7 @@ defaults:
   - override /backend: lightning
   - _self_
 
+main_metrics: [eval/bit_accuracy, eval/commonest_bit_accuracy, eval/caption_gain]
 needs:
   tokenizer: {overrides: [backend=lightning, schedule.steps=2400]}
 model:

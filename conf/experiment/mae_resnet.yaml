@@ -7,6 +7,7 @@ defaults:
   - override /dataset: digits
   - override /schedule: pretrain_finetune
 
+main_metrics: [eval_nomask/accuracy, eval/recon_loss]
 schedule:
   steps: 1200
   batch_size: 32

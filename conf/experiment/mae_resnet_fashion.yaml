@@ -8,6 +8,7 @@ defaults:
   - override /dataset: fashion_mnist
   - override /schedule: pretrain_finetune
 
+main_metrics: [eval_nomask/accuracy, eval/recon_loss]
 model: {base_channels: 16, input_patch_size: 2, patch_size: 2, mask_ratio: [0.0, 0.4]}
 dataset: {augment: false}
 schedule:

@@ -6,6 +6,7 @@ defaults:
   - override /dataset: digits
   - override /schedule: warmup_cosine
 
+main_metrics: [eval_nomask/accuracy]
 needs:
   pretrained: {experiment: mae_resnet, overrides: [schedule.phases.finetune.length=0]}
 init_from: needs://pretrained

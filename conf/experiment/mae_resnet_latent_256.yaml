@@ -6,6 +6,7 @@ defaults:
   - override /model: mae_resnet_published
   - override /dataset: image_folder
 
+main_metrics: [eval/recon_loss, eval_ema/recon_loss]
 seed: 42
 model: {input: online_latent}
 dataset: {image_size: 256, workers: 8}

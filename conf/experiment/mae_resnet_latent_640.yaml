@@ -4,6 +4,7 @@
 # Not run at this size.
 defaults: [mae_resnet_latent_256, _self_]
 
+main_metrics: [eval_nomask/accuracy, eval/recon_loss]
 model: {base_channels: 640}
 backend: {microbatches: 4}  # Nothing in the model spans a batch, so the result is the same.
 schedule:

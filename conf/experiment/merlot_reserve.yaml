@@ -8,6 +8,7 @@ defaults:
   - override /schedule: warmup_cosine
   - override /optimizer: merlot_reserve
 
+main_metrics: [eval/imgs_to_audio_accuracy, eval/audio2text_accuracy]
 dataset: {segment_seconds: 2.0, frame_size: [32, 32], max_speed: 1, takes: 2}
 model: {retrieval_candidates: 32}
 schedule:

@@ -8,6 +8,7 @@ defaults:
   - override /dataset: videos
   - override /optimizer: merlot_reserve
 
+main_metrics: [eval/imgs_to_audio_accuracy, eval/audio2text_accuracy]
 dataset: {workers: 8}
 # Micro-batches would save memory too, but would shrink the set of negatives.
 backend: {precision: bf16, activation_checkpointing: true}

@@ -7,6 +7,7 @@ defaults:
   - override /dataset: slideshow_questions
   - override /optimizer: merlot_reserve_finetune
 
+main_metrics: [eval/accuracy]
 needs:
   pretrained: {experiment: merlot_reserve}
 init_from: needs://pretrained

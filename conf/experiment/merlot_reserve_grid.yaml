@@ -9,6 +9,7 @@ defaults:
   - override /optimizer: merlot_reserve
   - override /backend: lightning
 
+main_metrics: [eval/audio2text_accuracy, eval/audio2text_accuracy_silenced]
 dataset: {segment_seconds: 0.65, frame_size: [8, 12], max_speed: 1, takes: 6, held_out: [test-*]}
 model:
   output_grid: [2, 2]

@@ -7,6 +7,7 @@ defaults:
   - override /dataset: video_questions
   - override /optimizer: merlot_reserve_finetune
 
+main_metrics: [eval/accuracy]
 init_from: ???
 init: {skip: [score]}
 dataset: {segments: 1, reads: frames}

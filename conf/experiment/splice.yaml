@@ -7,6 +7,7 @@ defaults:
   - override /dataset: genome_fly
   - override /schedule: warmup_cosine
 
+main_metrics: [eval/donor_1_accuracy, eval/acceptor_1_accuracy]
 model: {width: 16}
 dataset: {window: 250, background: 0.15}
 schedule: {steps: 2500, batch_size: 16}

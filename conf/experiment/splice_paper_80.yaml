@@ -8,6 +8,7 @@ defaults:
   - override /dataset: genome_human
   - override /schedule: staircase
 
+main_metrics: [eval/donor_1_accuracy, eval/acceptor_1_accuracy, eval/donor_auc, eval/acceptor_auc]
 dataset: {workers: 2}
 schedule: {batch_size: 36}
 optimizer: {lr: 1e-3, betas: [0.9, 0.999]}

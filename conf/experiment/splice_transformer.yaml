@@ -8,6 +8,7 @@ defaults:
   - override /dataset: genome_human
   - override /schedule: staircase
 
+main_metrics: [eval/donor_1_accuracy, eval/acceptor_1_accuracy, eval/donor_auc, eval/acceptor_auc]
 seed: 42
 dataset: {workers: 2}
 schedule: {batch_size: 96}

@@ -8,6 +8,7 @@ defaults:
   - override /schedule: unitok
   - override /optimizer: unitok
 
+main_metrics: [eval/psnr, eval/recall_at_10]
 schedule:
   steps: 600
   batch_size: 32

@@ -9,6 +9,7 @@ defaults:
   - override /schedule: unitok
   - override /optimizer: unitok
 
+main_metrics: [eval/psnr, eval/recall_at_10]
 dataset: {image_size: 256, resize: bicubic, skip_damaged: true, val_fraction: 4e-5, workers: 8}
 declared:
   examples: 1280000000

@@ -27,6 +27,7 @@ from twinstep.errors import RunError, UsageError
 
 __all__ = [
     "Batch",
+    "Best",
     "Callback",
     "Carry",
     "Conversion",
@@ -48,11 +49,14 @@ __all__ = [
     "Ratio",
     "Run",
     "RunError",
+    "RunGroup",
     "Series",
     "Source",
+    "Spread",
     "TrainingRules",
     "UsageError",
     "find_runs",
+    "group_runs",
     "load_flax",
     "load_torch",
     "open_run",
@@ -63,8 +67,20 @@ __all__ = [
 compat.install()
 
 if TYPE_CHECKING:
-    from twinstep.api import Run, find_runs, load_flax, load_torch, open_run, save_report, train
+    from twinstep.api import (
+        Run,
+        RunGroup,
+        find_runs,
+        group_runs,
+        load_flax,
+        load_torch,
+        open_run,
+        save_report,
+        train,
+    )
+    from twinstep.results.comparison import Spread
     from twinstep.results.curves import Series
+    from twinstep.results.records import Best
     from twinstep.training.evaluation import Evaluation
 else:
 

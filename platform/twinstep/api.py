@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -23,9 +23,11 @@ from twinstep.inference.request import member
 from twinstep.inference.trained import Trained
 from twinstep.jobs.trials import make_trial
 from twinstep.report.page import write_report
+from twinstep.results.comparison import Spread, group_settings, grouped, result_names
 from twinstep.results.curves import Series, read_curves
+from twinstep.results.query import over_keys
 from twinstep.results.query import where as matching
-from twinstep.results.records import DAMAGED, Record, read_records, survey
+from twinstep.results.records import DAMAGED, Best, Record, read_records, survey
 from twinstep.runs.best import Step
 from twinstep.runs.evaluated import read_evaluations
 from twinstep.runs.folder import RunFolder
@@ -79,6 +81,22 @@ class Run:
         """Returns the latest value of each metric, with None for one that was not finite."""
         return _record(self.path).metrics
 
+    @property
+    def main_metrics(self) -> dict[str, float | None]:
+        """Returns the latest values of the run's `main_metrics`, or of a few if it has none."""
+        record = _record(self.path)
+        return {name: record.metrics[name] for name in record.main_metrics}
+
+    @property
+    def best(self) -> Best | None:
+        """Returns the best evaluation, if the run keeps its best checkpoint."""
+        return _record(self.path).best
+
+    @property
+    def stopped_early(self) -> str | None:
+        """Returns the reason why a finished run ended before its last step, if it did."""
+        return _record(self.path).stopped_early
+
     def metrics(self) -> dict[str, Series]:
         """Returns the logged steps and values of each metric, by name."""
         return read_curves(RunFolder(self.path))
@@ -98,10 +116,40 @@ class Run:
         return read_evaluations(RunFolder(self.path))
 
 
+@dataclass(frozen=True)
+class RunGroup:
+    """Holds like runs, with the mean and spread of their results. Get them from `group_runs`."""
+
+    experiment: str
+    """Names the runs' experiment."""
+    settings: dict[str, Any]
+    """Holds the settings that tell this group from the others."""
+    results: dict[str, Spread | None]
+    """Summarises the finished runs' last values by metric, and their best as `best/METRIC`.
+
+    A metric has None if no finished run has it, or if one's value is not finite.
+    """
+    finished: list[Run]
+    """Lists the runs whose values count."""
+    diverged: list[Run]
+    """Lists those of them whose loss, or one of whose main metrics, is not finite."""
+    failed: list[Run]
+    """Lists the runs that failed."""
+    unfinished: list[Run]
+    """Lists the runs that are queued, running, stopped or dead."""
+    repeats: list[Run]
+    """Lists the runs that do not count because another of the same settings does."""
+
+
 def _record(folder: Path) -> Record:
-    if (record := read_records([RunFolder(folder)])[0]).status == DAMAGED:
-        raise UsageError(record.problem)
-    return record
+    return _records([folder])[0]
+
+
+def _records(folders: Iterable[Path]) -> list[Record]:
+    records = read_records(map(RunFolder, folders))
+    if damaged := [record for record in records if record.status == DAMAGED]:
+        raise UsageError(damaged[0].problem)
+    return records
 
 
 def open_run(path: Location) -> Run:
@@ -123,6 +171,38 @@ def find_runs(root: Location = "runs", *where: str) -> list[Run]:
         records = [each for each in records if not each.settings.get("debug")]
     records = matching(records, where) if records else []
     return [Run(record.run.path) for record in records if record.status != DAMAGED]
+
+
+def group_runs(runs: Sequence[Location], over: str | Sequence[str] = "seed") -> list[RunGroup]:
+    """Groups those of `runs` that differ only in the settings `over`, as `runs --over` does.
+
+    Raises `UsageError` for a key that no run has, and for a debug run.
+    """
+    if isinstance(runs, str | os.PathLike):
+        raise UsageError("group_runs takes a list of runs, such as find_runs(ROOT) returns.")
+    records = _records(dict.fromkeys(Path(run).expanduser().absolute() for run in runs))
+    if debug := [record.run for record in records if record.settings.get("debug")]:
+        raise UsageError(f"{debug[0]} is a debug run, and those are not averaged.")
+    keys = [over] if isinstance(over, str) else over
+    groups = grouped(records, over_keys(keys, records, "over")) if records else []
+    names = result_names(records)
+
+    def opened(some: Sequence[Record]) -> list[Run]:
+        return [Run(record.run.path) for record in some]
+
+    return [
+        RunGroup(
+            group.experiment,
+            settings,
+            {name: group.spread(name) for name in names},
+            finished=opened(group.finished),
+            diverged=opened(group.diverged),
+            failed=opened(group.failed),
+            unfinished=opened(group.unfinished),
+            repeats=opened(group.repeats),
+        )
+        for group, settings in zip(groups, group_settings(groups), strict=True)
+    ]
 
 
 def save_report(runs: Sequence[Location], path: Location) -> None:

@@ -61,6 +61,11 @@ def complain(message: str) -> None:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Prints rows under a header in aligned columns, with each value formatted by `cell`."""
+    sys.stdout.write("".join(f"{line}\n" for line in table_lines(header, rows)))
+    sys.stdout.flush()
+
+
+def table_lines(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
     # The columns are padded here, because rich would take seconds over a thousand rows.
     grid = [[printable(cell(value)) for value in row] for row in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip_longest(*grid, fillvalue="")]
@@ -70,8 +75,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     ]
     rule = "─" if _new_console().encoding.startswith("utf") else "-"
     lines.insert(1, rule * cell_len(lines[0]))
-    sys.stdout.write("".join(f"{line.rstrip()}\n" for line in lines))
-    sys.stdout.flush()
+    return [line.rstrip() for line in lines]
 
 
 def printable(text: str) -> str:

@@ -10,21 +10,8 @@ import pytest
 
 from commands import Command, Run, toy
 from folders import make_run
-from twinstep.cli.main import run as main
 from twinstep.results.main_metrics import headline
 from twinstep.runs.lock import Lock
-
-
-@pytest.fixture
-def runs(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-
-    def call(*arguments, expect=0):
-        assert main(["runs", *arguments]) == expect
-        call.out, call.err = capsys.readouterr()
-        return json.loads(call.out) if "--json" in arguments else call.out
-
-    return call
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 defaults:
   - override /backend: lightning
 
+main_metrics: [eval/accuracy, eval/loss]
 model: {_target_: torch_mlp.Mlp, width: 64}
 dataset: {_target_: spirals.Spirals}
 schedule:

@@ -98,7 +98,7 @@ def _opened(
 
 
 def _show_earlier_result(config: Config, run: RunFolder) -> None:
-    show_result(run)
+    show_result(run, config.main_metrics)
     terminal.say("There is nothing left to do. To train again in a new folder, add run.fresh=true.")
     provenance.warn_of_changed_source(run, state := run.state())
     StaleResults().warn(config, run)

@@ -55,6 +55,11 @@ def metric_names(records: Iterable[Record]) -> list[str]:
     return list(dict.fromkeys(name for record in records for name in record.metrics))
 
 
+def result_names(records: Iterable[Record]) -> list[str]:
+    """Lists the metrics, and `best/METRIC` for each by which a run keeps its best checkpoint."""
+    return list(dict.fromkeys(name for record in records for name in record.results))
+
+
 def main_metrics(records: Sequence[Record]) -> list[str]:
     """Returns the metrics that lead a comparison, of those that some run has logged.
 

@@ -27,7 +27,11 @@ class Watch:
         if job := state.job:
             # A waiting job holds no lock, so away from its cluster the summary must be believed.
             return waiting if self._jobs is None else job in self._jobs
-        return waiting and run.path.resolve() in self._awaited(settings.get("run.root", "runs"))
+        return waiting and self.awaited(run, settings)
+
+    def awaited(self, run: RunFolder, settings: dict[str, Any]) -> bool:
+        """Says whether a run belongs to a sweep whose command is still going."""
+        return run.path.resolve() in self._awaited(settings.get("run.root", "runs"))
 
     @functools.cached_property
     def _jobs(self) -> dict[str, str] | None:

@@ -10,20 +10,28 @@ from typing import Any, TypeVar
 
 from twinstep.config.validation import as_number
 from twinstep.errors import UsageError, suggest
+from twinstep.results.comparison import result_names
 from twinstep.results.records import DAMAGED, Record
 
 T = TypeVar("T")
 
-RUN_COLUMNS = ("experiment", "status", "step", "steps", "started", "code_changed", "folder")
+RUN_COLUMNS = (
+    "experiment", "status", "step", "steps", "started", "code_changed", "folder", "stopped_early",
+    "diverged",
+)  # fmt: skip
 _ALIASES = {"backend": "backend.name", "model": "model._target_", "dataset": "dataset._target_"}
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _CONDITION = re.compile(r"\s*([^\s<>=!]+)\s*(<=|>=|!=|==|=|<|>)\s*(.*?)\s*", re.DOTALL)
 
 
+class NotLogged(UsageError):
+    """Says that no run has a metric, which one that is under way may yet log."""
+
+
 def value_of(record: Record, key: str) -> Any:
     if key in RUN_COLUMNS:
         return str(record.run.path) if key == "folder" else getattr(record, key)
-    return record.metrics.get(key, record.settings.get(key))
+    return record.results.get(key, record.settings.get(key))
 
 
 def text_of(value: Any) -> str:
@@ -35,10 +43,43 @@ def text_of(value: Any) -> str:
 
 def known_key(key: str, records: Sequence[Record], flag: str) -> str:
     key = _ALIASES.get(key, key)
-    if key in RUN_COLUMNS or any(key in each.metrics or key in each.settings for each in records):
+    if key in RUN_COLUMNS or any(key in each.results or key in each.settings for each in records):
         return key
-    names = dict.fromkeys(name for each in records for name in (*each.metrics, *each.settings))
-    raise UsageError(f"{flag}: no run has {key}. {suggest(key, [*RUN_COLUMNS, *names])}")
+    names = dict.fromkeys(name for each in records for name in (*each.results, *each.settings))
+    kind = NotLogged if "/" in key else UsageError
+    raise kind(f"{flag}: no run has {key}. {suggest(key, [*RUN_COLUMNS, *names])}")
+
+
+def sort_key(word: str, records: Sequence[Record]) -> tuple[str, bool]:
+    """Reads `KEY` or `KEY:desc` as the key, and whether the highest comes first."""
+    key = word.removesuffix(":desc").removesuffix(":asc")
+    return known_key(key, records, "--sort"), word.endswith(":desc")
+
+
+def over_keys(keys: Sequence[str], records: Sequence[Record], flag: str) -> list[str]:
+    """Checks that each key is a setting, or a section of them such as `optimizer`."""
+    settings = dict.fromkeys(key for record in records for key in record.settings)
+    parts = [key.split(".") for key in settings]
+    known = dict.fromkeys(".".join(each[: n + 1]) for each in parts for n in range(len(each)))
+    for key in keys:
+        if key in ("experiment", "run", "run.experiment"):
+            raise UsageError(f"{flag} {key}: runs of different experiments are never averaged.")
+        if key in RUN_COLUMNS or any(key in record.results for record in records):
+            raise UsageError(f"{flag} {key} is a result. Name a setting, such as seed.")
+        if key not in known:
+            # A key is often given without its section, as `lr` for `optimizer.lr`.
+            whole = min((each for each in known if each.endswith(f".{key}")), key=len, default=key)
+            raise UsageError(f"{flag}: no run has {key}. {suggest(whole, known)}")
+    return list(dict.fromkeys(keys))
+
+
+def matching_metrics(patterns: Sequence[str], records: Sequence[Record]) -> list[str]:
+    names, chosen = result_names(records), []
+    for pattern in patterns:
+        if not (found := [name for name in names if fnmatchcase(name, pattern)]):
+            raise NotLogged(f"--metric: no run has {pattern}. {suggest(pattern, names)}")
+        chosen += found
+    return list(dict.fromkeys(chosen))
 
 
 def where(records: Sequence[Record], conditions: Sequence[str]) -> list[Record]:

@@ -4,8 +4,8 @@ import functools
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +58,15 @@ class Record:
     stopped_early: str | None = None
     """Says why a finished run ended before its last step."""
     best: Best | None = None
+    job: str | None = None
+
+    @property
+    def active(self) -> bool:
+        return self.status in ("queued", "running")
+
+    def declaring(self, main_metrics: Sequence[str]) -> "Record":
+        """Takes a command's main metrics, since a finished run keeps its stored config."""
+        return replace(self, settings=self.settings | {"main_metrics": list(main_metrics)})
 
     @property
     def declared_metrics(self) -> list[str]:
@@ -120,6 +129,12 @@ def read_records(runs: Iterable[RunFolder]) -> list[Record]:
     return [reader.record(run) for run in runs]
 
 
+def own_records(runs: Iterable[RunFolder]) -> list[Record]:
+    """Reads runs for the command that trains them, which need not ask whether they are alive."""
+    reader = _Reader()
+    return [reader.as_recorded(run, run.state(), reader.settings(run)) for run in runs]
+
+
 class _Reader:
     """Reads records, and caches what is slow to find out, since runs have most of it in common."""
 
@@ -138,7 +153,7 @@ class _Reader:
         return Record(run, DAMAGED, " ".join(problem.split()))
 
     def _read(self, run: RunFolder) -> Record:
-        state, settings = run.state(), self._settings(run)
+        state, settings = run.state(), self.settings(run)
         status: str = state.status
         problem = state.error
         if state.active and not self._watch.alive(run, state, settings):
@@ -147,10 +162,14 @@ class _Reader:
                 state, status, problem = now, now.status, now.error
             else:
                 status, problem = DEAD, f"It was {status}, and its process or job is gone."
+        return replace(self.as_recorded(run, state, settings), status=status, problem=problem)
+
+    def as_recorded(self, run: RunFolder, state: RunState, settings: dict[str, Any]) -> Record:
+        best = state.best
         return Record(
             run,
-            status,
-            problem,
+            state.status,
+            state.error,
             experiment=_experiment(settings),
             step=state.step,
             steps=state.steps,
@@ -160,13 +179,12 @@ class _Reader:
             metrics={name: _finite(value) for name, value in state.metrics.items()},
             phases=state.phases,
             restarts=tuple(attempt.first_step for attempt in state.attempts[1:]),
-            stopped_early=state.stopped_early if status == "finished" else None,
-            best=Best(best["metric"], best["step"], best["value"])
-            if (best := state.best)
-            else None,
+            stopped_early=state.stopped_early if state.status == "finished" else None,
+            best=Best(best["metric"], best["step"], best["value"]) if best else None,
+            job=state.job,
         )
 
-    def _settings(self, run: RunFolder) -> dict[str, Any]:
+    def settings(self, run: RunFolder) -> dict[str, Any]:
         """Parses a config by cached sections, since a thousand whole configs would take seconds."""
         try:
             sections = re.split(r"\n(?=\w)", run.config_file.read_text("utf-8-sig"))

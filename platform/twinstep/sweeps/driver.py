@@ -13,8 +13,9 @@ from twinstep.experiment.inputs import StaleResults
 from twinstep.host import files, formats
 from twinstep.jobs.trials import Trial, label, with_needs
 from twinstep.report.page import write_own_report
-from twinstep.results.main_metrics import headline
-from twinstep.runs import continuation, identity, lifecycle, provenance
+from twinstep.results import tables
+from twinstep.results.records import own_records
+from twinstep.runs import continuation, identity, lifecycle
 from twinstep.runs.folder import SWEEP_FILE, SWEEPS, RunFolder
 from twinstep.runs.lock import Lock
 from twinstep.runs.state import Differences
@@ -142,18 +143,16 @@ def train_needs(trial: Trial, user_folders: Sequence[str]) -> None:
 def show_table(
     trials: Sequence[Trial], first: str | None = None, notes: Sequence[str] = ()
 ) -> None:
-    states = [trial.run.state() for trial in trials]
+    """Prints the trials' main metrics and `first`. A trial's note replaces its status."""
+    stored = own_records(trial.run for trial in trials)
+    records = [r.declaring(t.config.main_metrics) for t, r in zip(trials, stored, strict=True)]
     keys = list(dict.fromkeys(key for trial in trials for key in trial.varied))
-    metrics = headline(list(dict.fromkeys(n for each in states for n in each.metrics)), first)
-    rows, marked = [], False
-    for number, (trial, state) in enumerate(zip(trials, states, strict=True)):
-        changed = state.changed_source or provenance.changed_source(trial.run, state)
-        marked |= bool(changed)
-        status = (notes[number] if any(notes) and notes[number] else state.status) + (
-            "*" if changed else ""
-        )
-        values = map(state.metrics.get, metrics)
-        rows.append([*map(trial.varied.get, keys), status, state.step, *values, trial.run])
-    terminal.table([*keys, "status", "step", *metrics, "folder"], rows)
-    if marked:
-        terminal.warn("* The code has changed during or since this run.")
+    metrics = tables.columns(records, [first] if first else [])
+    lines = [
+        {key: trial.varied.get(key) for key in keys} | tables.run_cells(record, metrics, note)
+        for trial, record, note in zip(trials, records, notes or [""] * len(trials), strict=True)
+    ]
+    if lines:
+        terminal.table(list(lines[0]), [list(line.values()) for line in lines])
+    for warning in tables.warnings(records) + tables.mark_warnings(records):
+        terminal.warn(warning)

@@ -9,6 +9,9 @@ defaults:
 vars:
   width: 64
 
+# The results that lead the closing summary, `twinstep runs` and the report.
+main_metrics: [eval/accuracy, eval/loss]
+
 schedule:
   steps: 400
   batch_size: 64
