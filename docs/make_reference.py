@@ -9,11 +9,11 @@ import griffe
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 PAGE = CHECKOUT / "docs/reference.md"
-CORE = "caching", "datasets", "errors", "files", "images", "settings", "terminal", "weights"
+CORE = "caching callbacks datasets errors files images settings terminal weights"
 BACKEND = "attention", "collectives", "gradients", "layers", "modules"
 MODULES = [
     "twinstep",
-    *(f"twinstep.{name}" for name in CORE),
+    *(f"twinstep.{name}" for name in CORE.split()),
     *(f"twinstep_jax.{name}" for name in (*BACKEND, "norms")),
     *(f"twinstep_lightning.{name}" for name in BACKEND),
 ]

@@ -1,7 +1,8 @@
 """Exports the types that models and datasets are written against, and the Python API.
 
-The other public modules are `caching`, `datasets`, `errors`, `files`, `images`, `settings`,
-`terminal` and `weights`. What a module lists in `__all__` is public, and the rest is internal.
+The other public modules are `caching`, `callbacks`, `datasets`, `errors`, `files`, `images`,
+`settings`, `terminal` and `weights`. What a module lists in `__all__` is public, and the rest is
+internal.
 """
 
 import importlib

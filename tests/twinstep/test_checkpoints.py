@@ -156,7 +156,7 @@ def test_a_place_for_checkpoints_is_checked_without_a_trace(tmp_path, monkeypatc
     ],
 )
 def test_retention(settings, expected):
-    assert kept(range(10, 70, 10), CheckpointConfig(**settings), [10, 60], {}) == expected
+    assert kept(range(10, 70, 10), CheckpointConfig(**settings), [10, 60], None) == expected
 
 
 def test_the_best_checkpoint_outlives_newer_ones(tmp_path):

@@ -18,7 +18,7 @@ from twinstep_lightning.lightning_module.logs import Logs
 from twinstep_lightning.lightning_module.ranks import Strategy
 
 _PRECISIONS = {"bf16": "bf16-mixed", "fp16": "16-mixed"}
-_STOP = "To end a run early, use schedule.steps or run.stop_at."
+_STOP = "To end a run early, use early_stop.metric, or a Controller that returns Stop."
 
 
 class StandIn:

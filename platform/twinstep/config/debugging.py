@@ -52,7 +52,7 @@ def _evaluation(config: Config, run_length: Length) -> EvalConfig:
     most = _EVAL_BATCHES * (settings.batch_size or microbatch or _USUAL_BATCH_SIZE)
     return replace(
         settings,
-        every=None,
+        every=settings.every and run_length,
         samples=min(settings.samples or most, most),
         quick_every=settings.quick_every and run_length,
         quick_samples=min(settings.quick_samples, most),

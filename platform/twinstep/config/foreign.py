@@ -41,7 +41,7 @@ def refuse_foreign(values: Mapping[str, Any]) -> None:
         if is_node(node) and _is_lightnings_callback(str(node["_target_"])):
             found[f"callbacks.{name}"] = (
                 "Remove it: Lightning's callbacks are not run. See the keys under checkpoint, "
-                "eval and log."
+                "early_stop, eval and log."
             )
     if is_node(values.get("optimizer")):
         found["optimizer._target_"] = (

@@ -23,6 +23,10 @@ def is_own(target: Any) -> bool:
     return packages.is_own(getattr(target, "__module__", None) or "")
 
 
+def is_controller(target: Any) -> bool:
+    return derives_from(target, "twinstep.contracts.callbacks.Controller")
+
+
 def is_network(target: Any) -> bool:
     return derives_from(target, *_NETWORKS)
 

@@ -7,13 +7,15 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from twinstep.config.buckets import FolderOrBucket
-from twinstep.config.components import Component
+from twinstep.config.components import Component, locate
 from twinstep.config.curves import Curve
 from twinstep.config.dataset import DatasetConfig
 from twinstep.config.evaluation import EvalConfig
 from twinstep.config.goals import BestIs, Goal, direction_of
+from twinstep.config.kinds import is_controller
 from twinstep.config.lengths import REST, Length
 from twinstep.config.optimizer import OptimizerConfig
+from twinstep.config.steering import EarlyStopConfig, PlateauConfig, UntilConfig
 from twinstep.contracts.backend_config import BackendConfig
 from twinstep.contracts.settings import (
     OPERATIONAL,
@@ -38,6 +40,8 @@ class PhaseConfig:
     """Selects the parameters and statistics that stay as they are during this phase."""
     start: tuple[str, ...] = ()
     """Names the updates that are off until this phase."""
+    until: UntilConfig | None = None
+    """Ends the phase once a metric is reached. `length` is then the most that it may take."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -215,6 +219,8 @@ class Config:
     dataset: DatasetConfig
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    early_stop: EarlyStopConfig = field(default_factory=EarlyStopConfig)
+    plateau: PlateauConfig = field(default_factory=PlateauConfig)
     init_from: DataPath | None = None
     """Names the weights to start from, which are used at step 0 only.
 
@@ -239,7 +245,7 @@ class Config:
     checkpoint: Annotated[CheckpointConfig, OPERATIONAL] = field(default_factory=CheckpointConfig)
     tracker: Annotated[TrackerConfig, OPERATIONAL] = field(default_factory=TrackerConfig)
     callbacks: Annotated[dict[str, Component], OPERATIONAL] = field(default_factory=dict)
-    """Adds your own step callbacks, each as a `_target_`."""
+    """Adds your own callbacks, each as a `_target_`. Only a `Controller` is a training setting."""
     run: Annotated[RunConfig, OPERATIONAL] = field(default_factory=RunConfig)
 
     def __post_init__(self) -> None:
@@ -251,4 +257,26 @@ class Config:
         """Returns the goal by which the run keeps its best checkpoint, if it keeps one."""
         if metric := self.checkpoint.keep_best:
             return Goal(metric, self.checkpoint.best_is or direction_of(metric) or "min")
-        return None
+        return self.early_stop.goal
+
+    @property
+    def deciding_metrics(self) -> dict[str, str]:
+        """Returns the metrics by which the run stops, lowers a knob or ends a phase, by key."""
+        found = {"early_stop.metric": self.early_stop.metric, "plateau.metric": self.plateau.metric}
+        for name, phase in self.schedule.phases.items():
+            found[f"schedule.phases.{name}.until.metric"] = phase.until and phase.until.metric
+        return {key: metric for key, metric in found.items() if metric}
+
+    @property
+    def controllers(self) -> dict[str, Component]:
+        """Returns those of the callbacks that may make decisions."""
+        return {name: c for name, c in self.callbacks.items() if is_controller(locate(c.target))}
+
+    @property
+    def also_training(self) -> dict[str, Any]:
+        """Returns the operational settings that define this run all the same, as they steer it."""
+        metrics, controllers = self.deciding_metrics.values(), self.controllers
+        found: dict[str, Any] = {"callbacks": controllers}
+        if controllers or any(not metric.startswith("train/") for metric in metrics):
+            found |= {"eval.every": self.eval.every, "eval.samples": self.eval.samples}
+        return {key: value for key, value in found.items() if value}

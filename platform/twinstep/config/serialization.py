@@ -118,6 +118,8 @@ def training_settings(settings: Any, prefix: str = "") -> dict[str, Any]:
         if value == field.default or Mark.OPERATIONAL in marks_of(field.hint):
             continue
         found |= _flat_settings(value, prefix + key)
+    for key, value in getattr(settings, "also_training", {}).items():
+        found |= _flat_settings(value, prefix + key)
     return found
 
 

@@ -9,6 +9,7 @@ from twinstep.data.loaders.loader import Loader
 from twinstep.errors import Unsupported, UsageError, import_extra
 from twinstep.experiment.held_out import check_set_settings
 from twinstep.schedule.timeline import Timeline
+from twinstep.steering.checks import check_on_timeline, check_steering
 
 _OF_OWN_OPTIMIZER = (
     "lr_scheduler_step",
@@ -22,6 +23,7 @@ def check_settings(config: Config, definition: Definition) -> None:
     """Makes the checks that need no data."""
     _check_backend(config, definition)
     _check_hooked(config, definition)
+    check_steering(config, evaluates_each_epoch=isinstance(definition, HookedModel))
     check_batches(config)
     check_set_settings(config, definition)
     if config.tracker.tensorboard:
@@ -29,6 +31,7 @@ def check_settings(config: Config, definition: Definition) -> None:
 
 
 def intervals(config: Config, timeline: Timeline) -> dict[str, int | None]:
+    check_on_timeline(config, timeline)
     lengths = {
         "eval.every": config.eval.every,
         "eval.quick_every": config.eval.quick_every,
@@ -98,6 +101,7 @@ def _check_hooked(config: Config, definition: Definition) -> None:
     for hook in _OF_OWN_OPTIMIZER if config.optimizer.name != OWN else ():
         if has(hook):
             raise Unsupported(f"{hook} with optimizer={config.optimizer.name}")
-    asked = config.eval.every or config.eval.quick_every or config.checkpoint.keep_best
+    watches = any(not each.startswith("train/") for each in config.deciding_metrics.values())
+    asked = config.eval.every or config.eval.quick_every or config.checkpoint.keep_best or watches
     if is_hooked and asked and not has("validation_step"):
         raise UsageError(f"{config.model.target} has no validation_step to be evaluated with.")

@@ -6,6 +6,7 @@ from typing import Any
 from twinstep import terminal
 from twinstep.config.serialization import to_dict
 from twinstep.contracts.data import Stream
+from twinstep.contracts.events import Ending
 from twinstep.contracts.hooks import HookedModel
 from twinstep.contracts.signals import Signals
 from twinstep.data.buckets import buckets_of
@@ -19,26 +20,30 @@ from twinstep.runs.folder import RunFolder
 from twinstep.runs.metrics_log import warn_of_lost_rows
 from twinstep.runs.storage import check_writable
 from twinstep.schedule.display import show_schedule
+from twinstep.steering.decision_log import DecisionLog
+from twinstep.steering.dispatch import Callbacks
+from twinstep.steering.steering import Steering
 from twinstep.training import overview, resume
 from twinstep.training.evaluations import Evaluations
 from twinstep.training.hooked_loop import HookedLoop
-from twinstep.training.keep_best import check_keep_best
 from twinstep.training.loop import Loop
 from twinstep.training.monitor import Monitor
 from twinstep.training.profiling import Profiler
-from twinstep.training.reporter import Ending, MainReporter, Reporter
+from twinstep.training.reporter import MainReporter, Reporter
 from twinstep.training.resume import Start
 from twinstep.training.saver import Saver
 from twinstep.training.throughput import Throughput
 from twinstep.training.utilisation import IdealTime, peak_flops
+from twinstep.training.watched_metrics import check_watched_metrics
 
 
 def train(experiment: Experiment, run: RunFolder, signals: Signals) -> bool:
     """Makes one attempt. Returns whether it got to the end or to `run.stop_at`."""
     experiment.folder = run.path
-    start = _load_state(experiment, run)
+    start, decisions = _load_state(experiment, run)
     with training_stream(experiment, start) as stream:
-        return _fit(experiment, run, _build_loop(experiment, run, signals, start, stream), stream)
+        loop = _build_loop(experiment, run, signals, start, decisions, stream)
+        return _fit(experiment, run, loop, stream)
 
 
 def _fit(experiment: Experiment, run: RunFolder, loop: Loop, stream: Stream) -> bool:
@@ -50,10 +55,10 @@ def _fit(experiment: Experiment, run: RunFolder, loop: Loop, stream: Stream) -> 
         signals.pulse.saving = True
         if leads:
             _export_and_clear_up(FolderStore(run, experiment.world), run, loop.step, complete)
-        at_the_end = loop.step == experiment.timeline.steps
-        ending = "interrupted" if not complete else "finished" if at_the_end else "stopped"
+        ending = "interrupted" if not complete else "finished" if loop.is_finished else "stopped"
     finally:
         loop.reporter.close(ending, loop.step, loop.monitor.unlogged())
+        loop.steering.ended(loop.step, ending)
     if leads:
         show_result(run)
     return complete
@@ -67,11 +72,15 @@ def _export_and_clear_up(store: FolderStore, run: RunFolder, step: int, complete
 
 
 def _build_loop(
-    experiment: Experiment, run: RunFolder, signals: Signals, start: Start, stream: Stream
+    experiment: Experiment,
+    run: RunFolder,
+    signals: Signals,
+    start: Start,
+    decisions: DecisionLog,
+    stream: Stream,
 ) -> Loop:
     config, world, backend = experiment.sized_config, experiment.world, experiment.backend
     model, timeline, hooks = experiment.model, experiment.timeline, experiment.trainer.hooks
-    check_keep_best(experiment.evaluation(timeline.at(timeline.steps - 1)), run.state().metrics)
 
     def should_stop() -> bool:
         signals.pulse.beat()
@@ -79,6 +88,7 @@ def _build_loop(
         return not hooks and any(backend.gather(bool(signals.received)))
 
     evaluation = experiment.evaluation(timeline.at(start.step), should_stop)
+    check_watched_metrics(experiment.evaluation(evaluation.plan), timeline, run.state().metrics)
     has_step = not isinstance(model, HookedModel) or model.has("validation_step")
     evaluations = Evaluations(evaluation) if experiment.data.val and has_step else None
     ahead = range(start.step + 1, timeline.steps + 1)
@@ -86,22 +96,29 @@ def _build_loop(
 
     # Nothing in the folder has changed so far, so a refusal above loses nothing.
     backend.gather(None)
-    reporter = _begin(experiment, run, start) if world.rank == 0 else Reporter()
+    reporter, callbacks = Reporter(), None
+    if world.rank == 0:
+        _begin(experiment, run, start)
+        callbacks = _start_callbacks(experiment, run, start, evaluations)
+        reporter = MainReporter(config, run, start.step, timeline, decisions)
     backend.gather(None)
+    last_evaluated = start.steering.get("last_evaluated", 0)
+    steering = Steering(decisions, callbacks, experiment.gather, last_evaluated)
 
     saver = Saver(
         config.checkpoint,
         FolderStore(run, world),
         experiment.trainer,
         reporter,
-        contents=functools.partial(_manifest_contents, experiment, stream),
-        phase_ends=[phase.end for phase in timeline.phases],
+        contents=functools.partial(_manifest_contents, experiment, stream, steering),
+        timeline=timeline,
         start=start.step,
     )
     monitor = Monitor(
         config,
         timeline,
         reporter,
+        on_step=steering.stepped,
         summarise=experiment.model.summarise,
         metric_state=start.metric_state,
         steps_per_epoch=experiment.steps_per_epoch,
@@ -118,29 +135,32 @@ def _build_loop(
         monitor=monitor,
         saver=saver,
         reporter=reporter,
+        steering=steering,
         signals=signals,
         profiler=profiler,
         step=start.step,
     )
 
 
-def _load_state(experiment: Experiment, run: RunFolder) -> Start:
+def _load_state(experiment: Experiment, run: RunFolder) -> tuple[Start, DecisionLog]:
     """Loads the run's newest whole checkpoint, or else the initial state."""
     # In this order, a mistake in the data or the schedule is found before the model is built.
     if folder := experiment.config.checkpoint.dir:
         check_writable(folder)
-    _ = experiment.steps_per_epoch, experiment.timeline
+    _ = experiment.steps_per_epoch
+    decisions = DecisionLog(experiment.config, experiment.timeline)
     module_spec, fixed = experiment.module_spec, experiment.optimization.fixed
     if checkpoint := resume.find_checkpoint(run, experiment.world, experiment.backend.gather):
         start = resume.restored_state(checkpoint, experiment.config, module_spec, fixed)
+        decisions.restore(start.steering.get("decisions", ()))
         attempt_log.check_continuable(experiment, run, start.step)
     else:
         start = Start(0, experiment.initial_state())
     experiment.load(start.state)
-    return start
+    return start, decisions
 
 
-def _begin(experiment: Experiment, run: RunFolder, start: Start) -> Reporter:
+def _begin(experiment: Experiment, run: RunFolder, start: Start) -> None:
     config, timeline, step = experiment.sized_config, experiment.timeline, start.step
     overview.show_setup(config, experiment.backend, experiment.module_spec, experiment.optimization)
     overview.warn_of_accumulation(config, experiment.model)
@@ -150,7 +170,16 @@ def _begin(experiment: Experiment, run: RunFolder, start: Start) -> Reporter:
     warn_of_lost_rows(run.metrics_file, start.logged_until)
     resume.set_aside_later_steps(run, step)
     attempt_log.record_start(experiment, run, step)
-    return MainReporter(config, run, step, timeline.steps)
+
+
+def _start_callbacks(
+    experiment: Experiment, run: RunFolder, start: Start, evaluations: Evaluations | None
+) -> Callbacks:
+    from_test_split = evaluations.from_test_split if evaluations else lambda _: False
+    parts = experiment.config, experiment.timeline, experiment.model.summarise, from_test_split
+    callbacks = Callbacks(*parts)
+    callbacks.start(start.step, run.path, start.steering.get("callbacks", {}))
+    return callbacks
 
 
 def _throughput(experiment: Experiment) -> Throughput:
@@ -165,13 +194,16 @@ def _throughput(experiment: Experiment) -> Throughput:
     return Throughput(config, programs, experiment.trainer.compilations, backend.peak_memory, ideal)
 
 
-def _manifest_contents(experiment: Experiment, stream: Stream, step: int) -> dict[str, Any]:
+def _manifest_contents(
+    experiment: Experiment, stream: Stream, steering: Steering, step: int
+) -> dict[str, Any]:
     """Describes a checkpoint. Its `card` becomes an export's `model.json`."""
     config, plan = experiment.config, experiment.timeline.at(step - 1)
     model, dataset = to_dict(config.model), to_dict(config.dataset)
     hooks, position = experiment.trainer.hooks, stream.position()
     return {
         **({"position": position} if position else {}),
+        **({"steering": saved} if (saved := steering.snapshot()) else {}),
         "backend": config.backend.name,
         "optimizers": {name: rule.name for name, rule in config.optimizer.rules.items()},
         "card": {

@@ -64,7 +64,9 @@ def _branch(config: Config, source: RunFolder) -> Branch | None:
             f"{source} was trained with other settings:{identity.describe(others)}\nGive those, "
             "or add run.accept_changes=true to continue with the new ones."
         )
-    if step == source.state().steps and identity.LENGTH_KEY not in changes:
+    state = source.state()
+    is_last = step == state.steps and identity.LENGTH_KEY not in changes
+    if is_last or (state.stopped_early and step == state.step):
         raise UsageError(
             f"{source} has no steps left after its checkpoint at step {step}. Choose an earlier "
             f"one with run.resume_from= (it has: {listing(steps)}), or start from step 0 with "

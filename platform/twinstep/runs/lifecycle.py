@@ -69,7 +69,7 @@ def queue(
             change = Change(step=step, time=provenance.now(), differences=differences)
             state.changes.append(change)
     _note_location(config, run, state)
-    state.error = state.job = state.requeued_by = None
+    state.error = state.stopped_early = state.job = state.requeued_by = None
     state.stuck_at = []
     state.sweep = sweep or state.sweep
     state.settings = training_settings(config)

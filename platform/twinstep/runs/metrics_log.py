@@ -71,5 +71,5 @@ class MetricsLog:
         metrics = {name: value for name, value in row.items() if name != "step"}
         self.latest |= metrics
         self.last_step = row["step"]
-        if any(name.startswith("eval") for name in metrics):
-            self.evaluations[row["step"]] = metrics
+        if any(name.startswith(("eval", "test")) for name in metrics):
+            self.evaluations[row["step"]] = self.evaluations.get(row["step"], {}) | metrics

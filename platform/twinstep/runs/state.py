@@ -81,6 +81,8 @@ class RunState(_Record):
     error: str | None = None
     stopped_early: str | None = None
     """Says why a `finished` run ended before its last step."""
+    decisions: list[dict[str, Any]] = []
+    """Lists what the run's controllers decided, each with its `step`, `action` and `reason`."""
     best: dict[str, Any] | None = None
     """Holds the `metric`, `step` and `value` of the best evaluation, if the run keeps its best."""
     on_test_data: list[str] = []

@@ -1,4 +1,4 @@
-"""Lays a schedule out on steps. Everything in it is a function of the step."""
+"""Lays a schedule out on steps. It changes only when a run's decisions change its course."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -28,33 +28,90 @@ class Timeline:
         """Lays the schedule out. `kept_lengths` pins the finished phases of an extended run."""
         self._optimizer = optimizer
         self._steps_per_epoch = steps_per_epoch
-        self.steps = max(1, round(self._exact(schedule.steps)))
+        self.steps = self._planned = max(1, round(self._exact(schedule.steps)))
         self._written = schedule.phases or {"train": PhaseConfig()}
         self._rounds = schedule.rounding == "nearest"
-        self._bounds = self._find_bounds(kept_lengths or {})
-        self.phases = self.possible_phases = self._lay_out()
+        lengths = self._with_kept(kept_lengths or {})
+        self._bounds = self._find_bounds(lengths, bool(kept_lengths))
+        self._elastic = self._find_elastic(lengths)
+        self.possible_phases = self._lay_out()
+        """Lists the phases that have steps, or may get them when an earlier one ends early."""
         multipliers = {
             prefixed(name, knob): 1.0 for name in optimizer.rules for knob in MULTIPLIERS
         }
-        self._segments = self._place_curves(multipliers | dict(model_knobs))
+        initial = multipliers | dict(model_knobs)
+        self._segments = {knob: [_constant(value, 0)] for knob, value in initial.items()}
+        for name, phase in self._written.items():
+            for knob in phase.knobs:
+                self.check_knob(knob, f"schedule.phases.{name}.knobs.{knob}")
+        self._placed: dict[str, list[str]] = {}
+        self._place_curves(list(self._written))
+        self._factors: list[tuple[int, str, float]] = []
         self._scales = {
             prefixed(name, knob): getattr(rule, knob) or 0.0
             for name, rule in optimizer.rules.items()
             for knob in MULTIPLIERS
         }
-        self.scheduled = [knob for knob, segments in self._segments.items() if len(segments) > 1]
+
+    @property
+    def phases(self) -> list[Phase]:
+        return [phase for phase in self.possible_phases if phase.end > phase.start]
+
+    @property
+    def scheduled(self) -> list[str]:
+        """Names the knobs that a phase or a decision changes."""
+        scaled = {knob for _, knob, _ in self._factors}
+        return [k for k, segments in self._segments.items() if len(segments) > 1 or k in scaled]
 
     def at(self, step: int) -> StepPlan:
         """Returns the `StepPlan` that follows `step` completed steps.
 
         Its `lr`, `weight_decay` and `clip` are absolute values, and no longer multipliers.
         """
-        phase = next((each for each in self.phases if step < each.end), self.phases[-1])
+        phases = self.phases
+        phase = next((each for each in phases if step < each.end), phases[-1])
         knobs = {
             knob: _value(segments, step) * self._scales.get(knob, 1.0)
             for knob, segments in self._segments.items()
         }
+        for since, knob, factor in self._factors:
+            knobs[knob] *= factor if step >= since else 1.0
         return StepPlan(step, phase, knobs, last=step + 1 >= self.steps)
+
+    def scale(self, knob: str, factor: float, step: int) -> None:
+        """Multiplies a knob in all steps that follow `step` completed ones."""
+        self._factors.append((step, knob, factor))
+
+    def end_phase(self, step: int) -> None:
+        """Ends a phase after `step` completed steps, and moves the later ones forward.
+
+        The next phase whose length is `rest` gets the steps that are saved. Without one, the run
+        becomes shorter. The curves that have begun keep their course.
+        """
+        phase, names = self.at(step - 1).phase, list(self._written)
+        saved, later = phase.end - step, names[names.index(phase.name) + 1 :]
+        start, end = self._bounds[phase.name]
+        self._bounds[phase.name] = start, end - saved
+        for name in later:
+            start, end = self._bounds[name]
+            left = 0 if name in self._elastic else saved
+            self._bounds[name], saved = (start - saved, end - left), left
+        self.steps -= saved
+        self.possible_phases = self._lay_out()
+        self._place_curves(later)
+
+    def check_knob(self, knob: str, key: str) -> None:
+        """Raises `UsageError` unless changing `knob`, as `key` asks, would have an effect."""
+        if knob not in self._segments:
+            raise UsageError(f"{key} is not a knob of this run. {suggest(knob, self._segments)}")
+        if knob in ("lr", "weight_decay") and self._optimizer.name == OWN:
+            raise UsageError(
+                f"{key} has no effect on the model's own optimizer. Give the model a "
+                "scheduler, or replace its optimizer with optimizer=adamw."
+            )
+        rules = self._optimizer.rules.items()
+        if any(knob == prefixed(name, "clip") and not rule.clip for name, rule in rules):
+            raise UsageError(f"{key} multiplies the optimizer's clip, which is not set.")
 
     def rates(self, updates: Iterable[str]) -> list[str]:
         """Names the updates' learning rates. A model's own optimizer has none that is a knob."""
@@ -66,21 +123,30 @@ class Timeline:
             raise UsageError(f"{key}={length} should be more than nothing. Use null for never.")
         return None if length is None else max(1, round(self._exact(length)))
 
+    def in_steps(self, length: Length) -> int:
+        return round(self._exact(length))
+
     def _exact(self, length: Length) -> float:
         if length.unit == "epochs":
             return length.amount * self._steps_per_epoch()
         if length.unit == "%":
-            return max(1, length.amount * self.steps / 100) if length.amount else 0
+            return max(1, length.amount * self._planned / 100) if length.amount else 0
         return length.amount
 
-    def _lengths(self, kept: Mapping[str, int]) -> dict[str, float]:
+    def _with_kept(self, kept: Mapping[str, int]) -> dict[str, Length]:
         written = {name: phase.length for name, phase in self._written.items()}
         written |= {name: Length(kept[name], "steps") for name in written if name in kept}
         if kept and REST not in written.values():
             written[list(written)[-1]] = REST
+        return written
+
+    def _lengths(self, written: Mapping[str, Length]) -> dict[str, float]:
         elastic = [name for name, length in written.items() if length == REST]
-        if len(elastic) > 1:
-            raise UsageError(f"schedule.phases: only one length can be rest, not {elastic}.")
+        if not all(self._written[name].until for name in elastic[:-1]):
+            raise UsageError(
+                f"schedule.phases: only one length can be rest, not {elastic}, unless the earlier "
+                "ones have `until`."
+            )
         lengths = {name: self._exact(length) for name, length in written.items()}
         taken = round(sum(lengths.values()))
         if taken > self.steps or (taken < self.steps and not elastic):
@@ -90,17 +156,29 @@ class Timeline:
                 f"schedule.phases take {taken} steps ({parts}), but schedule.steps is "
                 f"{self.steps}. Use schedule.steps={taken}, or {mend}."
             )
-        return lengths | {name: max(0, self.steps - sum(lengths.values())) for name in elastic}
+        return lengths | {name: max(0, self.steps - sum(lengths.values())) for name in elastic[:1]}
 
-    def _find_bounds(self, kept: Mapping[str, int]) -> dict[str, tuple[float, float]]:
+    def _find_bounds(
+        self, lengths: Mapping[str, Length], kept: bool
+    ) -> dict[str, tuple[float, float]]:
         # Kept lengths are whole steps, so unrounded bounds must fall just before their ends.
         bounds, start, reached = {}, 0.0, -0.5 if kept and not self._rounds else 0.0
-        for name, length in self._lengths(kept).items():
+        for name, length in self._lengths(lengths).items():
             reached += length
             # Ends are rounded, not lengths, so that shares always add up to the run.
             end = min(self.steps, int(reached + 0.5 + 1e-9) if self._rounds else round(reached, 9))
             bounds[name], start = (start, end), end
         return bounds
+
+    def _find_elastic(self, lengths: Mapping[str, Length]) -> list[str]:
+        """Names the phases that take up the steps which an earlier phase saves."""
+        elastic, follows_until = [], False
+        for name, length in lengths.items():
+            start, end = map(self._first_step, self._bounds[name])
+            if length == REST and (end > start or follows_until):
+                elastic.append(name)
+            follows_until |= self._written[name].until is not None
+        return elastic
 
     def _first_step(self, bound: float) -> int:
         """Returns the first step of a phase that starts at `bound`.
@@ -122,42 +200,28 @@ class Timeline:
             waiting -= set(written.start)
             start, end = map(self._first_step, self._bounds[name])
             active = tuple(update for update in updates if update not in waiting)
-            if end > start:
+            if end > start or name in self._elastic:
                 if not active:
                     raise UsageError(f"schedule.phases.{name} comes before any update starts.")
                 phases.append(Phase(name, start, end, written.freeze, active))
         return phases
 
-    def _place_curves(self, initial: Mapping[str, float]) -> dict[str, list[Segment]]:
-        self._check_knob_names(initial)
-        placed = {knob: [_constant(value, 0)] for knob, value in initial.items()}
+    def _place_curves(self, phases: list[str]) -> None:
+        """Places the curves of the last phases, in the place of those that they had."""
+        for name in phases:
+            for knob in self._placed.pop(name, ()):
+                self._segments[knob].pop()
         # Without rounding, a phase may fall between two steps, and its curves still count.
-        for name in [phase.name for phase in self.phases] if self._rounds else self._written:
-            start = self._bounds[name][0]
-            for knob, curve in self._written[name].knobs.items():
+        counted = {phase.name for phase in self.phases} if self._rounds else self._written
+        for name in (each for each in phases if each in counted):
+            start, knobs = self._bounds[name][0], self._written[name].knobs
+            for knob, curve in knobs.items():
+                segments = self._segments[knob]
                 if isinstance(curve, Curve):
-                    current = placed[knob][-1].at(start)
-                    placed[knob].append(self._segment(knob, curve, name, current))
+                    segments.append(self._segment(knob, curve, name, segments[-1].at(start)))
                 else:
-                    placed[knob].append(_constant(curve, self._first_step(start)))
-        return placed
-
-    def _check_knob_names(self, known: Mapping[str, float]) -> None:
-        unset = {
-            prefixed(name, "clip") for name, rule in self._optimizer.rules.items() if not rule.clip
-        }
-        for name, phase in self._written.items():
-            for knob in phase.knobs:
-                key = f"schedule.phases.{name}.knobs.{knob}"
-                if knob not in known:
-                    raise UsageError(f"{key} is not a knob of this run. {suggest(knob, known)}")
-                if knob in ("lr", "weight_decay") and self._optimizer.name == OWN:
-                    raise UsageError(
-                        f"{key} has no effect on the model's own optimizer. Give the model a "
-                        "scheduler, or replace its optimizer with optimizer=adamw."
-                    )
-                if knob in unset:
-                    raise UsageError(f"{key} multiplies the optimizer's clip, which is not set.")
+                    segments.append(_constant(curve, self._first_step(start)))
+            self._placed[name] = list(knobs)
 
     def _segment(self, knob: str, curve: Curve, phase: str, current: float) -> Segment:
         start, end = self._bounds[phase]

@@ -38,7 +38,7 @@ class HookedLoop(Loop):
         if not self._step_is_open:
             return
         super()._evaluate_if_due()
-        last = self.step == self.timeline.steps
+        last = self.is_finished
         log = last or self.step % self.config.log.every == 0
         if metrics := self.hooks.end_step(last, log):
             with self._pause():

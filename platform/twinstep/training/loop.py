@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from twinstep.config.schema import Config
 from twinstep.contracts.backend import Backend
@@ -13,6 +13,7 @@ from twinstep.contracts.step import StepPlan
 from twinstep.contracts.trainer import Trainer
 from twinstep.errors import RunError
 from twinstep.schedule.timeline import Timeline
+from twinstep.steering.steering import Steering
 from twinstep.training.evaluation import Interrupted
 from twinstep.training.evaluations import Evaluations
 from twinstep.training.monitor import Diverged, Monitor
@@ -32,6 +33,7 @@ class Loop:
     monitor: Monitor
     saver: Saver
     reporter: Reporter
+    steering: Steering
     signals: Signals
     profiler: Profiler
     step: int
@@ -43,17 +45,21 @@ class Loop:
         """Trains until the end, `run.stop_at` or a signal. Returns False after a signal."""
         self.signals.pulse.beat()
         try:
-            if not self._agreed(self.reporter.has_evaluated(self.step)):
-                self._evaluate_if_due()
+            self._evaluate_if_due()
             while self.step < self._last and not (self.monitor.stop or self._interrupted):
                 if self.step in self.profiler.turns:
                     with self._pause():
                         self.profiler.start_or_stop(self.step)
                 plan = self.timeline.at(self.step)
                 self._train(plan, batches)
-                if self._checkpoint_due(plan):
+                if self.steering.decides_each_step(plan.phase):
+                    self.monitor.catch_up()
+                    self.steering.decide(self.step)
+                if self.monitor.save or self._ends_phase or self._due("checkpoint.every"):
                     self._save()
                 self._evaluate_if_due()
+                if self._ends_phase:  # The evaluation may have ended it.
+                    self._save()
             self._save()
         except Diverged as error:
             self.saver.wait()
@@ -68,8 +74,17 @@ class Loop:
         return self.step >= self._last and not self._interrupted
 
     @property
+    def is_finished(self) -> bool:
+        return self.step == self.timeline.steps or self.steering.log.stop is not None
+
+    @property
     def _last(self) -> int:
-        return min(self.timeline.steps, self.config.run.stop_at or self.timeline.steps)
+        end = self.step if self.is_finished else self.timeline.steps
+        return min(end, self.config.run.stop_at or end)
+
+    @property
+    def _ends_phase(self) -> bool:
+        return any(self.step == phase.end for phase in self.timeline.possible_phases)
 
     def _train(self, plan: StepPlan, batches: Stream) -> None:
         started = time.perf_counter()
@@ -87,9 +102,6 @@ class Loop:
     def _next_batch(self, plan: StepPlan, batches: Stream) -> Batch:
         return next(batches)
 
-    def _checkpoint_due(self, plan: StepPlan) -> bool:
-        return self.monitor.save or self.step == plan.phase.end or self._due("checkpoint.every")
-
     def _due(self, key: str) -> bool:
         interval = self.intervals[key]
         return interval is not None and self.step > 0 and self.step % interval == 0
@@ -100,17 +112,32 @@ class Loop:
             self.monitor.save = False
 
     def _evaluate_if_due(self) -> None:
-        full = self.step == self.timeline.steps or self._due("eval.every")
-        quick = self._due("eval.quick_every")
+        full, quick = self.is_finished or self._due("eval.every"), self._due("eval.quick_every")
         if not self.evaluations or not (full or quick):
             return
-        if full and (self.config.checkpoint.keep_best or self._takes_long(self.evaluations)):
-            self._save()
+        is_new = not self._agreed(bool(self.reporter.evaluation(self.step)))
+        was_told_last = is_new and self.is_finished
+        if is_new:
+            if full and (self.config.best or self._takes_long(self.evaluations)):
+                self._save()
+            self._evaluate(self.evaluations, full, quick)
+        if not full or self._interrupted:
+            return
+        # The log is read, since the checkpoint of this step may be older than its evaluation.
         with self._pause():
-            plan, started = self.timeline.at(self.step - 1), time.perf_counter()
+            self.steering.evaluated(self.step, self.reporter.evaluation(self.step))
+        if self.steering.log.stop and not was_told_last and self.evaluations.has_evaluators:
+            self._evaluate(self.evaluations, lasting=False)  # Some measure only at a run's end.
+
+    def _evaluate(
+        self, evaluations: Evaluations, full: bool = True, quick: bool = False, lasting: bool = True
+    ) -> None:
+        with self._pause():
+            plan = replace(self.timeline.at(self.step - 1), last=self.is_finished)
+            started = time.perf_counter()
             try:
-                results = self.evaluations.run(plan) if full else {}
-                results |= self.evaluations.run_quick(plan) if quick else {}
+                results = evaluations.run(plan, lasting) if full else {}
+                results |= evaluations.run_quick(plan) if quick else {}
             except Interrupted:
                 self._interrupted = True  # nothing is logged, so the next attempt evaluates first
                 return

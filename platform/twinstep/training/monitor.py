@@ -56,6 +56,7 @@ class Monitor:
         config: Config,
         timeline: Timeline,
         reporter: Reporter,
+        on_step: Callable[[StepPlan, Totals], None],
         summarise: Callable[[dict[str, float], str], dict[str, float]],
         metric_state: dict[str, Any],
         steps_per_epoch: int | None,
@@ -63,7 +64,7 @@ class Monitor:
         throughput: Throughput,
     ) -> None:
         self._config, self._timeline, self._reporter = config, timeline, reporter
-        self._summarise, self._alone = summarise, alone
+        self._on_step, self._summarise, self._alone = on_step, summarise, alone
         self._state = MetricState(**metric_state)
         self._steps_per_epoch, self.throughput = steps_per_epoch, throughput
         self._pending: deque[tuple[StepPlan, Place, Pending, Timing]] = deque()
@@ -118,6 +119,7 @@ class Monitor:
         if failing or done % self._config.log.every == 0 or done == self._timeline.steps:
             self._reporter.log(done, self._close_window(plan, place))
         self._reporter.advance(plan, totals)
+        self._on_step(plan, totals)
         if failing:
             raise Diverged(
                 f"The loss or its gradient was not finite {self._state.streak} times in a row, "

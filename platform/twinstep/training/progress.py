@@ -8,21 +8,21 @@ from twinstep.host.progress import ProgressBar
 
 
 class TrainingProgress(ProgressBar):
-    def __init__(self, steps: int, batch_size: int) -> None:
+    def __init__(self, batch_size: int) -> None:
         super().__init__()
-        self._steps, self._batch_size = steps, batch_size
+        self._batch_size = batch_size
         self._recent: deque[tuple[float, int]] = deque(maxlen=50)
 
-    def advance(self, step: int, phase: str, loss: float) -> None:
+    def advance(self, step: int, steps: int, phase: str, loss: float) -> None:
         now = time.monotonic()
         if not self._recent or now - self._recent[-1][0] > 0.2:
             self._recent.append((now, step))
-        if step < self._steps and not self.due():
+        if step < steps and not self.due():
             return
-        status = f"{step}/{self._steps}  loss {loss:.4g}"
+        status = f"{step}/{steps}  loss {loss:.4g}"
         then, earlier_step = self._recent[0]
         if step > earlier_step:
             rate = (step - earlier_step) / (now - then)
-            left = terminal.duration((self._steps - step) / rate)
+            left = terminal.duration((steps - step) / rate)
             status += f"  {rate * self._batch_size:,.0f} examples/s  {left} left"
-        self.show(phase, status, step, self._steps)
+        self.show(phase, status, step, steps)

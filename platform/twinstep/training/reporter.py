@@ -1,26 +1,28 @@
-"""Sends results to the run's files, the terminal, trackers and callbacks. Only rank 0 writes."""
+"""Sends results to the run's files, the terminal and trackers. Only rank 0 writes."""
 
 import contextlib
 import math
 import time
-from collections.abc import Mapping
-from typing import Any, Literal
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from twinstep import terminal
 from twinstep.config.schema import Config
+from twinstep.contracts.events import Ending
 from twinstep.contracts.optimizer_config import prefixed
 from twinstep.contracts.outputs import Totals
-from twinstep.contracts.seeding import seeded
 from twinstep.contracts.step import StepPlan
 from twinstep.errors import UsageError, suggest
 from twinstep.runs import lifecycle
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.media import save_picture, split_results
-from twinstep.runs.metrics_log import MetricsLog, jsonable
+from twinstep.runs.metrics_log import MetricsLog, Row, jsonable
+from twinstep.runs.state import RunState
+from twinstep.schedule.timeline import Timeline
+from twinstep.steering.controllers import is_counted
+from twinstep.steering.decision_log import DecisionLog
 from twinstep.trackers.dispatch import Trackers
 from twinstep.training.progress import TrainingProgress
-
-Ending = Literal["finished", "stopped", "interrupted", "failed"]
 
 _SECONDS_BETWEEN_SUMMARIES = 5.0
 
@@ -31,20 +33,21 @@ class Reporter:
     writes = False
 
     def advance(self, plan: StepPlan, totals: Totals) -> None:
-        """Passes one step's results to the progress bar and the callbacks."""
+        """Passes one step's results to the progress bar."""
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         """Logs one line of metrics."""
 
     def evaluated(self, step: int, results: Mapping[str, Any]) -> None:
-        """Logs an evaluation's numbers, and saves its pictures."""
+        """Logs those of an evaluation's numbers that are new, and saves its pictures."""
 
-    def has_evaluated(self, step: int) -> bool:
-        return False
-
-    def scores(self, metric: str | None) -> dict[int, float]:
-        """Returns an evaluation metric's values, by step."""
+    def evaluation(self, step: int) -> Row:
+        """Returns what was logged of the evaluation at a step, if there was one."""
         return {}
+
+    def best_among(self, steps: Collection[int]) -> int | None:
+        """Returns the step whose evaluation is best, if the run keeps its best."""
+        return None
 
     def logged_until(self) -> int:
         """Returns the step of the last line of metrics."""
@@ -60,23 +63,23 @@ class Reporter:
 class MainReporter(Reporter):
     writes = True
 
-    def __init__(self, config: Config, run: RunFolder, start: int, steps: int) -> None:
-        self._config, self._run, self._steps = config, run, steps
-        with seeded(config.seed):
-            self._callbacks = [each.build() for each in config.callbacks.values()]
+    def __init__(
+        self, config: Config, run: RunFolder, start: int, timeline: Timeline, decisions: DecisionLog
+    ) -> None:
+        self._config, self._run, self._timeline, self._decisions = config, run, timeline, decisions
         self._log = MetricsLog(run.metrics_file, start)
+        self._scores: dict[int, float] = {}
+        for step in self._log.evaluations:
+            self._score(step)
         self._summarised_at = -math.inf
         self._summarise(start)
         self._trackers = Trackers(config, run, start)
-        self._progress = TrainingProgress(steps, config.schedule.batch_size)
+        self._progress = TrainingProgress(config.schedule.batch_size)
 
     def advance(self, plan: StepPlan, totals: Totals) -> None:
         total, count = totals[prefixed(plan.phase.active[0], "loss")]
-        self._progress.advance(plan.step + 1, plan.phase.name, total / count if count else 0.0)
-        if self._callbacks:
-            metrics = {n: t / c for n, (t, c) in totals.items() if c and not n.startswith("_")}
-            for callback in self._callbacks:
-                callback(plan.step + 1, metrics)
+        loss = total / count if count else 0.0
+        self._progress.advance(plan.step + 1, self._timeline.steps, plan.phase.name, loss)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         self._log.append({"step": step, **jsonable(metrics)})
@@ -87,30 +90,49 @@ class MainReporter(Reporter):
 
     def _summarise(self, step: int) -> None:
         with self._run.editing() as state:
-            state.step, state.metrics = step, self._log.latest
+            self._record(state, step, self._log.latest)
+
+    def _record(self, state: RunState, step: int, metrics: Row) -> None:
+        state.step, state.steps, state.metrics = step, self._timeline.steps, metrics
+        state.phases, state.decisions = self._decisions.spans(), self._decisions.snapshot()
+        state.best = None
+        if (goal := self._config.best) and (best := self.best_among(self._scores)):
+            state.best = {"metric": goal.metric, "step": best, "value": self._scores[best]}
+
+    def _score(self, step: int) -> None:
+        config, goal = self._config, self._config.best
+        value = self.evaluation(step).get(goal.metric) if goal else None
+        is_early_stops = goal == config.early_stop.goal
+        if value is not None and (
+            not is_early_stops or is_counted(config.early_stop, self._timeline, step)
+        ):
+            self._scores[step] = value
 
     def evaluated(self, step: int, results: Mapping[str, Any]) -> None:
         numbers, pictures = split_results(results)
         for name, pixels in pictures.items():
             path = save_picture(self._run.path / "media" / str(step), name, pixels)
             self._trackers.send("picture", step, name, path)
-        self.log(step, numbers)
-        if "eval/examples" not in numbers:
-            return  # It was only a quick evaluation.
+        logged = self.evaluation(step)
+        if new := {name: value for name, value in numbers.items() if name not in logged}:
+            self.log(step, new)
+        self._score(step)
+        if "eval/examples" not in new:
+            return  # It was only a quick evaluation, or an addition.
         if (best := self._config.checkpoint.keep_best) and best not in numbers:
             raise UsageError(
                 f"checkpoint.keep_best={best} is not a metric. {suggest(best, numbers)}"
             )
-        if step < self._steps:
+        if step < self._timeline.steps:
             shown = [n for n in numbers if n.startswith("eval/") and n != "eval/examples"][:5]
             terminal.say(f"step {step}  " + "  ".join(f"{n} {numbers[n]:.4g}" for n in shown))
 
-    def has_evaluated(self, step: int) -> bool:
-        return step in self._log.evaluations
+    def evaluation(self, step: int) -> Row:
+        return self._log.evaluations.get(step, {})
 
-    def scores(self, metric: str | None) -> dict[int, float]:
-        rows = list(self._log.evaluations.items())
-        return {step: row[metric] for step, row in rows if metric and row.get(metric) is not None}
+    def best_among(self, steps: Collection[int]) -> int | None:
+        scores = {step: self._scores[step] for step in steps if step in self._scores}
+        return self._config.best.best_step(scores) if self._config.best and scores else None
 
     def logged_until(self) -> int:
         return self._log.last_step
@@ -130,6 +152,7 @@ class MainReporter(Reporter):
                     self._run, "stopped" if ending == "interrupted" else ending
                 ) as state,
             ):
-                state.step, state.metrics = step, metrics
+                self._record(state, step, metrics)
+                state.stopped_early = self._decisions.why_stopped() if ending == "finished" else None
         finally:
             self._trackers.close(ending, metrics)

@@ -27,6 +27,8 @@ class Start:
     """Holds the step of the last line that the metrics file had when the state was saved."""
     position: Any = None
     """Holds what the stream of batches said of its position."""
+    steering: dict[str, Any] = field(default_factory=dict)
+    """Holds the callbacks' states, and the decisions that the run has followed."""
 
 
 def find_checkpoint(
@@ -74,4 +76,4 @@ def restored_state(
                 "Start a new run with init_from=."
             )
     rest = manifest["tally"], manifest.get("logged_until", 0), manifest.get("position")
-    return Start(manifest["step"], state, *rest)
+    return Start(manifest["step"], state, *rest, manifest.get("steering", {}))

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import Any
 
 from twinstep.config.schema import CheckpointConfig
@@ -13,6 +13,7 @@ from twinstep.contracts.trainer import Saving, Trainer
 from twinstep.errors import RunError
 from twinstep.runs.checkpoint_files import STATE
 from twinstep.runs.storage import StorageError
+from twinstep.schedule.timeline import Timeline
 from twinstep.training.reporter import Reporter
 
 
@@ -24,11 +25,11 @@ class Saver:
         trainer: Trainer,
         reporter: Reporter,
         contents: Callable[[int], dict[str, Any]],
-        phase_ends: Collection[int],
+        timeline: Timeline,
         start: int,
     ) -> None:
         self._settings, self._store, self._trainer = settings, store, trainer
-        self._reporter, self._contents, self._phase_ends = reporter, contents, phase_ends
+        self._reporter, self._contents, self._timeline = reporter, contents, timeline
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
         self._saved_at = time.monotonic()
@@ -76,8 +77,9 @@ class Saver:
     def _prune(self) -> None:
         if self._reporter.writes:
             steps = self._store.deletable()
-            scores = self._reporter.scores(self._settings.keep_best)
-            for step in set(steps) - kept(steps, self._settings, self._phase_ends, scores):
+            ends = [phase.end for phase in self._timeline.phases]
+            best = self._reporter.best_among(steps)
+            for step in set(steps) - kept(steps, self._settings, ends, best):
                 self._store.delete(step)
 
     def _publish(self, saving: Saving, step: int, contents: dict[str, Any], last: bool) -> None:
@@ -113,14 +115,9 @@ class Saver:
 
 
 def kept(
-    steps: Collection[int],
-    settings: CheckpointConfig,
-    phase_ends: Collection[int],
-    scores: Mapping[int, float],
+    steps: Collection[int], settings: CheckpointConfig, phase_ends: Collection[int], best: int | None
 ) -> set[int]:
     keep = set(sorted(steps)[-(settings.keep_last or len(steps)) :])
     keep |= {step for step in steps if settings.keep_every and step % settings.keep_every == 0}
     keep |= {step for step in steps if settings.keep_phase_ends and step in phase_ends}
-    if scored := sorted(step for step in steps if step in scores):
-        keep.add((max if settings.best_is == "max" else min)(scored, key=scores.__getitem__))
-    return keep
+    return keep | {best} if best else keep

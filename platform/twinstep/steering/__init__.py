@@ -1,0 +1,1 @@
+"""Calls a run's callbacks, and changes its course as they decide."""

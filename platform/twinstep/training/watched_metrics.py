@@ -1,0 +1,55 @@
+"""Checks, before the first step, the evaluation metrics that a run decides by."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from twinstep import terminal
+from twinstep.config.schema import Config
+from twinstep.contracts.step import StepPlan
+from twinstep.errors import UsageError, suggest
+from twinstep.schedule.timeline import Timeline
+from twinstep.steering.checks import refusal_of_test_metric
+from twinstep.training.evaluation import Evaluation, held_out_pass
+from twinstep.training.evaluations import Evaluations
+
+_KEEP_BEST = "checkpoint.keep_best"
+
+
+def check_watched_metrics(
+    evaluation: Evaluation, timeline: Timeline, logged: Collection[str]
+) -> None:
+    config, known = evaluation.config, {name for name in logged if name.startswith("eval")}
+    watched = {k: v for k, v in config.deciding_metrics.items() if not v.startswith("train/")}
+    watched |= {_KEEP_BEST: best} if (best := config.checkpoint.keep_best) else {}
+    for key, name in watched.items():
+        if not evaluation.data.val:
+            raise UsageError(f"{key}={name}, but the data has no held-out examples.")
+        if Evaluations(evaluation, evaluators=False).from_test_split(name):
+            # A released command may keep its best checkpoint by a `val` that is a test split.
+            if key != _KEEP_BEST or name.startswith("test"):
+                raise UsageError(refusal_of_test_metric(key, name))
+            terminal.warn(refusal_of_test_metric(key, name))
+        if name not in known:
+            known |= _metrics(replace(evaluation, plan=_plan_for(key, config, timeline)), key, name)
+
+
+def _plan_for(key: str, config: Config, timeline: Timeline) -> StepPlan:
+    """Returns the plan of a step at which the metric of `key` is looked at."""
+    phases = {"early_stop.metric": config.early_stop.phases, "plateau.metric": config.plateau.phases}
+    named = phases.get(key, key.split(".")[2:-2])
+    phase = next((each for each in timeline.phases if each.name in named), timeline.phases[-1])
+    return replace(timeline.at(phase.end - 1), last=not config.eval.every)
+
+
+def _metrics(evaluation: Evaluation, key: str, name: str) -> set[str]:
+    """Looks for a name in one batch, and then in a whole pass. Returns all that it has seen."""
+    config, size = evaluation.config, held_out_pass(evaluation).batch_size
+    one_batch = replace(evaluation, config=replace(config, eval=replace(config.eval, samples=size)))
+    found = Evaluations(one_batch, evaluators=False).run(evaluation.plan, lasting=False)
+    if name not in found:
+        evaluations = Evaluations(evaluation)
+        found = evaluations.run(evaluation.plan, lasting=False)
+        found |= evaluations.run_quick(evaluation.plan) if config.eval.quick_every else {}
+    if name not in found:
+        raise UsageError(f"{key}={name} is not a metric. {suggest(name, found)}")
+    return set(found)
