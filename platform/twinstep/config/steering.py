@@ -28,11 +28,12 @@ class PatienceConfig:
         if not self.metric:
             for each in fields(self):
                 if (value := getattr(self, each.name)) != each.default:
-                    raise SettingError(
-                        f"metric is needed, such as eval/loss, or {each.name}={value} has no effect."
-                    )
-        elif self.metric.startswith(("train/", "time/")):
-            raise SettingError(f"metric={self.metric} should be an evaluation's, as eval/loss is.")
+                    raise SettingError(f"metric is needed, or {each.name}={value} has no effect.")
+        elif not self.metric.startswith(("eval", "test")):
+            raise SettingError(
+                f"metric={self.metric} should be an evaluation's metric as it is logged, such as "
+                f"eval/{self.metric.rpartition('/')[2]}."
+            )
         elif not (self.best_is or direction_of(self.metric)):
             raise SettingError(
                 f"best_is is needed, as the name {self.metric} does not say which values are "

@@ -36,7 +36,8 @@ class Callbacks:
         self._functions = [each for each in built.values() if not isinstance(each, Observer)]
         self._observers = {key: each for key, each in built.items() if isinstance(each, Observer)}
         self._observers |= built_in(config, timeline)
-        self._timeline, self._summarise, self._from_test_split = timeline, summarise, from_test_split
+        self._timeline, self._summarise = timeline, summarise
+        self._from_test_split = from_test_split
         self._states: dict[str, SavedState] = {}
         self._proposals: list[Proposal] = []
 

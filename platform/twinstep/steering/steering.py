@@ -37,7 +37,7 @@ class Steering:
         return self._stepwise[phase.name]
 
     def evaluated(self, step: int, row: Mapping[str, float | None]) -> None:
-        """Decides by an evaluation, unless the checkpoint that the run continues from already has."""
+        """Decides by an evaluation, unless the run did so before it saved its checkpoint."""
         if step > self._last_evaluated:
             self._last_evaluated = step
             if self._callbacks:

@@ -54,6 +54,10 @@ class Evaluations:
             for each in self._sets
         )
 
+    @property
+    def has_evaluators(self) -> bool:
+        return bool(self._evaluators)
+
     def from_test_split(self, metric: str) -> bool:
         """Says whether a metric is measured on the test split, so that it may decide nothing."""
         prefix = metric.partition("/")[0]

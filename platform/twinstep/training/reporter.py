@@ -153,6 +153,7 @@ class MainReporter(Reporter):
                 ) as state,
             ):
                 self._record(state, step, metrics)
-                state.stopped_early = self._decisions.why_stopped() if ending == "finished" else None
+                if ending == "finished":
+                    state.stopped_early = self._decisions.why_stopped()
         finally:
             self._trackers.close(ending, metrics)

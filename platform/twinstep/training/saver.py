@@ -115,7 +115,10 @@ class Saver:
 
 
 def kept(
-    steps: Collection[int], settings: CheckpointConfig, phase_ends: Collection[int], best: int | None
+    steps: Collection[int],
+    settings: CheckpointConfig,
+    phase_ends: Collection[int],
+    best: int | None,
 ) -> set[int]:
     keep = set(sorted(steps)[-(settings.keep_last or len(steps)) :])
     keep |= {step for step in steps if settings.keep_every and step % settings.keep_every == 0}

@@ -35,8 +35,9 @@ def check_watched_metrics(
 
 def _plan_for(key: str, config: Config, timeline: Timeline) -> StepPlan:
     """Returns the plan of a step at which the metric of `key` is looked at."""
-    phases = {"early_stop.metric": config.early_stop.phases, "plateau.metric": config.plateau.phases}
-    named = phases.get(key, key.split(".")[2:-2])
+    group, *rest = key.split(".")
+    counted = {"early_stop": config.early_stop.phases, "plateau": config.plateau.phases}
+    named = rest[1:2] if group == "schedule" else counted.get(group, ())
     phase = next((each for each in timeline.phases if each.name in named), timeline.phases[-1])
     return replace(timeline.at(phase.end - 1), last=not config.eval.every)
 
