@@ -264,7 +264,8 @@ class Config:
         """Returns the metrics by which the run stops, lowers a knob or ends a phase, by key."""
         found = {"early_stop.metric": self.early_stop.metric, "plateau.metric": self.plateau.metric}
         for name, phase in self.schedule.phases.items():
-            found[f"schedule.phases.{name}.until.metric"] = phase.until and phase.until.metric
+            if phase.until:
+                found[f"schedule.phases.{name}.until.metric"] = phase.until.metric
         return {key: metric for key, metric in found.items() if metric}
 
     @property
@@ -278,5 +279,6 @@ class Config:
         metrics, controllers = self.deciding_metrics.values(), self.controllers
         found: dict[str, Any] = {"callbacks": controllers}
         if controllers or any(not metric.startswith("train/") for metric in metrics):
-            found |= {"eval.every": self.eval.every, "eval.samples": self.eval.samples}
+            keys = "every", "samples", "evaluators"
+            found |= {f"eval.{key}": getattr(self.eval, key) for key in keys}
         return {key: value for key, value in found.items() if value}

@@ -32,7 +32,7 @@ class PatienceConfig:
         elif not self.metric.startswith(("eval", "test")):
             raise SettingError(
                 f"metric={self.metric} should be an evaluation's metric as it is logged, such as "
-                f"eval/{self.metric.rpartition('/')[2]}."
+                f"eval/{self.metric.removeprefix('train/')}."
             )
         elif not (self.best_is or direction_of(self.metric)):
             raise SettingError(

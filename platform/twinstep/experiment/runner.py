@@ -165,7 +165,7 @@ def _begin(experiment: Experiment, run: RunFolder, start: Start) -> None:
     overview.show_setup(config, experiment.backend, experiment.module_spec, experiment.optimization)
     overview.warn_of_accumulation(config, experiment.model)
     overview.show_replaced_batch_size(config, experiment.data.train)
-    show_schedule(timeline)
+    show_schedule(timeline, config.schedule)
     terminal.say(f"Continuing {run} from step {step}" if step else f"Folder: {run}")
     warn_of_lost_rows(run.metrics_file, start.logged_until)
     resume.set_aside_later_steps(run, step)

@@ -1,11 +1,20 @@
 """Prints a schedule as a table of phases."""
 
 from twinstep import terminal
+from twinstep.config.schema import ScheduleConfig
+from twinstep.contracts.step import Phase
 from twinstep.schedule.timeline import Timeline
 
 
-def show_schedule(timeline: Timeline) -> None:
+def show_schedule(timeline: Timeline, schedule: ScheduleConfig) -> None:
+    def remarks(phase: Phase) -> str:
+        until = phase.name in schedule.phases and schedule.phases[phase.name].until
+        frozen = phase.freeze and f"frozen: {', '.join(phase.freeze)}"
+        return "; ".join(each for each in (until and f"until {until}", frozen) if each)
+
     def course(knob: str, start: int, end: int) -> str:
+        if start == end:
+            return ""
         first, last = (f"{timeline.at(step).knobs[knob]:.3g}" for step in (start, end - 1))
         return first if first == last else f"{first} → {last}"
 
@@ -13,10 +22,10 @@ def show_schedule(timeline: Timeline) -> None:
     rows = [
         [
             phase.name,
-            f"{phase.start + 1}–{phase.end}",
+            f"{phase.start + 1}–{phase.end}" if phase.end > phase.start else "those left",
             *(course(knob, phase.start, phase.end) for knob in knobs),
-            f"frozen: {', '.join(phase.freeze)}" if phase.freeze else "",
+            remarks(phase),
         ]
-        for phase in timeline.phases
+        for phase in timeline.possible_phases
     ]
     terminal.table(["phase", "steps", *knobs, ""], rows)
