@@ -19,6 +19,8 @@ from twinstep.config.schema import ScheduleConfig
 from twinstep.config.steering import EarlyStopConfig, PlateauConfig
 from twinstep.config.validation import from_dict
 from twinstep.experiment.stages import Experiment
+from twinstep.runs.best import find_best
+from twinstep.runs.folder import RunFolder
 from twinstep.runs.identity import base_folder
 from twinstep.schedule.timeline import Timeline
 from twinstep.steering.controllers import EarlyStop, Plateau
@@ -56,6 +58,10 @@ def test_a_run_stops_when_patience_runs_out_and_keeps_its_best(stopped):
     assert summary["phases"]["finetune"] == [12, 14]
     assert stopped.checkpoints == [8, 14]
     assert json.loads((stopped.path / "export/model.json").read_text())["step"] == 14
+
+
+def test_the_best_step_is_that_of_the_stopping_metric(stopped):
+    assert find_best(RunFolder(stopped.path)).step == 8
 
 
 def test_an_evaluator_is_told_of_an_early_end(stopped):

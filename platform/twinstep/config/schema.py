@@ -279,6 +279,6 @@ class Config:
         metrics, controllers = self.deciding_metrics.values(), self.controllers
         found: dict[str, Any] = {"callbacks": controllers}
         if controllers or any(not metric.startswith("train/") for metric in metrics):
-            keys = "every", "samples", "evaluators"
+            keys = "every", "samples", "sets", "evaluators"
             found |= {f"eval.{key}": getattr(self.eval, key) for key in keys}
         return {key: value for key, value in found.items() if value}

@@ -88,9 +88,12 @@ def _build_loop(
         return not hooks and any(backend.gather(bool(signals.received)))
 
     evaluation = experiment.evaluation(timeline.at(start.step), should_stop)
-    check_watched_metrics(experiment.evaluation(evaluation.plan), timeline, run.state().metrics)
+    unstoppable = experiment.evaluation(evaluation.plan)
+    check_watched_metrics(unstoppable, timeline, run.state().metrics)
     has_step = not isinstance(model, HookedModel) or model.has("validation_step")
     evaluations = Evaluations(evaluation) if experiment.data.val and has_step else None
+    if evaluations:
+        Evaluations(unstoppable, evaluators=False).check_sets(evaluation.plan)
     ahead = range(start.step + 1, timeline.steps + 1)
     profiler = Profiler(config.log.profile, ahead, backend, run.path, world.rank)
 

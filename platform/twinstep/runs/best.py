@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from twinstep.config.goals import Goal, direction_of
-from twinstep.config.schema import CheckpointConfig
 from twinstep.errors import UsageError, listing
 from twinstep.runs.checkpoints import FolderStore
 from twinstep.runs.folder import RunFolder
@@ -40,13 +39,15 @@ def find_best(run: RunFolder) -> Best:
     scores = {row["step"]: row[metric] for row in rows if row.get(metric) is not None}
     if not scores:
         raise UsageError(f"{run} has no best step, because {metric} was never finite.")
-    step = goal.best_step(scores)
+    # Only the run knows which of its evaluations counted for early stopping.
+    recorded = (run.state().best or {}).get("step")
+    step = recorded if recorded in scores else goal.best_step(scores)
     # An equal score is no second best.
     step = min((each for each in saved if scores.get(each) == scores[step]), default=step)
     extreme = "lowest" if goal.best_is == "min" else "highest"
     reason = (
-        f"The best step of {run} is {step}: {metric} is {scores[step]:.5g} there, the {extreme} of "
-        f"{len(scores)} value(s). {origin}."
+        f"The best step of {run} is {step}: {metric} is {scores[step]:.5g} there, which is the "
+        f"{extreme}. {origin}."
     )
     if step not in saved:
         kept = (f"{n} ({scores[n]:.5g})" if n in scores else n for n in sorted(saved))
@@ -80,10 +81,10 @@ def _goal(run: RunFolder, logged: Collection[str]) -> tuple[Goal, str]:
 
 
 def _declared(config: dict[str, Any]) -> tuple[Goal, str] | None:
-    settings = CheckpointConfig(**{k: config["checkpoint"][k] for k in ("keep_best", "best_is")})
-    if metric := settings.keep_best:
-        goal = Goal(metric, settings.best_is or direction_of(metric) or "min")
-        return goal, "The run keeps its best checkpoint by that metric"
+    for group, key in (("checkpoint", "keep_best"), ("early_stop", "metric")):
+        if metric := config.get(group, {}).get(key):
+            goal = Goal(metric, config[group]["best_is"] or direction_of(metric) or "min")
+            return goal, f"That metric comes from {group}.{key}"
     return None
 
 

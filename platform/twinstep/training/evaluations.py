@@ -56,7 +56,7 @@ class Evaluations:
 
     @property
     def has_evaluators(self) -> bool:
-        return bool(self._evaluators)
+        return any(self._evaluators.values())
 
     def from_test_split(self, metric: str) -> bool:
         """Says whether a metric is measured on the test split, so that it may decide nothing."""
@@ -66,14 +66,9 @@ class Evaluations:
             template.data, template.definition.variants
         )
 
-    def keys(self, plan: StepPlan) -> set[str]:
-        """Returns the names that `run` gives, without any effect on the model.
-
-        It costs one batch of each set. Evaluators may need all the data, so with them it costs a
-        whole evaluation.
-        """
-        whole = any(self._evaluators.values())
-        return set((self if whole else self._one_batch()).run(plan, lasting=False))
+    def names_in_one_batch(self, plan: StepPlan) -> set[str]:
+        """Returns the names that `run` gives but for the evaluators', and changes nothing."""
+        return set(self._one_batch().run(plan, lasting=False))
 
     def check_sets(self, plan: StepPlan) -> None:
         """Tries a batch of each set, so that a mistake shows before the first step."""

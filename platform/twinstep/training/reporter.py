@@ -117,6 +117,8 @@ class MainReporter(Reporter):
         if new := {name: value for name, value in numbers.items() if name not in logged}:
             self.log(step, new)
         self._score(step)
+        if self.best_among(self._scores) == step:
+            self._summarise(step)  # `--step best` reads it, also if the run is then killed.
         if "eval/examples" not in new:
             return  # It was only a quick evaluation, or an addition.
         if (best := self._config.checkpoint.keep_best) and best not in numbers:

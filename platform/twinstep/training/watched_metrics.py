@@ -9,7 +9,7 @@ from twinstep.contracts.step import StepPlan
 from twinstep.errors import UsageError, suggest
 from twinstep.schedule.timeline import Timeline
 from twinstep.steering.checks import refusal_of_test_metric
-from twinstep.training.evaluation import Evaluation, held_out_pass
+from twinstep.training.evaluation import Evaluation
 from twinstep.training.evaluations import Evaluations
 
 _KEEP_BEST = "checkpoint.keep_best"
@@ -30,7 +30,7 @@ def check_watched_metrics(
                 raise UsageError(refusal_of_test_metric(key, name))
             terminal.warn(refusal_of_test_metric(key, name))
         if name not in known:
-            known |= _metrics(replace(evaluation, plan=_plan_for(key, config, timeline)), key, name)
+            known |= _metrics(evaluation, _plan_for(key, config, timeline), key, name)
 
 
 def _plan_for(key: str, config: Config, timeline: Timeline) -> StepPlan:
@@ -42,15 +42,13 @@ def _plan_for(key: str, config: Config, timeline: Timeline) -> StepPlan:
     return replace(timeline.at(phase.end - 1), last=not config.eval.every)
 
 
-def _metrics(evaluation: Evaluation, key: str, name: str) -> set[str]:
+def _metrics(evaluation: Evaluation, plan: StepPlan, key: str, name: str) -> set[str]:
     """Looks for a name in one batch, and then in a whole pass. Returns all that it has seen."""
-    config, size = evaluation.config, held_out_pass(evaluation).batch_size
-    one_batch = replace(evaluation, config=replace(config, eval=replace(config.eval, samples=size)))
-    found = Evaluations(one_batch, evaluators=False).run(evaluation.plan, lasting=False)
+    found = Evaluations(evaluation, evaluators=False).names_in_one_batch(plan)
     if name not in found:
         evaluations = Evaluations(evaluation)
-        found = evaluations.run(evaluation.plan, lasting=False)
-        found |= evaluations.run_quick(evaluation.plan) if config.eval.quick_every else {}
+        found = set(evaluations.run(plan, lasting=False))
+        found.update(evaluations.run_quick(plan) if evaluation.config.eval.quick_every else ())
     if name not in found:
-        raise UsageError(f"{key}={name} is not a metric. {suggest(name, found)}")
-    return set(found)
+        raise UsageError(f"{key}={name} is not a metric. {suggest(name, sorted(found))}")
+    return found
