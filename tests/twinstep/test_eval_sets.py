@@ -157,6 +157,7 @@ def test_eval_takes_a_sets_name_and_by_default_repeats_the_runs_figures(
     ("lines", "step"),
     [
         ([], 15),
+        (["early_stop.metric=eval_hard/accuracy", "main_metrics=[eval/loss]"], 10),
         (["main_metrics=[test_final/loss,eval/size,eval_hard/accuracy,eval/loss]"], 10),
         (["main_metrics=[eval_hard/accuracy]", "checkpoint.keep_best=eval/size"], 20),
         (["checkpoint.keep_best=eval/size", "checkpoint.best_is=max"], 5),
@@ -170,6 +171,15 @@ def test_the_best_step_follows_the_runs_goal(copy, lines, step):
         "test_final/loss": [0, 1, 1, 1],
     }
     assert open_weights(str(copy(curves, lines=lines)), "best").card["step"] == step
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("only", ["after=10", "phases=[finetune]"])
+def test_the_best_step_is_the_one_that_early_stop_keeps(only, tmp_path):
+    watch = "early_stop.metric=eval/loss", "early_stop.best_is=max", f"early_stop.{only}"
+    run = train(tmp_path / "run", *THREE_WAY, *watch, "backend=lightning")
+    assert run.results[5, "eval/loss"] > run.summary["best"]["value"]
+    assert open_weights(str(run.path), "best").card["step"] == run.summary["best"]["step"] >= 15
 
 
 def test_there_is_never_a_second_best(copy):
@@ -199,7 +209,7 @@ def test_a_test_split_in_the_place_of_validation_decides_nothing(twinstep, tmp_p
     run = train(tmp_path / "run", *tainted)
     assert "eval/ is measured on test data" in run.output
     assert "on the test split" in twinstep("export", run.path, "--step=best", "-o", "x", expect=2)
-    refused = train(tmp_path / "kept", *tainted, "checkpoint.keep_best=eval_ema_all/loss", expect=2)
+    refused = train(tmp_path / "kept", *tainted, "early_stop.metric=eval_ema_all/loss", expect=2)
     assert "test split" in refused.output and not refused.rows
     search = "-m", *tainted, "hydra/sweeper=optuna", "optimizer.lr=interval(0.001,0.01)"
     for metric in ("eval/loss", "test/loss"):

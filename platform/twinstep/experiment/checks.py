@@ -103,5 +103,6 @@ def _check_hooked(config: Config, definition: Definition) -> None:
             raise Unsupported(f"{hook} with optimizer={config.optimizer.name}")
     watches = any(not each.startswith("train/") for each in config.deciding_metrics.values())
     asked = config.eval.every or config.eval.quick_every or config.checkpoint.keep_best or watches
-    if is_hooked and asked and not has("validation_step"):
+    has_sets = any(each.during_training for each in config.eval.sets.values())
+    if is_hooked and (asked or has_sets) and not has("validation_step"):
         raise UsageError(f"{config.model.target} has no validation_step to be evaluated with.")

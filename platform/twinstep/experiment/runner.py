@@ -12,6 +12,7 @@ from twinstep.contracts.signals import Signals
 from twinstep.data.buckets import buckets_of
 from twinstep.experiment import attempt_log, checks
 from twinstep.experiment.feeding import training_stream
+from twinstep.experiment.held_out import warn_of_test_data
 from twinstep.experiment.stages import Experiment
 from twinstep.results.closing import show_result
 from twinstep.runs.checkpoints import FolderStore
@@ -88,6 +89,8 @@ def _build_loop(
         return not hooks and any(backend.gather(bool(signals.received)))
 
     evaluation = experiment.evaluation(timeline.at(start.step), should_stop)
+    if world.rank == 0:
+        warn_of_test_data(config, experiment.data)
     unstoppable = experiment.evaluation(evaluation.plan)
     check_watched_metrics(unstoppable, timeline, run.state().metrics)
     has_step = not isinstance(model, HookedModel) or model.has("validation_step")

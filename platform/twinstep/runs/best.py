@@ -1,5 +1,6 @@
 """Finds a run's best step, for `--step best`. It reads only the run's folder."""
 
+import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -39,9 +40,9 @@ def find_best(run: RunFolder) -> Best:
     scores = {row["step"]: row[metric] for row in rows if row.get(metric) is not None}
     if not scores:
         raise UsageError(f"{run} has no best step, because {metric} was never finite.")
-    # Only the run knows which of its evaluations counted for early stopping.
-    recorded = (run.state().best or {}).get("step")
-    step = recorded if recorded in scores else goal.best_step(scores)
+    if not (scores := _counted(run, scores)):
+        raise UsageError(f"{run} has no best step, because early_stop has counted no evaluation.")
+    step = goal.best_step(scores)
     # An equal score is no second best.
     step = min((each for each in saved if scores.get(each) == scores[step]), default=step)
     extreme = "lowest" if goal.best_is == "min" else "highest"
@@ -56,6 +57,19 @@ def find_best(run: RunFolder) -> Best:
             f"{listing(kept) or 'none'}. Training with checkpoint.keep_best={metric} keeps it."
         )
     return Best(step, metric, scores[step], reason)
+
+
+def _counted(run: RunFolder, scores: dict[int, float]) -> dict[int, float]:
+    """Leaves out the evaluations that `early_stop.after` and `early_stop.phases` pass over."""
+    config, state = run.stored_config(), run.state()
+    watch = config.get("early_stop", {})
+    phases = watch.get("phases", ())
+    if config["checkpoint"]["keep_best"] or not (watch.get("after") or phases):
+        return scores
+    # The summary's best was counted and beats all before it, but the log may have gone further.
+    first = state.best["step"] if state.best else math.inf
+    spans = [span for name, span in state.phases.items() if name in phases] or [(0, math.inf)]
+    return {n: v for n, v in scores.items() if n >= first and any(a < n <= b for a, b in spans)}
 
 
 def _goal(run: RunFolder, logged: Collection[str]) -> tuple[Goal, str]:
@@ -81,6 +95,7 @@ def _goal(run: RunFolder, logged: Collection[str]) -> tuple[Goal, str]:
 
 
 def _declared(config: dict[str, Any]) -> tuple[Goal, str] | None:
+    """Returns `Config.best` without building the config, which would import the run's classes."""
     for group, key in (("checkpoint", "keep_best"), ("early_stop", "metric")):
         if metric := config.get(group, {}).get(key):
             goal = Goal(metric, config[group]["best_is"] or direction_of(metric) or "min")

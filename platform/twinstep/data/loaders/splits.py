@@ -141,13 +141,14 @@ def opened(
     """Fingerprints the loaders, and then the files in `paths`, which may grow meanwhile."""
     if not train:
         raise UsageError("The training split has no examples.")
-    (name, val), *others = (val if isinstance(val, Mapping) else {"val": val}).items()
+    others = dict(val) if isinstance(val, Mapping) else {} if val is None else {"val": val}
+    val = others.pop(name := next(iter(others), "val"), None)
     content, held_out = _fingerprint(train), _fingerprint(val) if val else "none"
     parts = {"the held-out data": held_out} | opened_files.digests(paths)
-    parts |= {f"the held-out data {key}": _fingerprint(each) for key, each in others}
+    parts |= {f"the held-out data {key}": _fingerprint(each) for key, each in others.items()}
     known = {**_classes(train.dataset), **(facts or {}), **getattr(train.dataset, "facts", {})}
     data = Data(train, val or None, content, known, parts, further, datamodule)
-    return replace(data, val_is_test=name.lower().startswith("test"), val_sets=dict(others))
+    return replace(data, val_is_test=name.lower().startswith("test"), val_sets=others)
 
 
 def _fingerprint(loader: Loader) -> str:
