@@ -1,0 +1,144 @@
+"""Finds the state that a module keeps in Python, and that a trace would therefore freeze."""
+
+import collections
+import contextlib
+import copy
+import inspect
+import random
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from twinstep.contracts import seeding
+from twinstep_bridge import internals
+from twinstep_bridge.lines import is_library, line_that_changes, untraceable
+from twinstep_bridge.watching import Watcher
+
+Snapshot = dict[str, Any]
+"""Holds a comparable stand-in for each value, by its path."""
+
+_SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic)
+_CONTAINERS = (list, dict, set, collections.deque)
+_DEPTH, _MOST_ITEMS = 3, 256
+_RANDOM = "Python's random", "NumPy's random"
+_OF_GENERATOR = "'s state"
+
+
+class _Held:
+    """Stands for a tensor, and keeps it alive so that no other takes its id."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Held) and other.tensor is self.tensor
+
+
+def snapshot(module: nn.Module) -> Snapshot:
+    found = {_RANDOM[0]: random.getstate(), _RANDOM[1]: _of_generator(np.random.get_state())}
+    for path, value in _roots(module):
+        found.update(_leaves(path, value, _DEPTH))
+    return found
+
+
+def refuse_frozen_state(
+    module: nn.Module, before: Snapshot, call: Callable[[], object], watcher: Watcher, first: int
+) -> None:
+    """Comes after a traced call, whose forward pass had `first` operations.
+
+    If it changed anything, it is made again. A cache, or a tensor that is kept only to be looked at,
+    then makes no difference, and anything else does.
+    """
+    after = snapshot(module)
+    if not (changed := _differences(before, after)):
+        return
+    made = {id(e) for _, _, result in watcher.operations for e in internals.tensors_in(result)}
+    start = len(watcher.operations)
+    call()
+    again = snapshot(module)
+    ours, theirs = watcher.operations[:first], watcher.operations[start:]
+    read = {id(e) for _, arguments, _ in theirs for e in internals.tensors_in(arguments)}
+    for path in changed:
+        value = after.get(path)
+        if isinstance(value, _Held):
+            is_frozen = id(value.tensor) in made & read
+        else:
+            is_frozen = again.get(path) != value
+        if is_frozen:
+            raise _refusal(module, path, call)
+    if [func for func, _, _ in ours] != [func for func, _, _ in theirs]:
+        raise untraceable(
+            f"does something else once it has set {changed[0]}",
+            "Do that work in __init__, or keep a flag in a buffer and choose with torch.where.",
+        )
+
+
+@contextlib.contextmanager
+def restoring(module: nn.Module) -> Iterator[None]:
+    """Puts the layers' attributes back afterwards, so that no fake tensor stays in them."""
+    holders: list[Any] = [vars(layer) for layer in module.modules()]
+    holders += [v for each in holders for v in each.values() if type(v) in _CONTAINERS]
+    contents = [copy.copy(each) for each in holders]
+    try:
+        yield
+    finally:
+        for holder, content in zip(holders, contents, strict=True):
+            holder.clear()
+            (holder.update if isinstance(holder, dict | set) else holder.extend)(content)
+
+
+def _refusal(module: nn.Module, path: str, call: Callable[[], object]) -> Exception:
+    line = line_that_changes(lambda: snapshot(module).get(path), call)
+    if path in _RANDOM or path.endswith(_OF_GENERATOR):
+        what = f"draws from {path.removesuffix(_OF_GENERATOR)}"
+        return untraceable(what, "Draw with torch, or in the dataset.", line)
+    return untraceable(
+        f"carries {path} from one step to the next in Python",
+        "Keep it in a buffer, with register_buffer. For a schedule, use a knob.",
+        line,
+    )
+
+
+def _differences(before: Snapshot, after: Snapshot) -> list[str]:
+    return [path for path in before | after if before.get(path) != after.get(path)]
+
+
+def _roots(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Yields the layers' attributes, and for a user's class its own and its file's variables."""
+    classes = {}
+    for path, layer in module.named_modules(prefix="self"):
+        own = {k: v for k, v in vars(layer).items() if k not in internals.BOOKKEEPING}
+        yield from ((f"{path}.{k}", v) for k, v in (own | internals.unsaved_buffers(layer)).items())
+        classes.update(dict.fromkeys(type(layer).__mro__))
+    for kind in (each for each in classes if not is_library(each.__module__)):
+        file = getattr(inspect.getmodule(kind), "__dict__", {})
+        for prefix, variables in {f"{kind.__name__}.": vars(kind), "": file}.items():
+            yield from ((prefix + k, v) for k, v in variables.items() if not k.startswith("__"))
+
+
+def _leaves(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, _SCALARS):
+        yield path, repr(value)  # NaN would differ from itself.
+    elif isinstance(value, Tensor):
+        yield path, _Held(value)
+    elif isinstance(value, np.ndarray):
+        yield path, hash(value.tobytes())
+    elif seeding.is_generator(value):
+        with internals.plain_tensors():
+            state = _of_generator(seeding.state_of(value))
+        yield path + _OF_GENERATOR, state
+    elif isinstance(value, (*_CONTAINERS, tuple)):
+        yield path, len(value)
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for key, each in items if depth and len(value) <= _MOST_ITEMS else ():
+            yield from _leaves(f"{path}[{key!r}]", each, depth - 1)
+    elif depth and not callable(value) and not is_library(type(value).__module__):
+        for name, each in getattr(value, "__dict__", {}).items():
+            yield from _leaves(f"{path}.{name}", each, depth - 1)
+
+
+def _of_generator(state: Any) -> str:
+    with np.printoptions(threshold=10_000):
+        return repr(state.numpy().tobytes() if isinstance(state, Tensor) else state)

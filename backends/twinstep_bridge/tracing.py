@@ -1,0 +1,167 @@
+"""Records a torch function's forward and backward passes as one graph, without any mutation."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import torch
+from torch import Tensor, fx, nn
+
+from twinstep_bridge import internals, python_state, randomness
+from twinstep_bridge.dtypes import to_torch
+from twinstep_bridge.lines import untraceable
+from twinstep_bridge.lowering import COTANGENT, Lowered
+from twinstep_bridge.registry import lowering_of
+from twinstep_bridge.watching import FunctionWatcher, Watcher, annotate
+
+Tensors = dict[str, Tensor]
+Results = tuple[Tensor | None, Any]
+"""Holds the tensor to differentiate, if there is one, and a tree of other results."""
+
+_MOST_PASSES = 4
+
+
+@dataclass(frozen=True)
+class Call:
+    """Describes a call of a module, as a function of its tensors and of other inputs."""
+
+    module: nn.Module
+    function: Callable[[Tensors], Results]
+    """Takes the inputs. Meanwhile, the module holds the tensors that are given for it."""
+    differentiated: Collection[str] = ()
+    """Names the parameters and the inputs whose gradients are wanted."""
+
+    @property
+    def tensors(self) -> Tensors:
+        """Returns the module's parameters, and the buffers that are saved."""
+        saved = self.module.state_dict(keep_vars=True)
+        buffers = {name: each for name, each in self.module.named_buffers() if name in saved}
+        return dict(self.module.named_parameters()) | buffers
+
+    @contextlib.contextmanager
+    def holding(self, given: Tensors) -> Iterator[Tensors]:
+        """Lets the module hold the `given` tensors. Yields all of them, as the call sees them."""
+        own, seen = self.tensors, {}
+        for name, each in given.items():
+            learns = name in self.differentiated
+            if isinstance(original := own.get(name), nn.Parameter):
+                seen[name] = _as_parameter(name, each, original, learns)
+            else:
+                seen[name] = each.detach().requires_grad_() if learns else each.clone()
+        stand_ins = {id(each): seen[name] for name, each in own.items()}
+        with (
+            python_state.restoring(self.module),
+            internals.replaced_tensors(self.module, stand_ins),
+        ):
+            yield seen
+
+    def forward(self, seen: Tensors) -> tuple[Tensor | None, Any, Tensors]:
+        """Returns the function's results, and the buffers as it leaves them."""
+        own = self.tensors
+        with torch.set_grad_enabled(bool(self.differentiated)):
+            objective, rest = self.function({n: t for n, t in seen.items() if n not in own})
+        buffers = {n: t for n, t in self.tensors.items() if not isinstance(t, nn.Parameter)}
+        return objective, *jax.tree.map(_copied, (rest, buffers))
+
+    def backward(self, seen: Tensors, objective: Tensor | None, cotangent: Any) -> Tensors:
+        """Returns the gradients that are not zero. `cotangent` makes the objective's own."""
+        if objective is None or not objective.requires_grad:
+            return {}
+        # `autograd.grad` would refuse the older kind of activation checkpointing.
+        objective.backward(cotangent(objective.detach()))
+        found = {name: seen[name].grad for name in self.differentiated}
+        return {name: each for name, each in found.items() if each is not None}
+
+
+def trace(call: Call, inputs: Mapping[str, Any]) -> Lowered:
+    """Takes the shapes and types of the inputs. No tensor needs values."""
+    own, layout = call.tensors, []
+    kinds = {name: (each.shape, to_torch(each.dtype)) for name, each in inputs.items()}
+    kinds |= {name: (each.shape, each.dtype) for name, each in own.items()}
+
+    def both_passes(*given: Tensor) -> list[Tensor]:
+        watcher = Watcher({id(each): name for name, each in own.items()})
+        with call.holding(dict(zip(kinds, given, strict=True))) as seen:
+            before = python_state.snapshot(call.module)
+            with FunctionWatcher(), watcher, randomness.Draws():
+                objective, rest, buffers = call.forward(seen)
+                count = len(watcher.operations)
+                gradients = call.backward(seen, objective, COTANGENT)
+                _refuse_changed_tensors(call, own, seen, watcher)
+                results = _copied(objective), rest, buffers, gradients
+                again = lambda: call.forward(seen)  # noqa: E731
+                python_state.refuse_frozen_state(call.module, before, again, watcher, count)
+        leaves, tree = jax.tree.flatten(results)
+        layout[:] = tree, [None if isinstance(each, Tensor) else each for each in leaves]
+        return [each for each in leaves if isinstance(each, Tensor)]
+
+    with randomness.numbering():
+        with internals.fake_mode():
+            blanks = [torch.empty(shape, dtype=dtype) for shape, dtype in kinds.values()]
+        table = _decompositions()
+        graph = internals.make_graph(both_passes, blanks, table)
+        # A decomposition can bring mutations of its own, so one pass may not be enough.
+        for _ in range(_MOST_PASSES):
+            if any(map(_mutates, graph.graph.nodes)):
+                functional = torch.func.functionalize(_Replay(graph).run)
+                graph = internals.make_graph(functional, blanks, table)
+    return Lowered(graph, list(kinds), *layout)
+
+
+def _as_parameter(name: str, values: Tensor, original: Tensor, learns: bool) -> Tensor:
+    if internals.has_accumulation_hooks(original):
+        raise untraceable(
+            f"has a hook that runs once {name}'s gradient is accumulated", "Use register_hook."
+        )
+    parameter = nn.Parameter(values, requires_grad=learns)
+    for hook in internals.gradient_hooks(original) if learns else ():
+        parameter.register_hook(hook)
+    return parameter
+
+
+def _copied(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else value
+
+
+def _refuse_changed_tensors(call: Call, own: Tensors, seen: Tensors, watcher: Watcher) -> None:
+    now = call.tensors
+    for name in sorted(own.keys() ^ now.keys()):
+        raise untraceable(f"creates or removes {name} as it runs", "Create it in __init__.")
+    for name, each in own.items():
+        storage = internals.storage_id(seen[name])
+        if isinstance(each, nn.Parameter) and (
+            now[name] is not seen[name] or storage in watcher.writes
+        ):
+            raise untraceable(
+                f"changes its parameter {name} as it runs",
+                "If it is not trained, make it a buffer. To keep it in a range, give `limits`.",
+                watcher.writes.get(storage),
+            )
+        if now[name].shape != each.shape:
+            raise untraceable(f"changes the shape of {name}", "Give it its size in __init__.")
+
+
+def _decompositions() -> dict[Any, Any]:
+    """Returns torch's own rewritings of the operators that the table lacks."""
+    return {
+        operator: rewrite
+        for operator, rewrite in internals.decompositions().items()
+        if not lowering_of(operator) and not str(operator).rpartition(".")[0].endswith("_")
+    }
+
+
+def _mutates(node: fx.Node) -> bool:
+    return (
+        isinstance(node.target, internals.OpOverload) and internals.schema(node.target).is_mutable
+    )
+
+
+class _Replay(fx.Interpreter):
+    """Runs a graph, and passes each node's notes on to the nodes that are recorded for it."""
+
+    def run_node(self, node: fx.Node) -> Any:
+        result = super().run_node(node)
+        annotate(node.meta.get("notes", {}))
+        return result

@@ -1,0 +1,110 @@
+"""Watches a model as it is traced: notes each operator's line, and explains what cannot be traced."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
+
+from twinstep_bridge import internals
+from twinstep_bridge.known import KnownValues, written_by
+from twinstep_bridge.lines import Line, current_line, untraceable
+
+_READS_VALUE = (
+    "reads a tensor's value in Python, in a branch, an assertion or .item()",
+    "Choose between results with torch.where, and return metrics as tensors.",
+)
+_SHAPE_FROM_VALUES = (
+    "makes a tensor whose shape depends on the data, with {}",
+    "Keep the shape and multiply by a mask, as in (losses * mask).sum() / mask.sum().",
+)
+
+
+class Watcher(internals.TorchDispatchMode):
+    def __init__(self, originals: Mapping[int, str]) -> None:
+        """Takes, by id, the names of the module's real tensors, for which fake ones stand in."""
+        super().__init__()
+        self.known, self._originals = KnownValues(), originals
+        self._lines: dict[int, Line | None] = {}
+        self.operations: list[tuple[Any, Any, Any]] = []
+        """Lists the operators that met a value that is not known, with arguments and results."""
+        self.writes: dict[int, Line | None] = {}
+        """Holds the line that last changed each storage."""
+
+    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.ops.prim.device.default:
+            return func(*args)
+        self._refuse_originals((args, kwargs))
+        try:
+            result = self._apply(func, args, kwargs)
+        except internals.NEEDS_VALUE:
+            raise untraceable(*_READS_VALUE) from None
+        except internals.NEEDS_VALUE_FOR_SHAPE:
+            what, way_out = _SHAPE_FROM_VALUES
+            raise untraceable(what.format(_spelt(func)), way_out) from None
+        except internals.HAS_NO_SHAPE_RULE:
+            raise untraceable(
+                f"calls {func}, whose result's shape torch cannot tell without running it",
+                "For an operator of your own, see torch.library.register_fake.",
+            ) from None
+        backward = internals.backward_number()
+        line = current_line() or self._lines.get(backward or -1)
+        self._lines.setdefault(internals.forward_number(), line)
+        recomputed = backward is not None and torch.is_grad_enabled()
+        annotate({"line": line, "operator": func, "recomputed": recomputed})
+        self.writes |= {internals.storage_id(e): line for e in written_by(func, args, kwargs)}
+        self.known.note(func, args, kwargs, result)
+        if not self.known.has_all((args, kwargs, result)):
+            self.operations.append((func, (args, kwargs), result))
+            _warn_of_double(func, args, result, line)
+        return result
+
+    def _apply(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if torch.Tag.data_dependent_output in func.tags and self.known.has_all((args, kwargs)):
+            return self.known.computed(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _refuse_originals(self, arguments: Any) -> None:
+        for each in internals.tensors_in(arguments):
+            if name := self._originals.get(id(each)):
+                raise untraceable(
+                    f"reaches {name} through a list, a closure or another object",
+                    "Read it as an attribute of its module each time.",
+                )
+
+
+class FunctionWatcher(TorchFunctionMode):
+    """Refuses the calls that never reach an operator."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in ("numpy", "__array__", "__dlpack__") and internals.is_fake(args[0]):
+            raise untraceable("hands a tensor to NumPy", "Compute it with torch's operators.")
+        if name == "__set__" and func.__self__.__name__ == "data":
+            raise untraceable(
+                "assigns to a tensor's .data", "For a buffer, write buffer.copy_(value.detach())."
+            )
+        return func(*args, **(kwargs or {}))
+
+
+def annotate(notes: Mapping[str, Any]) -> None:
+    """Adds notes to the nodes that were recorded since the last call."""
+    node: fx.Node
+    for node in reversed(internals.graph_in_progress().nodes):
+        if "notes" in node.meta:
+            return
+        node.meta["notes"] = notes
+
+
+def _spelt(func: Any) -> str:
+    name = func.overloadpacket.__name__
+    return "a mask as an index" if name == "index" else name.lstrip("_")
+
+
+def _warn_of_double(func: Any, args: Any, result: Any, line: Line | None) -> None:
+    is_double = isinstance(result, Tensor) and result.dtype == torch.float64
+    if is_double and all(each.dtype != torch.float64 for each in internals.tensors_in(args)):
+        warnings.warn(f"backend=jax computes float64 in float32, at {line}", stacklevel=1)
