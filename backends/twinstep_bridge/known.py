@@ -1,4 +1,4 @@
-"""Follows the values of the traced tensors that depend on no input, so that code can branch on them."""
+"""Follows the values of traced tensors that depend on no input, so that code can read them."""
 
 from typing import Any
 

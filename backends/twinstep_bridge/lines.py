@@ -91,6 +91,15 @@ def line_that_changes(value: Callable[[], Any], call: Callable[[], object]) -> L
     return found
 
 
+@functools.cache
+def called_from(line: Line | None) -> Callable[..., Any]:
+    """Returns a function that calls another as if from a line, which JAX's tracebacks then show."""
+    call = lambda function, *arguments: function(*arguments)  # noqa: E731
+    if line:
+        call.__code__ = call.__code__.replace(co_filename=line.file, co_firstlineno=line.number)
+    return call
+
+
 def _is_users(frame: FrameType) -> bool:
     is_generated = frame.f_code.co_filename == "<string>"  # A dataclass's methods are.
     return not is_generated and not is_library(frame.f_globals.get("__name__", ""))

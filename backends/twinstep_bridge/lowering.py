@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from twinstep_bridge import dtypes, internals, randomness
-from twinstep_bridge.lines import Line, Untraceable, untraceable
+from twinstep_bridge.lines import Line, Untraceable, called_from, untraceable
 from twinstep_bridge.registry import keywords_of, lowering_of
 
 Arrays = dict[str, jax.Array]
@@ -54,6 +54,15 @@ class Lowered:
     def differentiated(self) -> list[str]:
         """Names the arrays whose gradient is not zero."""
         return list(self._gradients)
+
+    @property
+    def nbytes(self) -> int:
+        """Estimates a call's memory: what is kept for the gradient, and a few passing values."""
+        made = [each for each in self._forward if each.op == "call_function"]
+        sizes = {
+            each: _size_of(each) for each in made if not getattr(each.target, "is_view", False)
+        }
+        return sum(sizes.get(each, 0) for each in self._kept) + 4 * max(sizes.values(), default=0)
 
     def __call__(self, arrays: Mapping[str, Any], key: jax.Array) -> tuple[Any, Any, Arrays]:
         def forward(learning: Arrays, others: Arrays, key: jax.Array) -> Any:
@@ -114,7 +123,7 @@ class Lowered:
         out = internals.map_tensors(dtypes.abstract, node.meta.get("val"))
         kwargs = fx.node.map_arg(node.kwargs, values.__getitem__)
         try:
-            result = _lowered(node, args, kwargs, out)
+            result = called_from(_line(node))(_lowered, node, args, kwargs, out)
         except (NotImplementedError, OverflowError) as error:
             raise untraceable(
                 f"calls {node.target} in a way that has no lowering ({str(error).rstrip('.')})",
@@ -128,6 +137,7 @@ def _lowered(node: fx.Node, args: Any, kwargs: Any, out: Any) -> Any:
     """Calls an operator's lowering with the arguments that `register` promises."""
     lowering: Any = lowering_of(node.target)
     wanted, positional, named = keywords_of(lowering), [], {}
+    ignored = *_WITHOUT_EFFECT, *["dtype"] * ("out" in wanted)
     for number, argument in enumerate(internals.schema(node.target).arguments):
         name, default = argument.name, argument.default_value
         value = args[number] if number < len(args) else kwargs.get(name, default)
@@ -136,9 +146,8 @@ def _lowered(node: fx.Node, args: Any, kwargs: Any, out: Any) -> Any:
             positional.append(value)
         elif name in wanted:
             named[name] = value
-        elif name in kwargs and value != default and name not in _WITHOUT_EFFECT:
-            if not (name == "dtype" and "out" in wanted):
-                raise NotImplementedError(f"{name}={value}")
+        elif name in kwargs and value != default and name not in ignored:
+            raise NotImplementedError(f"{name}={value}")
     extras = {name: each for name, each in {"out": out, "node": node}.items() if name in wanted}
     return lowering(*positional, **named | extras)
 
@@ -204,6 +213,10 @@ def _as_called(node: fx.Node) -> Any:
 
 def _line(node: fx.Node) -> Line | None:
     return node.meta.get("notes", {}).get("line")
+
+
+def _size_of(node: fx.Node) -> int:
+    return sum(t.numel() * t.itemsize for t in internals.tensors_in(node.meta.get("val")))
 
 
 def _is_float(value: Any) -> bool:

@@ -48,8 +48,8 @@ def refuse_frozen_state(
 ) -> None:
     """Comes after a traced call, whose forward pass had `first` operations.
 
-    If it changed anything, it is made again. A cache, or a tensor that is kept only to be looked at,
-    then makes no difference, and anything else does.
+    If it changed anything, it is made again. A cache, or a tensor that is only kept to be looked
+    at, then makes no difference, and anything else does.
     """
     after = snapshot(module)
     if not (changed := _differences(before, after)):

@@ -1,7 +1,7 @@
 """Rewrites torch's random operators in terms of numbered draws, which JAX makes from a step's key.
 
-A draw's number comes from torch's own generator. Activation checkpointing rewinds that generator, so
-a block that is computed again gets the same numbers, and the same dropout.
+A draw's number comes from torch's own generator. Activation checkpointing rewinds that generator,
+so a block that is computed again gets the same numbers, and the same dropout.
 """
 
 import contextlib

@@ -20,8 +20,8 @@ def register(*operators: Any) -> Callable[[Lowering], Lowering]:
 
     It is a decorator. Without `.default`, it covers all overloads. The function gets the operator's
     positional arguments, with arrays for tensors and with defaults filled in, and those
-    keyword-only arguments that it names. With an argument `out`, it also gets the result's shape and
-    type. Its result is cast to that type. It needs no gradient, since torch's backward pass is
+    keyword-only arguments that it names. With an argument `out`, it also gets the result's shape
+    and type. Its result is cast to that type. It needs no gradient, since torch's backward pass is
     traced too.
     """
     for each in operators:

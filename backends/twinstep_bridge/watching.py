@@ -1,4 +1,4 @@
-"""Watches a model as it is traced: notes each operator's line, and explains what cannot be traced."""
+"""Watches a model as it is traced: notes each operator's line, and refuses what cannot be."""
 
 import warnings
 from collections.abc import Mapping

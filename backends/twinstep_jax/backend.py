@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from twinstep.contracts.backend import TrainerSpec
+from twinstep.contracts.backend import TrainerSpec, bridge_module, is_bridged
 from twinstep.contracts.backend_config import BackendConfig
 from twinstep.contracts.ranks import LOOPBACK, World, check_devices
 from twinstep.errors import UsageError
@@ -52,6 +52,9 @@ class JaxBackend:
         return jax.profiler.trace(folder)
 
     def trainer(self, spec: TrainerSpec) -> JaxTrainer:
+        if is_bridged(spec.definition, spec.backend):
+            bridged: JaxTrainer = bridge_module("trainer").make_trainer(spec, self.layout)
+            return bridged
         return (NanFinder if spec.finds_nans else JaxTrainer)(spec, self.layout)
 
 

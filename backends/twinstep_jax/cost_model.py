@@ -1,6 +1,5 @@
-"""Estimates the cost of a Flax twin by tracing its passes, without compiling or running them."""
+"""Estimates the cost of a twin by tracing its passes, without compiling or running them."""
 
-import functools
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -20,7 +19,7 @@ from twinstep.contracts.tensors import Shape
 from twinstep_jax import optimizers, tuning
 from twinstep_jax.costs import cost_of
 from twinstep_jax.internals import devices_are_chosen
-from twinstep_jax.twin import Arrays, Twin
+from twinstep_jax.twin import Arrays, twin_of
 
 
 class CostModel:
@@ -28,7 +27,7 @@ class CostModel:
         if not devices_are_chosen():
             jax.config.update("jax_platforms", "cpu")  # JAX would take most of a GPU's memory.
         self._settings, self._shards = settings, settings.mesh[1]
-        self._twin = Twin(functools.partial(definition.flax, facts), settings)
+        self._twin = twin_of(definition, facts, settings)
         self.module_spec = self._twin.module_spec
 
     def itemsize(self, name: str) -> int:

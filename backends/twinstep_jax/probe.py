@@ -28,10 +28,12 @@ from twinstep_jax.twin import Twin
 class Probe(JaxTrainer):
     def __init__(self, spec: TrainerSpec, backend: JaxBackend) -> None:
         super().__init__(spec, backend.layout)
-        self._twin = self._watched = _Watched(
-            functools.partial(spec.definition.flax, spec.facts), spec.backend
-        )
         self._constants: Tensors = {}
+
+    def _make_twin(self) -> Twin:
+        build = functools.partial(self._spec.definition.flax, self._spec.facts)
+        self._watched = _Watched(build, self._spec.backend)
+        return self._watched
 
     def load(self, optimization: OptimizationPlan, state: Tensors) -> None:
         super().load(optimization, state | self._constants)

@@ -1,7 +1,6 @@
 """Holds the state on the devices, and compiles the steps that act on it."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ from twinstep_jax import tuning
 from twinstep_jax.gathering import Gathering
 from twinstep_jax.layout import Layout
 from twinstep_jax.step import State, Step
-from twinstep_jax.twin import Arrays, Twin
+from twinstep_jax.twin import Arrays, Twin, twin_of
 from twinstep_jax.writer import CheckpointWriter
 
 
@@ -56,8 +55,7 @@ class JaxTrainer:
 
     def __init__(self, spec: TrainerSpec, layout: Layout) -> None:
         self._spec, self._layout = spec, layout
-        build = functools.partial(spec.definition.flax, spec.facts)
-        self._twin = Twin(build, spec.backend, spec.build_seed, layout)
+        self._twin = self._make_twin()
         self.module_spec = self._twin.module_spec
         # Gathering traces the twin, and whoever turns jit off wants to see values.
         traced = layout.shards > 1 and spec.backend.compile is not False
@@ -67,6 +65,10 @@ class JaxTrainer:
         self._averaged: Arrays = {}
         self._traces = 0
         self._writer = CheckpointWriter()
+
+    def _make_twin(self) -> Twin:
+        spec = self._spec
+        return twin_of(spec.definition, spec.facts, spec.backend, spec.build_seed, self._layout)
 
     def load(self, optimization: OptimizationPlan, state: Tensors) -> None:
         self._optimization = optimization

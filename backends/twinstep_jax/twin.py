@@ -8,7 +8,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from twinstep.contracts.backend import bridge_module, is_bridged
 from twinstep.contracts.backend_config import BackendConfig
+from twinstep.contracts.data import Facts
+from twinstep.contracts.model import Definition
 from twinstep.contracts.optimization import ModuleSpec
 from twinstep.contracts.seeding import built_with_seed
 from twinstep.errors import UsageError, listing
@@ -165,6 +168,21 @@ class Twin:
         if self._settings.activation_checkpointing and frozen is not None:
             for block in blocks(module):
                 object.__setattr__(block, "__class__", _recomputing(type(block)))
+
+
+def twin_of(
+    definition: Definition,
+    facts: Facts,
+    settings: BackendConfig,
+    seed: int = 0,
+    layout: Layout | None = None,
+) -> Twin:
+    """Returns the definition's Flax twin, or the bridge's stand-in for one, without any weights."""
+    if not is_bridged(definition, settings):
+        return Twin(functools.partial(definition.flax, facts), settings, seed, layout)
+    build = functools.partial(definition.torch, facts)
+    bridged: Twin = bridge_module("twin").BridgedTwin(build, settings, seed, empty=True)
+    return bridged
 
 
 class _Stream(nnx.RngStream):

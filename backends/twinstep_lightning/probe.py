@@ -40,7 +40,7 @@ class Probe(LightningTrainer):
 
     def step(self, batch: Batch, plan: StepPlan) -> Pending:
         self._gradients = {}
-        with _WithoutDropout():
+        with WithoutDropout():
             return super().step(batch, plan)
 
     def gradients(self) -> Arrays:
@@ -50,12 +50,10 @@ class Probe(LightningTrainer):
         return {name: _array(each) for name, each in self._state.named().items()}
 
     def epsilons(self) -> dict[str, float]:
-        layers = self._twin.model.named_modules()
-        return {name: value for name, layer in layers if (value := epsilon_of(layer)) is not None}
+        return epsilons(self._twin.model)
 
     def dropout_rates(self) -> dict[str, float]:
-        layers = self._twin.model.named_modules()
-        return {name: layer.p for name, layer in layers if isinstance(layer, _DROPOUT_LAYERS)}
+        return dropout_rates(self._twin.model)
 
     def calls(self, batch: Batch, plan: StepPlan, method: str | None = None) -> list[Call]:
         calls: list[Call] = []
@@ -73,7 +71,7 @@ class Probe(LightningTrainer):
                 with torch.no_grad():
                     self._apply(method, tensors, knobs, stage.active, False)
                 return calls
-            hooks.enter_context(_WithoutDropout())
+            hooks.enter_context(WithoutDropout())
             for update in stage.active:
                 trained = set(self._optimization.trained(update, stage))
                 for name, parameter in self._state.parameters.items():
@@ -84,12 +82,22 @@ class Probe(LightningTrainer):
         return calls
 
 
+def epsilons(module: nn.Module) -> dict[str, float]:
+    layers = module.named_modules()
+    return {name: value for name, layer in layers if (value := epsilon_of(layer)) is not None}
+
+
+def dropout_rates(module: nn.Module) -> dict[str, float]:
+    layers = module.named_modules()
+    return {name: layer.p for name, layer in layers if isinstance(layer, _DROPOUT_LAYERS)}
+
+
 def _array(tensor: torch.Tensor) -> np.ndarray:
     tensor = tensor.detach().cpu()
     return np.array(tensor.float().numpy() if tensor.dtype == torch.bfloat16 else tensor.numpy())
 
 
-class _WithoutDropout(TorchFunctionMode):
+class WithoutDropout(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         if func in _DROPOUTS:

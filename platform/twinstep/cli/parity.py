@@ -27,7 +27,7 @@ from twinstep.parity.comparison import Comparison, Outcome, by_phase, exceeded, 
 from twinstep.parity.readings import LIMITS
 from twinstep.sweeps.driver import train_needs
 
-_BACKEND_KEYS = ("backend.accelerator", "backend.activation_checkpointing")
+_BACKEND_KEYS = ("backend.accelerator", "backend.activation_checkpointing", "backend.bridge")
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -83,12 +83,12 @@ def _ports(config: Config, other: str | None) -> dict[str, Definition]:
         if len(twins) > 1 or set(twin.backends()) <= set(twins):
             raise UsageError(f"--twin {other} adds no backend that {config.model.target} lacks.")
         twins = dict.fromkeys(twin.backends(), twin) | twins
-    if len(twins) < 2:
+    if "lightning" not in twins:
         raise UsageError(
             f"{config.model.target} is written only for backend={config.backend.name}. Name its "
             "port with --twin module.Class, which gets the same settings."
         )
-    return twins
+    return {"jax": own} | twins  # Without a Flax twin, the bridge is what is compared.
 
 
 def _show(outcome: Outcome) -> None:

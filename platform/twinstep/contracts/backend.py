@@ -76,6 +76,20 @@ def backend_module(backend: str, name: str) -> ModuleType:
     return importlib.import_module(f"{PACKAGES[backend]}.{name}")
 
 
+def bridge_module(name: str) -> ModuleType:
+    return importlib.import_module(f"twinstep_bridge.{name}")
+
+
+def is_bridged(definition: Definition, settings: BackendConfig) -> bool:
+    """Says whether the JAX backend runs the torch twin. A Flax twin is preferred."""
+    return settings.name == "jax" and (settings.bridge or "jax" not in definition.backends())
+
+
+def home_of_twin(definition: Definition, settings: BackendConfig) -> str:
+    """Names the backend for which the twin that will run was written."""
+    return "lightning" if is_bridged(definition, settings) else settings.name
+
+
 def connect(settings: BackendConfig, world: World) -> Backend:
     backend: Backend = backend_module(settings.name, "backend").connect(settings, world)
     return backend

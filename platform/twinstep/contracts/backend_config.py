@@ -50,6 +50,10 @@ class BackendConfig:
     """Turns on `torch.compile` or `jax.jit`. By default JAX compiles and Lightning does not."""
     ema_on_cpu: Annotated[bool, OPERATIONAL] = False
     """Holds the EMA in host memory."""
+    bridge: Annotated[bool, OPERATIONAL] = False
+    """Makes JAX trace the model's torch twin, even if it has a Flax twin."""
+    check_bridge: Annotated[bool, OPERATIONAL] = True
+    """Compares a traced torch twin with eager torch, before each phase and kind of evaluation."""
 
     def __post_init__(self) -> None:
         if self.shards and self.sharding != "hsdp":

@@ -1,6 +1,7 @@
 """Finds the mistakes in a config that can be known before any framework is imported."""
 
 from twinstep.config.schema import Config, ScheduleConfig
+from twinstep.contracts.backend import home_of_twin
 from twinstep.contracts.data import Source
 from twinstep.contracts.hooks import HookedModel
 from twinstep.contracts.model import Definition
@@ -83,7 +84,11 @@ def _check_divides(key: str, size: int, parts: int, among: str) -> None:
 
 def _check_backend(config: Config, definition: Definition) -> None:
     chosen = config.backend.name
-    if chosen not in (available := definition.backends()):
+    if chosen != "jax" and config.backend.bridge:
+        raise UsageError("backend.bridge=true needs backend=jax.")
+    if home_of_twin(definition, config.backend) not in (available := definition.backends()):
+        if config.backend.bridge:
+            raise UsageError(f"backend.bridge=true, but {config.model.target} has no torch twin.")
         way_out = f"Use backend={available[0]}." if available else "Give it `flax` or `torch`."
         raise UsageError(f"{config.model.target} is not written for backend={chosen}. {way_out}")
     for rule in config.optimizer.rules.values():

@@ -9,6 +9,7 @@ from twinstep.config.components import Component
 from twinstep.config.evaluation import EvalSet, problem_with_set_name
 from twinstep.config.kinds import overrides
 from twinstep.config.schema import Config
+from twinstep.contracts.backend import home_of_twin
 from twinstep.contracts.data import Data, Facts, Source
 from twinstep.contracts.draws import stable_hash
 from twinstep.contracts.hooks import HookedModel, Once
@@ -121,7 +122,7 @@ class HeldOut:
         self.model.check(data.facts)
         data = replace(data, facts={**self.facts, **data.facts})
         with seeded(self.seed):
-            found = self.model.prepare_data(data, self.config.backend.name)
+            found = self.model.prepare_data(data, home_of_twin(self.model, self.config.backend))
         return replace(found, val_is_test=data.val_is_test)
 
     def sets(self, raw: Data, wanted: Mapping[str, EvalSet]) -> tuple[OpenSet, ...]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from twinstep.config.schema import Config
-from twinstep.contracts.backend import Backend, TrainerSpec
+from twinstep.contracts.backend import Backend, TrainerSpec, home_of_twin
 from twinstep.contracts.data import Data, Dataset, Facts
 from twinstep.contracts.hooks import HookedModel, Situation
 from twinstep.contracts.model import Definition
@@ -96,7 +96,9 @@ class Experiment:
         """Returns the data, once the model has checked and prepared it."""
         self.model.check(self.raw_data.facts)
         with seeded(self.data_seed):
-            data = self.model.prepare_data(self.raw_data, self.config.backend.name)
+            data = self.model.prepare_data(
+                self.raw_data, home_of_twin(self.model, self.config.backend)
+            )
         return replace(data, facts=storable(data.facts), val_is_test=self.raw_data.val_is_test)
 
     @cached_property

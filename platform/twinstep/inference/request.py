@@ -14,6 +14,7 @@ from twinstep.config.composer import Composer
 from twinstep.config.overrides import destination, normalised, parse
 from twinstep.config.schema import Config
 from twinstep.config.serialization import to_dict
+from twinstep.contracts.backend import home_of_twin
 from twinstep.contracts.data import Data, Dataset
 from twinstep.errors import UsageError, listing
 from twinstep.experiment.stages import Experiment
@@ -22,6 +23,7 @@ from twinstep.runs.folder import RunFolder
 from twinstep.runs.weights import check_location, open_weights
 
 _FOR_PREDICTION = ("backend", "model", "seed", "eval.batch_size", "run.trust")
+_OF_BACKEND = ("name", "bridge", "check_bridge")
 _OF_EVAL = ("samples", "variants", "evaluators", "sets")
 _FOR_EVALUATION = (*_FOR_PREDICTION, "dataset", *(f"eval.{key}" for key in _OF_EVAL))
 
@@ -83,8 +85,11 @@ def member(
 
     experiment = Experiment(config)
     available = experiment.model.backends()
-    if config.backend.name not in available:
-        if any(line.startswith("backend=") for line in overrides):
+    is_asked_for = any(line.startswith("backend=") for line in overrides)
+    is_chosen = is_asked_for or base.get("backend", {}).get("name")
+    home = home_of_twin(experiment.model, config.backend) if is_chosen else config.backend.name
+    if home not in available:
+        if is_asked_for:
             raise UsageError(f"{config.model.target} is written only for backend={available[0]}.")
         config = replace(config, backend=replace(config.backend, name=available[0]))  # type: ignore[arg-type]
     if evaluating:
@@ -119,7 +124,7 @@ def _base(card: dict[str, Any], run: RunFolder, evaluating: bool) -> dict[str, A
     }
     if run.exists():  # so that the run's own figures come out again
         stored = run.stored_config()
-        base["backend"]["name"] = stored["backend"]["name"]
+        base["backend"] |= {k: v for k, v in stored["backend"].items() if k in _OF_BACKEND}
         if evaluating:
             base["dataset"] = stored["dataset"]
             base["eval"] = {key: each for key, each in stored["eval"].items() if key in _OF_EVAL}

@@ -171,6 +171,10 @@ class Trained(Experiment):
 
     def module(self, kind: str) -> Any:
         """Builds an ordinary module of the config's framework, outside any trainer."""
+        if self.config.backend.name not in (available := self.model.backends()):
+            raise UsageError(
+                f"{self.config.model.target} is written only for backend={available[0]}."
+            )
         modules = backend_module(self.config.backend.name, "modules")
         weights, _ = self.weights.choose(kind, "weights")
         return modules.restored(self.situated_model, self.facts, weights, self.build_seed)

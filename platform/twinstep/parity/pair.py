@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 
-from twinstep.contracts.backend import backend_module
+from twinstep.contracts.backend import backend_module, bridge_module, is_bridged
 from twinstep.contracts.data import Batch
 from twinstep.contracts.model import Definition
 from twinstep.contracts.optimizer_config import prefixed
@@ -27,7 +27,9 @@ class _Probed(Experiment):
 
     @cached_property
     def trainer(self) -> Probe:
-        kind = backend_module(self.config.backend.name, "probe").Probe
+        settings = self.config.backend
+        bridged = is_bridged(self._twin, settings)
+        kind = (bridge_module("probe") if bridged else backend_module(settings.name, "probe")).Probe
         probe: Probe = kind(replace(self.trainer_spec, definition=self._twin), self.backend)
         return probe
 

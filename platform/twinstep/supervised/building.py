@@ -35,7 +35,12 @@ def build_network(network: Node, facts: Facts, backend: str, **more: Any) -> Any
     built = instantiated(_completed(network, {**facts, **more}, "model.network"))
     packages = {base.__module__.partition(".")[0] for base in type(built).__mro__}
     if backend not in (found := [_BACKENDS[each] for each in _BACKENDS if each in packages]):
-        way_out = f"Use backend={found[0]}." if found else "It should be a torch or Flax module."
+        bridging = ", or backend.bridge=true" * (found == ["lightning"])
+        way_out = (
+            f"Use backend={found[0]}{bridging}."
+            if found
+            else "It should be a torch or Flax module."
+        )
         raise UsageError(f"model.network gives a {type(built).__name__}. {way_out}")
     return built
 

@@ -9,7 +9,7 @@ import numpy as np
 from twinstep import terminal
 from twinstep.config.schema import Config, InitConfig
 from twinstep.config.stored import targets
-from twinstep.contracts.backend import backend_module
+from twinstep.contracts.backend import backend_module, home_of_twin
 from twinstep.contracts.data import Facts
 from twinstep.contracts.model import Definition
 from twinstep.contracts.optimization import ModuleSpec, OptimizationPlan
@@ -121,7 +121,7 @@ def _warn_of_lost_draws(
     named = [config.model.target, *targets(config.model.settings)]
     if seed == config.seed or all(map(packages.is_own, named)):
         return
-    unsaved = backend_module(config.backend.name, "modules").unsaved_arrays
+    unsaved = backend_module(home_of_twin(definition, config.backend), "modules").unsaved_arrays
     then, now = (unsaved(definition, facts, each) for each in (seed, config.seed))
     if lost := [n for n, a in then.items() if not np.array_equal(a, now.get(n, ()), True)]:
         terminal.warn(

@@ -17,7 +17,7 @@ from twinstep.host import packages
 
 NAN, INFINITY = "NaN", "an infinity"
 _FRAMEWORKS = {"torch", "lightning", "jax", "flax", "optax", "einops"}
-_PLATFORM = ("twinstep", "twinstep_jax", "twinstep_lightning")
+_PLATFORM = ("twinstep", "twinstep_jax", "twinstep_lightning", "twinstep_bridge")
 
 Line = tuple[str, int]
 """Holds a file's name and the number of a line in it."""
