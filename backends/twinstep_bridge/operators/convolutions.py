@@ -39,7 +39,7 @@ def _convolved(
     output_padding: list[int],
     groups: int,
 ) -> Array:
-    """Takes the channels last, where XLA's kernels are quickest, and the weight in torch's layout."""
+    """Takes the channels last, where XLA is quickest, and the weight in torch's layout."""
     window = weight.shape[2:]
     stride, padding, dilation, output_padding, ones = (
         each * (len(window) // len(each))
