@@ -16,6 +16,7 @@ from twinstep.contracts.outputs import Carry
 from twinstep.errors import UsageError
 from twinstep_bridge import dtypes, randomness
 from twinstep_bridge.lowering import Lowered
+from twinstep_bridge.tracing import Call
 from twinstep_bridge.twin import BridgedTwin, Mode, inputs_of
 
 MOST_WEIGHT_BYTES = 2 * 2**30
@@ -33,7 +34,7 @@ def check_against_eager(
     knobs: Mapping[str, float],
 ) -> Batch:
     """Raises `UsageError` if they differ in float32. Returns the batch for the next update."""
-    mode, key = replace(mode, autocast=None), jax.random.key(0)
+    mode = replace(mode, autocast=None)
     whole = twin.lowered(mode, _inputs(batch, knobs))
     rows = len(batch["weight"])
     while rows > 2 and whole.nbytes * rows / len(batch["weight"]) > MOST_ACTIVATION_BYTES:
@@ -41,13 +42,23 @@ def check_against_eager(
     batch = {name: each[:rows] for name, each in batch.items()}
     arrays = {**weights, **_inputs(batch, knobs)}
     lowered = twin.lowered(mode, _inputs(batch, knobs))
+    texts = {name: each.tolist() for name, each in batch.items() if each.dtype.kind == "U"}
+    expected = check_call(mode.method, twin.torch_call(mode, texts), lowered, arrays, {})
+    outputs = expected["output"] if isinstance(expected["output"], dict) else {}
+    return batch | {name: each.value for name, each in outputs.items() if isinstance(each, Carry)}
+
+
+def check_call(
+    name: str, call: Call, lowered: Lowered, arrays: Mapping[str, Any], kinds: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Compares a call with its trace, and returns torch's results. `kinds` has inputs' types."""
+    key = jax.random.key(0)
     with jax.default_matmul_precision("highest"):
         ours = jax.jit(_both_passes, static_argnums=0, compiler_options=_QUICK_TO_COMPILE)
         found = ours(lowered, arrays, key)
-    expected = _eagerly(twin, mode, arrays, batch, key)
-    _compare(mode, expected, jax.tree.map(np.asarray, found))
-    outputs = expected["output"] if isinstance(expected["output"], dict) else {}
-    return batch | {name: each.value for name, each in outputs.items() if isinstance(each, Carry)}
+    expected = _eagerly(call, arrays, kinds, key)
+    _compare(name, expected, jax.tree.map(np.asarray, found))
+    return expected
 
 
 def _inputs(batch: Batch, knobs: Mapping[str, float]) -> dict[str, np.ndarray]:
@@ -71,11 +82,9 @@ def _both_passes(lowered: Lowered, arrays: Any, key: jax.Array) -> dict[str, Any
 
 
 def _eagerly(
-    twin: BridgedTwin, mode: Mode, arrays: Mapping[str, Any], batch: Batch, key: jax.Array
+    call: Call, arrays: Mapping[str, Any], kinds: Mapping[str, Any], key: jax.Array
 ) -> dict[str, Any]:
-    texts = {name: each.tolist() for name, each in batch.items() if each.dtype.kind == "U"}
-    call = twin.torch_call(mode, texts)
-    kinds = {name: each.dtype for name, each in call.tensors.items()}
+    kinds = {**kinds, **{name: each.dtype for name, each in call.tensors.items()}}
     given = {name: dtypes.as_tensor(each, kinds.get(name)) for name, each in arrays.items()}
     with call.holding(given) as seen, randomness.as_in_jax(key):
         loss, outputs, buffers = call.forward(seen)
@@ -84,7 +93,7 @@ def _eagerly(
     return jax.tree.map(lambda e: dtypes.as_array(e) if isinstance(e, torch.Tensor) else e, found)
 
 
-def _compare(mode: Mode, expected: dict[str, Any], found: dict[str, Any]) -> None:
+def _compare(method: str, expected: dict[str, Any], found: dict[str, Any]) -> None:
     gradients = expected["gradient"].values()
     # A gradient that is zero but for rounding, as a bias's before a norm, is no measure of itself.
     floor = 1e-3 * math.sqrt(sum(_norm(each) ** 2 for each in gradients))
@@ -96,7 +105,7 @@ def _compare(mode: Mode, expected: dict[str, Any], found: dict[str, Any]) -> Non
     listed = "".join(
         f"\n  {name} differs by {gap:.2g}, relative to its size" for name, gap in gaps[:6]
     )
-    subject = f"The traced {mode.method} differs from eager torch:{listed}\n"
+    subject = f"The traced {method} differs from eager torch:{listed}\n"
     # A metric such as an accuracy can jump at a near tie.
     if any(not name.startswith("output") or name.split()[1] == "loss" for name, _ in gaps):
         raise UsageError(

@@ -1,7 +1,7 @@
 """Holds every use that the bridge makes of torch's private API."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -58,6 +58,15 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 def map_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
     return tree_map_only(Tensor, change, tree)
+
+
+def map_leaves(kind: type, change: Callable[[Any], Any], tree: Any) -> Any:
+    return tree_map_only(kind, change, tree)
+
+
+def states_of_metric(attributes: Mapping[str, Any]) -> Collection[str]:
+    """Names the states of the torchmetrics object that has these attributes."""
+    return attributes.get("_defaults", ())
 
 
 def storage_id(tensor: Tensor) -> int:

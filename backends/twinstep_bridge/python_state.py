@@ -5,7 +5,7 @@ import contextlib
 import copy
 import inspect
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from twinstep.contracts import seeding
 from twinstep_bridge import internals
+from twinstep_bridge.dtypes import as_array
 from twinstep_bridge.lines import is_library, line_that_changes, untraceable
 from twinstep_bridge.watching import Watcher
 
@@ -41,6 +42,25 @@ def snapshot(module: nn.Module) -> Snapshot:
     for path, value in _roots(module):
         found.update(_leaves(path, value, _DEPTH))
     return found
+
+
+def outline(value: Any) -> list[Any]:
+    """Returns something comparable that changes with a value, also if a tensor in it is written."""
+    leaves = list(_leaves("", value, _DEPTH))
+    held = (each.tensor for _, each in leaves if isinstance(each, _Held))
+    return leaves + [
+        (internals.version(each), as_array(each.detach().flatten()[:_MOST_ITEMS]).tobytes())
+        for each in held
+        if not isinstance(each, nn.Parameter)
+    ]
+
+
+def outline_of_shared(module: nn.Module, classes: Iterable[type]) -> dict[Any, Any]:
+    """Outlines a module's unsaved buffers, and the variables of some classes and of their files."""
+    found = dict(_variables(each for kind in classes for each in kind.__mro__))
+    for path, layer in module.named_modules(prefix="self"):
+        found |= {f"{path}.{name}": v for name, v in internals.unsaved_buffers(layer).items()}
+    return {path: outline(value) for path, value in found.items() if not callable(value)}
 
 
 def refuse_frozen_state(
@@ -112,6 +132,10 @@ def _roots(module: nn.Module) -> Iterator[tuple[str, Any]]:
         own = {k: v for k, v in vars(layer).items() if k not in internals.BOOKKEEPING}
         yield from ((f"{path}.{k}", v) for k, v in (own | internals.unsaved_buffers(layer)).items())
         classes.update(dict.fromkeys(type(layer).__mro__))
+    yield from _variables(classes)
+
+
+def _variables(classes: Iterable[type]) -> Iterator[tuple[str, Any]]:
     for kind in (each for each in classes if not is_library(each.__module__)):
         file = getattr(inspect.getmodule(kind), "__dict__", {})
         for prefix, variables in {f"{kind.__name__}.": vars(kind), "": file}.items():

@@ -36,7 +36,7 @@ class Layout:
         """Builds the global batch from this process's rows. Micro-batches become a leading axis."""
         # A device cannot hold text, so such a column keeps its place and has no content.
         rows = {n: np.zeros((len(a), 0)) if a.dtype.kind == "U" else a for n, a in rows.items()}
-        _refuse_wide_integers(rows)
+        refuse_wide_integers(rows)
         sharding = self.of_batch(microbatches)
         if microbatches > 1:
             rows = {name: a.reshape(microbatches, -1, *a.shape[1:]) for name, a in rows.items()}
@@ -47,7 +47,7 @@ class Layout:
         return {n: jax.make_array_from_process_local_data(sharding, a) for n, a in rows.items()}
 
 
-def _refuse_wide_integers(rows: Mapping[str, np.ndarray]) -> None:
+def refuse_wide_integers(rows: Mapping[str, np.ndarray]) -> None:
     for name, column in rows.items():
         if column.dtype.kind in "iu" and column.itemsize == 8 and column.size:
             held = jax.dtypes.canonicalize_dtype(column.dtype)
