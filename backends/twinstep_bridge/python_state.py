@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import inspect
+import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -14,8 +15,8 @@ from torch import Tensor, nn
 from twinstep.contracts import seeding
 from twinstep_bridge import internals
 from twinstep_bridge.dtypes import as_array
-from twinstep_bridge.lines import is_library, line_that_changes, untraceable
-from twinstep_bridge.watching import Watcher
+from twinstep_bridge.lines import Line, is_library, line_that_changes, untraceable
+from twinstep_bridge.watching import Operation, Watcher
 
 Snapshot = dict[str, Any]
 """Holds a comparable stand-in for each value, by its path."""
@@ -74,12 +75,12 @@ def refuse_frozen_state(
     after = snapshot(module)
     if not (changed := _differences(before, after)):
         return
-    made = {id(e) for _, _, result in watcher.operations for e in internals.tensors_in(result)}
+    made = {id(e) for each in watcher.operations for e in internals.tensors_in(each.result)}
     start = len(watcher.operations)
     call()
     again = snapshot(module)
     ours, theirs = watcher.operations[:first], watcher.operations[start:]
-    read = {id(e) for _, arguments, _ in theirs for e in internals.tensors_in(arguments)}
+    read = {id(e) for each in theirs for e in internals.tensors_in(each.arguments)}
     for path in changed:
         value = after.get(path)
         if isinstance(value, _Held):
@@ -88,10 +89,11 @@ def refuse_frozen_state(
             is_frozen = again.get(path) != value
         if is_frozen:
             raise _refusal(module, path, call)
-    if [func for func, _, _ in ours] != [func for func, _, _ in theirs]:
+    if [each.operator for each in ours] != [each.operator for each in theirs]:
         raise untraceable(
             f"does something else once it has set {changed[0]}",
             "Do that work in __init__, or keep a flag in a buffer and choose with torch.where.",
+            _first_difference(ours, theirs),
         )
 
 
@@ -119,6 +121,11 @@ def _refusal(module: nn.Module, path: str, call: Callable[[], object]) -> Except
         "Keep it in a buffer, with register_buffer. For a schedule, use a knob.",
         line,
     )
+
+
+def _first_difference(ours: list[Operation], theirs: list[Operation]) -> Line | None:
+    pairs = itertools.zip_longest(ours, theirs)
+    return next((a or b).line for a, b in pairs if not (a and b and a.operator == b.operator))
 
 
 def _differences(before: Snapshot, after: Snapshot) -> list[str]:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -22,14 +22,21 @@ _SHAPE_FROM_VALUES = (
 )
 
 
+class Operation(NamedTuple):
+    operator: Any
+    arguments: Any
+    result: Any
+    line: Line | None
+
+
 class Watcher(internals.TorchDispatchMode):
     def __init__(self, originals: Mapping[int, str]) -> None:
         """Takes, by id, the names of the module's real tensors, for which fake ones stand in."""
         super().__init__()
         self.known, self._originals = KnownValues(), originals
         self._lines: dict[int, Line | None] = {}
-        self.operations: list[tuple[Any, Any, Any]] = []
-        """Lists the operators that met a value that is not known, with arguments and results."""
+        self.operations: list[Operation] = []
+        """Lists the operators that met a value that is not known."""
         self.writes: dict[int, Line | None] = {}
         """Holds the line that last changed each storage."""
 
@@ -58,7 +65,7 @@ class Watcher(internals.TorchDispatchMode):
         self.writes |= {internals.storage_id(e): line for e in written_by(func, args, kwargs)}
         self.known.note(func, args, kwargs, result)
         if not self.known.has_all((args, kwargs, result)):
-            self.operations.append((func, (args, kwargs), result))
+            self.operations.append(Operation(func, (args, kwargs), result, line))
             _warn_of_double(func, args, result, line)
         return result
 
