@@ -16,6 +16,7 @@ MODULES = [
     *(f"twinstep.{name}" for name in CORE.split()),
     *(f"twinstep_jax.{name}" for name in (*BACKEND, "norms")),
     *(f"twinstep_lightning.{name}" for name in BACKEND),
+    "twinstep_bridge",
 ]
 SPECIAL = "__call__", "__getitem__", "__len__"
 OPENING = """# API reference
@@ -31,7 +32,7 @@ def page() -> str:
     """Returns the page's text. Raises `ValueError` for a public name without a docstring."""
     roots = [CHECKOUT / "platform", CHECKOUT / "backends"]
     loader = griffe.GriffeLoader(search_paths=roots, allow_inspection=False)
-    for package in ("twinstep", "twinstep_jax", "twinstep_lightning"):
+    for package in ("twinstep", "twinstep_jax", "twinstep_lightning", "twinstep_bridge"):
         loader.load(package)
     modules = [loader.modules_collection[name] for name in MODULES]
     contents = "".join(f"- [`{name}`](#{name.replace('.', '')})\n" for name in MODULES)
