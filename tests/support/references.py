@@ -66,9 +66,10 @@ class Bench:
 
     def __init__(self, backend, facts, weights, **config):
         config = {"dataset": {"_target_": "twinstep.data.digits.Digits"}, **config}
-        self.config = from_dict(
-            Config, config | {"backend": {"name": backend, "accelerator": "cpu"}}
-        )
+        chosen = {"name": backend}
+        if backend == "bridge":
+            chosen = {"name": "jax", "bridge": True, "check_bridge": False}
+        self.config = from_dict(Config, config | {"backend": chosen | {"accelerator": "cpu"}})
         experiment = Experiment(self.config)
         experiment.facts = facts
         self.timeline, self.trainer = experiment.timeline, experiment.trainer

@@ -37,9 +37,12 @@ def test_the_example_for_those_who_come_from_lightning_works(tmp_path):
     assert np.load(project / "digits.npy").shape == (269,)
 
 
-@pytest.mark.parametrize(("name", "other"), [("torch", "jax"), ("flax", "lightning")])
-def test_a_model_is_short_and_names_its_backend(name, other, twinstep):
+@pytest.mark.parametrize("name", ["torch", "flax"])
+def test_a_model_is_short(name):
     files = TUTORIAL / f"{name}_mlp.py", TUTORIAL / f"experiment/{name}_spirals.yaml"
     assert sum(len(file.read_text().splitlines()) for file in files) < 60
-    arguments = f"--config-dir={TUTORIAL}", f"+experiment={name}_spirals", f"backend={other}"
-    assert f"is not written for backend={other}. Use backend=" in twinstep(*arguments, expect=2)
+
+
+def test_a_flax_model_names_its_backend(twinstep):
+    arguments = f"--config-dir={TUTORIAL}", "+experiment=flax_spirals", "backend=lightning"
+    assert "is not written for backend=lightning. Use backend=jax" in twinstep(*arguments, expect=2)

@@ -140,9 +140,9 @@ def test_no_column_is_left_out_in_silence():
 
 
 def test_the_error_names_the_networks_backend():
-    overrides = ["model=supervised", "dataset=digits", "schedule.steps=1", "backend=jax"]
-    config = Composer([]).config([*overrides, "model.network._target_=torch.nn.Flatten"])
-    with pytest.raises(UsageError, match="Use backend=lightning"):
+    overrides = ["model=supervised", "dataset=digits", "schedule.steps=1", "backend=lightning"]
+    config = Composer([]).config([*overrides, "model.network._target_=flax.nnx.Sequential"])
+    with pytest.raises(UsageError, match="Use backend=jax"):
         Experiment(config).check()
 
 

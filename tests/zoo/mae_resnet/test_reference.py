@@ -141,6 +141,14 @@ def test_training_steps_match(name, backend, tmp_path):
             assert_close(state[f"{ours}/{key}"], expected, name=key)
 
 
+@pytest.mark.learn
+@pytest.mark.parametrize("name", CASES)
+def test_the_torch_twin_matches_through_the_bridge(name, tmp_path):
+    test_results_and_gradients_match(name, "bridge", tmp_path / "gradients")
+    if "train" in CASES[name]:
+        test_training_steps_match(name, "bridge", tmp_path / "steps")
+
+
 @pytest.mark.parametrize("expected", REFERENCE.json["schedules"], ids=lambda each: each["kind"])
 def test_published_rates_match(expected):
     cosine = "schedule.phases.pretrain.knobs.lr={shape:cosine,to:1e-6}"

@@ -168,6 +168,17 @@ def test_training_with_the_presets_decay_mask_and_staircase_matches(name, backen
     assert_close(bench.predict("classify", case.batch)["logits"], case.io["train/logits"])
 
 
+@pytest.mark.learn
+@pytest.mark.parametrize("name", [*PAPERS, *PORTS])
+def test_the_torch_twin_matches_through_the_bridge(name, tmp_path):
+    if name in PAPERS:
+        test_the_papers_cnn_matches_in_both_modes(name, "bridge", tmp_path)
+    else:
+        test_the_ports_logits_and_gradients_match(name, "bridge", tmp_path)
+    if "train" in CASES[name]:
+        test_training_with_the_presets_decay_mask_and_staircase_matches(name, "bridge")
+
+
 def scored(name):
     tensors, combined = REFERENCE.tensors("metrics"), ("plain", "padded", "no_donors")
 
