@@ -120,7 +120,7 @@ def test_a_bias_that_a_normalisation_cancels_is_no_suspect_but_that_of_a_faint_l
 def test_two_plain_modules_can_be_compared(twinstep):
     """Flax's GELU is the approximate one by default, and torch's is not."""
     arguments = ["parity", f"--config-dir={CHECKOUT}/docs/tutorial", "+experiment=torch_spirals"]
-    assert "--twin" in twinstep(*arguments, expect=2)
+    assert "--twin" in twinstep(*arguments[:2], "+experiment=flax_spirals", expect=2)
     output = twinstep(*arguments, "--twin=flax_mlp.Mlp", expect=1)
     assert "first layer that disagrees is body.2" in output and "after body.0" in output
 
