@@ -1,0 +1,30 @@
+"""Carries the conditions for which torch would raise, such as an index being in range.
+
+A compiled step cannot raise. Where a condition fails, its results become NaN, so that the step is
+reported as not finite.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+_CONDITIONS: ContextVar[list[jax.Array]] = ContextVar("conditions")
+
+
+def require(condition: Any) -> None:
+    """Notes, from within a lowering, that all of an array must be true."""
+    _CONDITIONS.get([]).append(jnp.all(condition))
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[list[jax.Array]]:
+    conditions: list[jax.Array] = []
+    token = _CONDITIONS.set(conditions)
+    try:
+        yield conditions
+    finally:
+        _CONDITIONS.reset(token)
