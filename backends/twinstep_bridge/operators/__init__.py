@@ -1,14 +1,19 @@
 """Lowers ATen's operators to JAX. Importing this package fills the table."""
 
-from twinstep_bridge.operators import first  # noqa: F401
-
-# isort: split
 from twinstep_bridge.operators import (  # noqa: F401
     activations,
+    comparisons,
     convolutions,
+    creation,
+    elementwise,
     embeddings,
+    indexing,
     losses,
     pooling,
     products,
+    reductions,
     resampling,
+    shapes,
+    sorting,
+    strides,
 )

@@ -68,7 +68,7 @@ def sliced(x: Array, dim: int, *bounds: Any) -> Array:
 
 
 def _spread(part: Array, size: int, dim: int, chosen: range) -> Array:
-    """Puts a slice in its place among zeros. Unlike a scatter, padding fuses with its neighbours."""
+    """Puts a slice in its place among zeros. XLA fuses padding, and not a scatter."""
     widths = [(0, 0, 0)] * part.ndim
     gap = chosen.step - 1 if len(chosen) > 1 else 0
     widths[dim] = (chosen[0], size - 1 - chosen[-1], gap) if chosen else (0, size, 0)

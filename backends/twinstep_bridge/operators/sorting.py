@@ -1,4 +1,4 @@
-"""Lowers sorting, ranks and searches. NaN counts as the largest value, and ties keep their order."""
+"""Lowers sorting, ranks and searches. NaN is the largest value, and ties keep their order."""
 
 from typing import Any
 
