@@ -48,6 +48,16 @@ def graph_in_progress() -> fx.Graph:
     return mode.tracer.graph
 
 
+def is_tracing() -> bool:
+    """Says whether this thread is recording a graph."""
+    return proxy_tensor.get_proxy_mode() is not None
+
+
+def temporary_library(namespace: str) -> contextlib.AbstractContextManager[torch.library.Library]:
+    """Holds kernels that replace torch's own until it is left."""
+    return torch.library._scoped_library(namespace, "IMPL")
+
+
 def schema(operator: Any) -> torch.FunctionSchema:
     return operator._schema
 

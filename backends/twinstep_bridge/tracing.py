@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 
 from twinstep_bridge import internals, python_state, randomness
 from twinstep_bridge.dtypes import to_torch
+from twinstep_bridge.fused import fusing
 from twinstep_bridge.lines import untraceable
 from twinstep_bridge.lowering import COTANGENT, Lowered
 from twinstep_bridge.registry import lowering_of
@@ -85,7 +86,7 @@ def trace(call: Call, inputs: Mapping[str, Any]) -> Lowered:
         watcher = Watcher({id(each): name for name, each in own.items()})
         with call.holding(dict(zip(kinds, given, strict=True))) as seen:
             before = python_state.snapshot(call.module)
-            with FunctionWatcher(), watcher, randomness.Draws():
+            with FunctionWatcher(), watcher, randomness.Draws(), fusing(watcher.known):
                 objective, rest, buffers = call.forward(seen)
                 count = len(watcher.operations)
                 gradients = call.backward(seen, objective, COTANGENT)

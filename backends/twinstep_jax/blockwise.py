@@ -25,6 +25,9 @@ class Mask(NamedTuple):
     """Counts the keys that each query may attend to, from the first."""
     query_segments: Array | None = None
     key_segments: Array | None = None
+    bias: Array | None = None
+    """Is the exception: (batch, head, query, key), any of which may be 1. It is added to the scores,
+    or if it is boolean, it says which keys are allowed. Only `attend_at_once` gives its gradient."""
 
 
 @jax.tree_util.register_dataclass
@@ -42,20 +45,33 @@ def attend(q: Array, k: Array, v: Array, mask: Mask, noise: Noise | None = None)
     return kernel(q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), mask, noise).swapaxes(1, 2)
 
 
+def attend_at_once(q: Array, k: Array, v: Array, mask: Mask) -> Array:
+    """Is like `attend`, but holds all the scores, however long the sequences are."""
+    return _at_once(q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), mask, None).swapaxes(1, 2)
+
+
 def _at_once(q: Array, k: Array, v: Array, mask: Mask, noise: Noise | None) -> Array:
     scores = jnp.einsum("bhid,bhjd->bhij", q, k, preferred_element_type=jnp.float32)
+    # A bias may hold the lowest float, and its keys still count if there are no others.
+    never = _NEVER if mask.bias is None else -jnp.inf
+    if mask.bias is not None:
+        is_boolean = mask.bias.dtype == bool
+        scores = jnp.where(mask.bias, scores, never) if is_boolean else scores + mask.bias
     if mask.ends is not None:
-        scores = jnp.where(jnp.arange(k.shape[2]) < mask.ends[:, None, :, None], scores, _NEVER)
+        scores = jnp.where(jnp.arange(k.shape[2]) < mask.ends[:, None, :, None], scores, never)
     if mask.query_segments is not None and mask.key_segments is not None:
         same = mask.query_segments[:, None, :, None] == mask.key_segments[:, None, None]
-        scores = jnp.where(same, scores, _NEVER)
+        scores = jnp.where(same, scores, never)
     highest = lax.stop_gradient(scores.max(-1, keepdims=True))
-    weights = jnp.exp(scores - highest)
+    shift = highest if mask.bias is None else jnp.where(highest == never, 0, highest)
+    weights = jnp.exp(scores - shift)
     total = weights.sum(-1, keepdims=True)
+    if mask.bias is not None:
+        total = jnp.where(highest == never, 1, total)
     if noise:
         weights *= nnx.Dropout(noise.rate)(jnp.ones(weights.shape[2:]), rngs=noise.key)
     mixed = jnp.matmul(weights.astype(v.dtype), v, preferred_element_type=jnp.float32) / total
-    return (mixed if mask.ends is None else mixed * (highest > _NEVER)).astype(v.dtype)
+    return (mixed if mask.ends is None else mixed * (highest > never)).astype(v.dtype)
 
 
 @jax.jit  # A model's layers have the same shapes, and so share one trace.
@@ -68,7 +84,9 @@ def _in_blocks(q: Array, k: Array, v: Array, mask: Mask, noise: Noise | None) ->
             return None
         return jnp.pad(jnp.broadcast_to(rows, (len(rows), queries)), [(0, 0), padding])
 
-    mask = Mask(padded(mask.ends), padded(mask.query_segments), mask.key_segments)
+    mask = mask._replace(ends=padded(mask.ends), query_segments=padded(mask.query_segments))
+    if mask.bias is not None and mask.bias.shape[2] > 1:
+        mask = mask._replace(bias=jnp.pad(mask.bias, [(0, 0), (0, 0), padding, (0, 0)]))
     return _looped(jnp.pad(q, [(0, 0), (0, 0), padding, (0, 0)]), k, v, mask, noise)[:, :, :queries]
 
 
@@ -84,7 +102,10 @@ def _of_block(mask: Mask, noise: Noise | None, start: Array, size: int) -> tuple
         for rows in (mask.ends, mask.query_segments)
     )
     own = noise and replace(noise, key=jax.random.fold_in(noise.key, start))
-    return Mask(ends, segments, mask.key_segments), own
+    bias = mask.bias
+    if bias is not None and bias.shape[2] > 1:
+        bias = lax.dynamic_slice_in_dim(bias, start, size, 2)
+    return Mask(ends, segments, mask.key_segments, bias), own
 
 
 @jax.custom_vjp
