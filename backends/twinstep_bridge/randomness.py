@@ -20,6 +20,8 @@ from twinstep_bridge.registry import lowering_of
 
 _SEED = 0x7A11_5EED
 _KEYS: list[jax.Array] = []
+_FLASH = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu").default  # noqa: B009
+"""Is tagged as random but never draws, and its backward pass cannot follow its decomposition."""
 
 torch.library.define("twinstep::draw", "(Tensor like, int number, bool normal) -> Tensor")
 DRAW = torch.ops.twinstep.draw.default
@@ -52,7 +54,8 @@ class Draws(internals.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
-        if torch.Tag.nondeterministic_seeded not in func.tags or lowering_of(func):
+        is_random = torch.Tag.nondeterministic_seeded in func.tags and func is not _FLASH
+        if not is_random or lowering_of(func):
             return func(*args, **kwargs)
         if kwargs.pop("generator", None) is not None:
             raise untraceable("draws from a torch.Generator of its own", _FIXED)
