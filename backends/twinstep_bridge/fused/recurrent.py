@@ -64,7 +64,9 @@ class Scan:
 
         of_inputs = self._linear(x, w_input) + b_input
         last, outputs = jax.lax.scan(step, start, of_inputs, reverse=self.reverse)
-        return [each.astype(x.dtype) for each in (outputs, *last)]
+        # Under autocast, torch's GRU alone keeps its input's type.
+        dtype = x.dtype if self.cell == "gru" else dtypes.to_jax(self.products)
+        return [each.astype(dtype) for each in (outputs, *last)]
 
     def _linear(self, x: Array, weight: Any) -> Array:
         x, weight = (each.astype(dtypes.to_jax(self.products)) for each in (x, weight))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
+from twinstep_bridge.operators.norms import chosen
 from twinstep_bridge.operators.widening import widened
 from twinstep_bridge.registry import register
 from twinstep_jax.convolution import convolve
@@ -26,7 +27,7 @@ def _convolution_backward(slope: Array, x: Array, weight: Array, _: Any, *rest: 
     x, slope = jnp.moveaxis(x, 1, -1), jnp.moveaxis(slope, 1, -1)
     of_x, of_weight = jax.vjp(lambda x, w: _convolved(x, w, *geometry), x, weight)[1](slope)
     slopes = jnp.moveaxis(of_x, -1, 1), of_weight, widened(slope).sum(range(slope.ndim - 1))
-    return [each if is_wanted else None for each, is_wanted in zip(slopes, wanted, strict=True)]
+    return chosen(slopes, wanted)
 
 
 def _convolved(
