@@ -19,15 +19,15 @@ _NEVER = -1e30
 
 
 class Mask(NamedTuple):
-    """Describes a mask without its queries × keys array. Each field is (batch or 1, token or 1)."""
+    """Describes a mask. All fields but `bias` are (batch or 1, token or 1)."""
 
     ends: Array | None = None
     """Counts the keys that each query may attend to, from the first."""
     query_segments: Array | None = None
     key_segments: Array | None = None
     bias: Array | None = None
-    """Is the exception: (batch, head, query, key), any of which may be 1. It is added to the scores,
-    or if it is boolean, it says which keys are allowed. Only `attend_at_once` gives its gradient."""
+    """Is (batch, head, query, key), any of which may be 1. It is added to the scores, or if it is
+    boolean, it says which keys are allowed. Only `attend_at_once` gives its gradient."""
 
 
 @jax.tree_util.register_dataclass

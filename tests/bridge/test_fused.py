@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import pytest
 import torch
-from bridged import assert_agrees, both_ways
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as attend
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
+from bridged import assert_agrees, both_ways
 from twinstep_bridge.fused import embedded
 from twinstep_bridge.lines import Untraceable
 from twinstep_bridge.tracing import Call, trace
@@ -151,7 +151,7 @@ def test_torch_keeps_its_own_kernels_in_other_threads_and_afterwards():
 
 
 def test_wrong_shapes_get_torchs_own_error():
-    with pytest.raises(RuntimeError, match="broadcast|size"):
+    with pytest.raises(RuntimeError, match=r"broadcast|size"):
         lowered(attend, *qkv(heads=(4, 3)))
 
 

@@ -2,16 +2,12 @@
 
 import itertools
 
-import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
-from layer_cases import FAMILIES, made
-from bridged import assert_agrees
-from torch import nn
 
+from bridged import assert_agrees
+from layer_cases import FAMILIES, made
 from twinstep_bridge import lowering, registry
-from twinstep_bridge.tracing import Call, trace
 
 
 @pytest.fixture

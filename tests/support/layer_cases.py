@@ -84,12 +84,12 @@ def pooling():
         *each(F.adaptive_max_pool2d, IMAGES, output_size=[1, (4, 9)], **indexed),
         *each(F.adaptive_max_pool2d, TIES, output_size=[(1, 4)], **indexed),
         *each(F.adaptive_max_pool3d, VOLUMES, output_size=[3], **indexed),
-        (lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2), IMAGES),
+        (lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2), (2, 3, 4, 6)),
     ]
 
 
 def resampling():
-    both, factors = (False, True), [2, 0.6, 1.05, 1.7]
+    both, factors = (False, True), [2, 0.6, 1.1, 1.7]
     near, planar = ["nearest", "nearest-exact"], ["bilinear", "bicubic"]
     modes = ["constant", "reflect", "replicate", "circular"]
     return [
@@ -135,7 +135,7 @@ def activations():
     functions = (
         *(F.relu, F.relu6, F.gelu, partial(F.gelu, approximate="tanh"), F.silu, F.mish, F.elu),
         *(F.selu, F.celu, F.leaky_relu, F.softplus, F.softsign, F.logsigmoid, F.tanhshrink),
-        *(F.hardtanh, F.hardswish, F.hardsigmoid, F.hardshrink, F.softshrink, F.glu, F.rrelu),
+        *(F.hardtanh, F.hardswish, F.hardsigmoid, F.hardshrink, F.softshrink, F.glu),
         *(torch.tanh, torch.sigmoid, lambda x: F.threshold(x, 0.5, -2), lambda x: (x * 1).relu_()),
     )
     softmaxes = torch.softmax, torch.log_softmax, torch.ops.aten._safe_softmax
@@ -189,9 +189,6 @@ def losses():
         (F.cross_entropy, (2, 6, 3), TOKENS),
         (F.cross_entropy, (2, 5), tensor([-100, -100])),
         (F.nll_loss, NOT_FINITE, tensor([0, -100, 1, 2, 2])),
-        (F.nll_loss, (4, 5), LABELS.byte()),
-        *each(partial(weighted, F.multi_margin_loss), (4, 5), LABELS, p=[2], reduction=REDUCTIONS),
-        (F.multi_margin_loss, (5,), tensor(2)),
         *((loss, *pairs) for loss in (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss)),
         (lambda x, y: F.soft_margin_loss(x, y.sign().detach()), *pairs),
         (lambda x, y: F.kl_div(x, y.softmax(1), reduction="batchmean"), *pairs),

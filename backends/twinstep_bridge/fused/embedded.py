@@ -1,7 +1,7 @@
 """Embeds a JAX function in a trace, as one operator for each pass.
 
-The first operator also returns a token. Its value in JAX is the function's pullback, which the second
-operator calls. So JAX decides what the backward pass keeps, and nothing is computed twice.
+The first operator also returns a token. Its value in JAX is the function's pullback, which the
+second operator calls. So JAX decides what the backward pass keeps, and nothing is computed twice.
 """
 
 import itertools

@@ -104,8 +104,8 @@ def _layers(
 def _refuse_packing(*_: Any) -> None:
     raise untraceable(
         "packs sequences, whose shape then depends on their lengths",
-        "Give the layer the padded batch, and take each example's output at its last real step. For "
-        "a backward direction, run a second layer on each example reversed within its length.",
+        "Give the layer the padded batch, and take each example's output at its last real step. "
+        "For a backward direction, run a second layer on each example reversed within its length.",
     )
 
 

@@ -1,8 +1,5 @@
-"""Lowers the losses that take labels. One out of range gives NaN, where torch would raise."""
+"""Lowers the negative log-likelihood. A label out of range gives NaN, where torch would raise."""
 
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 import torch
 from jax import Array, lax
@@ -46,30 +43,11 @@ def _nll_backward(
 
 
 def _weighted(
-    scores: Array, labels: Array, weight: Array | None, ignored: int | None
+    scores: Array, labels: Array, weight: Array | None, ignored: int
 ) -> tuple[int, Array, Array]:
     """Returns the axis of the classes, the labels with that axis, and each label's weight."""
     axis = min(1, scores.ndim - 1)
     labels = (jnp.expand_dims(labels, 1) if axis else labels.reshape(1)).astype(jnp.int32)
     is_class = (labels >= 0) & (labels < scores.shape[axis])
     shares = jnp.where(is_class, 1.0 if weight is None else weight[labels], jnp.nan)
-    return axis, labels, shares if ignored is None else jnp.where(labels == ignored, 0, shares)
-
-
-@register(aten.multi_margin_loss.default)
-@in_float32
-def _multi_margin(scores: Array, labels: Array, *settings: Any, out: Any) -> Array:
-    power, margin, weight, reduction = settings
-    scores = jnp.atleast_2d(scores)
-    _, labels, shares = _weighted(scores, labels.reshape(-1), weight, None)
-    gaps = jax.nn.relu(margin - jnp.take_along_axis(scores, labels, 1, mode="clip") + scores)
-    losses = (jnp.where(jnp.arange(scores.shape[1]) == labels, 0, gaps**power) * shares).mean(1)
-    if reduction == _NONE:
-        return losses.reshape(out.shape)
-    return losses.mean() if reduction == _MEAN else losses.sum()
-
-
-@register(aten.multi_margin_loss_backward.default)
-@in_float32
-def _multi_margin_backward(slope: Array, scores: Array, *rest: Any) -> Array:
-    return jax.vjp(lambda x: _multi_margin(x, *rest, out=slope), scores)[1](slope)[0]
+    return axis, labels, jnp.where(labels == ignored, 0, shares)

@@ -70,7 +70,12 @@ def _centres(size: int, count: int, scale: float | None, corners: bool) -> np.nd
 
 def _nearest(size: int, count: int, scale: float | None, offset: float = 0.0) -> Taps:
     places = (np.arange(count, dtype=np.float32) + offset) * _step(size, count, scale)
-    return _copies(np.floor(places).clip(max=size - 1))
+    sources = np.floor(places).clip(max=size - 1)
+    # Some of torch's kernels take a short cut at these sizes, and others follow the scale.
+    has_short_cut = not offset and count in (size, 2 * size)
+    if has_short_cut and (sources != np.arange(count) * size // count).any():
+        raise NotImplementedError(f"scale_factor={scale}, which is ambiguous here; give size=")
+    return _copies(sources)
 
 
 def triangle(distance: Any) -> Any:
