@@ -11,6 +11,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import torch
+
+aten = torch.ops.aten
+ASSERTIONS = aten._assert_async.default, aten._assert_async.msg, aten._linalg_check_errors.default
+"""Lists the operators that are run although no result depends on them."""
 
 _CONDITIONS: ContextVar[list[jax.Array]] = ContextVar("conditions")
 
@@ -28,3 +33,17 @@ def collecting() -> Iterator[list[jax.Array]]:
         yield conditions
     finally:
         _CONDITIONS.reset(token)
+
+
+def spoilt_unless(conditions: list[jax.Array], arrays: Any) -> Any:
+    """Returns a tree of arrays. If a condition fails, floats are NaN and integers their lowest."""
+    if not conditions:
+        return arrays
+    holds = jnp.stack(conditions).all()
+
+    def spoilt(x: jax.Array) -> jax.Array:
+        if jnp.issubdtype(x.dtype, jnp.inexact):
+            return jnp.where(holds, x, jnp.nan)
+        return jnp.where(holds, x, jnp.iinfo(x.dtype).min) if x.dtype.kind == "i" else x
+
+    return jax.tree.map(spoilt, arrays)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from twinstep_bridge import dtypes, internals, randomness
+from twinstep_bridge import checks, dtypes, internals, randomness
 from twinstep_bridge.lines import Line, Untraceable, called_from, untraceable
 from twinstep_bridge.registry import keywords_of, lowering_of
 
@@ -38,8 +38,9 @@ class Lowered:
             tree, [next(outputs) if each is None else each for each in leaves]
         )
         self._seed = next((each for each in nodes if each.target is COTANGENT), None)
+        assertions = [each for each in nodes if each.target in checks.ASSERTIONS]
         for_results = _ancestors(self._nodes_in(self._results))
-        for_gradients = _ancestors(self._gradients.values())
+        for_gradients = _ancestors([*self._gradients.values(), *assertions])
         early = set(nodes[: nodes.index(self._seed)] if self._seed else nodes)
         first = for_results | (for_gradients & early)
         self._forward = [each for each in nodes if each in first]
@@ -68,15 +69,22 @@ class Lowered:
         def forward(learning: Arrays, others: Arrays, key: jax.Array) -> Any:
             given = learning | others
             values = {node: given[name] for name, node in self._inputs.items()}
-            self._run(self._forward, values, key)
-            results = [values[each] for each in self._nodes_in(self._results)]
+            with checks.collecting() as conditions:
+                self._run(self._forward, values, key)
+            own, buffers = (
+                [values[each] for each in self._nodes_in(part)]
+                for part in (self._results[:-1], self._results[-1])
+            )
+            results = checks.spoilt_unless(conditions, own) + buffers
             return results, ([values[each] for each in self._kept], key)
 
         def backward(residuals: Any, cotangents: list[Any]) -> Any:
             kept, key = residuals
             values = dict(zip(self._kept, kept, strict=True)) | {self._seed: cotangents[0]}
-            self._run(self._backward, values, key)
-            return {name: values[node] for name, node in self._gradients.items()}, None, None
+            with checks.collecting() as conditions:
+                self._run(self._backward, values, key)
+            gradients = {name: values[node] for name, node in self._gradients.items()}
+            return checks.spoilt_unless(conditions, gradients), None, None
 
         def primal(*arguments: Any) -> Any:
             return forward(*arguments)[0]

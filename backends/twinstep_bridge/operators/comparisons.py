@@ -10,6 +10,7 @@ from jax import Array
 from torch import fx
 
 from twinstep_bridge import dtypes
+from twinstep_bridge.checks import require
 from twinstep_bridge.operators.operands import INT32, aten, cast, recorded
 from twinstep_bridge.registry import register
 
@@ -38,3 +39,6 @@ register(aten.logical_not)(lambda x: jnp.logical_not(x))
 register(aten.isnan)(lambda x: jnp.isnan(x))
 register(aten.isinf)(lambda x: jnp.isinf(x))
 register(aten.signbit)(lambda x: jnp.signbit(x))
+
+register(aten._assert_async)(lambda condition, *_: require(condition))
+register(aten._linalg_check_errors)(lambda info, _, is_matrix: require(info == 0))
