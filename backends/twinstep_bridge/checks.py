@@ -11,11 +11,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import torch
-
-aten = torch.ops.aten
-ASSERTIONS = aten._assert_async.default, aten._assert_async.msg, aten._linalg_check_errors.default
-"""Lists the operators that are run although no result depends on them."""
 
 _CONDITIONS: ContextVar[list[jax.Array]] = ContextVar("conditions")
 

@@ -20,6 +20,12 @@ __all__ = ["OpOverload", "OpOverloadPacket", "TorchDispatchMode", "plain_tensors
 NEEDS_VALUE = fake_tensor.DataDependentOutputException
 NEEDS_VALUE_FOR_SHAPE = fake_tensor.DynamicOutputShapeException
 HAS_NO_SHAPE_RULE = fake_tensor.UnsupportedOperatorException
+ASSERTIONS = (
+    torch.ops.aten._assert_async.default,
+    torch.ops.aten._assert_async.msg,
+    torch.ops.aten._linalg_check_errors.default,
+)
+"""Lists the operators that must run although no result depends on them."""
 BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 """Names the attributes in which every module keeps its tensors, its children and its hooks."""
 

@@ -38,7 +38,7 @@ class Lowered:
             tree, [next(outputs) if each is None else each for each in leaves]
         )
         self._seed = next((each for each in nodes if each.target is COTANGENT), None)
-        assertions = [each for each in nodes if each.target in checks.ASSERTIONS]
+        assertions = [each for each in nodes if each.target in internals.ASSERTIONS]
         for_results = _ancestors(self._nodes_in(self._results))
         for_gradients = _ancestors([*self._gradients.values(), *assertions])
         early = set(nodes[: nodes.index(self._seed)] if self._seed else nodes)

@@ -27,6 +27,11 @@ def cholesky(x: Array, *, upper: bool, check_errors: bool) -> tuple[Array, Array
     return factor, jnp.isnan(factor).any((-2, -1))
 
 
+@register(aten.cholesky_inverse)
+def cholesky_inverse(factor: Array, upper: bool, *, out: Out) -> Array:
+    return cholesky_solve(jnp.eye(factor.shape[-1], dtype=factor.dtype), factor, upper, out=out)
+
+
 @register(aten.linalg_solve_triangular)
 def solve_triangular(
     a: Array, b: Array, *, upper: bool, left: bool = True, unitriangular: bool = False, out: Out
