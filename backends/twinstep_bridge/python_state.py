@@ -61,7 +61,12 @@ def outline_of_shared(module: nn.Module, classes: Iterable[type]) -> dict[Any, A
     found = dict(_variables(each for kind in classes for each in kind.__mro__))
     for path, layer in module.named_modules(prefix="self"):
         found |= {f"{path}.{name}": v for name, v in internals.unsaved_buffers(layer).items()}
-    return {path: outline(value) for path, value in found.items() if not callable(value)}
+    return {
+        # A large array is a dataset, and would take long to hash.
+        path: id(value) if isinstance(value, np.ndarray) and value.size > 2**16 else outline(value)
+        for path, value in found.items()
+        if not callable(value)
+    }
 
 
 def refuse_frozen_state(

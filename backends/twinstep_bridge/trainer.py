@@ -10,6 +10,7 @@ import numpy as np
 from twinstep import terminal
 from twinstep.contracts.backend import TrainerSpec
 from twinstep.contracts.data import Batch
+from twinstep.contracts.hooks import HookedModel
 from twinstep.contracts.optimization import OptimizationPlan
 from twinstep.contracts.step import StepPlan
 from twinstep.contracts.tensors import Tensors, with_prefix
@@ -77,5 +78,10 @@ class _NanFinder(NanFinder, BridgedTrainer):
     pass
 
 
-def make_trainer(spec: TrainerSpec, layout: Layout) -> BridgedTrainer:
+def make_trainer(spec: TrainerSpec, layout: Layout) -> JaxTrainer:
+    if isinstance(spec.definition, HookedModel):
+        # It imports Lightning, which takes seconds.
+        from twinstep_bridge.lightning_module.trainer import ModuleTrainer
+
+        return ModuleTrainer(spec, layout)
     return (_NanFinder if spec.finds_nans else BridgedTrainer)(spec, layout)

@@ -13,7 +13,7 @@ from twinstep.contracts.cost_model import Columns, Cost, DeviceShare
 from twinstep.contracts.data import Facts
 from twinstep.contracts.model import Definition
 from twinstep.contracts.optimization import OptimizationPlan, Stage
-from twinstep.contracts.optimizer_config import RuleConfig
+from twinstep.contracts.optimizer_config import OWN, RuleConfig
 from twinstep.contracts.outputs import Knobs, reduce
 from twinstep.contracts.tensors import Shape
 from twinstep_jax import optimizers, tuning
@@ -38,6 +38,9 @@ class CostModel:
         return math.prod(shape) // (self._shards if divides else 1)
 
     def optimizer_state(self, rule: RuleConfig, shape: Shape) -> list[tuple[Shape, int]]:
+        if rule.name == OWN:
+            bridged: Any = self._twin
+            return list(bridged.torch.adapter.optimizer_state(shape))
         optimizers.check(rule)
         init = optimizers.transformation(rule, 0.0, 0.0).init
         state = jax.eval_shape(init, jax.ShapeDtypeStruct(shape, jnp.float32))

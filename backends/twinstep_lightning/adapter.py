@@ -10,7 +10,7 @@ from twinstep.contracts.data import Batch
 from twinstep.contracts.hooks import Hooks
 from twinstep.contracts.optimization import Update
 from twinstep.contracts.outputs import Knobs
-from twinstep.contracts.tensors import Tensors
+from twinstep.contracts.tensors import Shape, Tensors
 from twinstep.contracts.trees import rebuilt
 
 
@@ -44,6 +44,10 @@ class Adapter:
 
     def optimizer(self, update: Update, parameters: Mapping[str, nn.Parameter]) -> Any:
         """Returns the module's own `Optimizer` for an update, if it has one."""
+
+    def optimizer_state(self, shape: Shape) -> list[tuple[Shape, int]]:
+        """Returns the shape and item size of all that its own optimizer keeps for a parameter."""
+        return []
 
     def learning(self, frozen: Collection[str]) -> dict[str, nn.Parameter] | None:
         """Returns the parameters that a step trains, if the module's own optimizer decides that."""

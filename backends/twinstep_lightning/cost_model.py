@@ -48,19 +48,14 @@ class CostModel:
 
         It takes one step on the meta device, since torch's optimizers create their state then.
         """
+        if rule.name == OWN:
+            return self._twin.adapter.optimizer_state(shape)
         weight = nn.Parameter(torch.empty(shape, device="meta"))
         weight.grad = torch.empty_like(weight)
         update = Update("main", "", rule, {"weight": ParamOptions(1.0, True)})
-        if rule.name == OWN:
-            return [(tuple(t.shape), t.element_size()) for t in self._own.state_of(weight)]
         optimizer, knobs = make_optimizer(update, {"weight": weight}), {"lr": 1, "weight_decay": 0}
         optimizer.step(knobs, GradScaling(True, 1.0, None, {}), {"weight": weight.grad})
         return [(tuple(each.shape), each.element_size()) for each in optimizer.state().values()]
-
-    @functools.cached_property
-    def _own(self) -> Any:
-        update = Update("main", "", RuleConfig(name=OWN), {})
-        return self._twin.adapter.optimizer(update, dict(self._twin.model.named_parameters()))
 
     def gathered_bytes(self) -> int:
         """Returns the bytes of unsharded weights and gradients that a device holds at once.

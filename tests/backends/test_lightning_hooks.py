@@ -97,7 +97,7 @@ def test_every_form_of_configure_optimizers_is_read():
         (habit("SamplingAlone", *SHARDED), "on only some ranks is not supported"),
         (habit("Small", "optimizer.lr=1e-3"), "optimizer.lr has no effect"),
         (habit("Small", "schedule=warmup_cosine"), "no effect on the model's own optimizer"),
-        (habit("Small", "backend=jax"), "Use backend=lightning"),
+        (habit("Small", "backend=jax", "debug=nan"), "Add backend=lightning"),
         (habit("Talkative", "optimizer=sgd"), "with optimizer=sgd is not supported"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",

@@ -8,11 +8,10 @@ import torch
 
 import twinstep as api
 from commands import assert_same, train
-from with_trainer import PROJECTS, fitted, project
+from with_trainer import PROJECTS, assert_as_fitted, fitted, project
 
 NAMES = ("classifier", "tagger", "autoencoder")
 SHARDED = ("backend.devices=2", "backend.sharding=fsdp")
-OURS = {f"train/{each}" for each in ("grad_norm", "examples", "epoch", "skipped")}
 pytestmark = pytest.mark.system
 
 
@@ -42,15 +41,7 @@ def both(tmp_path_factory, trained):
 )
 def test_losses_metrics_and_weights_are_the_trainers(both, name, layout):
     trainer, expected, run = both(name, *layout)
-    found = {key: value for key, value in run.results.items() if key[1] not in OURS}
-    found = {key: value for key, value in found.items() if key[1] != "eval/examples"}
-    # A Trainer that stops within an epoch does not evaluate, and we always do at the end.
-    assert all(
-        key[0] == run.step and key[1][:5] == "eval/" for key in found.keys() - expected.keys()
-    )
-    assert {key: found.get(key) for key in expected} == pytest.approx(expected, rel=1e-5, abs=1e-5)
-    for key, value in trainer.lightning_module.state_dict().items():
-        np.testing.assert_allclose(run.weights()[key], value, 0, 1e-4, err_msg=key)
+    assert_as_fitted(run, trainer, expected)
 
 
 @pytest.mark.parametrize(

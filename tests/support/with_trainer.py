@@ -4,6 +4,8 @@ import functools
 import sys
 
 import lightning
+import numpy as np
+import pytest
 import torch
 from hydra.utils import instantiate
 from omegaconf import OmegaConf
@@ -11,6 +13,7 @@ from omegaconf import OmegaConf
 from commands import CHECKOUT
 
 PROJECTS = CHECKOUT / "tests/support/lightning_projects"
+OURS = {f"train/{each}" for each in ("grad_norm", "examples", "epoch", "skipped")}
 
 
 def project(name, *overrides):
@@ -69,3 +72,21 @@ def fitted(name, folder):
     torch.manual_seed(5)
     trainer.fit(instantiate(config.model), datamodule=instantiate(config.get("dataset")))
     return trainer, recorder.results, recorder.first_weights
+
+
+def assert_as_fitted(run, trainer, expected):
+    """Everything that was logged, and the last weights."""
+    found = {key: value for key, value in run.results.items() if key[1] not in OURS}
+    found = {key: value for key, value in found.items() if key[1] != "eval/examples"}
+    # A Trainer that stops within an epoch does not evaluate, and we always do at the end.
+    assert all(
+        key[0] == run.step and key[1][:5] == "eval/" for key in found.keys() - expected.keys()
+    )
+    for key, value in expected.items():
+        assert found.get(key) == pytest.approx(value, rel=1e-5, abs=1e-5), (
+            key,
+            found.get(key),
+            value,
+        )
+    for key, value in trainer.lightning_module.state_dict().items():
+        np.testing.assert_allclose(run.weights()[key], value, 0, 1e-4, err_msg=key)

@@ -14,9 +14,10 @@ from twinstep.config.kinds import is_lightning_module, overrides
 from twinstep.contracts.data import COLLATED, Batch, Collated, Facts
 from twinstep.contracts.hooks import Situation
 from twinstep.contracts.optimization import Update
+from twinstep.contracts.optimizer_config import MAIN, OWN, RuleConfig
 from twinstep.contracts.outputs import Knobs, Ratio
 from twinstep.contracts.seeding import seeded
-from twinstep.contracts.tensors import Tensors
+from twinstep.contracts.tensors import Shape, Tensors
 from twinstep.contracts.trees import rebuilt
 from twinstep.errors import Unsupported, UsageError
 from twinstep.training.totals import FLAGS
@@ -89,6 +90,13 @@ class ModuleAdapter(Adapter):
         self._course.adopt(own)
         return own
 
+    def optimizer_state(self, shape: Shape) -> list[tuple[Shape, int]]:
+        update = Update(MAIN, "", RuleConfig(name=OWN), {})
+        own = self._course.optimizer or self.optimizer(update, dict(self.module.named_parameters()))
+        weight = nn.Parameter(torch.empty(shape, device="meta"))
+        weight.grad = torch.empty_like(weight)
+        return [(tuple(each.shape), each.element_size()) for each in own.state_of(weight)]
+
     def learning(self, frozen: Collection[str]) -> dict[str, nn.Parameter] | None:
         own = self._course.optimizer
         return own.learning(set(frozen) - self._frozen_by_itself) if own else None
@@ -111,16 +119,16 @@ class ModuleAdapter(Adapter):
 
     def before_forward(self, batch: Batch) -> None:
         part = batch[COLLATED][0] if COLLATED in batch else self._of_columns(batch)
-        trainer, self._number = self._trainer, self._course.next_batch_number()
+        trainer, self.number = self._trainer, self._course.next_batch_number()
         if not part.size:
             only = (_is_tally,) if trainer.training else ()
             self._undo.enter_context(self._course.attributes.forgetting(self._device, *only))
         loader = self._logs.loader or 0
         content = self._transfer("on_before_batch_transfer", part.content, loader)
         content = self._transfer("transfer_batch_to_device", content, self._device, loader)
-        self._batch = self._transfer("on_after_batch_transfer", content, loader)
-        self._logs.batch = self._batch, part.size
-        if self._batch_hook("start", self._batch, self._number) == -1 and trainer.training:
+        self.batch = self._transfer("on_after_batch_transfer", content, loader)
+        self._logs.batch = self.batch, part.size
+        if self._batch_hook("start", self.batch, self.number) == -1 and trainer.training:
             raise Unsupported("Ending an epoch by returning -1 from on_train_batch_start")
 
     def _of_columns(self, batch: Batch) -> Collated:
@@ -163,24 +171,29 @@ class ModuleAdapter(Adapter):
     def call(self, method: str, batch: Batch, knobs: Knobs) -> Any:
         if method == IDLE:
             return None
-        if method != "__call__" or not hasattr(self, "_batch"):
+        if method != "__call__" or not hasattr(self, "batch"):
             raise Unsupported("Calling a LightningModule's method with (batch, knobs)")
-        stage = self._trainer.stage
-        step = getattr(self.module, f"{'training' if stage == 'fit' else HOOK_NAMES[stage]}_step")
         with self._call.assignments_in_place():
-            number = [self._number] * _takes_number(step)
-            self.output = step(self._batch, *number, **self._loader_for(step))
-        nothing = torch.zeros_like(batch["weight"])
-        loss = self._checked_loss() if stage == "fit" else None
+            self.output = self.step(self.batch, self.number)
+        nothing, loss = torch.zeros_like(batch["weight"]), None
+        if self._trainer.training:
+            self._loss, self.output = self.loss_and_rest(self.output)
+            loss = None if self._loss is None else self._loss.reshape(()).float()
         return {"loss": Ratio(nothing, nothing) if loss is None else loss}
 
-    def _checked_loss(self) -> torch.Tensor | None:
-        output = self.output
-        self._loss = loss = output.get("loss") if isinstance(output, Mapping) else output
+    def step(self, batch: Any, number: Any) -> Any:
+        """Calls the module's step of the present stage."""
+        stage = self._trainer.stage
+        step = getattr(self.module, f"{'training' if stage == 'fit' else HOOK_NAMES[stage]}_step")
+        return step(batch, *[number] * _takes_number(step), **self._loader_for(step))
+
+    def loss_and_rest(self, output: Any) -> tuple[torch.Tensor | None, dict[str, Any] | None]:
+        """Checks what `training_step` returned. Returns its loss, and what the hooks get."""
+        loss = output.get("loss") if isinstance(output, Mapping) else output
         if output is None:
             if self._trainer.world_size > 1:
                 raise Unsupported("Returning None from training_step on several devices")
-            return None
+            return None, None
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise UsageError(
                 "training_step should return one loss as a tensor, a dictionary with it under "
@@ -188,8 +201,11 @@ class ModuleAdapter(Adapter):
             )
         if not loss.requires_grad:
             raise UsageError("The loss of training_step does not depend on any trained parameter.")
-        self.output = {**(output if isinstance(output, Mapping) else {}), "loss": loss.detach()}
-        return loss.reshape(()).float()
+        return loss, {**(output if isinstance(output, Mapping) else {}), "loss": loss.detach()}
+
+    def accept(self, output: dict[str, Any] | None) -> None:
+        """Takes the result of a `training_step` that was run elsewhere."""
+        self.output, self._loss = output, None if output is None else output["loss"]
 
     def before_backward(self) -> None:
         if self._course.optimizer and self._course.is_first_microbatch:
@@ -228,18 +244,18 @@ class ModuleAdapter(Adapter):
             return losses.pop()
 
         optimizer = self._trainer.optimizers[0]
-        self._call("optimizer_step", self._trainer.current_epoch, self._number, optimizer, closure)
+        self._call("optimizer_step", self._trainer.current_epoch, self.number, optimizer, closure)
 
     def after_batch(self) -> None:
         is_update = self._trainer.training and self._is_last
         if is_update:
             self._course.after_update()
-        self._batch_hook("end", self.output, self._batch, self._number)
+        self._batch_hook("end", self.output, self.batch, self.number)
         if is_update:
             self.module.zero_grad()
         if self._trainer.predicting and self._logs.batch[1]:
             self._course.predictions.append(on_host(self.output))
-        self._logs.batch = self._batch = self.output = self._loss = None
+        self._logs.batch = self.batch = self.output = self._loss = None
         self._undo.close()
 
 

@@ -31,19 +31,21 @@ class StandIn:
 
     def __init__(self, module: Any, situation: Situation, facts: Facts) -> None:
         backend, self._situation = situation.backend, situation
+        # On JAX, one step sees the batch of all devices.
+        devices, nodes = (1, 1) if backend.name == "jax" else (backend.devices, backend.nodes)
         vars(self).update(
             lightning_module=module,
             model=module,
             datamodule=situation.datamodule or _FromFacts(**facts),
-            strategy=(strategy := Strategy(situation.rank, backend.total_devices)),
+            strategy=(strategy := Strategy(situation.rank, devices * nodes)),
             logs=Logs(module, strategy.gather),
-            world_size=backend.total_devices,
-            num_devices=backend.devices,
-            num_nodes=backend.nodes,
+            world_size=devices * nodes,
+            num_devices=devices,
+            num_nodes=nodes,
             accumulate_grad_batches=backend.microbatches,
             global_rank=situation.rank,
             local_rank=situation.local_rank,
-            node_rank=situation.rank // backend.devices,
+            node_rank=situation.rank // devices,
             is_global_zero=situation.rank == 0,
             precision=_PRECISIONS.get(backend.precision, "32-true"),
             gradient_clip_val=situation.clip,

@@ -17,8 +17,9 @@ from twinstep.config.overrides import parse
 from twinstep.config.schema import Config
 from twinstep.config.serialization import to_dict
 from twinstep.contracts.backend_config import BackendConfig
+from twinstep.contracts.hooks import HookedModel
 from twinstep.contracts.model import Definition
-from twinstep.errors import UsageError
+from twinstep.errors import Unsupported, UsageError
 from twinstep.experiment.needs import with_exports
 from twinstep.experiment.stages import Experiment
 from twinstep.jobs.trials import make_trial
@@ -77,6 +78,8 @@ def _ports(config: Config, other: str | None) -> dict[str, Definition]:
         if rule.backend:
             raise UsageError(f"Only backend={rule.backend} has {rule.name}. Use optimizer=adamw.")
     own = Experiment(config).model
+    if isinstance(own, HookedModel):
+        raise Unsupported("parity for a LightningModule", "Compare a short run on each backend.")
     twins = dict.fromkeys(own.backends(), own)
     if other:
         twin = as_definition(replace(config.model, target=other))

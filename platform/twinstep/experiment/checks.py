@@ -101,6 +101,11 @@ def _check_hooked(config: Config, definition: Definition) -> None:
     has = definition.has if isinstance(definition, HookedModel) else lambda _: False
     if config.optimizer.name == OWN and not has("configure_optimizers"):
         raise UsageError("optimizer.name=own needs a LightningModule with configure_optimizers.")
+    if is_hooked and config.backend.name == "jax" and config.backend.nodes > 1:
+        raise Unsupported(
+            f"A LightningModule on backend=jax with {config.backend.nodes} nodes",
+            "Use one node, or backend=lightning.",
+        )
     if is_hooked and config.optimizer.updates:
         raise UsageError("optimizer.updates needs a model whose methods take (batch, knobs).")
     for hook in _OF_OWN_OPTIMIZER if config.optimizer.name != OWN else ():
