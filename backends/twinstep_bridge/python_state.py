@@ -102,6 +102,18 @@ def refuse_frozen_state(
         )
 
 
+def refuse_aliases(module: nn.Module) -> None:
+    """Refuses a plain tensor that shares a parameter's memory, and so would follow it in torch."""
+    real = {name: each for name, each in module.named_parameters() if not each.is_meta}
+    owners = {internals.storage_id(each): name for name, each in real.items() if each.numel()}
+    for path, value in snapshot(module).items():
+        is_plain = isinstance(value, _Held) and type(value.tensor) is Tensor
+        if is_plain and (name := owners.get(internals.storage_id(value.tensor))):
+            raise untraceable(
+                f"keeps in {path} a view of its parameter {name}", "Take the view in each call."
+            )
+
+
 @contextlib.contextmanager
 def restoring(module: nn.Module) -> Iterator[None]:
     """Puts the layers' attributes back afterwards, so that no fake tensor stays in them."""

@@ -61,7 +61,7 @@ class Call:
     def forward(self, seen: Tensors) -> tuple[Tensor | None, Any, Tensors]:
         """Returns the function's results, and the buffers as it leaves them."""
         own = self.tensors
-        with torch.set_grad_enabled(bool(self.differentiated)):
+        with torch.set_grad_enabled(bool(self.differentiated)), _without_fast_path():
             objective, rest = self.function({n: t for n, t in seen.items() if n not in own})
         buffers = {n: t for n, t in self.tensors.items() if not isinstance(t, nn.Parameter)}
         return objective, *jax.tree.map(_copied, (rest, buffers))
@@ -109,6 +109,17 @@ def trace(call: Call, inputs: Mapping[str, Any]) -> Lowered:
                 functional = torch.func.functionalize(_Replay(graph).run)
                 graph = internals.make_graph(functional, blanks, table)
     return Lowered(graph, list(kinds), *layout)
+
+
+@contextlib.contextmanager
+def _without_fast_path() -> Iterator[None]:
+    """Keeps torch's transformers from packing a batch, in evaluation, to a shape that varies."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
 
 
 def _as_parameter(name: str, values: Tensor, original: Tensor, learns: bool) -> Tensor:
@@ -161,6 +172,11 @@ def _mutates(node: fx.Node) -> bool:
 
 class _Replay(fx.Interpreter):
     """Runs a graph, and passes each node's notes on to the nodes that are recorded for it."""
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        is_primitive_view = getattr(target, "namespace", "") == "prims" and target.is_view
+        # Functionalisation follows only ATen's own views.
+        return (target.impl_aten if is_primitive_view else target)(*args, **kwargs)
 
     def run_node(self, node: fx.Node) -> Any:
         result = super().run_node(node)

@@ -13,7 +13,7 @@ from twinstep.contracts.backend_config import BackendConfig
 from twinstep.contracts.outputs import Knobs, Ratio
 from twinstep.contracts.seeding import seeded
 from twinstep.contracts.tensors import Lazy, Tensors
-from twinstep_bridge import dtypes
+from twinstep_bridge import dtypes, python_state
 from twinstep_bridge.lowering import Arrays, Lowered
 from twinstep_bridge.tracing import Call, Results, trace
 from twinstep_jax.naming import Canonical
@@ -51,6 +51,7 @@ class BridgedTwin:
         with seeded(seed):
             self.torch = TorchTwin(build, settings, empty)
         self.module_spec, self._autocast = self.torch.module_spec, self.torch.autocast_dtype
+        python_state.refuse_aliases(self.torch.model)
         tensors = self._own_tensors()
         self.abstract = {name: dtypes.abstract(each) for name, each in tensors.items()}
         self.canonical = {name: Canonical(name) for name in tensors}

@@ -225,6 +225,13 @@ def test_missing_operators_are_listed_at_once_and_can_be_registered(users_table)
     assert_agrees(double, X)
 
 
+def test_a_view_of_a_parameter_is_refused():
+    layer = nn.Linear(2, 2)
+    layer.transposed = layer.weight.detach().T
+    with pytest.raises(UsageError, match=r"keeps in self\.transposed a view of its parameter"):
+        BridgedTwin(lambda: layer, BackendConfig(), seed=0, empty=False)
+
+
 def checked(function):
     twin = BridgedTwin(lambda: Holder(function), BackendConfig(), seed=0, empty=False)
     weights = {name: each.read() for name, each in twin.built_values().items()}
