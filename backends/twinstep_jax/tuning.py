@@ -27,8 +27,12 @@ def for_cpu(meant: bool) -> Iterator[None]:
         _FOR_CPU.reset(token)
 
 
+def is_for_cpu() -> bool:
+    return jax.default_backend() == "cpu" and _FOR_CPU.get()
+
+
 def speed_up(module: nnx.Module, training: bool = True) -> None:
-    if jax.default_backend() != "cpu" or not _FOR_CPU.get():
+    if not is_for_cpu():
         return
     for _, layer in nnx.iter_modules(module):
         if isinstance(layer, nnx.Conv):

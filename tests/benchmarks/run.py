@@ -22,6 +22,7 @@ BENCHMARKS = {
         step.step,
         step.overhead,
         step.fsdp,
+        step.bridge,
         saving.save_stall,
         loader.loader,
         saving.warm_start,

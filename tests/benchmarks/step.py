@@ -72,6 +72,19 @@ def step(systems=SYSTEMS, backends=BACKENDS):
             yield f"plain/{system}/{backend}", compared(mine, plain)
 
 
+def bridge(widths=(128, 256), block=5):
+    """Times a transformers Llama on JAX, against a bare loop in eager torch."""
+    for width in widths:
+        words = {
+            backend: overrides("llama", backend, f"model.width={width}", f"log.every={block}")
+            for backend in BACKENDS
+        }
+        eager = [Contender(bare, words["lightning"], block, tuned) for tuned in (False, True)]
+        mine, plain, tuned = in_turns([Contender(ours, words["jax"], block), *eager], TURNS) / block
+        yield f"bridge/{width}", compared(mine, plain)
+        yield f"bridge/{width}/tuned", compared(mine, tuned)
+
+
 def fsdp(backends=BACKENDS):
     layout = "backend={devices:2,sharding:fsdp}", "log.every=5"
     if len(visible_gpus()) < 2:

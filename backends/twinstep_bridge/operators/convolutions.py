@@ -11,6 +11,7 @@ from twinstep_bridge.operators.norms import chosen
 from twinstep_bridge.operators.widening import widened
 from twinstep_bridge.registry import register
 from twinstep_jax.convolution import convolve
+from twinstep_jax.tuning import is_for_cpu
 
 aten = torch.ops.aten
 
@@ -54,7 +55,7 @@ def _convolved(
         edges = [(each, each + more) for each, more in zip(margins, output_padding, strict=True)]
         stride, spacing = ones, stride
     axes = "DHW"[-len(window) :]
-    return (convolve if jax.default_backend() == "cpu" else lax.conv_general_dilated)(
+    return (convolve if is_for_cpu() else lax.conv_general_dilated)(
         x,
         jnp.moveaxis(weight, (0, 1), (-1, -2)),
         stride,

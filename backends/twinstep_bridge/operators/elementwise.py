@@ -20,6 +20,12 @@ from twinstep_bridge.operators.operands import (
     promoted,
 )
 from twinstep_bridge.registry import register
+from twinstep_jax.tuning import is_for_cpu
+
+
+def _computed_once(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """XLA takes a sine for cheap, and would compute a rotary table again for every head and row."""
+    return lambda x: lax.optimization_barrier(function(x)) if is_for_cpu() else function(x)
 
 
 def _on_floats(rounding: Callable[[Array], Array]) -> Callable[[Array], Array]:
@@ -85,7 +91,7 @@ _PROMOTED: dict[Any, Callable[..., Any]] = {
     aten.__rshift__: jnp.right_shift,
     aten.ceil: _on_floats(jnp.ceil),
     aten.copysign: jnp.copysign,
-    aten.cos: jnp.cos,
+    aten.cos: _computed_once(jnp.cos),
     aten.cosh: jnp.cosh,
     aten.digamma: _digamma,
     aten.erf: special.erf,
@@ -122,7 +128,7 @@ _PROMOTED: dict[Any, Callable[..., Any]] = {
     aten.rsqrt: lax.rsqrt,
     aten.sgn: _sign,
     aten.sign: _sign,
-    aten.sin: jnp.sin,
+    aten.sin: _computed_once(jnp.sin),
     aten.sinh: jnp.sinh,
     aten.special_i0e: special.i0e,
     aten.special_i1: special.i1,

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array
 
+from twinstep_bridge.checks import require
 from twinstep_bridge.operators.widening import in_float32
 from twinstep_bridge.registry import register
 
@@ -17,6 +18,7 @@ _OR_ZERO: dict[str, Any] = {"mode": "fill", "fill_value": 0}
 
 @register(aten.embedding.default)
 def _embedding(table: Array, indices: Array, *_: Any) -> Array:
+    require((indices >= 0) & (indices < len(table)))
     return table.at[indices].get(mode="fill", wrap_negative_indices=False)
 
 
