@@ -18,6 +18,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import yaml
 from safetensors.numpy import load_file
 
 import spares
@@ -147,6 +148,12 @@ class Run:
         pairs = [((r["step"], k), v) for r in self.rows for k, v in r.items() if k != "step"]
         assert len(dict(pairs)) == len(pairs), "a key appears twice for a step"
         return {key: value for key, value in pairs if not key[1].startswith("time/")}
+
+    @property
+    def main_metrics(self):
+        """The last values of the declared ones, which must all have been logged."""
+        declared = yaml.safe_load((self.path / "config.yaml").read_text())["main_metrics"]
+        return [self.summary["metrics"][name] for name in declared]
 
     @property
     def checkpoints(self):

@@ -183,6 +183,14 @@ def test_only_like_runs_are_grouped(runs, add, first, second, alike):
     )
 
 
+def test_runs_that_an_interval_steers_are_alike_only_if_it_is_the_same(runs, add):
+    for seed, every in enumerate((5, 10)):
+        folder = add(str(seed), seed=seed, settings={"eval.every": every})
+    assert len(runs("--seeds", "--json")) == 1
+    change(folder, settings={"eval.every": 10})  # as a run with early_stop records it
+    assert len(runs("--seeds", "--json")) == 2
+
+
 def test_a_sweep_over_a_key_that_is_no_training_setting_keeps_its_lines(runs, add):
     for seed, count in [(0, 1), (1, 1), (0, 2), (1, 2)]:
         add(f"{count}-{seed}", seed=seed, settings={"backend.microbatches": count})

@@ -18,10 +18,9 @@ _BOOKKEEPING = (
 )  # fmt: skip
 _INCIDENTAL = (
     "backend.*", "log.*", "checkpoint.*", "dataset.workers", "eval.batch_size", "eval.every",
-    "eval.quick_every",
+    "eval.quick_every", "callbacks", "callbacks.*",
 )  # fmt: skip
-"""Holds the keys that decide neither the training nor what its metrics mean."""
-_NOT_INCIDENTAL = ("backend.name", "backend.precision")
+"""Holds the keys that, as a rule, decide neither the training nor what its metrics mean."""
 
 
 def differing(records: Sequence[Record]) -> list[str]:
@@ -152,7 +151,9 @@ def grouped(records: Sequence[Record], over: Sequence[str] = ("seed",)) -> list[
         keys = differing(runs)
         varied = [key for key in keys if _is_below(key, over)]
         others = [key for key in keys if not any(_follows(runs, key, each) for each in varied)]
-        defining = [k for k in others if k in _NOT_INCIDENTAL or not _matches(k, _INCIDENTAL)]
+        # Intervals and callbacks are training settings of a run that they steer.
+        training = {"backend.name", "backend.precision"}.union(*(r.training_keys for r in runs))
+        defining = [k for k in others if _is_below(k, training) or not _matches(k, _INCIDENTAL)]
         for like in _split(runs, defining):
             # Runs that nothing else tells apart are a sweep over an incidental key.
             swept = {key for same in _split(like, varied) for key in differing(same)}
@@ -160,7 +161,7 @@ def grouped(records: Sequence[Record], over: Sequence[str] = ("seed",)) -> list[
     return groups
 
 
-def _is_below(key: str, sections: Sequence[str]) -> bool:
+def _is_below(key: str, sections: Iterable[str]) -> bool:
     return any(f"{key}.".startswith(f"{section}.") for section in sections)
 
 

@@ -52,6 +52,8 @@ class Record:
     code_changed: bool = False
     settings: dict[str, Any] = field(default_factory=dict)
     """Holds the config, by dotted key."""
+    training_keys: tuple[str, ...] = ()
+    """Names the training settings that differ from their defaults."""
     metrics: dict[str, float | None] = field(default_factory=dict)
     phases: dict[str, tuple[int, int]] = field(default_factory=dict)
     restarts: tuple[int, ...] = ()
@@ -176,6 +178,7 @@ class _Reader:
             started=state.attempts[0].time if state.attempts else None,
             code_changed=self._code_changed(run, state),
             settings=settings,
+            training_keys=tuple(state.settings),
             metrics={name: _finite(value) for name, value in state.metrics.items()},
             phases=state.phases,
             restarts=tuple(attempt.first_step for attempt in state.attempts[1:]),

@@ -39,6 +39,11 @@ def test_the_export_holds_the_tokenizer_unchanged_and_names_no_run(run, tokenize
     assert "the-tokenizer" not in (run.path / "export/model.json").read_text()
 
 
+def test_the_main_metrics_are_logged(run, tokenizer):
+    assert run.main_metrics[0] == run.summary["metrics"]["eval/bit_accuracy"]
+    assert tokenizer.main_metrics == [tokenizer.summary["metrics"]["eval/psnr"]]
+
+
 def test_metrics_are_overall_and_by_scale_and_a_sheet_is_drawn(run):
     metrics = run.summary["metrics"]
     for prefix in ("train", "eval", "eval_ema", "eval_flipped"):

@@ -176,6 +176,14 @@ def classifier(trained, pictures):
     return trained(*on_pictures(pictures, "schedule.steps=60", "schedule.batch_size=16"))
 
 
+@pytest.mark.system
+def test_runs_shows_the_unmasked_accuracy(classifier, runs):
+    header, _, line = (each.split() for each in runs(str(classifier.path)).splitlines()[1:4])
+    unmasked = classifier.summary["metrics"]["eval_nomask/accuracy"]
+    assert header[2] == "eval_nomask/accuracy" and "eval/accuracy" not in header
+    assert float(line[2]) == pytest.approx(unmasked, 1e-4) and "never logged" not in runs.err
+
+
 def results(folder):
     return [each["metrics"] for each in json.loads((folder / "results.json").read_text())]
 
@@ -243,10 +251,10 @@ def test_a_probe_moves_only_the_classifier_and_a_finetune_the_encoder_too(traine
 
 
 @pytest.mark.learn
-def test_learns_the_digits(backend, tmp_path):
-    metrics = train(tmp_path / "run", "+experiment=mae_resnet", f"backend={backend}").summary[
-        "metrics"
-    ]
+def test_learns_the_digits(backend, runs, tmp_path):
+    run = train(tmp_path / "run", "+experiment=mae_resnet", f"backend={backend}")
+    metrics = run.summary["metrics"]
+    assert runs("run").splitlines()[3].split()[2] == f"{metrics['eval_nomask/accuracy']:.5g}"
     data = Digits(zoom=2).open()
     training, held_out = (each.columns["image"] / 127.5 - 1 for each in (data.train, data.val))
     error_of_the_mean_image = np.square(held_out - training.mean(0)).mean()

@@ -52,6 +52,7 @@ def test_a_run_logs_temperatures_and_retrieval_beside_its_chance(pretrained):
         assert metrics[f"eval/{name}_temperature"] == pytest.approx(temperature)
     assert metrics["eval/imgs_to_audio_chance"] == 1 / (4 * metrics["eval/examples"])
     assert 0 <= metrics["eval/audio2text_accuracy_silenced"] <= 1
+    assert pretrained.main_metrics[0] == metrics["eval/imgs_to_audio_accuracy"]
 
 
 def test_predict_ranks_labels_from_an_export_alone(pretrained, root, twinstep, tmp_path):
@@ -83,7 +84,7 @@ def test_finetuning_learns_its_answers_and_predicts_them(pretrained, root, twins
     start = "+experiment=merlot_reserve_choice", f"init_from={pretrained.path}"
     run = train(tmp_path / "run", *start, *data, *SHORT)
     assert not [name for name in run.weights() if name.startswith(("head", "span_encoder"))]
-    assert run.summary["metrics"]["eval/accuracy"] == 1
+    assert run.summary["metrics"]["eval/accuracy"] == 1 and run.main_metrics == [1]
     assert run.summary["metrics"]["eval/chance"] == pytest.approx(1 / 3)
     scores = {}
     for backend in ("lightning", "jax"):

@@ -27,6 +27,7 @@ def test_a_short_run_learns_and_reports(trained):
     metrics = run.summary["metrics"]
     assert metrics["eval/donor_1_accuracy"] > 0.3
     assert metrics["eval/acceptor_auc"] > 0.1
+    assert run.main_metrics[0] == metrics["eval/donor_1_accuracy"]
     assert {"eval_quick/donor_auc", "eval_quick_train/donor_auc"} <= metrics.keys()
     assert (run.path / "media/400/eval_gene.png").exists()
 

@@ -112,6 +112,7 @@ def test_a_run_brings_in_the_discriminator_and_evaluates(trained):
     measured = {"psnr", "codebook_usage", "recall_at_10", "text_to_image_recall_at_1"}
     assert {f"eval/{name}" for name in measured} <= run.summary["metrics"].keys()
     assert list(run.path.glob("media/*/eval_reconstructions.png"))
+    assert run.main_metrics[0] == run.summary["metrics"]["eval/psnr"]
     weights = run.weights()
     assert weights["quantizer.updates"] == 10  # evaluation counts for nothing
     assert not [name for name in weights if name.startswith("dino.")]
