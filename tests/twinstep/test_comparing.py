@@ -260,7 +260,7 @@ def test_watching_waits_for_a_sweep_and_follows_it_to_its_end(
     between_looks(sweep())
     waiting, going, idle = runs("--watch", "--sort=eval/loss", *flags).split("Ctrl-C")[:3]
     assert "Waiting for runs in" in waiting and going.endswith("1 queued, 1 running. ")
-    assert all(each in idle for each in ("5/20 (25%)", "0.75", "queued", "no run has eval/loss"))
+    assert all(each in idle for each in ("5/20 (25%)", "0.75", "queued", "logged eval/loss yet"))
     assert runs.out.endswith(runs("--sort=eval/loss", *flags))
 
 

@@ -75,7 +75,7 @@ def _frame(flags: argparse.Namespace, everything: Sequence[Record]) -> list[str]
         listing, notes = _Listing(flags, everything), []
     except query.NotLogged as error:
         plain = argparse.Namespace(where=[], sort=[], metric=[], over=flags.over)
-        listing, notes = _Listing(plain, everything), [f"So far, {error}"]
+        listing, notes = _Listing(plain, everything), [error.note]
     shown = list(listing.tables().items())
     if listing.over:  # A group's line has no room for its runs' progress.
         active = [record for record in listing.records if record.active]

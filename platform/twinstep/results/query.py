@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
+from twinstep import terminal
 from twinstep.config.validation import as_number
 from twinstep.errors import UsageError, suggest
 from twinstep.results.comparison import result_names
@@ -27,6 +28,10 @@ _CONDITION = re.compile(r"\s*([^\s<>=!]+)\s*(<=|>=|!=|==|=|<|>)\s*(.*?)\s*", re.
 class NotLogged(UsageError):
     """Says that no run has a metric, which one that is under way may yet log."""
 
+    def __init__(self, flag: str, name: str, records: Sequence[Record]) -> None:
+        super().__init__(f"{flag}: no run has {name}. {suggest(name, result_names(records))}")
+        self.note = terminal.printable(f"No run has logged {name} yet, so all are shown.")
+
 
 def value_of(record: Record, key: str) -> Any:
     if key in RUN_COLUMNS:
@@ -45,9 +50,10 @@ def known_key(key: str, records: Sequence[Record], flag: str) -> str:
     key = _ALIASES.get(key, key)
     if key in RUN_COLUMNS or any(key in each.results or key in each.settings for each in records):
         return key
+    if "/" in key:
+        raise NotLogged(flag, key, records)
     names = dict.fromkeys(name for each in records for name in (*each.results, *each.settings))
-    kind = NotLogged if "/" in key else UsageError
-    raise kind(f"{flag}: no run has {key}. {suggest(key, [*RUN_COLUMNS, *names])}")
+    raise UsageError(f"{flag}: no run has {key}. {suggest(key, [*RUN_COLUMNS, *names])}")
 
 
 def sort_key(word: str, records: Sequence[Record]) -> tuple[str, bool]:
@@ -77,7 +83,7 @@ def matching_metrics(patterns: Sequence[str], records: Sequence[Record]) -> list
     names, chosen = result_names(records), []
     for pattern in patterns:
         if not (found := [name for name in names if fnmatchcase(name, pattern)]):
-            raise NotLogged(f"--metric: no run has {pattern}. {suggest(pattern, names)}")
+            raise NotLogged("--metric", pattern, records)
         chosen += found
     return list(dict.fromkeys(chosen))
 
