@@ -86,11 +86,11 @@ def test_a_main_metric_that_was_never_logged_is_named(runs, add, capsys):
 
 @pytest.mark.system
 def test_main_metrics_lead_a_sweeps_table_and_a_repeated_command_takes_new_ones(twinstep):
-    arguments = toy("backend=lightning", "schedule.steps=10", "seed=1")
+    arguments = toy("backend=lightning", "schedule.steps=10", "eval.every=5", "seed=1")
     table = twinstep("-m", *arguments, "main_metrics=[eval_ema/loss,eval/los]")
     header = next(line for line in table.splitlines() if line.endswith("folder"))
     assert header.split()[-3:] == ["step", "eval_ema/loss", "folder"]
-    assert "Did you mean eval/loss?" in table
+    assert "Did you mean eval/loss?" in table and "step 5  eval_ema/loss" in table
     summary = twinstep(*arguments, "main_metrics=[eval/loss]")
     assert summary.splitlines()[2].startswith("eval/loss") and "never logged" not in summary
 

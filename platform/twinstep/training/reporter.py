@@ -126,7 +126,10 @@ class MainReporter(Reporter):
                 f"checkpoint.keep_best={best} is not a metric. {suggest(best, numbers)}"
             )
         if step < self._timeline.steps:
-            shown = [n for n in numbers if n.startswith("eval/") and n != "eval/examples"][:5]
+            usual = [n for n in numbers if n.startswith("eval/") and n != "eval/examples"][:5]
+            main = [n for n in self._config.main_metrics if n in numbers] or usual
+            deciding = [n for n in self._config.deciding_metrics.values() if n in numbers]
+            shown = dict.fromkeys([*main, *deciding])
             terminal.say(f"step {step}  " + "  ".join(f"{n} {numbers[n]:.4g}" for n in shown))
 
     def evaluation(self, step: int) -> Row:
