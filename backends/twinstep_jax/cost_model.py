@@ -13,8 +13,7 @@ from twinstep.contracts.backend_config import BackendConfig
 from twinstep.contracts.cost_model import Columns, Cost, DeviceShare
 from twinstep.contracts.data import Facts
 from twinstep.contracts.model import Definition
-from twinstep.contracts.optimization import OptimizationPlan, Stage
-from twinstep.contracts.optimizer_config import RuleConfig
+from twinstep.contracts.optimization import Group, OptimizationPlan, Stage
 from twinstep.contracts.outputs import Knobs, reduce
 from twinstep.contracts.tensors import Shape
 from twinstep_jax import optimizers, tuning
@@ -38,9 +37,12 @@ class CostModel:
         divides = any(size % self._shards == 0 for size in shape)
         return math.prod(shape) // (self._shards if divides else 1)
 
-    def optimizer_state(self, rule: RuleConfig, shape: Shape) -> list[tuple[Shape, int]]:
-        optimizers.check(rule)
-        init = optimizers.transformation(rule, 0.0, 0.0).init
+    def optimized(self) -> None:
+        return None
+
+    def optimizer_state(self, group: Group, shape: Shape) -> list[tuple[Shape, int]]:
+        optimizers.check(group.rule, group.key)
+        init = optimizers.transformation(group.rule, 0.0, 0.0).init
         state = jax.eval_shape(init, jax.ShapeDtypeStruct(shape, jnp.float32))
         return [(leaf.shape, leaf.dtype.itemsize) for leaf in jax.tree.leaves(state)]
 

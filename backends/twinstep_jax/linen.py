@@ -8,16 +8,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import errors, linen, nnx
 
 from twinstep.contracts.data import Batch
 from twinstep.contracts.draws import stable_hash
 from twinstep.contracts.outputs import Knobs
+from twinstep.contracts.tensors import Shape
 from twinstep.contracts.trees import rebuilt
 from twinstep.errors import UsageError, listing
 from twinstep.model.modes import MODES, mode_arguments
 from twinstep_jax.adapter import Adapter
-from twinstep_jax.naming import Canonical, Named, renamed
+from twinstep_jax.naming import Canonical, Named, kernel_matrix, renamed
 
 _KINDS = {"params": nnx.Param, "batch_stats": nnx.BatchStat}
 _PRODUCTS = (linen.Dense, linen.DenseGeneral, linen.Einsum, linen.Conv, linen.ConvTranspose)
@@ -35,6 +37,8 @@ class _Structure:
     module: linen.Module
     streams: set[str] = field(default_factory=lambda: {"params", "dropout"})
     families: dict[Path, str] = field(default_factory=dict)
+    kernels: dict[Path, tuple[Shape, int]] = field(default_factory=dict)
+    """Holds the shape of each product's kernel, and how many of its axes are outputs."""
     tree: Any = None
 
 
@@ -118,7 +122,11 @@ class LinenModule(nnx.Module):
         for name in ("make_rng", "has_rng"):
             own = functools.partial(getattr(type(layer), name), layer)
             object.__setattr__(layer, name, functools.partial(self._note_stream, own))
-        return self._configure(call, args, kwargs, context, frozen=False)
+        result = self._configure(call, args, kwargs, context, frozen=False)
+        if context.method_name == "__call__" and (outputs := _output_axes(layer)):
+            kernel = linen.meta.unbox(layer.get_variable("params", "kernel"))
+            self.structure.kernels[layer.path] = np.shape(kernel), outputs
+        return result
 
     def _note_stream(self, ask: Callable[[str], Any], name: str = "params") -> Any:
         self.structure.streams.add(name)
@@ -152,8 +160,22 @@ class LinenModule(nnx.Module):
         layer, value = tuple(path[:-1]), jnp.asarray(value)
         leaf, axes = renamed(self.structure.families.get(layer), path[-1], value.ndim)
         parts = [*layer, *[collection] * (collection not in _KINDS), leaf]
-        canonical = Canonical(".".join(parts).replace("/", "."), axes)
+        shape, outputs = self.structure.kernels.get(layer, ((), 0))
+        matrix = None
+        # `nn.scan` may stack kernels along an axis other than the first.
+        if path[-1] == "kernel" and shape and value.shape[-len(shape) :] == shape:
+            matrix = kernel_matrix(len(shape) - outputs, outputs, value.ndim, axes)
+        canonical = Canonical(".".join(parts).replace("/", "."), axes, matrix)
         return _Held(_KINDS.get(collection, nnx.Variable)(value), canonical, layer)
+
+
+def _output_axes(layer: linen.Module) -> int:
+    """Counts the last axes of a layer's kernel that are its outputs, if all others are inputs."""
+    if isinstance(layer, linen.DenseGeneral):
+        return 0 if layer.batch_dims else np.size(layer.features)
+    if isinstance(layer, linen.ConvTranspose):
+        return 0 if layer.transpose_kernel else 1
+    return 1 if isinstance(layer, linen.Dense | linen.Conv) else 0
 
 
 def _state(variables: Mapping[str, Any]) -> dict[str, Any]:

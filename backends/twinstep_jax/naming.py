@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
+from twinstep.contracts.matrices import MatrixAxes
 from twinstep.contracts.tensors import Lazy, Shape
 
 _NORMS = (nnx.LayerNorm, nnx.GroupNorm, nnx.RMSNorm, nnx.BatchNorm, nnx.InstanceNorm)
@@ -21,6 +22,8 @@ class Canonical:
     name: str
     axes: tuple[int, ...] | None = None
     """Holds the transposition from Flax's layout to torch's, or None if they are the same."""
+    matrix: MatrixAxes | None = None
+    """Describes the kernel of a product, in torch's layout."""
 
     def shape(self, native: Shape) -> Shape:
         return tuple(native[axis] for axis in self.axes) if self.axes else native
@@ -56,7 +59,27 @@ def canonical(module: nnx.Module, path: Path, ndim: int) -> Canonical:
         return layer.canonical
     family = next((name for name, kinds in _FAMILIES.items() if isinstance(layer, kinds)), None)
     leaf, axes = renamed(family, str(path[-1]), ndim)
-    return Canonical(".".join([*parts, leaf]), axes)
+    sides = _sides(layer) if path[-1] == "kernel" else None
+    return Canonical(".".join([*parts, leaf]), axes, sides and kernel_matrix(*sides, ndim, axes))
+
+
+def _sides(layer: Any) -> tuple[int, int] | None:
+    """Counts the axes of a layer's kernel that are inputs, and those that are outputs."""
+    if isinstance(layer, nnx.LinearGeneral):
+        return len(layer.in_features), len(layer.out_features)
+    if isinstance(layer, nnx.Conv) or (
+        isinstance(layer, nnx.ConvTranspose) and not layer.transpose_kernel
+    ):
+        return len(layer.kernel_shape) - 1, 1
+    return (1, 1) if isinstance(layer, nnx.Linear) else None
+
+
+def kernel_matrix(inputs: int, outputs: int, ndim: int, axes: Sequence[int] | None) -> MatrixAxes:
+    """Describes a kernel that ends in `inputs` and then `outputs` axes, as `axes` transpose it."""
+    split = ndim - outputs
+    native = MatrixAxes(tuple(range(split, ndim)), tuple(range(split - inputs, split)))
+    moved = native.renumbered(np.argsort(axes).tolist() if axes else None)
+    return MatrixAxes(moved.outputs, tuple(sorted(moved.inputs)))
 
 
 def renamed(family: str | None, leaf: str, ndim: int) -> tuple[str, tuple[int, ...] | None]:

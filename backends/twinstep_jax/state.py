@@ -38,11 +38,9 @@ def _assembled(
     arrays = loader.model(spec.build_seed)
     fixed = {name: arrays.pop(name) for name in (*sorted(optimization.fixed), *twin.constants)}
     optimizer: dict[str, Any] = {}
-    for update in optimization.updates.values():
-        optimizers.check(update.rule)
-        optimizer |= loader.optimizer(
-            update.rule, {name: arrays[name] for name in update.parameters}
-        )
+    for group in optimization.groups:
+        optimizers.check(group.rule, group.key)
+        optimizer |= loader.optimizer(group.rule, {name: arrays[name] for name in group.parameters})
     averaged = [
         n for n in twin.module_spec.parameters if optimization.ema is not None and n not in fixed
     ]
@@ -154,11 +152,11 @@ def flatten(
     """Returns the arrays by canonical name, and the transpositions to their canonical layouts."""
     named = [("model", *item) for item in state.model.items()]
     named += [("ema", *item) for item in state.ema.items()]
-    for update in optimization.updates.values():
-        for name in update.parameters:
+    for group in optimization.groups:
+        for name in group.parameters:
             slots = state.optimizer[name]
             pairs = zip(
-                optimizers.slot_names(update.rule, slots), jax.tree.leaves(slots), strict=True
+                optimizers.slot_names(group.rule, slots), jax.tree.leaves(slots), strict=True
             )
             named += [(f"optimizer/{slot}", name, leaf) for slot, leaf in pairs]
     arrays = {f"{kind}/{name}": array for kind, name, array in named}

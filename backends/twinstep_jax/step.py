@@ -1,6 +1,7 @@
 """Implements the training step as one pure function."""
 
 import functools
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ import optax
 
 from twinstep.contracts.backend import TrainerSpec
 from twinstep.contracts.optimization import OptimizationPlan, ParamOptions, Stage, Update
-from twinstep.contracts.optimizer_config import RuleConfig, prefixed
+from twinstep.contracts.optimizer_config import GROUP_KNOBS, RuleConfig, prefixed
 from twinstep.contracts.outputs import Knobs, Totals, reduce
 from twinstep.training.grad_scaling import GradScaling, unscale_and_clip
 from twinstep.training.totals import NO_GRADIENT, count_flags
@@ -33,10 +34,10 @@ class Step:
         self._spec, self._twin, self._gathering = spec, twin, gathering
         self._optimization = optimization
         # Under a jit of its own, the rule is traced once for each shape and not for each parameter.
-        self._descents = {
-            name: jax.jit(functools.partial(_descended, update.rule), static_argnums=0)
-            for name, update in optimization.updates.items()
-        }
+        self._descents: dict[str, Any] = {}
+        for group in optimization.groups:
+            descent = jax.jit(functools.partial(_descended, group.rule), static_argnums=0)
+            self._descents |= dict.fromkeys(group.parameters, descent)
 
     def __call__(
         self, stage: Stage, state: State, fixed: Arrays, batch: Arrays, knobs: Knobs, key: jax.Array
@@ -127,10 +128,15 @@ class Step:
         state: State,
         knobs: Knobs,
     ) -> Any:
-        way = update.parameters[name], tuple(self._optimization.limits.get(name, ()))
-        rates = (knobs[prefixed(update.name, knob)] for knob in ("lr", "weight_decay"))
+        group = update.parameters[name]
+        if (options := group.parameters[name]).matrix:
+            options = replace(
+                options, matrix=options.matrix.renumbered(self._twin.canonical[name].axes)
+            )
+        way = options, tuple(self._optimization.limits.get(name, ()))
+        rates = (knobs[group.knob(knob)] for knob in GROUP_KNOBS)
         own = state.model[name], state.optimizer[name], gradient
-        return self._descents[update.name](way, *own, *rates, scaling.factor, scaling.finite)
+        return self._descents[name](way, *own, *rates, scaling.factor, scaling.finite)
 
     def _averaged(self, state: State) -> Arrays:
         if (decay := self._optimization.ema) is None:
@@ -154,8 +160,8 @@ def _descended(
     finite: jax.Array,
 ) -> Any:
     """Returns one parameter and its optimizer state after the update, or unchanged if skipped."""
-    param_options, limits = way
-    optimizer = transformation(rule, lr * param_options.rate, decay * param_options.decays)
+    options, limits = way
+    optimizer = transformation(rule, lr * options.rate, decay * options.decays, options.matrix)
     change, new_slots = optimizer.update(gradient * factor, slots, weight)
     new = optax.apply_updates(weight, change)
     return _if(finite, (jnp.clip(new, *limits) if limits else new, new_slots), (weight, slots))

@@ -74,6 +74,9 @@ class JaxTrainer:
             self._spec, self._twin, optimization, self._layout, state
         )
 
+    def optimized(self) -> None:
+        return None
+
     def step(self, batch: Batch, plan: StepPlan) -> Pending:
         stage = self._optimization.stages[plan.phase.name]
         if stage not in self._programs:

@@ -69,6 +69,7 @@ class Twin:
             statistics=statistics,
             optional=frozenset(statistics).difference(self._shapes(nnx.BatchStat)),
             methods=self._adapter.methods(module),
+            matrices={n: axes for n in parameters if (axes := self.canonical[n].matrix)},
         )
         stateful = parameters | statistics | generators
         self.constants = [name for name in self._kinds if name not in stateful]

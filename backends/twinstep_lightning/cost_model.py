@@ -3,7 +3,8 @@
 import functools
 import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from twinstep.contracts.backend_config import BackendConfig
 from twinstep.contracts.cost_model import Columns, Cost, DeviceShare
 from twinstep.contracts.data import Facts
 from twinstep.contracts.model import Definition
-from twinstep.contracts.optimization import OptimizationPlan, ParamOptions, Stage, Update
+from twinstep.contracts.optimization import Group, OptimizationPlan, ParamOptions, Stage, Update
 from twinstep.contracts.optimizer_config import OWN, RuleConfig
 from twinstep.contracts.tensors import Shape
 from twinstep.training.grad_scaling import GradScaling
@@ -43,23 +44,27 @@ class CostModel:
     def share(self, shape: Shape) -> int:
         return math.ceil(shape[0] / self._shards) * math.prod(shape[1:])
 
-    def optimizer_state(self, rule: RuleConfig, shape: Shape) -> list[tuple[Shape, int]]:
+    def optimized(self) -> Collection[str]:
+        return self._own.learning(()).keys()
+
+    def optimizer_state(self, group: Group, shape: Shape) -> list[tuple[Shape, int]]:
         """Returns the shape and item size of each tensor that the optimizer keeps for a parameter.
 
         It takes one step on the meta device, since torch's optimizers create their state then.
         """
         weight = nn.Parameter(torch.empty(shape, device="meta"))
         weight.grad = torch.empty_like(weight)
-        update = Update("main", "", rule, {"weight": ParamOptions(1.0, True)})
-        if rule.name == OWN:
+        if group.rule.name == OWN:
             return [(tuple(t.shape), t.element_size()) for t in self._own.state_of(weight)]
-        optimizer, knobs = make_optimizer(update, {"weight": weight}), {"lr": 1, "weight_decay": 0}
+        alone = replace(group, parameters={"weight": ParamOptions(1.0, True)})
+        optimizer = make_optimizer(alone, {"weight": weight})
+        knobs = {group.knob("lr"): 1, group.knob("weight_decay"): 0}
         optimizer.step(knobs, GradScaling(True, 1.0, None, {}), {"weight": weight.grad})
         return [(tuple(each.shape), each.element_size()) for each in optimizer.state().values()]
 
     @functools.cached_property
     def _own(self) -> Any:
-        update = Update("main", "", RuleConfig(name=OWN), {})
+        update = Update("main", "", RuleConfig(name=OWN), ())
         return self._twin.adapter.optimizer(update, dict(self._twin.model.named_parameters()))
 
     def gathered_bytes(self) -> int:

@@ -14,7 +14,7 @@ from twinstep.training.grad_scaling import FIRST_SCALER
 from twinstep_lightning import internals
 from twinstep_lightning.internals import local, sharded_like
 from twinstep_lightning.layers import BatchNorm
-from twinstep_lightning.optimizers import make_optimizer
+from twinstep_lightning.optimizers import Grouped
 from twinstep_lightning.sharding import fill
 from twinstep_lightning.twin import Twin
 
@@ -40,8 +40,7 @@ class State:
                 fill(tensor, weights[name])
 
         self.optimizers = {
-            n: twin.adapter.optimizer(each, self.parameters)
-            or make_optimizer(each, self.parameters)
+            n: twin.adapter.optimizer(each, self.parameters) or Grouped(each, self.parameters)
             for n, each in optimization.updates.items()
         }
         for optimizer in self.optimizers.values():

@@ -94,6 +94,7 @@ class Step:
         for part in parts:
             last, gathering = part is parts[-1], self._gathering
             self._adapter.before_forward(part)
+            self._twin.hold_frozen_layers()
             trained = self._let_learn(name, stage)
             with gathering.training_pass((name, stage)) if gathering else contextlib.nullcontext():
                 measured = self._backward(update.method, part, knobs, stage, gain, last)

@@ -1,6 +1,7 @@
 """Sets a twin up on Fabric, and runs steps on it."""
 
 import functools
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -62,6 +63,9 @@ class LightningTrainer:
         self._state = State(self._twin, self._spec.backend, optimization, state, self._device)
         self._step = Step(self._spec, self._fabric, self._twin, optimization, self._state)
         self._adapter.start(self._twin, self._device, state, trains=bool(optimization.updates))
+
+    def optimized(self) -> Collection[str] | None:
+        return self._adapter.learning(())
 
     def step(self, batch: Batch, plan: StepPlan) -> Pending:
         stage = self._optimization.stages[plan.phase.name]

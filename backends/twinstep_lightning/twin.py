@@ -16,6 +16,7 @@ from twinstep.contracts.outputs import Knobs, reduce
 from twinstep.errors import UsageError
 from twinstep_lightning.adapter import Adapter
 from twinstep_lightning.building import ShardedBuild
+from twinstep_lightning.muon import matrices
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
@@ -54,9 +55,11 @@ class Twin(nn.Module):
             methods=self.adapter.methods,
             frozen=frozenset(n for n, p in self.model.named_parameters() if not p.requires_grad),
             optional=frozenset(n for n, _ in self.model.named_buffers() if n not in persistent),
+            matrices=matrices(self.model),
         )
         self._mode: Collection[str] | str | None = "unset"
-        self._held: list[nn.Module] = []
+        self._frozen_layers: list[nn.Module] = []
+        self._held: set[nn.Module] = set()
         if settings.activation_checkpointing:
             self._recompute_blocks()
 
@@ -91,10 +94,16 @@ class Twin(nn.Module):
         self.training = frozen is not None
         self.adapter.set_training(self.training)
         names = (name for name in self.module_spec.statistics if name in (frozen or ()))
-        layers = (self.model.get_submodule(name.rpartition(".")[0]) for name in names)
-        self._held = [layer for layer in layers if layer.training]
-        for layer in self._held:
-            layer.training = False
+        self._frozen_layers = [self.model.get_submodule(n.rpartition(".")[0]) for n in names]
+        self._held = set()
+        self.hold_frozen_layers()
+
+    def hold_frozen_layers(self) -> None:
+        """Takes layers with frozen statistics out of training mode, which a hook may have set."""
+        for layer in self._frozen_layers:
+            if layer.training:
+                layer.training = False
+                self._held.add(layer)
 
     def _recompute_blocks(self) -> None:
         if not (found := list(blocks(self.model))):

@@ -91,10 +91,10 @@ class ModuleAdapter(Adapter):
 
     def learning(self, frozen: Collection[str]) -> dict[str, nn.Parameter] | None:
         own = self._course.optimizer
-        return own.learning(set(frozen) - self._frozen_by_itself) if own else None
+        return own.learning(frozen) if own else None
 
     def start(self, twin: Any, device: torch.device, stored: Tensors, trains: bool) -> None:
-        self._frozen_by_itself, self._device = twin.module_spec.frozen, device
+        self._device = device
         self._course.start(twin, device, stored, trains)
 
     def host_state(self) -> dict[str, torch.Tensor]:

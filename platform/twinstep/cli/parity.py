@@ -73,7 +73,7 @@ def _on_one_device(config: Config) -> Config:
 
 def _ports(config: Config, other: str | None) -> dict[str, Definition]:
     """Returns the model's definition for each backend."""
-    for rule in config.optimizer.rules.values():
+    for rule in config.optimizer.all_rules:
         if rule.backend:
             raise UsageError(f"Only backend={rule.backend} has {rule.name}. Use optimizer=adamw.")
     own = Experiment(config).model

@@ -8,7 +8,7 @@ from twinstep.config.hydra_internals import delete_key
 from twinstep.errors import UsageError, suggest
 
 _HYDRA_KEYS = ("hydra.launcher.", "hydra.sweeper.", "hydra.help.", "hydra.mode", "hydra.searchpath")
-_NAMED_ENTRIES = ("schedule.phases", "optimizer.updates", "needs")
+_NAMED_ENTRIES = ("schedule.phases", "optimizer.updates", "optimizer.groups", "needs")
 
 
 def apply_override(composed: DictConfig, override: Override) -> None:

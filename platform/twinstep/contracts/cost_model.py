@@ -1,14 +1,13 @@
 """Defines what a backend supplies to `plan`: a twin that has shapes but no values."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from twinstep.contracts.backend_config import BackendConfig
-from twinstep.contracts.optimization import ModuleSpec, OptimizationPlan, Stage
-from twinstep.contracts.optimizer_config import RuleConfig
+from twinstep.contracts.optimization import Group, ModuleSpec, OptimizationPlan, Stage
 from twinstep.contracts.tensors import Shape
 
 Columns = Mapping[str, tuple[Shape, np.dtype]]
@@ -41,7 +40,10 @@ class CostModel(Protocol):
     def share(self, shape: Shape) -> int:
         """Returns how many elements the fullest device holds of a parameter of this shape."""
 
-    def optimizer_state(self, rule: RuleConfig, shape: Shape) -> list[tuple[Shape, int]]:
+    def optimized(self) -> Collection[str] | None:
+        """Names the parameters that the model's own optimizer trains. It must have one."""
+
+    def optimizer_state(self, group: Group, shape: Shape) -> list[tuple[Shape, int]]:
         """Returns the shapes and item sizes of a framework optimizer's state for one parameter."""
 
     def gathered_bytes(self) -> int:

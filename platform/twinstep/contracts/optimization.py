@@ -1,10 +1,12 @@
 """Describes a trainer's parameters: which update trains each, how, and when."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from twinstep import terminal
-from twinstep.contracts.optimizer_config import RuleConfig
+from twinstep.contracts.matrices import MatrixAxes
+from twinstep.contracts.optimizer_config import MAIN, RuleConfig, group_knob
 from twinstep.contracts.tensors import Shape, Tensors, require_fit
 from twinstep.errors import listing
 
@@ -23,6 +25,8 @@ class ModuleSpec:
 
     They are Flax's plain variables, which format 1 lacks, and torch's non-persistent buffers.
     """
+    matrices: dict[str, MatrixAxes] = field(default_factory=dict)
+    """Describes the weights of linear, attention and convolution layers, for Muon."""
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -49,15 +53,48 @@ class ModuleSpec:
 class ParamOptions:
     rate: float
     decays: bool
+    matrix: MatrixAxes | None = None
+    """Says how Muon reads the parameter."""
+
+
+@dataclass(frozen=True)
+class Group:
+    """Holds the parameters of an update that share an optimizer."""
+
+    rule: RuleConfig
+    parameters: dict[str, ParamOptions]
+    """Holds only the parameters that some phase trains. The others need no optimizer state."""
+    update: str = MAIN
+    name: str | None = None
+    """Holds its name in the config. With None, it has the parameters that no named group has."""
+
+    @property
+    def key(self) -> str:
+        return optimizer_key(self.update, self.name)
+
+    def knob(self, name: str) -> str:
+        return group_knob(self.update, self.name, name)
+
+
+def optimizer_key(update: str, group: str | None = None) -> str:
+    """Returns the config key under which an update or one of its groups is described."""
+    key = "optimizer" if update == MAIN else f"optimizer.updates.{update}"
+    return f"{key}.groups.{group}" if group else key
 
 
 @dataclass(frozen=True)
 class Update:
+    """Describes one backward pass, whose gradients are clipped together."""
+
     name: str
     method: str
     rule: RuleConfig
-    parameters: dict[str, ParamOptions]
-    """Holds only the parameters that some phase trains. The others need no optimizer state."""
+    groups: tuple[Group, ...]
+
+    @cached_property
+    def parameters(self) -> dict[str, Group]:
+        """Maps each parameter that some phase trains to its group."""
+        return {name: group for group in self.groups for name in group.parameters}
 
 
 @dataclass(frozen=True)
@@ -65,6 +102,7 @@ class Stage:
     """Holds all that shapes a step's program. Phases with equal stages share one compilation."""
 
     frozen: frozenset[str]
+    """Names what the config and the definition freeze. A module may unfreeze what it froze."""
     active: tuple[str, ...]
 
 
@@ -75,6 +113,14 @@ class OptimizationPlan:
     fixed: frozenset[str]
     limits: dict[str, tuple[float, float]]
     ema: float | None
+
+    @property
+    def groups(self) -> list[Group]:
+        return [group for update in self.updates.values() for group in update.groups]
+
+    def trained_in(self, stage: Stage) -> list[str]:
+        """Names the parameters that any of a stage's updates trains."""
+        return [name for update in stage.active for name in self.trained(update, stage)]
 
     def trained(self, update: str, stage: Stage) -> list[str]:
         return [name for name in self.updates[update].parameters if name not in stage.frozen]

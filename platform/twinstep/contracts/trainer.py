@@ -1,6 +1,6 @@
 """Defines what the loop needs from a model on devices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,6 +42,9 @@ class Trainer(Protocol):
 
     def load(self, optimization: OptimizationPlan, state: Tensors) -> None:
         """Places the state on the devices. What `state` lacks starts fresh."""
+
+    def optimized(self) -> Collection[str] | None:
+        """Names the parameters that the model's own optimizer trains, if it has one."""
 
     def step(self, batch: Batch, plan: StepPlan) -> Pending: ...
 

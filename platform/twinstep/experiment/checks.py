@@ -86,7 +86,7 @@ def _check_backend(config: Config, definition: Definition) -> None:
     if chosen not in (available := definition.backends()):
         way_out = f"Use backend={available[0]}." if available else "Give it `flax` or `torch`."
         raise UsageError(f"{config.model.target} is not written for backend={chosen}. {way_out}")
-    for rule in config.optimizer.rules.values():
+    for rule in config.optimizer.all_rules:
         if rule.backend not in (None, chosen):
             raise UsageError(f"The optimizer {rule.name} needs backend={rule.backend}.")
 

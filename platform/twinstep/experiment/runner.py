@@ -24,7 +24,7 @@ from twinstep.schedule.display import show_schedule
 from twinstep.steering.decision_log import DecisionLog
 from twinstep.steering.dispatch import Callbacks
 from twinstep.steering.steering import Steering
-from twinstep.training import overview, resume
+from twinstep.training import overview, resume, stored_optimizers
 from twinstep.training.evaluations import Evaluations
 from twinstep.training.hooked_loop import HookedLoop
 from twinstep.training.loop import Loop
@@ -155,9 +155,9 @@ def _load_state(experiment: Experiment, run: RunFolder) -> tuple[Start, Decision
         check_writable(folder)
     _ = experiment.steps_per_epoch
     decisions = DecisionLog(experiment.config, experiment.timeline)
-    module_spec, fixed = experiment.module_spec, experiment.optimization.fixed
+    module_spec, optimization = experiment.module_spec, experiment.optimization
     if checkpoint := resume.find_checkpoint(run, experiment.world, experiment.backend.gather):
-        start = resume.restored_state(checkpoint, experiment.config, module_spec, fixed)
+        start = resume.restored_state(checkpoint, experiment.config, module_spec, optimization)
         decisions.restore(start.steering.get("decisions", ()))
         attempt_log.check_continuable(experiment, run, start.step)
     else:
@@ -211,7 +211,7 @@ def _manifest_contents(
         **({"position": position} if position else {}),
         **({"steering": saved} if (saved := steering.snapshot()) else {}),
         "backend": config.backend.name,
-        "optimizers": {name: rule.name for name, rule in config.optimizer.rules.items()},
+        **stored_optimizers.manifest_entries(experiment.optimization),
         "card": {
             "model": {k: v for k, v in model.items() if k not in experiment.model.start_only},
             "facts": dict(experiment.facts),

@@ -35,7 +35,7 @@ from twinstep.schedule.timeline import Timeline
 from twinstep.training.eval_sets import OpenSet
 from twinstep.training.evaluation import Evaluation
 from twinstep.training.initial_state import fixed_state, fresh_state
-from twinstep.training.param_groups import plan_optimization
+from twinstep.training.param_groups import plan_optimization, with_own_optimizer
 
 
 class Experiment:
@@ -229,6 +229,9 @@ class Experiment:
     def load(self, state: Tensors) -> None:
         """Puts a state on the trainer's devices, along with the model's fixed networks."""
         self.trainer.load(self.optimization, state | self.fixed_state())
+        # A model's own optimizer exists only now, and may leave some parameters out.
+        optimized = self.trainer.optimized()
+        self.optimization = with_own_optimizer(self.config, self.optimization, optimized)
 
     def train_batches(self) -> TrainBatches:
         """Returns this rank's share of every training batch, indexed by step."""

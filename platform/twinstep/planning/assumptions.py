@@ -23,7 +23,8 @@ from twinstep.contracts.data import Batch, Facts
 from twinstep.contracts.draws import Draws
 from twinstep.contracts.hooks import HookedModel, Situation
 from twinstep.contracts.model import is_overridden
-from twinstep.contracts.optimization import ModuleSpec
+from twinstep.contracts.optimization import ModuleSpec, OptimizationPlan
+from twinstep.contracts.optimizer_config import OWN
 from twinstep.contracts.settings import Mark
 from twinstep.contracts.trees import rebuilt
 from twinstep.data.batches import Share, as_columns, steps_per_epoch
@@ -32,6 +33,7 @@ from twinstep.data.sample import sample_batch
 from twinstep.errors import UsageError
 from twinstep.experiment.stages import Experiment
 from twinstep.model.examples import KnowsColumns, with_columns
+from twinstep.training.param_groups import plan_optimization, with_own_optimizer
 
 _NOT_GIVEN = "/path/not/given"
 
@@ -150,6 +152,12 @@ class Assumed(Experiment):
     @property
     def module_spec(self) -> ModuleSpec:
         return self.cost_model.module_spec
+
+    @cached_property
+    def optimization(self) -> OptimizationPlan:
+        planned = plan_optimization(self.config, self.model, self.timeline, self.module_spec)
+        optimized = self.cost_model.optimized() if self.config.optimizer.name == OWN else None
+        return with_own_optimizer(self.config, planned, optimized)
 
     @cached_property
     def columns(self) -> Columns:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from twinstep import terminal
+from twinstep.training.overview import show_optimizers
 
 Estimate = dict[str, Any]
 
@@ -145,6 +146,8 @@ def _show_parameters(counts: Estimate | None) -> None:
     own = counts["total"] - sum(count for _, count in later)
     terminal.say(f"{own:,} parameters{others}{beside}", style="bold")
     _table(["part", *kinds], rows)
+    if show_optimizers(counts["optimizers"]):
+        terminal.say("")
 
 
 def _show_sizes(plan: Estimate) -> None:

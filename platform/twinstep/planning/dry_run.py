@@ -114,11 +114,7 @@ class _DryRun:
         plan["export_bytes"] = whole["weights"] * (2 if whole["ema"] else 1)
         plan["memory"] = {**memory.device_memory(self.experiment), "working": None, "peak": None}
         for row, phase in zip(plan["phases"], timeline.phases, strict=True):
-            names = (
-                n
-                for u in phase.active
-                for n in optimization.trained(u, optimization.stages[phase.name])
-            )
+            names = optimization.trained_in(optimization.stages[phase.name])
             row["trained"] = sum(math.prod(shapes[name]) for name in names)
 
         costs = self.experiment.costs
@@ -165,7 +161,7 @@ def _phase(config: Config, timeline: Timeline, phase: Phase, exact: bool) -> dic
         "length": str(written.length) if written else "rest",
         "start": phase.start if exact else None,
         "steps": phase.end - phase.start if exact else None,
-        "freeze": list(phase.freeze),
+        "freeze": [*config.schedule.freeze, *phase.freeze],
         "updates": list(phase.active),
         "curves": {knob: [[p.step, p.knobs[knob]] for p in plans] for knob in knobs if exact},
         "trained": None,

@@ -7,10 +7,11 @@ from typing import Any
 
 from twinstep.config.schema import Config
 from twinstep.contracts.cost_model import CostModel
-from twinstep.contracts.optimization import ModuleSpec, OptimizationPlan
-from twinstep.contracts.optimizer_config import OWN, RuleConfig
+from twinstep.contracts.optimization import Group, ModuleSpec, OptimizationPlan
+from twinstep.contracts.optimizer_config import OWN
 from twinstep.contracts.tensors import Shape
 from twinstep.planning.assumptions import Assumed
+from twinstep.training import muon, overview
 from twinstep.training.grad_scaling import FIRST_SCALER
 
 _KINDS = ("trained", "frozen", "fixed")
@@ -32,7 +33,9 @@ def count_parameters(module_spec: ModuleSpec, optimization: OptimizationPlan) ->
         for name, update in optimization.updates.items()
     }
     total = counts["trained"] + counts["frozen"]
-    return {"total": total, **counts, "updates": updates, "parts": dict(parts)}
+    optimizers = overview.describe_optimizers(module_spec, optimization)
+    found = {"updates": updates, "optimizers": optimizers, "parts": dict(parts)}
+    return {"total": total, **counts, **found}
 
 
 def device_memory(experiment: Assumed) -> dict[str, int]:
@@ -54,7 +57,23 @@ def static_memory(experiment: Assumed) -> int:
 
 
 def working_memory(experiment: Assumed) -> int:
-    return max(cost.working_bytes for cost in experiment.costs.values())
+    passes = (cost.working_bytes for cost in experiment.costs.values())
+    return max(*passes, _while_orthogonalising(experiment))
+
+
+def _while_orthogonalising(experiment: Assumed) -> int:
+    """Returns the bytes of the gradients and of Muon's largest iteration, or 0 without Muon."""
+    cost_model, sizes = experiment.cost_model, [0]
+    shapes = cost_model.module_spec.parameters
+    for update in experiment.optimization.updates.values():
+        gradients = sum(cost_model.share(shapes[n] or (1,)) * 4 for n in update.parameters)
+        sizes += [
+            gradients + muon.working_bytes(group.rule.muon, options.matrix, shapes[name])
+            for group in update.groups
+            for name, options in group.parameters.items()
+            if options.matrix
+        ]
+    return max(sizes)
 
 
 def peak_memory(experiment: Assumed) -> int:
@@ -87,16 +106,16 @@ def _arrays(
         yield kind, shape, cost_model.itemsize(name), name in parameters
         if optimization.ema is not None and name in parameters and kind == "weights":
             yield "ema", shape, cost_model.itemsize(name), True
-    for update in optimization.updates.values():
-        for shape, count in Counter(parameters[name] for name in update.parameters).items():
-            for slot, itemsize in _slots(cost_model, update.rule, shape):
+    for group in optimization.groups:
+        for shape, count in Counter(parameters[name] for name in group.parameters).items():
+            for slot, itemsize in _slots(cost_model, group, shape):
                 yield "optimizer", slot, itemsize * count, True
-        if config.backend.precision == "fp16":
-            yield "optimizer", (len(FIRST_SCALER),), 4, False
+    for _ in optimization.updates if config.backend.precision == "fp16" else ():
+        yield "optimizer", (len(FIRST_SCALER),), 4, False
 
 
-def _slots(cost_model: CostModel, rule: RuleConfig, shape: Shape) -> list[tuple[Shape, int]]:
-    if rule.backend or rule.name == OWN:
-        return cost_model.optimizer_state(rule, shape)
+def _slots(cost_model: CostModel, group: Group, shape: Shape) -> list[tuple[Shape, int]]:
+    if (rule := group.rule).backend or rule.name == OWN:
+        return cost_model.optimizer_state(group, shape)
     step_count: list[tuple[Shape, int]] = [] if rule.name == "sgd" else [((), 4)]
     return [*((shape, itemsize) for itemsize in rule.slots.values()), *step_count]

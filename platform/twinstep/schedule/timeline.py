@@ -1,5 +1,6 @@
 """Lays a schedule out on steps. It changes only when a run's decisions change its course."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
 
@@ -7,7 +8,7 @@ from twinstep.config.curves import Curve
 from twinstep.config.lengths import REST, Length
 from twinstep.config.optimizer import OptimizerConfig
 from twinstep.config.schema import PhaseConfig, ScheduleConfig
-from twinstep.contracts.optimizer_config import OWN, prefixed
+from twinstep.contracts.optimizer_config import GROUP_KNOBS, OWN, group_knob, prefixed
 from twinstep.contracts.step import Phase, StepPlan
 from twinstep.errors import UsageError, suggest
 from twinstep.schedule.curves import Segment
@@ -36,10 +37,19 @@ class Timeline:
         self._elastic = self._find_elastic(lengths)
         self.possible_phases = self._lay_out()
         """Lists the phases that have steps, or may get them when an earlier one ends early."""
-        multipliers = {
-            prefixed(name, knob): 1.0 for name in optimizer.rules for knob in MULTIPLIERS
+        self._scales = {
+            prefixed(name, knob): getattr(rule, knob) or 0.0
+            for name, rule in optimizer.rules.items()
+            for knob in MULTIPLIERS
         }
-        initial = multipliers | dict(model_knobs)
+        self._follows: dict[str, str] = {}
+        """Maps each knob of a group to its update's, which multiplies it."""
+        for name, rule in optimizer.rules.items():
+            for group, knob in itertools.product(rule.groups, GROUP_KNOBS):
+                own = group_knob(name, group, knob)
+                self._scales[own] = getattr(rule.of_group(group), knob)
+                self._follows[own] = prefixed(name, knob)
+        initial = dict.fromkeys(self._scales, 1.0) | dict(model_knobs)
         self._segments = {knob: [_constant(value, 0)] for knob, value in initial.items()}
         for name, phase in self._written.items():
             for knob in phase.knobs:
@@ -47,11 +57,6 @@ class Timeline:
         self._placed: dict[str, list[str]] = {}
         self._place_curves(list(self._written))
         self._factors: list[tuple[int, str, float]] = []
-        self._scales = {
-            prefixed(name, knob): getattr(rule, knob) or 0.0
-            for name, rule in optimizer.rules.items()
-            for knob in MULTIPLIERS
-        }
 
     @property
     def phases(self) -> list[Phase]:
@@ -70,12 +75,11 @@ class Timeline:
         """
         phases = self.phases
         phase = next((each for each in phases if step < each.end), phases[-1])
-        knobs = {
-            knob: _value(segments, step) * self._scales.get(knob, 1.0)
-            for knob, segments in self._segments.items()
-        }
+        knobs = {knob: _value(segments, step) for knob, segments in self._segments.items()}
         for since, knob, factor in self._factors:
             knobs[knob] *= factor if step >= since else 1.0
+        knobs |= {own: knobs[own] * knobs[shared] for own, shared in self._follows.items()}
+        knobs |= {knob: knobs[knob] * scale for knob, scale in self._scales.items()}
         return StepPlan(step, phase, knobs, last=step + 1 >= self.steps)
 
     def scale(self, knob: str, factor: float, step: int) -> None:
@@ -114,8 +118,10 @@ class Timeline:
             raise UsageError(f"{key} multiplies the optimizer's clip, which is not set.")
 
     def rates(self, updates: Iterable[str]) -> list[str]:
-        """Names the updates' learning rates. A model's own optimizer has none that is a knob."""
-        return [prefixed(each, "lr") for each in updates if self._optimizer.rules[each].name != OWN]
+        """Names the rates of updates and their groups. A model's own optimizer has no such knob."""
+        rules = self._optimizer.rules
+        named = (each for each in updates if rules[each].name != OWN)
+        return [group_knob(each, g, "lr") for each in named for g in (None, *rules[each].groups)]
 
     def interval(self, length: Length | None, key: str) -> int | None:
         """Converts the interval between recurring events to steps."""

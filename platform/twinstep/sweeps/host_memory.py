@@ -93,5 +93,5 @@ class HostMemory:
 def _size_of(trial: Trial) -> str:
     """Returns a text that is equal for trials whose plans need the same memory."""
     config, optimizer = trial.config, trial.config.optimizer
-    moments = [rule.name for rule in optimizer.rules.values()], optimizer.ema is None
+    moments = [rule.name for rule in optimizer.all_rules], optimizer.ema is None
     return repr((config.model, config.dataset, config.backend, config.schedule.batch_size, moments))

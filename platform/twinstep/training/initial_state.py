@@ -22,6 +22,7 @@ from twinstep.model.names import select
 from twinstep.runs.checkpoint_files import MANIFEST, Checkpoint
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.weights import Weights, open_weights, readable_checkpoint
+from twinstep.training.stored_optimizers import check_same_optimizers
 
 _log = logging.getLogger("twinstep")
 _COMPILED = "_orig_mod."
@@ -138,24 +139,18 @@ def _moments(
     Step counts are included, since bias correction needs the age of the moments.
     """
     checkpoint = _checkpoint_behind(source)
-    before, state = (
-        checkpoint.manifest()["optimizers"],
-        strip_prefix("optimizer", checkpoint.state()),
-    )
+    state = strip_prefix("optimizer", checkpoint.state())
     slots = {key.partition("/")[0] for key in state} - {ANCHOR}
-    taken, found = {}, set()
-    for update in optimization.updates.values():
-        if (name := before.get(update.name, update.rule.name)) != update.rule.name:
-            raise UsageError(
-                f"init.moments=true, but {source.origin} holds the state of {name}, which "
-                f"{update.rule.name} cannot continue. Use that optimizer, or init.moments=false."
-            )
+    taken, found = {}, {}
     for there, here in _new_names(source.raw, init.rename).items():
         # A tensor that the model adapted to another shape starts with no moments.
         if here in borrowed and borrowed[here].shape == source.raw[there].shape:
             for slot in (each for each in slots if f"{each}/{there}" in state):
                 taken[f"optimizer/{slot}/{here}"] = state[f"{slot}/{there}"]
-                found.add(here)
+                found[here] = there
+    subject = f"init.moments=true, but {source.origin}"
+    advice = "Use that optimizer, or init.moments=false."
+    check_same_optimizers(checkpoint.manifest(), optimization, found, subject, advice)
     terminal.say(f"Took the optimizer's state for {len(found)} of them.")
     return taken
 

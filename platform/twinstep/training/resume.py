@@ -1,18 +1,21 @@
 """Finds the checkpoint that a run continues from."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from twinstep import terminal
 from twinstep.config.schema import Config
-from twinstep.contracts.optimization import ModuleSpec
+from twinstep.contracts.optimization import ModuleSpec, OptimizationPlan
 from twinstep.contracts.ranks import World
 from twinstep.contracts.tensors import Tensors, strip_prefix
 from twinstep.errors import UsageError
 from twinstep.runs.checkpoint_files import Checkpoint
 from twinstep.runs.checkpoints import FolderStore
 from twinstep.runs.folder import RunFolder
+from twinstep.training.stored_optimizers import check_same_optimizers
+
+_START_ANEW = "Start a new run with init_from=."
 
 
 @dataclass(frozen=True)
@@ -64,16 +67,19 @@ def set_aside_later_steps(run: RunFolder, step: int) -> None:
 
 
 def restored_state(
-    checkpoint: Checkpoint, config: Config, module_spec: ModuleSpec, fixed: Collection[str]
+    checkpoint: Checkpoint, config: Config, module_spec: ModuleSpec, optimization: OptimizationPlan
 ) -> Start:
     manifest, state = checkpoint.manifest(), checkpoint.state()
     subject = f"The weights saved at step {manifest['step']}"
-    module_spec.check_fit(strip_prefix("model", state), subject, fixed)
+    module_spec.check_fit(strip_prefix("model", state), subject, optimization.fixed)
     for update, rule in config.optimizer.rules.items():
         if (before := manifest["optimizers"].get(update, rule.name)) != rule.name:
             raise UsageError(
                 f"The checkpoint holds the state of {before}, which {rule.name} cannot continue. "
-                "Start a new run with init_from=."
+                + _START_ANEW
             )
+    stateful = (key.partition("/")[2] for key in strip_prefix("optimizer", state))
+    names = {name: name for name in stateful}
+    check_same_optimizers(manifest, optimization, names, "The checkpoint", _START_ANEW)
     rest = manifest["tally"], manifest.get("logged_until", 0), manifest.get("position")
     return Start(manifest["step"], state, *rest, manifest.get("steering", {}))

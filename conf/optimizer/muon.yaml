@@ -1,0 +1,2 @@
+# Muon for the hidden layers' matrices, and AdamW for the other parameters.
+name: muon

@@ -1,0 +1,65 @@
+"""Chooses the parameters that Muon trains."""
+
+import re
+from collections.abc import Collection
+
+from twinstep.contracts.matrices import MatrixAxes
+from twinstep.contracts.muon_config import MuonConfig
+from twinstep.contracts.optimization import ModuleSpec
+from twinstep.errors import UsageError, listing
+from twinstep.model.names import select
+
+_HEAD = re.compile(r"(\w+_)?(heads?|classifier|logits|readout)|score|unembed\w*", re.IGNORECASE)
+_LAST = re.compile(r"fc|(\w+_)?out|(out|output|final|last)(_\w+)?", re.IGNORECASE)
+
+
+def muon_matrices(
+    settings: MuonConfig, module_spec: ModuleSpec, fixed: Collection[str], key: str
+) -> dict[str, MatrixAxes]:
+    """Returns the hidden layers' matrices, with the changes that `settings` asks for."""
+    shapes, known = module_spec.parameters, module_spec.matrices
+    excluded = _select_matrices(module_spec, settings.exclude, f"{key}.exclude")
+    included = _select_matrices(module_spec, settings.include, f"{key}.include")
+    if both := sorted(included & excluded):
+        raise UsageError(f"{key}.include and {key}.exclude both select {listing(both)}.")
+    chosen = (known.keys() - output_weights(module_spec, fixed) - excluded) | included
+    return {name: known.get(name) or MatrixAxes.outputs_first(len(shapes[name])) for name in chosen}
+
+
+def _select_matrices(module_spec: ModuleSpec, patterns: Collection[str], key: str) -> set[str]:
+    shapes, chosen = module_spec.parameters, set()
+    for pattern in patterns:
+        if not (found := {n for n in select(shapes, [pattern], key) if len(shapes[n]) > 1}):
+            raise UsageError(f"{key}: {pattern!r} matches no parameter with two axes or more.")
+        chosen |= found
+    return chosen
+
+
+def output_weights(module_spec: ModuleSpec, fixed: Collection[str]) -> set[str]:
+    """Recognises the weights of the model's output layers.
+
+    It goes by names, which both twins share. The order in which they create layers may differ.
+    """
+    layers = {n: n.split(".")[:-1] for n in module_spec.matrices if n not in fixed}
+    last = _last_of_their_series(layers)
+    # A numbered parent is a repeated block, whose `out` or `fc2` is a hidden layer.
+    outer = {n for n in last if not any(part[-1].isdigit() for part in layers[n][:-1])}
+    named = {n for n in last if _HEAD.fullmatch(_own_name(layers[n]))}
+    named |= {n for n in outer if _LAST.fullmatch(_own_name(layers[n]))}
+    numbered = {n for n in outer if layers[n] and layers[n][-1][-1].isdigit()}
+    return named or {n for n in numbered if len(module_spec.parameters[n]) == 2} or numbered
+
+
+def _own_name(path: list[str]) -> str:
+    """Returns a layer's name. A member of a list or a `Sequential` has its container's."""
+    return next((part for part in reversed(path) if not part.isdigit()), "")
+
+
+def _last_of_their_series(layers: dict[str, list[str]]) -> set[str]:
+    """Leaves out each layer that has a sibling with a higher number, as `fc1` has in `fc2`."""
+    series: dict[str, tuple[int, str]] = {}
+    for name, path in layers.items():
+        numbered = re.fullmatch(r"(.*?)(\d+)", ".".join(path))
+        stem, number = (numbered[1], int(numbered[2])) if numbered else (name, 0)
+        series[stem] = max(series.get(stem, (number, name)), (number, name))
+    return {name for _, name in series.values()}
