@@ -191,6 +191,11 @@ def test_runs_that_an_interval_steers_are_alike_only_if_it_is_the_same(runs, add
     assert len(runs("--seeds", "--json")) == 2
 
 
+def test_the_folders_of_two_releases_differ_in_no_key_that_was_added(runs):
+    rows = runs("--json", str(CHECKOUT / "tests/formats"))
+    assert len(rows) >= 4 and all(list(row["settings"]) == ["backend.name"] for row in rows)
+
+
 def test_a_sweep_over_a_key_that_is_no_training_setting_keeps_its_lines(runs, add):
     for seed, count in [(0, 1), (1, 1), (0, 2), (1, 2)]:
         add(f"{count}-{seed}", seed=seed, settings={"backend.microbatches": count})

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ _INCIDENTAL = (
     "eval.quick_every", "callbacks", "callbacks.*",
 )  # fmt: skip
 """Holds the keys that, as a rule, decide neither the training nor what its metrics mean."""
+_OF_AN_UPDATE = re.compile(r"(optimizer\.updates\.[^.]+)\.(.+)")
 
 
 def differing(records: Sequence[Record]) -> list[str]:
@@ -37,7 +39,11 @@ def differing(records: Sequence[Record]) -> list[str]:
 
 def setting(record: Record, key: str) -> Any:
     """Returns a run's setting. A key that is newer than the run was, in effect, at its default."""
-    return record.settings[key] if key in record.settings else _defaults().get(key)
+    if key in record.settings:
+        return record.settings[key]
+    if (match := _OF_AN_UPDATE.fullmatch(key)) and f"{match[1]}.name" in record.settings:
+        key = f"optimizer.{match[2]}"  # A further update's optimizer has the same defaults.
+    return _defaults().get(key)
 
 
 @functools.cache
