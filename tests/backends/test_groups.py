@@ -141,8 +141,8 @@ def test_both_backends_give_the_same_run_and_say_what_trains_what(trained):
     assert_same(*runs, 2e-5)
     np.testing.assert_allclose(runs[0].curve("train/ends_lr"), 30 * runs[0].curve("train/lr"))
     for run in runs:
-        assert re.search(r"main\.ends +sgd +101 +head, stem; 2 with", run.output)
-        assert re.search(r"main\.body +muon +224 +blocks", run.output)
+        assert "sgd has 101 in the group ends: head, stem; 2 biases" in run.output
+        assert "muon has 224 in the group body: blocks.*.down, blocks.*.up\n" in run.output
 
 
 @pytest.mark.system

@@ -199,6 +199,18 @@ def test_patterns_override_the_choice():
         assigned(include=["head"], exclude=["h*"])
 
 
+def test_a_group_without_matrices_keeps_its_own_rate_and_cannot_ask_for_muon(tmp_path):
+    def grouped(include=(), **group):
+        groups = {"last": {"parameters": "head", **group}}
+        return ours("lightning", tmp_path, muon={"adamw_lr": 1, "include": include}, groups=groups)
+
+    assert gap(grouped(lr=1e-3), {"head": torchs(adamw_lr=1e-3)["head"]}) < 1e-4
+    with pytest.raises(UsageError, match=r"groups\.last: muon has no hidden"):
+        grouped(name="muon")
+    with pytest.raises(UsageError, match="'head' matches no matrix that muon could train"):
+        grouped(name="sgd", include="head")
+
+
 @pytest.mark.parametrize(
     ("layers", "outputs"),
     [

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from twinstep import terminal
-from twinstep.training.overview import show_optimizers
+from twinstep.training.optimizer_summary import show_optimizers
 
 Estimate = dict[str, Any]
 

@@ -11,8 +11,9 @@ from twinstep.contracts.optimization import Group, ModuleSpec, OptimizationPlan
 from twinstep.contracts.optimizer_config import OWN
 from twinstep.contracts.tensors import Shape
 from twinstep.planning.assumptions import Assumed
-from twinstep.training import muon, overview
+from twinstep.training import muon
 from twinstep.training.grad_scaling import FIRST_SCALER
+from twinstep.training.optimizer_summary import describe_optimizers
 
 _KINDS = ("trained", "frozen", "fixed")
 
@@ -33,7 +34,7 @@ def count_parameters(module_spec: ModuleSpec, optimization: OptimizationPlan) ->
         for name, update in optimization.updates.items()
     }
     total = counts["trained"] + counts["frozen"]
-    optimizers = overview.describe_optimizers(module_spec, optimization)
+    optimizers = describe_optimizers(module_spec, optimization)
     found = {"updates": updates, "optimizers": optimizers, "parts": dict(parts)}
     return {"total": total, **counts, **found}
 

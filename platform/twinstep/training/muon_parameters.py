@@ -14,25 +14,33 @@ _LAST = re.compile(r"fc|(\w+_)?out|(out|output|final|last)(_\w+)?", re.IGNORECAS
 
 
 def muon_matrices(
-    settings: MuonConfig, module_spec: ModuleSpec, fixed: Collection[str], key: str
+    settings: MuonConfig,
+    module_spec: ModuleSpec,
+    offered: Collection[str],
+    fixed: Collection[str],
+    key: str,
 ) -> dict[str, MatrixAxes]:
-    """Returns the hidden layers' matrices, with the changes that `settings` asks for."""
+    """Returns the hidden layers' matrices, with the changes that `settings` asks for.
+
+    `offered` names the parameters that no other optimizer has.
+    """
     shapes, known = module_spec.parameters, module_spec.matrices
-    excluded = _select_matrices(module_spec, settings.exclude, f"{key}.exclude")
-    included = _select_matrices(module_spec, settings.include, f"{key}.include")
+
+    def selected(patterns: Collection[str], key: str) -> set[str]:
+        chosen: set[str] = set()
+        for pattern in patterns:
+            matched = select(shapes, [pattern], key).intersection(offered)
+            if not (found := {name for name in matched if len(shapes[name]) > 1}):
+                raise UsageError(f"{key}: {pattern!r} matches no matrix that muon could train.")
+            chosen |= found
+        return chosen
+
+    excluded = selected(settings.exclude, f"{key}.muon.exclude")
+    included = selected(settings.include, f"{key}.muon.include")
     if both := sorted(included & excluded):
-        raise UsageError(f"{key}.include and {key}.exclude both select {listing(both)}.")
+        raise UsageError(f"{key}.muon.include and exclude both select {listing(both)}.")
     chosen = (known.keys() - output_weights(module_spec, fixed) - excluded) | included
     return {name: known.get(name) or MatrixAxes.outputs_first(len(shapes[name])) for name in chosen}
-
-
-def _select_matrices(module_spec: ModuleSpec, patterns: Collection[str], key: str) -> set[str]:
-    shapes, chosen = module_spec.parameters, set()
-    for pattern in patterns:
-        if not (found := {n for n in select(shapes, [pattern], key) if len(shapes[n]) > 1}):
-            raise UsageError(f"{key}: {pattern!r} matches no parameter with two axes or more.")
-        chosen |= found
-    return chosen
 
 
 def output_weights(module_spec: ModuleSpec, fixed: Collection[str]) -> set[str]:

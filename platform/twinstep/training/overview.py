@@ -1,11 +1,7 @@
 """Prints the setup before training."""
 
-import logging
 import math
-import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable
-from typing import Any
+from collections import Counter
 
 from twinstep import terminal
 from twinstep.config.schema import Config
@@ -16,10 +12,8 @@ from twinstep.contracts.model import Definition
 from twinstep.contracts.optimization import ModuleSpec, OptimizationPlan
 from twinstep.contracts.ranks import install_advice
 from twinstep.data.loaders.loader import Loader
-from twinstep.errors import listing
 from twinstep.host.gpus import installed_gpus
-
-_log = logging.getLogger("twinstep")
+from twinstep.training.optimizer_summary import show_trained
 
 
 def show_setup(
@@ -39,9 +33,7 @@ def show_setup(
         )
     largest = ", ".join(f"{part} {count:,}" for part, count in parts.most_common(6))
     terminal.say(f"{parts.total():,} parameters: {largest}{', …' if len(parts) > 6 else ''}")
-    _show_trained(module_spec, optimization)
-    show_optimizers(describe_optimizers(module_spec, optimization))
-    _log_optimizers(optimization)
+    show_trained(module_spec, optimization)
     if settings.precision == "tf32" and backend.accelerator == "cpu":
         terminal.warn("A CPU has no TF32, so backend.precision=tf32 computes in fp32 here.")
     gpus = installed_gpus()
@@ -51,73 +43,6 @@ def show_setup(
         terminal.say(f"Using {settings.devices} of {gpus} GPUs. backend.devices takes more.")
     for notice in backend.notices:
         terminal.warn(notice)
-
-
-def _show_trained(module_spec: ModuleSpec, optimization: OptimizationPlan) -> None:
-    shapes, phases = module_spec.parameters, defaultdict(list)
-    for name, stage in optimization.stages.items():
-        phases[_count(module_spec, optimization.trained_in(stage))].append(name)
-    for trained, names in phases.items():
-        when = f" in {', '.join(names)}" if len(phases) > 1 else ""
-        terminal.say(
-            f"{trained:,} train and {_count(module_spec, shapes) - trained:,} are frozen{when}"
-        )
-
-
-def _count(module_spec: ModuleSpec, names: Iterable[str]) -> int:
-    return sum(math.prod(module_spec.parameters[name]) for name in names)
-
-
-def describe_optimizers(
-    module_spec: ModuleSpec, optimization: OptimizationPlan
-) -> list[dict[str, Any]]:
-    """Says which optimizer trains which parameters, as JSON."""
-    return [
-        {
-            "update": group.update,
-            "group": group.name,
-            "name": group.rule.name,
-            "count": _count(module_spec, group.parameters),
-            "matrices": sorted(n for n in group.parameters if len(module_spec.parameters[n]) > 1),
-            "others": sorted(n for n in group.parameters if len(module_spec.parameters[n]) < 2),
-        }
-        for group in optimization.groups
-    ]
-
-
-def show_optimizers(described: list[dict[str, Any]]) -> bool:
-    """Prints a table if an update has several optimizers or Muon, and says whether it did."""
-    if not any(each["group"] or each["name"] == "muon" for each in described):
-        return False
-    rows = [
-        [
-            ".".join(filter(None, (each["update"], each["group"]))),
-            each["name"],
-            f"{each['count']:,}",
-            _outline(each["matrices"], each["others"]),
-        ]
-        for each in described
-    ]
-    terminal.table(["update", "optimizer", "parameters", "of"], rows)
-    return True
-
-
-def _outline(matrices: list[str], others: list[str]) -> str:
-    """Lists matrices in brief: those that differ only in their numbers become one pattern."""
-    alike = defaultdict(list)
-    for name in matrices:
-        alike[re.sub(r"\d+", "*", name)].append(name)
-    # A pattern would hide a single layer, such as the last of a `Sequential`.
-    names = [n for pattern, each in alike.items() for n in ([pattern] if len(each) > 2 else each)]
-    vectors = f"{len(others)} with one axis or none" if len(others) > 1 else listing(others)
-    return "; ".join(
-        filter(None, (listing((n.removesuffix(".weight") for n in names), 6), vectors))
-    )
-
-
-def _log_optimizers(optimization: OptimizationPlan) -> None:
-    for group in optimization.groups:
-        _log.info("%s has %s for: %s", group.key, group.rule.name, " ".join(group.parameters))
 
 
 def idle_gpu(settings: BackendConfig) -> str:

@@ -101,13 +101,11 @@ def _update(
         own = {n: each for n, each in options.items() if n in members}
         groups.append(Group(rule.of_group(group) if group else rule, own, name, group))
     if any(each.rule.name == "muon" for each in groups):
-        matrices = muon_matrices(rule.muon, module_spec, fixed, f"{key}.muon")
-        groups = [part for group in groups for part in _with_adamw(group, matrices)]
+        others = (each.parameters for each in groups if each.rule.name != "muon")
+        matrices = muon_matrices(rule.muon, module_spec, owned.difference(*others), fixed, key)
+        groups = [part for group in groups for part in _with_adamw(rule, group, matrices)]
         if owned - never and not any(each.rule.name == "muon" for each in groups):
-            raise UsageError(
-                f"{key}: muon has no hidden linear or convolution layer to train. Name its "
-                f"matrices in {key}.muon.include=[…], or use adamw."
-            )
+            raise _no_matrices(key, key)
     return Update(name, method, rule, tuple(each for each in groups if each.parameters))
 
 
@@ -157,16 +155,30 @@ def _members(
     return {None: owned.difference(never, *named.values()), **named}
 
 
-def _with_adamw(group: Group, matrices: Mapping[str, MatrixAxes]) -> list[Group]:
+def _with_adamw(
+    shared: RuleConfig, group: Group, matrices: Mapping[str, MatrixAxes]
+) -> list[Group]:
     """Splits a group of Muon's into its matrices, and the rest for AdamW."""
     if (rule := group.rule).name != "muon":
         return [group]
-    ratio = 1.0 if rule.muon.adamw_lr is None else rule.muon.adamw_lr / rule.lr
     options = group.parameters.items()
     own = {n: replace(each, matrix=matrices[n]) for n, each in options if n in matrices}
+    ratio = 1.0 if rule.muon.adamw_lr is None else rule.muon.adamw_lr / rule.lr
+    if group.name and not own:
+        if (written := shared.groups[group.name]).name:
+            raise _no_matrices(group.key, optimizer_key(group.update))
+        if written.lr is not None:  # It can only be meant for AdamW.
+            ratio = 1.0
     rest = {n: replace(each, rate=each.rate * ratio) for n, each in options if n not in own}
     parts = replace(group, parameters=own), replace(group, rule=rule.adamw, parameters=rest)
     return [each for each in parts if each.parameters]
+
+
+def _no_matrices(key: str, update_key: str) -> UsageError:
+    return UsageError(
+        f"{key}: muon has no hidden linear or convolution layer to train. Name its matrices in "
+        f"{update_key}.muon.include=[…], or use adamw."
+    )
 
 
 def _check_something_trains(config: Config, optimization: OptimizationPlan) -> None:
