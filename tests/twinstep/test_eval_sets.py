@@ -192,6 +192,7 @@ def test_there_is_never_a_second_best(copy):
         open_weights(str(path / "export"), "best")
 
 
+@pytest.mark.system
 def test_an_export_of_the_best_step_remembers_which_weights_were_best(copy, twinstep, tmp_path):
     path = copy({"eval/loss": [3, 1, 2, 4]})
     twinstep("export", path, "--step=best", "-o", "best")
