@@ -68,7 +68,7 @@ def _counted(run: RunFolder, scores: dict[int, float]) -> dict[int, float]:
         return scores
     # The summary's best was counted and beats all before it, but the log may have gone further.
     first = state.best["step"] if state.best else math.inf
-    spans = [span for name, span in state.phases.items() if name in phases] or [(0, math.inf)]
+    spans = [span for name, span in state.phases.items() if name in phases] or [(0, max(scores))]
     return {n: v for n, v in scores.items() if n >= first and any(a < n <= b for a, b in spans)}
 
 

@@ -119,6 +119,10 @@ def test_latents_train_online_and_from_a_cache(vae, pictures, twinstep, tmp_path
     assert "Encoding" in twinstep("prepare", *latent, *cache)
     cached = train(tmp_path / "cached", *latent, *cache)
     assert "Encoding" not in cached.output
+    # Another split is encoded for itself, and is not given the latents of `val`.
+    output = twinstep("eval", cached.path, "--split=train", "model.latent_cache=cache")
+    assert output.count("Encoding") and len(list(tmp_path.glob("cache/latents/*/val"))) == 2
+    assert len(list(tmp_path.glob("cache/latents/*/train"))) == 1
     # The same model and masks, on other samples of the same posteriors.
     assert cached.curve()[0] == pytest.approx(online.curve()[0], rel=0.1)
     twinstep(
