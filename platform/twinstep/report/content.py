@@ -1,21 +1,23 @@
 """Gathers the data that a report's script shows. Its size does not grow with the runs' length."""
 
-import math
+import hashlib
 import os
+import shlex
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from twinstep.errors import UsageError
+from twinstep.report.curves import SMOOTHING, gather_curves
+from twinstep.report.names import run_names
 from twinstep.report.pictures import gather_pictures
-from twinstep.results.comparison import differing, headline, metric_names
-from twinstep.results.curves import Series, read_curves
+from twinstep.results import comparison
+from twinstep.results.comparison import Group
 from twinstep.results.query import text_of
-from twinstep.results.records import DAMAGED, Record
+from twinstep.results.records import BEST, DAMAGED, DEAD, Record
 
 MOST_RUNS = 1000
-_MOST_POINTS, _MOST_POINTS_A_CURVE = 200_000, 2000
-_LONGEST_LABEL = 48
 
 
 def content(records: Sequence[Record]) -> dict[str, Any]:
@@ -26,61 +28,109 @@ def content(records: Sequence[Record]) -> dict[str, Any]:
         )
     damaged = [record for record in records if record.status == DAMAGED]
     records = [record for record in records if record.status != DAMAGED]
-    keys = differing(records)
-    pictures, left_out = gather_pictures([record.run for record in records])
-    runs = [
-        {
-            "name": name,
-            "folder": str(record.run.path),
-            "status": record.status + ("*" if record.code_changed else ""),
-            "problem": record.problem,
-            "notes": record.settings.get("tracker.notes"),
-            "step": record.step,
-            "steps": record.steps,
-            "settings": [record.settings.get(key) for key in keys],
-            "metrics": record.metrics,
-            "phases": [[phase, *span] for phase, span in record.phases.items()],
-            "restarts": record.restarts,
-            "curves": _curves(record, _MOST_POINTS // len(records)),
-            "pictures": own,
-        }
-        for record, name, own in zip(records, _names(records, keys), pictures, strict=True)
-    ]
-    shared = records[0].settings if records else {}
+    titles = dict.fromkeys(record.experiment for record in records)
+    experiments = {t: _experiment([r for r in records if r.experiment == t]) for t in titles}
+    folders = [record.run for record in records]
+    pictures, left_out = gather_pictures(folders)
+    names = run_names(records, {title: each["keys"] for title, each in experiments.items()})
+    parts = zip(records, names, gather_curves(folders), pictures, strict=True)
     return {
-        "title": ", ".join(dict.fromkeys(record.experiment for record in records)),
-        "runs": runs,
-        "keys": keys,
-        "shared": [[k, text_of(v)] for k, v in shared.items() if k not in keys and k[:4] != "run."],
-        "headline": headline(metric_names(records)),
+        "title": ", ".join(titles),
+        "experiments": list(experiments.values()),
+        "runs": [
+            _run(record, experiments[record.experiment])
+            | {"name": name, "curves": curves, "pictures": gallery}
+            for record, name, curves, gallery in parts
+        ],
+        "smoothing": [0, *SMOOTHING],
         "damaged": [record.problem for record in damaged],
         "picturesLeftOut": left_out,
     }
 
 
-def _names(records: Sequence[Record], keys: Sequence[str]) -> list[str]:
-    """Labels each run by its given name, or its differing settings if short, or else its folder."""
-    paths = [record.run.path for record in records]
-    above = os.path.commonpath([path.parent for path in paths]) if paths else ""
-
-    def name(record: Record) -> str:
-        if given := record.settings.get("tracker.name"):
-            return str(given)
-        label = " ".join(f"{key}={text_of(record.settings.get(key))}" for key in keys)
-        short = 0 < len(label) <= _LONGEST_LABEL and not record.settings.get("run.dir")
-        return label if short else str(record.run.path.relative_to(above))
-
-    uses = Counter(names := [name(record) for record in records])
-    return [n if uses[n] == 1 else f"{n} ({p.name})" for n, p in zip(names, paths, strict=True)]
+def _id(record: Record) -> str:
+    """Names a run in the page's URL, so that a link still holds in a report with further runs."""
+    return hashlib.blake2b(os.fsencode(record.run.path.resolve()), digest_size=5).hexdigest()
 
 
-def _curves(record: Record, points: int) -> dict[str, dict[str, Any]]:
-    curves = read_curves(record.run)
-    most = min(_MOST_POINTS_A_CURVE, points // max(1, len(curves)))
-    return {name: _listed(series, most) for name, series in curves.items()}
+def _experiment(records: Sequence[Record]) -> dict[str, Any]:
+    main, groups = comparison.main_metrics(records), comparison.grouped(records)
+    best = dict.fromkeys(BEST + record.best.metric for record in records if record.best)
+    return {
+        "name": records[0].experiment,
+        "main": main,
+        "results": [*main, *best],
+        "keys": comparison.differing(records),
+        "shared": {
+            key: text_of(value)
+            for key, value in records[0].settings.items()
+            if all(key in each.settings and each.settings[key] == value for each in records)
+        },
+        "groups": list(map(_group, groups, comparison.group_settings(groups))),
+    }
 
 
-def _listed(series: Series, most: int) -> dict[str, Any]:
-    steps, values = series.thinned(most)
-    rounded = [float(f"{each:.6g}") if math.isfinite(each) else None for each in values.tolist()]
-    return {"x": steps.tolist(), "y": rounded, "logged": len(series.steps)}
+def _group(group: Group, settings: dict[str, Any]) -> dict[str, Any]:
+    names = dict.fromkeys(name for record in group.finished for name in record.results)
+    troubled = [*group.diverged, *group.failed, *group.unfinished]
+    remarks = [(record, _failure(record) or record.status) for record in troubled]
+    remarks += [(record, "was repeated, and is not counted") for record in group.repeats]
+    return {
+        "settings": {key: text_of(value) for key, value in settings.items()},
+        "runs": [_id(record) for record in group.records],
+        "remarks": [[_id(record), f"{group.label(record)} {words}"] for record, words in remarks],
+        "spreads": {name: (each := group.spread(name)) and asdict(each) for name in names},
+    }
+
+
+def _failure(record: Record) -> str | None:
+    if record.status in ("failed", DEAD):
+        return record.status
+    return "diverged" if record.diverged else None
+
+
+def _run(record: Record, experiment: dict[str, Any]) -> dict[str, Any]:
+    own = [key for key in record.settings if key not in experiment["shared"]]
+    return {
+        "id": _id(record),
+        "experiment": record.experiment,
+        "status": record.status,
+        "failure": _failure(record),
+        "problem": record.problem,
+        "stoppedEarly": record.stopped_early,
+        "codeChanged": record.code_changed,
+        "notes": record.settings.get("tracker.notes"),
+        "step": record.step,
+        "steps": record.steps,
+        "best": record.best and asdict(record.best),
+        "settings": {
+            key: text_of(comparison.setting(record, key)) for key in (*experiment["keys"], *own)
+        },
+        "metrics": record.results,
+        "phases": [[phase, *span] for phase, span in record.phases.items()],
+        "restarts": record.restarts,
+    } | _origin(record)
+
+
+def _origin(record: Record) -> dict[str, Any]:
+    """Says where a run is, and what started it. Its summary has no secret in it."""
+    state = record.run.state()
+    commands = dict.fromkeys(each.command for each in (*state.attempts, state.request))
+    return {
+        "folder": shlex.quote(str(record.run.path.absolute())),
+        "commands": [command for command in commands if command],
+        "attempts": [
+            {
+                "time": attempt.time,
+                "firstStep": attempt.first_step,
+                "devices": _devices(attempt.devices),
+                "revision": attempt.revision,
+                "job": attempt.job,
+            }
+            for attempt in state.attempts
+        ],
+    }
+
+
+def _devices(names: Sequence[str]) -> str | None:
+    return ", ".join(f"{count} × {name}" for name, count in Counter(names).items()) or None

@@ -19,6 +19,11 @@ from twinstep.runs.folder import SWEEPS, RunFolder, runs_of_sweep
 
 REPORT = "report.html"
 _HERE = Path(__file__).parent
+_SCRIPTS = (
+    "elements", "address", "runs", "tables", "overview", "seeds", "run_view", "plots", "read_out",
+    "curves", "sweep", "pictures", "main",
+)  # fmt: skip
+"""Lists the files of `script/` in the order in which they are joined. They share one scope."""
 
 
 def write_report(records: Sequence[Record], path: Path) -> None:
@@ -29,7 +34,7 @@ def write_report(records: Sequence[Record], path: Path) -> None:
     data = data.replace("<", "\\u003c")
     page = Template((_HERE / "page.html").read_text("utf-8")).substitute(
         style=(_HERE / "page.css").read_text("utf-8"),
-        script=(_HERE / "page.js").read_text("utf-8"),
+        script="\n".join((_HERE / "script" / f"{name}.js").read_text("utf-8") for name in _SCRIPTS),
         library=_packed_library(),
         data=data,
     )
