@@ -7,9 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from averages import smoothed
 from commands import toy
 from folders import make_run
 from twinstep.cli.main import run as main
+from twinstep.report.curves import SMOOTHING, moving_average
 from twinstep.results.curves import Series
 
 
@@ -25,13 +27,17 @@ def test_a_run_writes_its_own_report(trained):
     np.testing.assert_allclose(shown["curves"]["train/loss"]["y"], run.curve(), 1e-5)
 
 
-@pytest.mark.system
-def test_a_sweep_writes_its_own_report(twinstep, tmp_path):
-    twinstep("-m", *toy("optimizer.lr=0.01,0.02", "backend=lightning"))
-    (path,) = tmp_path.glob("runs/sweeps/*/report.html")
-    data = data_of(path)
-    assert data["keys"] == ["optimizer.lr"]
-    assert [run["name"] for run in data["runs"]] == ["optimizer.lr=0.01", "optimizer.lr=0.02"]
+def test_names_say_what_differs(tmp_path):
+    many = {f"model.{key}": 5 for key in ("width", "hidden", "depth", "delay")}
+    make_run(tmp_path / "a")
+    make_run(tmp_path / "b", many | {"tracker.name": "big"})
+    make_run(tmp_path / "c", {"optimizer.lr": 1 / 3})
+    for name in "de":
+        make_run(tmp_path / name, {"run.experiment": "other"})
+    assert main(["report", str(tmp_path), "-o", str(tmp_path / "page.html")]) == 0
+    a, b, c, d, e = (run["name"] for run in data_of(tmp_path / "page.html")["runs"])
+    assert a.startswith("toy_gan model.width=8 ") and b.startswith("toy_gan big model.width=5 ")
+    assert c.endswith(" optimizer.lr=0.33333 +1 more") and (d, e) == ("other (d)", "other (e)")
 
 
 @pytest.mark.system
@@ -65,6 +71,17 @@ def test_thinning_keeps_the_ends_and_the_extremes(values, most):
     assert (kept.min(), kept.max()) == (min(values), max(values))
 
 
+@given(
+    st.lists(st.floats(-9, 9) | st.just(np.nan), min_size=1, max_size=200),
+    st.integers(4, 50),
+    st.sampled_from(SMOOTHING),
+)
+def test_a_thinned_curve_has_the_moving_average_of_every_value(values, most, keep):
+    kept, _ = Series(np.arange(len(values)), np.array(values)).thinned(most)
+    expected = [np.nan if np.isnan(values[n]) else smoothed(values, keep, n) for n in kept]
+    np.testing.assert_allclose(moving_average(np.array(values), keep, kept), expected, atol=1e-9)
+
+
 def test_damage_is_named_and_spoils_nothing_else(tmp_path, capsys):
     good = make_run(
         tmp_path / "runs/good", rows=[{"step": 1, "a": None, "b": "x"}, {"step": 2, "a": 1}]
@@ -76,7 +93,7 @@ def test_damage_is_named_and_spoils_nothing_else(tmp_path, capsys):
     (make_run(tmp_path / "runs/bad") / "summary.json").write_text("{")
     assert main(["report", str(tmp_path / "runs"), "-o", str(tmp_path / "page.html")]) == 0
     data = data_of(tmp_path / "page.html")
-    assert data["runs"][0]["curves"] == {"a": {"x": [1, 2], "y": [None, 1], "logged": 2}}
+    assert data["runs"][0]["curves"] == {"a": {"x": [1, 2], "y": [None, 1]}}
     assert "bad/summary.json" in data["damaged"][0] and "torn.png" in capsys.readouterr().err
 
 
