@@ -92,6 +92,10 @@ def shows(text, value, digits=5):
     return float(text) == approx(value, rel=5.1 * 10**-digits)
 
 
+def close(found, expected):
+    return found == [each and approx(each, rel=1e-5) for each in expected]
+
+
 def test_the_tables_agree_with_the_logs_and_with_runs_over_seeds(sweep, browse, capsys):
     report = browse(sweep.report)
     rows = report.rows("#runs")
@@ -140,10 +144,10 @@ def test_short_curves_are_smoothed_and_read_out_as_logged(sweep, browse):
         lines = zip(report.drawn(metric, "logged"), report.drawn(metric, "smoothed"), strict=True)
         for name, ((steps, values), (_, smooth)) in zip(NAMES, lines, strict=True):
             logged = sweep.logged(name, metric)
-            assert dict(zip(steps, values, strict=True)) == approx(logged, rel=1e-5)
             true = list(logged.values())
+            assert steps == list(logged) and close(values, true)
             expected = [each and smoothed(true, 0.9, n) for n, each in enumerate(true)]
-            assert smooth == approx(expected, rel=1e-5)
+            assert close(smooth, expected)
 
     report.plot(MAIN[0])
     report.press("ArrowLeft")
@@ -180,7 +184,7 @@ def test_a_long_curve_is_smoothed_from_all_of_its_values(tmp_path, browse):
     title, (row,) = report.read_out()
     assert title == f"Step {steps[-2]}" and row["logged"] == "6"
     assert shows(row["smoothed"], smoothed(values, 0.99, steps[-2]), 4)
-    expect(report.page.locator("#thinned")).to_be_visible()
+    assert report.texts("#curves figure p") == [f"Thinned to {len(steps):,} of 60,000 values."]
 
 
 def test_a_run_gives_its_error_folder_settings_and_command(sweep, browse):

@@ -30,10 +30,9 @@ def content(records: Sequence[Record]) -> dict[str, Any]:
     records = [record for record in records if record.status != DAMAGED]
     titles = dict.fromkeys(record.experiment for record in records)
     experiments = {t: _experiment([r for r in records if r.experiment == t]) for t in titles}
-    folders = [record.run for record in records]
-    pictures, left_out = gather_pictures(folders)
+    pictures, left_out = gather_pictures([record.run for record in records])
     names = run_names(records, {title: each["keys"] for title, each in experiments.items()})
-    parts = zip(records, names, gather_curves(folders), pictures, strict=True)
+    parts = zip(records, names, gather_curves(records), pictures, strict=True)
     return {
         "title": ", ".join(titles),
         "experiments": list(experiments.values()),
@@ -71,7 +70,7 @@ def _experiment(records: Sequence[Record]) -> dict[str, Any]:
 
 
 def _group(group: Group, settings: dict[str, Any]) -> dict[str, Any]:
-    names = dict.fromkeys(name for record in group.finished for name in record.results)
+    names = comparison.result_names(group.finished)
     troubled = [*group.diverged, *group.failed, *group.unfinished]
     remarks = [(record, _failure(record) or record.status) for record in troubled]
     remarks += [(record, "was repeated, and is not counted") for record in group.repeats]

@@ -7,24 +7,29 @@ from typing import Any
 import numpy as np
 
 from twinstep.results.curves import Series, read_curves
-from twinstep.runs.folder import RunFolder
+from twinstep.results.records import Record
 
 SMOOTHING = (0.6, 0.8, 0.9, 0.95, 0.99, 0.999)
 """Lists the slider's positions. Each is the share of its weight that a value keeps at the next."""
 _MOST_POINTS, _MOST_POINTS_A_CURVE, _FEWEST_POINTS_A_CURVE = 200_000, 8000, 16
+_LEADING_CLAIM = 10
+"""Says how many times the room of another curve the loss and each main metric get."""
 _THINNED_COST = 4
 """Says how many points of a whole curve take the room of one that has its smoothed values."""
 
 
-def gather_curves(runs: Sequence[RunFolder]) -> Iterator[dict[str, dict[str, Any]]]:
+def gather_curves(records: Sequence[Record]) -> Iterator[dict[str, dict[str, Any]]]:
     """Yields each run's curves. A short curve leaves the room that it does not need to the rest."""
-    for run in runs:
-        curves, room, listed = read_curves(run), _MOST_POINTS // len(runs), {}
-        for done, name in enumerate(sorted(curves, key=lambda name: len(curves[name].steps))):
-            share = room // (len(curves) - done)
+    for record in records:
+        curves, room, listed = read_curves(record.run), _MOST_POINTS // len(records), {}
+        leading = {"train/loss", *record.main_metrics}
+        claims = {name: _LEADING_CLAIM if name in leading else 1 for name in curves}
+        for name in sorted(curves, key=lambda name: len(curves[name].steps) / claims[name]):
+            share = room * claims[name] // sum(claims.values())
             most = min(max(share, _FEWEST_POINTS_A_CURVE), _MOST_POINTS_A_CURVE)
             listed[name] = _listed(curves[name], most)
             room -= min(most, len(curves[name].steps))
+            del claims[name]
         yield {name: listed[name] for name in curves}
 
 
@@ -37,6 +42,7 @@ def _listed(series: Series, most: int) -> dict[str, Any]:
     return {
         "x": series.steps[kept].tolist(),
         "y": _rounded(values),
+        "logged": len(series.steps),
         "smoothed": [_rounded(moving_average(series.values, keep, kept)) for keep in SMOOTHING],
     }
 

@@ -45,13 +45,16 @@ function phaseMarks(shown) {
   return { shapes: [...shades, ...restarts], annotations };
 }
 
-function tracesOf({ run, x, y, smooth }) {
-  const line = (meta, values, width) => ({
-    x, y: values, meta, name: literal(run.name), mode: "lines", line: { color: run.colour, dash: run.dash, width },
+/** Draws lines of one colour and dash together, since Plotly is slow with hundreds of traces. */
+function tracesOf(lines) {
+  const [{ run, smooth }] = lines;
+  const joined = (part) => lines.flatMap((line, n) => (n ? [null, ...line[part]] : line[part]));
+  const trace = (meta, part, width) => ({
+    x: joined("x"), y: joined(part), meta, mode: "lines", line: { color: run.colour, dash: run.dash, width },
   });
-  const logged = { ...line("logged", y, smooth ? 1 : 1.6), opacity: smooth ? 0.35 : 1, marker: { size: 4 } };
-  if (x.length < FEW_POINTS) logged.mode = "lines+markers";
-  return smooth ? [logged, line("smoothed", smooth, 2)] : [logged];
+  const logged = { ...trace("logged", "y", smooth ? 1 : 1.6), opacity: smooth ? 0.35 : 1, marker: { size: 4 } };
+  if (lines.some(({ x }) => x.length < FEW_POINTS)) logged.mode = "lines+markers";
+  return smooth ? [logged, trace("smoothed", "smooth", 2)] : [logged];
 }
 
 function curveReadOut(lines, step) {
@@ -72,14 +75,17 @@ function describeCurve(name) {
     .filter((run) => run.curves.has(name))
     .map((run) => {
       const curve = run.curves.get(name);
-      return { run, x: curve.x, y: curve.y, smooth: level > 0 && smoothed(curve, level) };
+      return { ...curve, run, smooth: level > 0 && smoothed(curve, level) };
     });
   const breaks = lines.flatMap(({ run, x, y }) => {
     const steps = x.filter((_, n) => y[n] === null && y[n - 1] !== null);
     return distinct(run.failure && y.at(-1) !== null ? [...steps, run.step] : steps).map((step) => [step, run.colour]);
   });
+  const traces = [...Map.groupBy(lines, ({ run }) => run.colour + run.dash).values()].flatMap(tracesOf);
+  const thinned = lines.find((line) => line.logged);
   return {
-    traces: [...lines.flatMap(tracesOf), crosses(breaks.map(([step]) => step), breaks.map(([, colour]) => colour))],
+    traces: [...traces, crosses(breaks.map(([step]) => step), breaks.map(([, colour]) => colour))],
+    remark: thinned && `Thinned to ${outOf(thinned.x.length, thinned.logged, "value")}.`,
     layout: { xaxis: { type: "linear", exponentformat: "SI", rangemode: "tozero" }, ...phaseMarks(shown) },
     stops: distinct(lines.flatMap(({ x }) => x)).sort((a, b) => a - b),
     readOut: (step) => curveReadOut(lines, step),
@@ -111,7 +117,7 @@ function singleValuesTable(names, shown) {
 function drawLegend() {
   const [shown, found] = [shownRuns(), foundRuns()];
   fill(byId("legend"), shown.map((run) => element("li", {}, legendEntry(run))));
-  fill(byId("shown"), `${shown.length} of ${counted(runs.length, "run")} shown.`);
+  fill(byId("shown"), `${outOf(shown.length, runs.length, "run")} shown.`);
   byId("shown").classList.toggle("warning", shown.length < runs.length);
   byId("show-all").textContent = shown.length < runs.length ? "Show all" : "Hide all";
   byId("show-all").onclick = () => (shown.length < runs.length ? go({ show: "all", find: null }) : select(found, false));

@@ -3,6 +3,7 @@
 const byId = (id) => document.getElementById(id);
 const distinct = (items) => [...new Set(items)];
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+const outOf = (part, whole, noun) => `${part.toLocaleString("en")} of ${counted(whole, noun)}`;
 
 /** Children may come in lists, and those that are null or false are left out. */
 function fill(node, ...children) {

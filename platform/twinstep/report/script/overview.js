@@ -47,7 +47,7 @@ function drawFailures() {
   const details = element(
     "details",
     { open: failed.length <= MOST_FAILURES_OPEN },
-    element("summary", {}, `${failed.length} of ${counted(runs.length, "run")} went wrong`),
+    element("summary", {}, `${outOf(failed.length, runs.length, "run")} went wrong`),
     element("ul", {}, failed.map(item)),
   );
   fill(byId("failures"), details).hidden = !failed.length;
@@ -62,6 +62,6 @@ function drawOverview() {
   byId("unfinished").hidden = runs.every((run) => run.status === "finished" && !run.failure);
   watch(["find"], () => {
     const found = foundRuns().length;
-    fill(byId("found"), found < runs.length && `${found} of `, counted(runs.length, "run"));
+    fill(byId("found"), found < runs.length ? outOf(found, runs.length, "run") : counted(found, "run"));
   });
 }

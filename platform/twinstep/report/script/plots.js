@@ -16,7 +16,7 @@ const nearView = new IntersectionObserver(
 );
 const resized = new ResizeObserver((entries) => redraw(entries.map((entry) => entry.target)));
 
-/** `describe` returns the `traces`, the `layout`, and the `stops` and `readOut` of `addReadOut`. */
+/** `describe` returns the `traces`, the `layout`, any `remark`, and the `stops` and `readOut` of `addReadOut`. */
 function addPlot(title, describe) {
   const canvas = element("div", { className: "plot", tabIndex: 0, role: "application", ariaLabel: title });
   canvas.setAttribute("aria-describedby", "keys");
@@ -30,12 +30,12 @@ function addPlot(title, describe) {
 }
 
 function draw(plot) {
-  const { traces, layout, stops, readOut } = plot.describe();
+  const { traces, layout, remark, stops, readOut } = plot.describe();
   Object.assign(plot, { stops, readOut, stale: false });
   const axis = { gridcolor: "#e8ebef", zeroline: false, exponentformat: "e" };
   const logarithmic = address.has("log");
   const lost = logarithmic && traces.some((trace) => !trace.yaxis && trace.y.some((y) => y !== null && y <= 0));
-  fill(plot.remark, lost && "A log scale cannot show the values of 0 or less.");
+  fill(plot.remark, remark, lost && " A log scale cannot show the values of 0 or less.");
   const whole = {
     ...layout,
     width: plot.canvas.clientWidth,

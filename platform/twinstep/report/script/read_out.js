@@ -36,7 +36,7 @@ function addReadOut(plot) {
     index = Math.max(0, Math.min(plot.stops.length - 1, wanted));
     const { title, columns, items } = plot.readOut(plot.stops[index]);
     const more = items.length - MOST_READ_OUT;
-    const rest = more > 0 && quiet(`and ${more} more, which appear when fewer runs are shown`);
+    const rest = more > 0 && quiet(`and ${more} more`);
     fill(box, element("strong", {}, title), table(columns, items.slice(0, MOST_READ_OUT)), rest);
     const { top, bottom } = canvas.getBoundingClientRect();
     box.classList.toggle("above", bottom + box.offsetHeight > innerHeight && top > box.offsetHeight);

@@ -8,8 +8,9 @@ function tile(title, value, remark) {
 function tilesOf(run) {
   const main = experimentOf(run).main.filter((name) => run.metrics.has(name));
   const latest = (name) => {
-    const step = run.curves.get(name)?.x.at(-1);
-    return tile(name, shownNumber(run.metrics.get(name)), step === undefined ? null : `at step ${step}`);
+    // The log of a live run is ahead of its summary, so the value and its step both come from the log.
+    const curve = run.curves.get(name);
+    return tile(name, shownNumber(curve ? curve.y.at(-1) : run.metrics.get(name)), curve && `at step ${curve.x.at(-1)}`);
   };
   const best = run.best && tile(`best ${run.best.metric}`, number(run.best.value), `at step ${run.best.step}`);
   return element("dl", { className: "tiles" }, main.map(latest), best);
