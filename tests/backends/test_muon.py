@@ -1,5 +1,6 @@
 """Muon against torch's and Optax's own, and its choice of parameters."""
 
+import json
 from dataclasses import dataclass
 
 import jax
@@ -219,6 +220,7 @@ def test_a_group_without_matrices_keeps_its_own_rate_and_cannot_ask_for_muon(tmp
         ("Conv_0 Conv_1 Dense_0 Dense_1", "Dense_1"),
         ("conv1 layer1.0.conv1 layer1.0.conv2 fc", "fc"),
         ("layers.0 layers.1 out", "out"),
+        ("attention.query attention.out fc1 fc2", "fc2"),
         ("features.0 features.3 classifier.0 classifier.3", "classifier.3"),
         ("h.0.attn.out h.0.mlp.fc1 h.0.mlp.fc2 lm_head", "lm_head"),
         ("blocks.0.heads.0.query blocks.0.out blocks.0.mlp.0 blocks.0.mlp.2", ""),
@@ -264,14 +266,27 @@ def test_flaxs_heads_are_flattened_and_scanned_layers_stay_apart():
                 nnx.LinearGeneral(4, (2, 3), rngs=rngs),
             )
             keys = jax.random.split(rngs(), 5)
-            self.scanned = nnx.vmap(lambda key: nnx.Linear(4, 6, rngs=nnx.Rngs(key)))(keys)
+            self.out = nnx.vmap(lambda key: nnx.Linear(4, 6, rngs=nnx.Rngs(key)))(keys)
             self.inner = LinenModule(Inner(), rngs, jnp.ones((1, 4)))
 
     spec = Twin(Model, BackendConfig()).module_spec
     assert sides(spec.parameters, spec.matrices) == {
         "heads.kernel": (6, 4),
-        "scanned.weight": (6, 4),
+        "out.weight": (6, 4),
         "DenseGeneral_0.kernel": (7, 6),
         "DenseGeneral_1.kernel": (6, 4),
         "Dense_0.weight": (3, 7),
     }
+    assert output_weights(spec, ()) == {"heads.kernel"}
+
+
+@SYSTEM
+def test_plan_counts_the_whole_matrices_that_a_shard_orthogonalises(twinstep):
+    wide = "backend={name:lightning,devices:8,sharding:fsdp}", "model={width:512,hidden:512}"
+    muon, adamw = (
+        json.loads(twinstep("plan", *toy(*wide, f"optimizer.name={name}"), "--json"))["memory"]
+        for name in ("muon", "adamw")
+    )
+    matrix = 512 * 512 * 4
+    assert muon["working"] > 5 * matrix > adamw["working"]
+    assert muon["optimizer"] < 0.55 * adamw["optimizer"]

@@ -11,6 +11,8 @@ from twinstep.model.names import select
 
 _HEAD = re.compile(r"(\w+_)?(heads?|classifier|logits|readout)|score|unembed\w*", re.IGNORECASE)
 _LAST = re.compile(r"fc|(\w+_)?out|(out|output|final|last)(_\w+)?", re.IGNORECASE)
+_BLOCK = re.compile(r"\d$|attn|attention", re.IGNORECASE)
+"""Finds the name of a module whose `out` or `fc2` is a hidden layer."""
 
 
 def muon_matrices(
@@ -48,10 +50,14 @@ def output_weights(module_spec: ModuleSpec, fixed: Collection[str]) -> set[str]:
 
     It goes by names, which both twins share. The order in which they create layers may differ.
     """
-    layers = {n: n.split(".")[:-1] for n in module_spec.matrices if n not in fixed}
+    layers = {
+        name: name.split(".")[:-1]
+        for name, axes in module_spec.matrices.items()
+        # Further axes stack the layers of a scan, which are hidden.
+        if name not in fixed and sum(map(len, axes)) == len(module_spec.parameters[name])
+    }
     last = _last_of_their_series(layers)
-    # A numbered parent is a repeated block, whose `out` or `fc2` is a hidden layer.
-    outer = {n for n in last if not any(part[-1].isdigit() for part in layers[n][:-1])}
+    outer = {n for n in last if not any(map(_BLOCK.search, layers[n][:-1]))}
     named = {n for n in last if _HEAD.fullmatch(_own_name(layers[n]))}
     named |= {n for n in outer if _LAST.fullmatch(_own_name(layers[n]))}
     numbered = {n for n in outer if layers[n] and layers[n][-1][-1].isdigit()}
