@@ -16,6 +16,10 @@ from twinstep.training import initial_state
 from twinstep.training.param_groups import plan_optimization
 
 
+def _decaying(update):
+    return {name: group.parameters[name].decays for name, group in update.parameters.items()}
+
+
 def _prepared(work, module_spec):
     """The first weights, the plan of a step, and each update with the names that it trains."""
     optimization = plan_optimization(work.config, work.model, work.timeline, module_spec)
@@ -82,7 +86,7 @@ def jax_loop(work, tuned):
     arrays = jax.device_put(arrays, split if mesh.size > 1 else None)
 
     def optimizer_of(update):
-        rule, mask = update.rule, {n: each.decays for n, each in update.parameters.items()}
+        rule, mask = update.rule, _decaying(update)
         adamw = optax.adamw(
             rule.lr, *rule.betas, rule.eps, weight_decay=rule.weight_decay, mask=mask
         )
@@ -173,7 +177,7 @@ def torch_optimizer(model, update, tuned):
     groups = [
         {"params": some, "weight_decay": rule.weight_decay * decays}
         for decays in (True, False)
-        if (some := [parameters[n] for n, t in update.parameters.items() if t.decays == decays])
+        if (some := [parameters[n] for n, each in _decaying(update).items() if each == decays])
     ]
     return torch.optim.AdamW(groups, rule.lr, rule.betas, rule.eps, fused=tuned or None)
 
