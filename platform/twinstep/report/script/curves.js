@@ -95,7 +95,7 @@ function describeCurve(name) {
 /** Lists the metrics of some runs: the main ones, then training's, evaluation's, timings and counters. */
 function metricNames(some) {
   const names = distinct(some.flatMap((run) => [...run.curves.keys(), ...run.metrics.keys()]));
-  const rank = (name) => [/^train\//, /^eval\//, /^(?!time\/)/, /^/].findIndex((kind) => kind.test(name));
+  const rank = (name) => [/^train\/loss$/, /^train\//, /^eval\//, /^(?!time\/)/, /^/].findIndex((kind) => kind.test(name));
   const counters = /\/(examples|epoch|skipped|damaged)$/;
   const order = (a, b) => counters.test(a) - counters.test(b) || rank(a) - rank(b);
   const main = distinct(some.map(experimentOf)).flatMap((experiment) => experiment.main);
