@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,8 @@ from twinstep.contracts.backend_config import BackendConfig
 from twinstep.contracts.cost_model import Columns, Cost, DeviceShare
 from twinstep.contracts.data import Facts
 from twinstep.contracts.model import Definition
-from twinstep.contracts.optimization import OptimizationPlan, Stage
-from twinstep.contracts.optimizer_config import OWN, RuleConfig
+from twinstep.contracts.optimization import Group, OptimizationPlan, Stage
+from twinstep.contracts.optimizer_config import OWN
 from twinstep.contracts.outputs import Knobs, reduce
 from twinstep.contracts.tensors import Shape
 from twinstep_jax import optimizers, tuning
@@ -37,12 +37,19 @@ class CostModel:
         divides = any(size % self._shards == 0 for size in shape)
         return math.prod(shape) // (self._shards if divides else 1)
 
-    def optimizer_state(self, rule: RuleConfig, shape: Shape) -> list[tuple[Shape, int]]:
-        if rule.name == OWN:
-            bridged: Any = self._twin
-            return list(bridged.torch.adapter.optimizer_state(shape))
-        optimizers.check(rule)
-        init = optimizers.transformation(rule, 0.0, 0.0).init
+    def optimized(self) -> Collection[str]:
+        return list(self._torch_adapter.optimized())
+
+    @property
+    def _torch_adapter(self) -> Any:
+        """Returns the adapter of a bridged model. No other kind has an optimizer of its own."""
+        return cast(Any, self._twin).torch.adapter
+
+    def optimizer_state(self, group: Group, shape: Shape) -> list[tuple[Shape, int]]:
+        if group.rule.name == OWN:
+            return list(self._torch_adapter.optimizer_state(shape))
+        optimizers.check(group.rule, group.key)
+        init = optimizers.transformation(group.rule, 0.0, 0.0).init
         state = jax.eval_shape(init, jax.ShapeDtypeStruct(shape, jnp.float32))
         return [(leaf.shape, leaf.dtype.itemsize) for leaf in jax.tree.leaves(state)]
 

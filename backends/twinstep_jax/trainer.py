@@ -1,7 +1,7 @@
 """Holds the state on the devices, and compiles the steps that act on it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +75,9 @@ class JaxTrainer:
         self._state, self._fixed = states.load(
             self._spec, self._twin, optimization, self._layout, state
         )
+
+    def optimized(self) -> Collection[str] | None:
+        return None
 
     def step(self, batch: Batch, plan: StepPlan) -> Pending:
         stage = self._optimization.stages[plan.phase.name]

@@ -45,6 +45,10 @@ class Adapter:
     def optimizer(self, update: Update, parameters: Mapping[str, nn.Parameter]) -> Any:
         """Returns the module's own `Optimizer` for an update, if it has one."""
 
+    def optimized(self) -> Collection[str]:
+        """Names the parameters that its own optimizer would train."""
+        return ()
+
     def optimizer_state(self, shape: Shape) -> list[tuple[Shape, int]]:
         """Returns the shape and item size of all that its own optimizer keeps for a parameter."""
         return []

@@ -86,11 +86,11 @@ def test_a_main_metric_that_was_never_logged_is_named(runs, add, capsys):
 
 @pytest.mark.system
 def test_main_metrics_lead_a_sweeps_table_and_a_repeated_command_takes_new_ones(twinstep):
-    arguments = toy("backend=lightning", "schedule.steps=10", "seed=1")
+    arguments = toy("backend=lightning", "schedule.steps=10", "eval.every=5", "seed=1")
     table = twinstep("-m", *arguments, "main_metrics=[eval_ema/loss,eval/los]")
     header = next(line for line in table.splitlines() if line.endswith("folder"))
     assert header.split()[-3:] == ["step", "eval_ema/loss", "folder"]
-    assert "Did you mean eval/loss?" in table
+    assert "Did you mean eval/loss?" in table and "step 5  eval_ema/loss" in table
     summary = twinstep(*arguments, "main_metrics=[eval/loss]")
     assert summary.splitlines()[2].startswith("eval/loss") and "never logged" not in summary
 
@@ -183,6 +183,19 @@ def test_only_like_runs_are_grouped(runs, add, first, second, alike):
     )
 
 
+def test_runs_that_an_interval_steers_are_alike_only_if_it_is_the_same(runs, add):
+    for seed, every in enumerate((5, 10)):
+        folder = add(str(seed), seed=seed, settings={"eval.every": every})
+    assert len(runs("--seeds", "--json")) == 1
+    change(folder, settings={"eval.every": 10})  # as a run with early_stop records it
+    assert len(runs("--seeds", "--json")) == 2
+
+
+def test_the_folders_of_two_releases_differ_in_no_key_that_was_added(runs):
+    rows = runs("--json", str(CHECKOUT / "tests/formats"))
+    assert len(rows) >= 4 and all(list(row["settings"]) == ["backend.name"] for row in rows)
+
+
 def test_a_sweep_over_a_key_that_is_no_training_setting_keeps_its_lines(runs, add):
     for seed, count in [(0, 1), (1, 1), (0, 2), (1, 2)]:
         add(f"{count}-{seed}", seed=seed, settings={"backend.microbatches": count})
@@ -252,7 +265,7 @@ def test_watching_waits_for_a_sweep_and_follows_it_to_its_end(
     between_looks(sweep())
     waiting, going, idle = runs("--watch", "--sort=eval/loss", *flags).split("Ctrl-C")[:3]
     assert "Waiting for runs in" in waiting and going.endswith("1 queued, 1 running. ")
-    assert all(each in idle for each in ("5/20 (25%)", "0.75", "queued", "no run has eval/loss"))
+    assert all(each in idle for each in ("5/20 (25%)", "0.75", "queued", "logged eval/loss yet"))
     assert runs.out.endswith(runs("--sort=eval/loss", *flags))
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -81,13 +81,16 @@ class ModuleTrainer(JaxTrainer):
             self._own.load(strip_prefix("optimizer", state))
             move_updates_to_devices(self._own.native, self._parameters, self._mirror)
             # Its moments are in the mirror, so to the JAX backend this update has no parameters.
-            idle = Update(MAIN, "", RuleConfig(clip=optimization.updates[MAIN].rule.clip), {})
+            idle = Update(MAIN, "", RuleConfig(clip=optimization.updates[MAIN].rule.clip), ())
             optimization = replace(optimization, updates={MAIN: idle})
         values = {name: Lazy.of(dtypes.as_array(each)) for name, each in weights.items()}
         super().load(optimization, state | values)
         self._state = self._state._replace(model={})
         self._rules = _Rules(self._spec, self._twin, optimization, self._gathering)
         self._adapter.start(self._torch, torch.device("cpu"), state, trains=bool(update))
+
+    def optimized(self) -> Collection[str] | None:
+        return list(self._adapter.learning(())) if self._own else None
 
     def step(self, batch: Batch, plan: StepPlan) -> Pending:
         stage, adapter = self._optimization.stages[plan.phase.name], self._adapter
@@ -100,6 +103,7 @@ class ModuleTrainer(JaxTrainer):
         for number, part in enumerate(parts):
             with self._mirror:
                 adapter.before_forward(part)
+            self._torch.hold_frozen_layers()
             trained, size = self._let_learn(stage), float(part["weight"].sum())
             moment = np.array([self._spec.seed, plan.step, number], np.uint32)
             value, replaced = self._both_passes(trained, stage, gain * size, moment)

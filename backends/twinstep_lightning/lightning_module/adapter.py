@@ -90,19 +90,28 @@ class ModuleAdapter(Adapter):
         self._course.adopt(own)
         return own
 
+    def _own_optimizer(self) -> Any:
+        update, parameters = (
+            Update(MAIN, "", RuleConfig(name=OWN), ()),
+            self.module.named_parameters(),
+        )
+        return self._course.optimizer or self.optimizer(update, dict(parameters))
+
+    def optimized(self) -> Collection[str]:
+        return list(self._own_optimizer().learning(()))
+
     def optimizer_state(self, shape: Shape) -> list[tuple[Shape, int]]:
-        update = Update(MAIN, "", RuleConfig(name=OWN), {})
-        own = self._course.optimizer or self.optimizer(update, dict(self.module.named_parameters()))
+        own = self._own_optimizer()
         weight = nn.Parameter(torch.empty(shape, device="meta"))
         weight.grad = torch.empty_like(weight)
         return [(tuple(each.shape), each.element_size()) for each in own.state_of(weight)]
 
     def learning(self, frozen: Collection[str]) -> dict[str, nn.Parameter] | None:
         own = self._course.optimizer
-        return own.learning(set(frozen) - self._frozen_by_itself) if own else None
+        return own.learning(frozen) if own else None
 
     def start(self, twin: Any, device: torch.device, stored: Tensors, trains: bool) -> None:
-        self._frozen_by_itself, self._device = twin.module_spec.frozen, device
+        self._device = device
         self._course.start(twin, device, stored, trains)
 
     def host_state(self) -> dict[str, torch.Tensor]:

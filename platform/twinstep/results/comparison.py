@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -18,10 +19,10 @@ _BOOKKEEPING = (
 )  # fmt: skip
 _INCIDENTAL = (
     "backend.*", "log.*", "checkpoint.*", "dataset.workers", "eval.batch_size", "eval.every",
-    "eval.quick_every",
+    "eval.quick_every", "callbacks", "callbacks.*",
 )  # fmt: skip
-"""Holds the keys that decide neither the training nor what its metrics mean."""
-_NOT_INCIDENTAL = ("backend.name", "backend.precision")
+"""Holds the keys that, as a rule, decide neither the training nor what its metrics mean."""
+_OF_AN_UPDATE = re.compile(r"(optimizer\.updates\.[^.]+)\.(.+)")
 
 
 def differing(records: Sequence[Record]) -> list[str]:
@@ -38,7 +39,11 @@ def differing(records: Sequence[Record]) -> list[str]:
 
 def setting(record: Record, key: str) -> Any:
     """Returns a run's setting. A key that is newer than the run was, in effect, at its default."""
-    return record.settings[key] if key in record.settings else _defaults().get(key)
+    if key in record.settings:
+        return record.settings[key]
+    if (match := _OF_AN_UPDATE.fullmatch(key)) and f"{match[1]}.name" in record.settings:
+        key = f"optimizer.{match[2]}"  # A further update's optimizer has the same defaults.
+    return _defaults().get(key)
 
 
 @functools.cache
@@ -152,7 +157,9 @@ def grouped(records: Sequence[Record], over: Sequence[str] = ("seed",)) -> list[
         keys = differing(runs)
         varied = [key for key in keys if _is_below(key, over)]
         others = [key for key in keys if not any(_follows(runs, key, each) for each in varied)]
-        defining = [k for k in others if k in _NOT_INCIDENTAL or not _matches(k, _INCIDENTAL)]
+        # Intervals and callbacks are training settings of a run that they steer.
+        training = {"backend.name", "backend.precision"}.union(*(r.training_keys for r in runs))
+        defining = [k for k in others if _is_below(k, training) or not _matches(k, _INCIDENTAL)]
         for like in _split(runs, defining):
             # Runs that nothing else tells apart are a sweep over an incidental key.
             swept = {key for same in _split(like, varied) for key in differing(same)}
@@ -160,7 +167,7 @@ def grouped(records: Sequence[Record], over: Sequence[str] = ("seed",)) -> list[
     return groups
 
 
-def _is_below(key: str, sections: Sequence[str]) -> bool:
+def _is_below(key: str, sections: Iterable[str]) -> bool:
     return any(f"{key}.".startswith(f"{section}.") for section in sections)
 
 

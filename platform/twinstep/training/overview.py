@@ -13,6 +13,7 @@ from twinstep.contracts.optimization import ModuleSpec, OptimizationPlan
 from twinstep.contracts.ranks import install_advice
 from twinstep.data.loaders.loader import Loader
 from twinstep.host.gpus import installed_gpus
+from twinstep.training.optimizer_summary import show_trained
 
 
 def show_setup(
@@ -32,6 +33,7 @@ def show_setup(
         )
     largest = ", ".join(f"{part} {count:,}" for part, count in parts.most_common(6))
     terminal.say(f"{parts.total():,} parameters: {largest}{', …' if len(parts) > 6 else ''}")
+    show_trained(module_spec, optimization)
     if settings.precision == "tf32" and backend.accelerator == "cpu":
         terminal.warn("A CPU has no TF32, so backend.precision=tf32 computes in fp32 here.")
     gpus = installed_gpus()

@@ -119,6 +119,10 @@ def test_latents_train_online_and_from_a_cache(vae, pictures, twinstep, tmp_path
     assert "Encoding" in twinstep("prepare", *latent, *cache)
     cached = train(tmp_path / "cached", *latent, *cache)
     assert "Encoding" not in cached.output
+    # Another split is encoded for itself, and is not given the latents of `val`.
+    output = twinstep("eval", cached.path, "--split=train", "model.latent_cache=cache")
+    assert output.count("Encoding") and len(list(tmp_path.glob("cache/latents/*/val"))) == 2
+    assert len(list(tmp_path.glob("cache/latents/*/train"))) == 1
     # The same model and masks, on other samples of the same posteriors.
     assert cached.curve()[0] == pytest.approx(online.curve()[0], rel=0.1)
     twinstep(
@@ -174,6 +178,14 @@ def test_a_release_converts_and_gives_the_originals_logits(twinstep, tmp_path):
 @pytest.fixture
 def classifier(trained, pictures):
     return trained(*on_pictures(pictures, "schedule.steps=60", "schedule.batch_size=16"))
+
+
+@pytest.mark.system
+def test_runs_shows_the_unmasked_accuracy(classifier, runs):
+    header, _, line = (each.split() for each in runs(str(classifier.path)).splitlines()[1:4])
+    unmasked = classifier.summary["metrics"]["eval_nomask/accuracy"]
+    assert header[2] == "eval_nomask/accuracy" and "eval/accuracy" not in header
+    assert float(line[2]) == pytest.approx(unmasked, 1e-4) and "never logged" not in runs.err
 
 
 def results(folder):
@@ -243,10 +255,10 @@ def test_a_probe_moves_only_the_classifier_and_a_finetune_the_encoder_too(traine
 
 
 @pytest.mark.learn
-def test_learns_the_digits(backend, tmp_path):
-    metrics = train(tmp_path / "run", "+experiment=mae_resnet", f"backend={backend}").summary[
-        "metrics"
-    ]
+def test_learns_the_digits(backend, runs, tmp_path):
+    run = train(tmp_path / "run", "+experiment=mae_resnet", f"backend={backend}")
+    metrics = run.summary["metrics"]
+    assert runs("run").splitlines()[3].split()[2] == f"{metrics['eval_nomask/accuracy']:.5g}"
     data = Digits(zoom=2).open()
     training, held_out = (each.columns["image"] / 127.5 - 1 for each in (data.train, data.val))
     error_of_the_mean_image = np.square(held_out - training.mean(0)).mean()
