@@ -91,11 +91,9 @@ class ModuleAdapter(Adapter):
         return own
 
     def _own_optimizer(self) -> Any:
-        update, parameters = (
-            Update(MAIN, "", RuleConfig(name=OWN), ()),
-            self.module.named_parameters(),
-        )
-        return self._course.optimizer or self.optimizer(update, dict(parameters))
+        update = Update(MAIN, "", RuleConfig(name=OWN), ())
+        parameters = dict(self.module.named_parameters())
+        return self._course.optimizer or self.optimizer(update, parameters)
 
     def optimized(self) -> Collection[str]:
         return list(self._own_optimizer().learning(()))

@@ -1,4 +1,4 @@
-"""Small torch models of many kinds, written with no thought of JAX, and data that suits them all."""
+"""Small torch models of many kinds, written with no thought of JAX, and data for them all."""
 
 import numpy as np
 import torch
