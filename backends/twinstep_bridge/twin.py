@@ -21,6 +21,7 @@ from twinstep_lightning.adapter import Adapter
 from twinstep_lightning.twin import Twin as TorchTwin
 
 _COLUMN, _KNOB = "batch/", "knob/"
+_WIDE = {torch.int64: "int64", torch.float64: "float64"}
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class BridgedTwin:
         python_state.refuse_aliases(self.torch.model)
         tensors = self._own_tensors()
         self.abstract = {name: dtypes.abstract(each) for name, each in tensors.items()}
-        self.canonical = {name: Canonical(name) for name in tensors}
+        self.canonical = {n: Canonical(n, wide=_WIDE.get(t.dtype)) for n, t in tensors.items()}
         self._traces: dict[Any, Lowered] = {}
 
     def _own_tensors(self) -> dict[str, torch.Tensor]:

@@ -24,6 +24,8 @@ class Canonical:
     """Holds the transposition from Flax's layout to torch's, or None if they are the same."""
     matrix: MatrixAxes | None = None
     """Describes the kernel of a product, in torch's layout."""
+    wide: str | None = None
+    """Names the 64-bit type of a torch tensor, which JAX holds in 32 bits."""
 
     def shape(self, native: Shape) -> Shape:
         return tuple(native[axis] for axis in self.axes) if self.axes else native

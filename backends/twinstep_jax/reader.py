@@ -22,12 +22,13 @@ def read(folder: Path, layout: dict[str, Any]) -> Tensors:
     ]
     tensors = {}
     for name, array in zip(names, (each.result() for each in opening), strict=True):
-        tensor = Lazy(tuple(array.shape), functools.partial(_read_block, array))
+        dtype = layout.get("dtypes", {}).get(name)
+        tensor = Lazy(tuple(array.shape), functools.partial(_read_block, array, dtype))
         tensors[name] = (
             tensor.transposed(layout["axes"][name]) if name in layout["axes"] else tensor
         )
     return tensors
 
 
-def _read_block(array: Any, index: Slices) -> np.ndarray:
-    return np.asarray(array[index].read().result())
+def _read_block(array: Any, dtype: str | None, index: Slices) -> np.ndarray:
+    return np.asarray(array[index].read().result(), dtype)

@@ -149,7 +149,7 @@ def _zeros(like: Any, sharding: Any) -> jax.Array:
 def flatten(
     state: State, twin: Twin, optimization: OptimizationPlan
 ) -> tuple[Arrays, dict[str, Any]]:
-    """Returns the arrays by canonical name, and the transpositions to their canonical layouts."""
+    """Returns the arrays by canonical name, and how to read them in torch's layouts and types."""
     named = [("model", *item) for item in state.model.items()]
     named += [("ema", *item) for item in state.ema.items()]
     for group in optimization.groups:
@@ -165,4 +165,6 @@ def flatten(
         for kind, name, array in named
         if (order := twin.canonical[name].axes) and len(order) == jnp.ndim(array)
     }
-    return arrays | {f"scaler/{name}": each for name, each in state.scaler.items()}, {"axes": axes}
+    dtypes = {f"model/{name}": wide for name in state.model if (wide := twin.canonical[name].wide)}
+    scalers = {f"scaler/{name}": each for name, each in state.scaler.items()}
+    return arrays | scalers, {"axes": axes, "dtypes": dtypes}
