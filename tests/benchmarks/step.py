@@ -72,17 +72,22 @@ def step(systems=SYSTEMS, backends=BACKENDS):
             yield f"plain/{system}/{backend}", compared(mine, plain)
 
 
-def bridge(widths=(128, 256), block=5):
+LLAMAS = {
+    "0.2M": ("model={vocabulary:256,width:64}", "dataset.length=32"),
+    "1M": ("model={vocabulary:1024,width:128}", "dataset.length=128"),
+}
+
+
+def bridge(sizes=LLAMAS, block=5):
     """Times a transformers Llama on JAX, against a bare loop in eager torch."""
-    for width in widths:
+    for size in sizes:
         words = {
-            backend: overrides("llama", backend, f"model.width={width}", f"log.every={block}")
+            backend: overrides("llama", backend, *LLAMAS[size], f"log.every={block}")
             for backend in BACKENDS
         }
-        eager = [Contender(bare, words["lightning"], block, tuned) for tuned in (False, True)]
-        mine, plain, tuned = in_turns([Contender(ours, words["jax"], block), *eager], TURNS) / block
-        yield f"bridge/{width}", compared(mine, plain)
-        yield f"bridge/{width}/tuned", compared(mine, tuned)
+        eager = Contender(bare, words["lightning"], block, False)
+        times = in_turns([Contender(ours, words["jax"], block), eager], TURNS) / block
+        yield f"bridge/{size}", compared(*times)
 
 
 def fsdp(backends=BACKENDS):

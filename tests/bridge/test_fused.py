@@ -14,12 +14,13 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
 from bridged import assert_agrees, both_ways
+from pretended_cudnn import pretend_gpu
 from twinstep_bridge.fused import embedded
 from twinstep_bridge.lines import Untraceable
 from twinstep_bridge.tracing import Call, trace
 from twinstep_jax import attention
 
-slow = pytest.mark.system
+slow, exhaustive = pytest.mark.system, pytest.mark.learn
 
 
 @pytest.fixture(autouse=True)
@@ -82,7 +83,7 @@ def test_a_learnt_bias_gets_its_gradient(length):
     assert_agrees(attend, *qkv(length, length), torch.randn(4, length, length))
 
 
-@slow
+@exhaustive
 @pytest.mark.parametrize("dtype, tolerance", [("float32", 1e-5), ("bfloat16", 3e-2)])
 def test_attention_takes_shared_heads_a_scale_and_other_ranks(dtype, tolerance):
     def every_way(q, k, v):
@@ -116,6 +117,16 @@ def test_a_causal_mask_that_is_written_out_still_reaches_the_kernel_for_gpus(mon
     assert not calls
     lowered(lambda *x: attend(*x, nn.Transformer.generate_square_subsequent_mask(5)), *qkv())
     assert [each["causal"] for each in calls] == [True]
+
+
+@slow
+def test_a_gpu_gets_cudnns_kernel_in_both_passes(monkeypatch):
+    pretend_gpu(monkeypatch.setattr)
+    function = lowered(partial(attend, is_causal=True), *qkv(64, 64, dtype=torch.bfloat16))
+    arrays = dict.fromkeys("abc", jnp.zeros((2, 4, 64, 8), jnp.bfloat16))
+    step = jax.jit(jax.grad(lambda arrays: function(arrays, jax.random.key(0))[0]))
+    program = step.trace(arrays).lower(lowering_platforms=("cuda",)).as_text()
+    assert "__cudnn$fmhaSoftmax(" in program and "__cudnn$fmhaSoftmaxBackward(" in program
 
 
 @slow
@@ -178,7 +189,7 @@ def test_a_recurrent_layer_agrees_with_torch(kind, functions):
     assert functions
 
 
-@slow
+@exhaustive
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 def test_a_recurrent_layer_follows_autocast(kind):
     layer = kind(3, 4, num_layers=2)
@@ -186,7 +197,7 @@ def test_a_recurrent_layer_follows_autocast(kind):
     assert_agrees(call, torch.randn(5, 2, 3), module=layer, tolerance=3e-2)
 
 
-@slow
+@exhaustive
 @pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
 def test_a_cell_agrees_with_torch(kind):
     cell = kind(3, 4)
@@ -202,7 +213,7 @@ def test_a_longer_sequence_has_no_longer_trace():
     assert len(short) == len(long)
 
 
-@slow
+@exhaustive
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_embedded_functions_can_be_recomputed(reentrant):
     layer = nn.GRU(8, 8, num_layers=2, dropout=0.5)
@@ -227,3 +238,8 @@ def test_a_penalty_on_the_gradient_passes_through_a_scan():
 def test_packed_sequences_are_explained():
     with pytest.raises(Untraceable, match=r"(?s)packs sequences.*test_fused.py.*padded batch"):
         lowered(lambda *x: pack_padded_sequence(*x).data, torch.empty(4, 2), torch.tensor([4, 2]))
+
+
+def test_a_sparse_gradient_is_explained():
+    with pytest.raises(Untraceable, match="Set sparse=False"):
+        lowered(partial(nn.functional.embedding, sparse=True), torch.arange(2), torch.empty(2, 3))

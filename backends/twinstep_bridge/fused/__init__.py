@@ -14,6 +14,7 @@ import torch
 from twinstep_bridge import internals
 from twinstep_bridge.fused import attention, recurrent
 from twinstep_bridge.known import KnownValues
+from twinstep_bridge.lines import untraceable
 
 _KEY = "AutogradCPU"
 
@@ -22,6 +23,7 @@ _KEY = "AutogradCPU"
 def fusing(known: KnownValues) -> Iterator[None]:
     replacements: dict[str, Callable[..., Any]] = {
         "scaled_dot_product_attention": functools.partial(attention.replacement, known),
+        "embedding": _refuse_sparse,
         **recurrent.REPLACEMENTS,
     }
     with internals.temporary_library("aten") as library:
@@ -29,6 +31,14 @@ def fusing(known: KnownValues) -> Iterator[None]:
             own = torch.library.get_kernel(f"aten::{name}", _KEY)
             library.impl(name, functools.partial(_call, replacement, own), _KEY, with_keyset=True)
         yield
+
+
+def _refuse_sparse(
+    table: Any, indices: Any, padding: int = -1, by_frequency: bool = False, sparse: bool = False
+) -> Any:
+    if sparse and table.requires_grad:
+        raise untraceable("asks for an embedding's sparse gradient", "Set sparse=False.")
+    return NotImplemented
 
 
 def _call(replacement: Callable[..., Any], own: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:

@@ -24,8 +24,15 @@ from twinstep_jax.tuning import is_for_cpu
 
 
 def _computed_once(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    """XLA takes a sine for cheap, and would compute a rotary table again for every head and row."""
-    return lambda x: lax.optimization_barrier(function(x)) if is_for_cpu() else function(x)
+    """XLA takes a sine for cheap, and would compute a rotary table again for every head and row.
+
+    On a CPU it fuses across a barrier, but not across a branch whose condition is behind one.
+    """
+
+    def apart(x: Array) -> Array:
+        return lax.cond(lax.optimization_barrier(True), function, lambda x: x, x)
+
+    return lambda x: apart(x) if is_for_cpu() else function(x)
 
 
 def _on_floats(rounding: Callable[[Array], Array]) -> Callable[[Array], Array]:
