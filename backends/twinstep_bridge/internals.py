@@ -42,6 +42,22 @@ def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, fake_tensor.FakeTensor)
 
 
+@contextlib.contextmanager
+def intercepting_tolist(handle: Callable[[Any, Tensor], Any]) -> Iterator[None]:
+    """Gives `handle` the method and the fake tensor. No `TorchFunctionMode` sees this call."""
+    kind: Any = fake_tensor.FakeTensor
+    usual = kind.tolist
+
+    def intercepted(tensor: Tensor) -> Any:
+        return handle(usual, tensor)
+
+    kind.tolist = intercepted
+    try:
+        yield
+    finally:
+        kind.tolist = usual
+
+
 def make_graph(
     function: Callable[..., Any], inputs: list[Tensor], table: Mapping[Any, Any]
 ) -> fx.GraphModule:

@@ -72,7 +72,8 @@ class Recording:
         versions = {key: internals.version(each) for key, each in self._given.items()}
         own = {key: each for key, each in self._before.items() if key[0] in self._writers}
         lengths = {key: len(each) for key, each in own.items() if type(each) is list}
-        with self.following(), _Calls(script):
+        calls = _Calls(script)
+        with self.following(), calls, internals.intercepting_tolist(calls.put_off):
             yield
         if grown := {key for key, length in lengths.items() if len(own[key]) > length}:
             self._surroundings.collectors |= grown
@@ -216,14 +217,20 @@ class _Calls(TorchFunctionMode):
         if name in ("tensor", "as_tensor") and args and isinstance(args[0], Number):
             number = args[0].as_tensor()
             return number.to(kwargs.get("dtype") or number.dtype, copy=True)
-        if name in ("item", "tolist", "numpy") and _is_modules_call():
-            tensor, what = self._script.fetcher(args[0]), f"the result of .{name}()"
-            return Later(self._script, lambda: func(tensor()), what, _AS_TENSOR)
+        if name in ("item", "tolist", "numpy"):
+            return self.put_off(func, *args, **kwargs)
         return func(*args, **kwargs)
+
+    def put_off(self, method: Any, tensor: Tensor, **options: Any) -> Any:
+        if not _is_modules_call():
+            return method(tensor, **options)
+        real, name = self._script.fetcher(tensor), method.__name__
+        what = f"the result of .{name}()"
+        return Later(self._script, lambda: getattr(real(), name)(**options), what, _AS_TENSOR)
 
 
 def _is_modules_call() -> bool:
-    between = "__torch_function__", "<dictcomp>", "<listcomp>"
+    between = "__torch_function__", "intercepted", "<dictcomp>", "<listcomp>"
     frames = (each for each in _callers() if each.f_globals.get("__name__") != __name__)
     caller = next(each for each in frames if each.f_code.co_name not in between)
     return is_lightning_module(type(caller.f_locals.get("self")))

@@ -6,6 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any
 
 import jax
@@ -30,7 +31,7 @@ from twinstep_lightning.lightning_module import ModuleAdapter
 
 _NUMBERS = {"numbers/whole": torch.int64, "numbers/fractions": torch.float32}
 _MOST_TRACES, _TRACES_TO_WARN = 64, 8
-_IN_COLLATE = "Make tensors of it in the loader's collate_fn."
+_OF_TEXTS = "the batch's texts or NumPy arrays", "Make tensors of them in the loader's collate_fn."
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class _Trace:
     def _results(self, inputs: Mapping[str, Tensor]) -> Results:
         step, script = self._step, Script(*(inputs[name] for name in _NUMBERS))
         leaves = [
-            inputs.get(f"batch/{n}", Later(script, lambda n=n: step.batch.leaves[n], *_WORDS))  # type: ignore[misc]
+            inputs.get(f"batch/{n}", Later(script, functools.partial(step.leaf, n), *_OF_TEXTS))
             for n in range(len(self._batch.leaves))
         ]
         batch, number = self._batch.filled(leaves), script.followed(lambda: step.adapter.number)
@@ -86,9 +87,6 @@ class _Trace:
         self._scripts.append((script, script.call(lambda: copy.copy, output)))
         self._recording.defer_assignments()
         return loss, {"loss": loss, "number": script.outputs}
-
-
-_WORDS = "the batch's texts or NumPy arrays", _IN_COLLATE
 
 
 class TracedStep:
@@ -110,6 +108,9 @@ class TracedStep:
         self._checked: set[Any] = set()
         self._causes: Counter[str] = Counter()
         self.compilations = 0
+
+    def leaf(self, number: int) -> Any:
+        return self.batch.leaves[number]
 
     def tensors(self) -> dict[str, Tensor]:
         leaves = enumerate(self.batch.leaves)
@@ -219,5 +220,10 @@ class TracedStep:
 
 def _is_data(part: Any) -> bool:
     """Accepts the parts of a batch whose contents must not select a trace."""
-    is_texts = type(part) in (list, tuple) and part and all(type(each) is str for each in part)
+    is_texts = type(part) in (list, tuple) and part and all(map(_is_text, part))
     return isinstance(part, Tensor | np.ndarray) or bool(is_texts)
+
+
+def _is_text(item: Any) -> bool:
+    # transformers' batches keep the tokenizer's account of each text.
+    return isinstance(item, str | bytes | PurePath) or type(item).__module__ == "tokenizers"
