@@ -105,7 +105,8 @@ class Numbers(Base):
         loss += 0.1**batch_idx * guess.mean() - self.total / 9 * guess.std()
         self.total += loss.detach()
         self.count += loss.item()
-        self.seen.append([self.count, self.lr_schedulers().get_last_lr()[0], guess[0].tolist()])
+        self.seen.extend(guess[0].tolist())
+        self.seen.append([self.count, self.lr_schedulers().get_last_lr()[0]])
         return loss
 
 

@@ -75,8 +75,9 @@ class _Descent:
             self._mirror.update(tensors, program(arrays, slopes, np.array(rows, np.float32)))
 
     def show_gradients(self, *_: Any) -> None:
-        while self._hidden:
-            weight, weight.grad = self._hidden.pop()
+        for weight, gradient in self._hidden:
+            weight.grad = gradient
+        self._hidden.clear()
 
 
 def _for_sgd(group: Mapping[str, Any], state: dict[str, Any]) -> tuple[_Rule, list[float]]:
@@ -97,7 +98,7 @@ def _for_adam(group: Mapping[str, Any], state: dict[str, Any]) -> tuple[_Rule, l
 @functools.cache
 def _program(rules: tuple[tuple[str, _Rule], ...], *shardings: tuple[str, Any]) -> Any:
     def update(arrays: Arrays, gradients: Arrays, numbers: jax.Array) -> Arrays:
-        new = {}
+        new: Arrays = {}
         for number, (name, rule) in enumerate(rules):
             keys = [f"model/{name}", *(f"optimizer/{slot}/{name}" for slot in rule.slots)]
             own = [arrays[key] for key in keys]

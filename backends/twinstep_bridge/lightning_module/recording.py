@@ -13,6 +13,7 @@ from torchmetrics import Metric, MetricCollection
 from twinstep.config.kinds import is_lightning_module
 from twinstep_bridge import internals, python_state
 from twinstep_bridge.lightning_module.deferred import Later, Logger, Number, Script
+from twinstep_bridge.lines import Untraceable
 
 Key = tuple[nn.Module, str]
 """Holds a layer, and the name of one of its attributes."""
@@ -73,9 +74,16 @@ class Recording:
         own = {key: each for key, each in self._before.items() if key[0] in self._writers}
         lengths = {key: len(each) for key, each in own.items() if type(each) is list}
         calls = _Calls(script)
-        with self.following(), calls, internals.intercepting_tolist(calls.put_off):
-            yield
-        if grown := {key for key, length in lengths.items() if len(own[key]) > length}:
+        try:
+            with self.following(), calls, internals.intercepting_tolist(calls.put_off):
+                yield
+            grown = {key for key, length in lengths.items() if len(own[key]) > length}
+        except Untraceable as error:
+            # A real list cannot be extended by values that come later, so it fails before it grows.
+            grown = {key for key in lengths if f"self.{key[1]}.extend(" in str(error)}
+            if not (grown := grown - self._surroundings.collectors):
+                raise
+        if grown:
             self._surroundings.collectors |= grown
             raise TraceAgain
         changed = {k: t for k, t in self._given.items() if internals.version(t) != versions[k]}

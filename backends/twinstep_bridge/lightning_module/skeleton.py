@@ -21,7 +21,7 @@ class Skeleton:
             return is_taken, len(shelf) - 1
 
         pickler = pickle.Pickler(content := io.BytesIO())
-        pickler.persistent_id = reference  # type: ignore[method-assign,assignment]
+        pickler.persistent_id = reference  # type: ignore[method-assign]
         pickler.dump(whole)
         self._content = content.getvalue()
 
@@ -35,5 +35,5 @@ class Skeleton:
             return (leaves if reference[0] else self._kept)[reference[1]]
 
         unpickler = pickle.Unpickler(io.BytesIO(self._content))
-        unpickler.persistent_load = referred  # type: ignore[method-assign,assignment]
+        unpickler.persistent_load = referred  # type: ignore[method-assign]
         return unpickler.load()

@@ -38,7 +38,7 @@ _OF_TEXTS = "the batch's texts or NumPy arrays", "Make tensors of them in the lo
 class _FollowedCall(Call):
     recording: Recording = field(kw_only=True)
 
-    def backward(self, *arguments: Any) -> Any:  # type: ignore[override]
+    def backward(self, *arguments: Any) -> Any:
         with self.recording.following():
             return super().backward(*arguments)
 

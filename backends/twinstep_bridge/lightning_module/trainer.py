@@ -50,7 +50,8 @@ class ModuleTrainer(JaxTrainer):
         self._adapter: Any = self._torch.adapter
         self._mirror = Mirror(layout)
         self._step = TracedStep(self._torch, spec.backend, layout, self._gathering, self._mirror)
-        self.hooks = _MirroredHooks(self._adapter.hooks, self._mirror, self._weights)
+        course: Any = self._adapter.hooks
+        self.hooks = _MirroredHooks(course, self._mirror, self._weights)
         self._parameters: dict[str, nn.Parameter] = dict(self._torch.model.named_parameters())
         self._own: Any = None
         self._stage: Stage | None = None
@@ -95,11 +96,12 @@ class ModuleTrainer(JaxTrainer):
     def step(self, batch: Batch, plan: StepPlan) -> Pending:
         stage, adapter = self._optimization.stages[plan.phase.name], self._adapter
         self._torch.set_mode(stage.frozen)
-        tensors, scaler = self._on_host(batch, plan), self._state.scaler.get(MAIN)
-        scaler = None if scaler is None else dtypes.as_tensor(scaler)
+        tensors, scalers = self._on_host(batch, plan), self._state.scaler
+        scaler = dtypes.as_tensor(scalers[MAIN]) if scalers else None
         gain = (1.0 if scaler is None else float(scaler[0])) / self._spec.batch_size
         parts = adapter.microbatches(tensors, self._spec.backend.microbatches)
-        before, loss, count = {}, 0.0, 0.0
+        before: Arrays = {}
+        loss, count = 0.0, 0.0
         for number, part in enumerate(parts):
             with self._mirror:
                 adapter.before_forward(part)
