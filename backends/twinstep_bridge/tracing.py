@@ -9,7 +9,7 @@ import jax
 import torch
 from torch import Tensor, fx, nn
 
-from twinstep_bridge import internals, python_state, randomness
+from twinstep_bridge import internals, primitives, python_state, randomness
 from twinstep_bridge.dtypes import to_torch
 from twinstep_bridge.fused import fusing
 from twinstep_bridge.lines import untraceable
@@ -157,7 +157,7 @@ def _refuse_changed_tensors(call: Call, own: Tensors, seen: Tensors, watcher: Wa
 
 def _decompositions() -> dict[Any, Any]:
     """Returns torch's own rewritings of the operators that the table lacks."""
-    return {
+    return primitives.REWRITES | {
         operator: rewrite
         for operator, rewrite in internals.decompositions().items()
         if not lowering_of(operator) and not str(operator).rpartition(".")[0].endswith("_")

@@ -22,6 +22,10 @@ def angle(x: Array) -> Array:
     return jnp.angle(x) if x.dtype.kind == "c" else jnp.where(jnp.isnan(x), x, jnp.pi * (x < 0))
 
 
+register(aten.fft_fftfreq)(lambda size, spacing, out: jnp.fft.fftfreq(size, spacing))
+register(aten.fft_rfftfreq)(lambda size, spacing, out: jnp.fft.rfftfreq(size, spacing))
+
+
 def _scale(shape: Sequence[int], dims: Sequence[int], normalization: int) -> float:
     """Divides by 1, by the root of the signal's size or by that size, for modes 0, 1 and 2."""
     return math.prod(shape[each] for each in dims) ** (-normalization / 2)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from twinstep_bridge.operators.operands import Out, aten, cast, is_inexact, prims
+from twinstep_bridge.operators.operands import Out, aten, cast, is_inexact
 from twinstep_bridge.registry import register
 
 
@@ -27,7 +27,7 @@ register(aten.full, aten.full_like, aten.new_full, aten.fill, aten.scalar_tensor
 register(aten.eye)(lambda *_, out: jnp.eye(*out.shape, dtype=out.dtype))
 
 register(aten.clone, aten.detach, aten.alias, aten.lift_fresh_copy)(lambda x: x)
-register(aten._to_copy, prims.convert_element_type)(lambda x, *_, out: cast(x, out.dtype))
+register(aten._to_copy)(lambda x, out: cast(x, out.dtype))
 register(aten.copy)(lambda x, source, _, out: _filled(source, out))
 
 
@@ -39,11 +39,6 @@ def arange(*bounds: Any, out: Out) -> Array:
         return jnp.asarray((start + step * np.arange(count, dtype=np.float64)).astype(out.dtype))
     cast(int(start) + int(step) * max(count - 1, 0), out.dtype)  # Refuses an end beyond 32 bits.
     return cast(start, out.dtype) + cast(step, out.dtype) * jnp.arange(count, dtype=out.dtype)
-
-
-register(prims.iota)(
-    lambda count, start, step, requires_grad, out: arange(start, None, step, out=out)
-)
 
 
 @register(aten.linspace.default)

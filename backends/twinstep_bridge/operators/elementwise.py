@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import torch
 from jax import Array, lax
 from jax.scipy import special
 
@@ -16,7 +18,6 @@ from twinstep_bridge.operators.operands import (
     cast,
     is_inexact,
     operand,
-    prims,
     promoted,
 )
 from twinstep_bridge.registry import register
@@ -204,7 +205,15 @@ def round_to(x: Array, *, decimals: int, out: Out) -> Array:
 @register(aten.polygamma)
 def polygamma(order: int, x: Array, *, out: Out) -> Array:
     x = operand(x, out.dtype)
-    return special.polygamma(order, x) if order else _digamma(x)
+    if not order:
+        return _digamma(x)
+    # XLA's series is far off for negative arguments, so those are reflected.
+    slope = np.polynomial.Polynomial([0, np.pi])  # Of π cot πx, as a polynomial in cot πx.
+    for _ in range(order):
+        slope = slope.deriv() * [-np.pi, 0, -np.pi]
+    direct = special.polygamma(order, jnp.where(x < 0, 1 - x, x))
+    poles = jnp.polyval(slope.coef[::-1].astype(x.dtype), 1 / jnp.tan(jnp.pi * (x - x.round())))
+    return jnp.where(x < 0, (-1) ** order * direct - poles, jnp.where(x == jnp.inf, 0, direct))
 
 
 @register(aten.clamp, aten.clamp_min)
@@ -220,7 +229,7 @@ def clamp(x: Array, low: Any, high: Any = None, *, out: Out) -> Array:
 register(aten.clamp_max)(lambda x, high, out: clamp(x, None, high, out=out))
 
 
-@register(aten.where.self, prims.where)
+@register(aten.where, torch.ops.prims.where)
 def where(condition: Array, x: Any, y: Any, *, out: Out) -> Array:
     return jnp.where(condition, cast(x, out.dtype), cast(y, out.dtype))
 

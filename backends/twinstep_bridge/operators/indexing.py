@@ -168,3 +168,14 @@ def index_copy(x: Array, dim: int, index: Array, source: Any, wraps: bool = Fals
 
 
 register(aten.index_fill)(lambda *arguments: index_copy(*arguments, True))
+
+
+@register(aten.put)
+def put(x: Array, index: Array, source: Array, accumulate: bool) -> Array:
+    return index_put(x.ravel(), [index.ravel()], source.ravel(), accumulate).reshape(x.shape)
+
+
+@register(aten.repeat_interleave.Tensor)
+def repeated_positions(counts: Array, *, output_size: int) -> Array:
+    require((counts >= 0) & (counts.sum() == output_size))
+    return jnp.repeat(jnp.arange(counts.size), counts, total_repeat_length=output_size)

@@ -8,8 +8,9 @@ from typing import Any
 import jax.numpy as jnp
 import jax.scipy.linalg
 from jax import Array, lax
+from torch import fx
 
-from twinstep_bridge.operators.operands import Out, aten
+from twinstep_bridge.operators.operands import Out, aten, recorded
 from twinstep_bridge.registry import register
 
 
@@ -76,9 +77,17 @@ def solve(a: Array, b: Array, *, left: bool, check_errors: bool) -> tuple[Array,
 
 
 register(aten.linalg_inv_ex)(lambda x, check_errors: (jnp.linalg.inv(x), lu_factor(x)[2]))
-register(aten._linalg_det)(lambda x: (jnp.linalg.det(x), *lu_factor(x)[:2]))
-register(aten._linalg_slogdet)(lambda x: (*jnp.linalg.slogdet(x), *lu_factor(x)[:2]))
 register(aten.linalg_matrix_exp)(lambda x: jax.scipy.linalg.expm(x, max_squarings=64))
+
+
+@register(aten._linalg_slogdet)
+def log_determinant(x: Array, *, node: fx.Node) -> tuple[Array, ...]:
+    # The backward pass expects the factors of the transpose, if the matrix is real and contiguous.
+    is_transposed = recorded(node, 0).is_contiguous() and x.dtype.kind != "c"
+    return *jnp.linalg.slogdet(x), *lu_factor(x.mT if is_transposed else x)[:2]
+
+
+register(aten._linalg_det)(lambda x, node: (jnp.linalg.det(x), *log_determinant(x, node=node)[2:]))
 
 
 def _blank(out: Out) -> Array:

@@ -10,7 +10,7 @@ import torch
 from jax import Array
 from torch import fx
 
-aten, prims = torch.ops.aten, torch.ops.prims
+aten = torch.ops.aten
 Out = jax.ShapeDtypeStruct
 Dims = Sequence[int] | int | None
 INT32 = np.iinfo(np.int32)

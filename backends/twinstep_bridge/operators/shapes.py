@@ -8,20 +8,13 @@ import numpy as np
 from jax import Array, lax
 from torch import fx
 
-from twinstep_bridge.operators.operands import Out, along, aten, axis_of, cast, prims, recorded
+from twinstep_bridge.operators.operands import Out, along, aten, axis_of, cast, recorded
 from twinstep_bridge.registry import register
 
-register(
-    aten.view.default,
-    aten._unsafe_view,
-    aten.squeeze,
-    aten.unsqueeze,
-    prims.collapse_view,
-    prims.split_dim,
-    prims.squeeze,
-)(lambda x, *_, out: x.reshape(out.shape))
+register(aten.view.default, aten._unsafe_view, aten.squeeze, aten.unsqueeze)(
+    lambda x, *_, out: x.reshape(out.shape)
+)
 register(aten.expand)(lambda x, _, implicit, out: jnp.broadcast_to(x, out.shape))
-register(prims.broadcast_in_dim)(lambda x, shape, dims: lax.broadcast_in_dim(x, shape, dims))
 register(aten.t)(lambda x: x.T)
 register(aten.transpose.int)(lambda x, first, second: x.swapaxes(first, second) if x.ndim else x)
 register(aten.permute)(lambda x, dims: x.transpose(dims))
