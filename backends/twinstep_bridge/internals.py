@@ -38,6 +38,11 @@ def fake_mode() -> fake_tensor.FakeTensorMode:
     return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
 
+def assert_later(condition: Tensor) -> None:
+    """Asserts without reading the value, so that the assertion can be traced."""
+    torch._assert_async(condition)
+
+
 def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, fake_tensor.FakeTensor)
 

@@ -94,7 +94,11 @@ class FunctionWatcher(TorchFunctionMode):
             raise untraceable(
                 "assigns to a tensor's .data", "For a buffer, write buffer.copy_(value.detach())."
             )
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if func is torch.nn.functional.one_hot:
+            # Traced, it gives a row of zeros for a class that is out of range, and does not raise.
+            internals.assert_later(result.any(-1).all())
+        return result
 
 
 def annotate(notes: Mapping[str, Any]) -> None:
