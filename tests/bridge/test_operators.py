@@ -21,6 +21,7 @@ EDGES += [math.inf, -math.inf, math.nan]
 DIFFERENT_AT_EDGES = {
     "x * b": "XLA selects, so that NaN times False is 0.",
     "p.polygamma(1)": "At a pole, torch gives a large number.",
+    "(p / 4 - 9).detach().polygamma(2)": "At a pole, torch gives an infinity, and not NaN.",
     "p.detach().igamma(p.detach() + 1)": "With two infinite arguments, torch gives NaN.",
     "p.detach().igammac(p.detach() + 1)": "With two infinite arguments, torch gives NaN.",
 }
@@ -117,10 +118,9 @@ def test_each_operator_has_a_case_and_agrees_with_torch(family, monkeypatch):
         return lowered(node, *arguments)
 
     monkeypatch.setattr(lowering, "_lowered", noting)
-    # Functionalising replaces some operators, so cases that write in place are traced apart.
-    for writes in {"_(" in each for each in cases_of(family)}:
-        cases = [each for each in cases_of(family) if ("_(" in each) == writes]
-        assert not differences(cases, tensors(), gradients=True)
+    assert not differences(cases_of(family), tensors(), gradients=True)
+    # A constant's operator is replaced in any trace that also writes in place.
+    assert not differences(["torch.tensor([1, 2])"], tensors())
     assert operators_in(family)
     assert not sorted(map(str, operators_in(family) - used))
 

@@ -77,7 +77,7 @@ CASES = {
         n.to(torch.uint8); prims.convert_element_type(n, torch.float32)
         torch.arange(5); torch.arange(2, 7); torch.arange(9, -3, -4); torch.arange(0, 1, 0.1)
         torch.arange(300, dtype=torch.bfloat16); torch.arange(0); torch.linspace(-1, 2, 7)
-        torch.linspace(0, 10, 4, dtype=torch.int64); torch.logspace(0, 1, 3); torch.hann_window(6)
+        torch.linspace(0, 10, 4, dtype=torch.int64); torch.logspace(0, 1, 3)
         prims.iota(3, start=1, step=2, dtype=torch.int64, device=x.device, requires_grad=False)
     """,
     "shapes": """
@@ -134,7 +134,8 @@ CASES = {
         z.exp().real; z.sum(0); z.var(); z.sgn(); (z @ z.mH).imag; z.to(torch.bool)
         fft.fft(z).abs(); fft.ifft2(z, norm="ortho").imag; fft.fft(x).abs(); fft.rfft(x, 5).abs()
         fft.rfft2(x, norm="forward").real; fft.irfft(z); fft.irfft2(z, (3, 5)); fft.hfft(z)
-        fft.fftn(x.view(2, 1, 3, 2)).real; fft.fftshift(x); fft.fftfreq(5); fft.rfftfreq(4, 0.5)
+        fft.fftn(x.view(2, 1, 3, 2)).real; fft.fftshift(x)
+        torch.hann_window(6); fft.fftfreq(5); fft.rfftfreq(4, 0.5)
         torch.stft(x.ravel(), 4, 2, window=p[0], return_complex=True).abs()
     """,
     "linear_algebra": """

@@ -53,7 +53,7 @@ def _range(x: Array, dim: int, start: int | None, end: int | None, step: int) ->
     return range(x.shape[dim])[start:end:step]
 
 
-@register(aten.slice.Tensor)
+@register(aten.slice.Tensor, aten.slice_copy)
 def sliced(x: Array, dim: int, *bounds: Any) -> Array:
     chosen = _range(x, dim, *bounds)
     step = chosen.step if len(chosen) > 1 else 1
@@ -80,7 +80,9 @@ def slice_scatter(x: Array, part: Array, dim: int, *bounds: Any) -> Array:
     return jnp.where(inside, _spread(cast(part, x.dtype), size, dim, chosen), x)
 
 
-register(aten.select.int)(lambda x, dim, index: lax.index_in_dim(x, index, dim, keepdims=False))
+register(aten.select.int, aten.select_copy)(
+    lambda x, dim, index: lax.index_in_dim(x, index, dim, keepdims=False)
+)
 
 
 @register(aten.select_backward)
