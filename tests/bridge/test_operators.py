@@ -21,9 +21,17 @@ EDGES += [math.inf, -math.inf, math.nan]
 DIFFERENT_AT_EDGES = {
     "x * b": "XLA selects, so that NaN times False is 0.",
     "p.polygamma(1)": "At a pole, torch gives a large number.",
-    "(p / 4 - 9).detach().polygamma(2)": "At a pole, torch gives an infinity, and not NaN.",
+    "(p / 4 - 8.9).detach().polygamma(2)": "At minus infinity, torch gives NaN.",
+    "(p.detach() * 3).sum(dtype=torch.int64)": "An infinity's or a NaN's integer is undefined.",
+    "(x * 9).long()": "An infinity's or a NaN's integer is undefined.",
+    "(x * 9).to(torch.int8)": "An infinity's or a NaN's integer is undefined.",
     "p.detach().igamma(p.detach() + 1)": "With two infinite arguments, torch gives NaN.",
     "p.detach().igammac(p.detach() + 1)": "With two infinite arguments, torch gives NaN.",
+}
+DIFFERENT_IN_TYPE = {
+    ("special.i0e(x)", "float16"): "torch's kernel is less exact.",
+    ("x.detach().view(torch.int32)", "int64"): "It is refused.",
+    ("x.nan_to_num(1.0, 2.0, -2.0)", "complex64"): "torch's decomposition raises.",
 }
 GENERAL = ["elementwise", "comparisons", "reductions", "sorting", "creation", "shapes", "indexing"]
 
@@ -120,7 +128,7 @@ def test_each_operator_has_a_case_and_agrees_with_torch(family, monkeypatch):
     monkeypatch.setattr(lowering, "_lowered", noting)
     assert not differences(cases_of(family), tensors(), gradients=True)
     # A constant's operator is replaced in any trace that also writes in place.
-    assert not differences(["torch.tensor([1, 2])"], tensors())
+    assert not differences(["x[[0, 2]]"], tensors())
     assert operators_in(family)
     assert not sorted(map(str, operators_in(family) - used))
 
@@ -129,8 +137,11 @@ def test_each_operator_has_a_case_and_agrees_with_torch(family, monkeypatch):
 @pytest.mark.parametrize("family", GENERAL)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int64", "uint8", "bool", "complex64"])
 def test_other_types(family, dtype):
+    if (family, dtype) == ("sorting", "complex64"):
+        pytest.skip("Complex numbers have no order.")
     given = tensors(dtype=getattr(torch, dtype))
-    assert not differences(accepted(of_the_tested(family), given), given)
+    cases = [each for each in of_the_tested(family) if (each, dtype) not in DIFFERENT_IN_TYPE]
+    assert not differences(accepted(cases, given), given)
 
 
 @pytest.mark.learn

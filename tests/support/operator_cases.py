@@ -11,7 +11,7 @@ CASES = {
         x.cos(); x.cosh(); x.sin(); x.sinh(); x.tan(); x.tanh(); x.sigmoid(); x.exp(); x.exp2()
         x.expm1(); p.log(); p.log10(); x.log1p(); p.log2(); x.logaddexp(y); p.sqrt(); p.rsqrt()
         x.erf(); x.erfc(); x.erfinv(); p.digamma(); p.lgamma(); p.polygamma(1); p.polygamma(0)
-        (p / 4 - 9).detach().polygamma(2)
+        (p / 4 - 8.9).detach().polygamma(2)
         x.i0(); special.i0e(x); special.i1(x); special.i1e(x); special.ndtri(p / 4)
         p.detach().igamma(p.detach() + 1); p.detach().igammac(p.detach() + 1)
         x.ceil(); x.floor(); x.trunc(); x.round(); (n / 2).round(); x.round(decimals=1)
@@ -126,7 +126,7 @@ CASES = {
         x.index_add(-1, i[0], y, alpha=2)
         x.index_copy(0, order, y); x.index_fill(0, -1 - i[0, :2], 3); F.one_hot(i, 3)
         x.index_reduce(-1, i[0], y, "amax", include_self=False); x.put(order, y[:, 0])
-        x.repeat_interleave(order, 0, output_size=3)
+        x.repeat_interleave(order, 0, output_size=len(order))
     """,
     "complex_numbers": """
         z; torch.polar(p, y); torch.view_as_complex(x.view(3, 2, 2)); z.real; z.imag; z.conj().imag

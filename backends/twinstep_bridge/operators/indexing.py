@@ -170,6 +170,9 @@ def index_copy(x: Array, dim: int, index: Array, source: Any, wraps: bool = Fals
 register(aten.index_fill)(lambda *arguments: index_copy(*arguments, True))
 
 
+register(aten.take)(lambda x, index: x.ravel()[_checked(index, x.size, wraps=True)])
+
+
 @register(aten.put)
 def put(x: Array, index: Array, source: Array, accumulate: bool) -> Array:
     return index_put(x.ravel(), [index.ravel()], source.ravel(), accumulate).reshape(x.shape)

@@ -56,8 +56,8 @@ def _range(x: Array, dim: int, start: int | None, end: int | None, step: int) ->
 @register(aten.slice.Tensor, aten.slice_copy)
 def sliced(x: Array, dim: int, *bounds: Any) -> Array:
     chosen = _range(x, dim, *bounds)
-    step = chosen.step if len(chosen) > 1 else 1
-    return lax.slice_in_dim(x, chosen.start, max(chosen.start, chosen.stop), step, dim)
+    start, stop = (chosen[0], chosen[-1] + 1) if chosen else (0, 0)
+    return lax.slice_in_dim(x, start, stop, chosen.step if len(chosen) > 1 else 1, dim)
 
 
 def _spread(part: Array, size: int, dim: int, chosen: range) -> Array:

@@ -48,7 +48,9 @@ def median(x: Array, dim: int, keep: bool, *, out: Any) -> list[Array]:
     return _picked(x, positions, dim, out[0])
 
 
-register(aten.median.default)(lambda x, out: median(x.ravel(), 0, False, out=[out])[0])
+@register(aten.median.default)
+def overall_median(x: Array, *, out: Out) -> Any:
+    return median(x.ravel(), 0, False, out=[out])[0] if x.size else jnp.nan
 
 
 @register(aten.searchsorted)
