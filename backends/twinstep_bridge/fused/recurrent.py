@@ -54,7 +54,7 @@ class Scan:
         count = 1 + (self.cell == "lstm")
         start = [each.astype(jnp.float32) for each in rest[:count]]
         w_input, w_state, *others = (each.astype(jnp.float32) for each in rest[count:])
-        b_input, b_state, *projection = others if self.has_biases else (0, 0, *others)
+        b_input, b_state, *projection = others if self.has_biases else [*jnp.zeros(2), *others]
 
         def step(state: State, of_input: Array) -> tuple[State, Array]:
             state = _CELLS[self.cell](of_input, self._linear(state[0], w_state) + b_state, state)

@@ -20,7 +20,7 @@ Candidates = tuple[Array, Array]
 
 class _Axis(NamedTuple):
     size: int = 1
-    count: int = 1
+    outputs: int = 1
     window: int = 1
     stride: int = 1
     padding: int = 0
@@ -28,8 +28,8 @@ class _Axis(NamedTuple):
 
     @property
     def edges(self) -> tuple[int, int]:
-        """Returns the padding that gives `count` windows, whichever way torch has rounded."""
-        reach = (self.count - 1) * self.stride + (self.window - 1) * self.dilation + 1
+        """Returns the padding that gives `outputs` windows, whichever way torch has rounded."""
+        reach = (self.outputs - 1) * self.stride + (self.window - 1) * self.dilation + 1
         return self.padding, max(0, reach - self.size - self.padding)
 
 
@@ -50,7 +50,7 @@ def _average(rank: int, x: Array, *settings: Any, out: Any) -> Array:
     window, stride, padding, _, counts_padding, divisor = settings
     axes, counts = _axes(rank, x, out, window, stride, padding), []
     for axis in axes:
-        starts = np.arange(axis.count) * axis.stride - axis.padding
+        starts = np.arange(axis.outputs) * axis.stride - axis.padding
         margin = axis.padding * counts_padding
         counts.append((starts + axis.window).clip(max=axis.size + margin) - starts.clip(-margin))
     sums = _reduced(x, np.zeros((), x.dtype), lax.add, axes)
