@@ -22,6 +22,8 @@ def _iota(count: int, *, start: int, step: int, **options: Any) -> Tensor:
 
 
 REWRITES: dict[Any, Callable[..., Tensor]] = {
+    # torch would make this an alias, and a write to `torch.tensor(...)` would change the constant.
+    torch.ops.aten.lift_fresh.default: torch.ops.aten.lift_fresh_copy.default,
     prims.broadcast_in_dim.default: _broadcast,
     prims.collapse_view.default: torch.flatten,
     prims.convert_element_type.default: lambda x, dtype: x.to(dtype, copy=True),

@@ -157,11 +157,11 @@ def _refuse_changed_tensors(call: Call, own: Tensors, seen: Tensors, watcher: Wa
 
 def _decompositions() -> dict[Any, Any]:
     """Returns torch's own rewritings of the operators that the table lacks."""
-    return primitives.REWRITES | {
+    return {
         operator: rewrite
         for operator, rewrite in internals.decompositions().items()
         if not lowering_of(operator) and not str(operator).rpartition(".")[0].endswith("_")
-    }
+    } | primitives.REWRITES
 
 
 def _mutates(node: fx.Node) -> bool:

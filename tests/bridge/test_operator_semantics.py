@@ -74,6 +74,13 @@ def write_without_gradient(x):
     return y * y * scale + x[1:2].detach() * x.data
 
 
+def write_to_a_constant(x):
+    total = torch.tensor([1.0, 2.0, 3.0, 4.0])
+    total += x[0]
+    total[1] = 0
+    return total * torch.tensor(2.0).add_(1)
+
+
 def write_to_out(x):
     found = torch.zeros(2, 3, 4)
     torch.add(x.detach(), 1, out=found[1])
@@ -122,6 +129,7 @@ SNIPPETS = [
     write_under_masks,
     write_another_type,
     write_without_gradient,
+    write_to_a_constant,
     write_to_out,
     change_shape_in_place,
     use_a_function_and_a_hook_on_views,

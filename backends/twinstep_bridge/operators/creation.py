@@ -24,7 +24,7 @@ register(aten.ones, aten.ones_like, aten.new_ones)(lambda *_, out: _filled(1, ou
 register(aten.full, aten.full_like, aten.new_full, aten.fill, aten.scalar_tensor)(
     lambda *arguments, out: _filled(arguments[-1], out)
 )
-register(aten.eye)(lambda *_, out: jnp.eye(*out.shape, dtype=out.dtype))
+register(aten.eye)(lambda *_, out: jnp.eye(out.shape[0], out.shape[1], dtype=out.dtype))
 
 register(aten.clone, aten.detach, aten.alias, aten.lift_fresh_copy)(lambda x: x)
 register(aten._to_copy)(lambda x, out: cast(x, out.dtype))

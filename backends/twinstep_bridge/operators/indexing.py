@@ -44,7 +44,8 @@ def index_put(x: Array, indices: Indices, values: Array, accumulate: bool) -> Ar
     values = cast(values, x.dtype)
     given: list[Any] = [(dim, each) for dim, each in enumerate(indices) if each is not None]
     if len(given) == 1 and _is_mask(given[0][1]):
-        return _put_under_mask(x, *given[0], values, accumulate)
+        dim, mask = given[0]
+        return _put_under_mask(x, dim, mask, values, accumulate)
     place = _subscript(x, indices)
     return _combined(x, place, values, "sum") if accumulate else x.at[place].set(values)
 
@@ -90,7 +91,8 @@ def _combined(x: Array, place: Place, values: Any, how: str, include_self: bool 
         x = x.at[place].set({"prod": 1, "amax": limits[0], "amin": limits[1]}.get(how, 0))
     at = x.at[place]
     if how != "mean":
-        return {"sum": at.add, "prod": at.multiply, "amax": at.max, "amin": at.min}[how](values)
+        updates: Any = {"sum": at.add, "prod": at.multiply, "amax": at.max, "amin": at.min}
+        return updates[how](values)
     counts = jnp.full(x.shape, int(include_self)).at[place].add(1).clip(min=1)
     return at.add(values) / counts if is_inexact(x.dtype) else at.add(values) // counts
 
@@ -135,7 +137,9 @@ def scatter(x: Array, dim: int, index: Array, source: Any, *, reduce: str | None
     return scatter_reduce(x, dim, index, source, how)
 
 
-register(aten.scatter_add)(lambda *arguments: scatter_reduce(*arguments, "sum"))
+register(aten.scatter_add)(
+    lambda x, dim, index, source: scatter(x, dim, index, source, reduce="add")
+)
 
 
 def _slices(x: Array, dim: int, index: Array, wraps: bool = False) -> tuple[Array, Place]:
@@ -167,7 +171,7 @@ def index_copy(x: Array, dim: int, index: Array, source: Any, wraps: bool = Fals
     return target.at[place].set(cast(source, x.dtype)).reshape(x.shape)
 
 
-register(aten.index_fill)(lambda *arguments: index_copy(*arguments, True))
+register(aten.index_fill)(lambda x, dim, index, value: index_copy(x, dim, index, value, True))
 
 
 register(aten.take)(lambda x, index: x.ravel()[_checked(index, x.size, wraps=True)])

@@ -94,7 +94,7 @@ def deviation_and_mean(
 
 
 @register(aten.linalg_vector_norm)
-def vector_norm(x: Array, order: float, dims: Dims, keep: bool, *, out: Out) -> Array:
+def vector_norm(x: Array, order: Any, dims: Dims, keep: bool, *, out: Out) -> Array:
     sizes, axes = abs(operand(x, x.dtype)).astype(working_type(out.dtype)), axes_of(x, dims)
     return jnp.linalg.vector_norm(sizes, axis=axes, ord=order).reshape(out.shape)
 
