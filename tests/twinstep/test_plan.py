@@ -123,6 +123,16 @@ def test_a_users_plain_module_is_planned_from_its_data(plan):
 
 
 @pytest.mark.system
+def test_it_shows_until_and_the_phase_that_waits_for_its_steps(plan):
+    words = toy(
+        *("backend=lightning", "schedule.phases.finetune.length=rest"),
+        "schedule.phases.main.until={metric:train/loss,below:0.5}",
+    )
+    shown = plan(*words, form=())
+    assert "main ends sooner if train/loss ≤ 0.5" in shown
+    assert any(line.split()[:3] == ["finetune", "those", "left"] for line in shown.splitlines())
+
+
 def test_it_says_what_the_command_would_find(plan, trained):
     def action(*arguments):
         found = plan(*arguments)["run"]

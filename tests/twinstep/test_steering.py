@@ -4,7 +4,7 @@ import json
 import math
 import shutil
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 from hypothesis import given
@@ -12,19 +12,22 @@ from hypothesis import strategies as st
 
 from commands import PROJECT, assert_same, toy, train
 from twinstep import UsageError
-from twinstep.callbacks import Controller, Evaluated, Observer, ScaleKnob, Stop
+from twinstep.callbacks import Controller, EndPhase, Evaluated, Observer, ScaleKnob, Stop
 from twinstep.config.composer import Composer
 from twinstep.config.optimizer import OptimizerConfig
 from twinstep.config.schema import ScheduleConfig
 from twinstep.config.steering import EarlyStopConfig, PlateauConfig
 from twinstep.config.validation import from_dict
 from twinstep.experiment.stages import Experiment
+from twinstep.runs import continuation
 from twinstep.runs.best import find_best
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.identity import base_folder
 from twinstep.schedule.timeline import Timeline
 from twinstep.steering.controllers import EarlyStop, Plateau
+from twinstep.steering.decision_log import DecisionLog
 from twinstep.steering.saved_state import SavedState
+from twinstep.training.reporter import MainReporter
 
 TORCH = toy("backend=lightning", "eval.every=2", "eval.samples=8", "optimizer.ema=null")
 STOPPING = (
@@ -224,6 +227,42 @@ def test_ending_a_phase_changes_no_earlier_step_and_leaves_no_gap(step, rounding
     assert line.steps == (101 if length == "rest" else 101 - planned.phases[0].end + step)
     assert line.at(step).knobs["lr"] == pytest.approx(planned.at(step).knobs["lr"], abs=0.03)
     assert line.at(line.steps - 1).knobs["lr"] < 1e-3
+
+
+def test_an_extended_run_keeps_the_course_of_a_phase_that_ended_early():
+    def continued(kept, saved):
+        config = experiment(
+            "schedule.steps=100",
+            "schedule.phases.warmup.until={metric:train/loss,below:1}",
+        ).config
+        line = Timeline(config.schedule, config.optimizer, {"contrast": 1.0}, lambda: 10, kept)
+        (log := DecisionLog(config, line)).restore(saved)
+        return log, line
+
+    log, line = continued({}, [])
+    log.follow(log.entry_for(5, "mine", EndPhase()))
+    extended_log, extended = continued({"warmup": 5}, log.snapshot())
+    assert extended_log.entries == log.entries
+    assert [extended.at(n).knobs for n in range(30)] == [line.at(n).knobs for n in range(30)]
+
+
+@pytest.mark.parametrize(("step", "kept"), [(None, ["warmup", "main"]), (8, ["warmup"])])
+def test_going_back_before_a_decision_frees_its_phase(stopped, tmp_path, step, kept):
+    run = RunFolder(shutil.copytree(stopped.path, tmp_path / "run"))
+    with run.editing() as state:
+        state.decisions = [{"step": 12, "phase": "main", "action": "end_phase"}]
+    config = Composer([PROJECT]).config([*STOPPING[1:], "schedule.steps=30"])
+    config = replace(config, run=replace(config.run, resume_from=step))
+    assert list(continuation.kept_lengths(config, run)) == kept
+
+
+def test_keep_best_counts_the_evaluations_that_early_stopping_passes_over(stopped, tmp_path):
+    run = RunFolder(shutil.copytree(stopped.path, tmp_path / "run"))
+    words = *STOPPING[1:], "early_stop.after=9", "checkpoint.keep_best=eval/error"
+    made = Experiment(Composer([PROJECT]).config(words))
+    log = DecisionLog(made.config, made.timeline)
+    MainReporter(made.config, run, 14, made.timeline, log).close("finished", 14, {})
+    assert run.state().best["step"] == 8
 
 
 def test_a_hook_that_would_never_be_called_is_refused():

@@ -94,7 +94,8 @@ def _show_phases(phases: list[Estimate]) -> None:
     def span(phase: Estimate) -> str:
         if phase["steps"] is None:
             return f"unknown ({phase['length']})"
-        return f"{phase['start'] + 1:,}–{phase['start'] + phase['steps']:,}"
+        first, last = phase["start"] + 1, phase["start"] + phase["steps"]
+        return f"{first:,}–{last:,}" if phase["steps"] else "those left"
 
     rows = [
         [
@@ -108,6 +109,8 @@ def _show_phases(phases: list[Estimate]) -> None:
         for phase in phases
     ]
     _table(["phase", "steps", "trained", "FLOPs a step", "updates", "frozen"], rows)
+    for phase in (each for each in phases if each["until"]):
+        terminal.say(f"{phase['name']} ends sooner if {phase['until']}. The plan assumes not.\n")
     if knobs := list(phases[0]["curves"]):
         courses = [[knob, *_courses([phase["curves"][knob] for phase in phases])] for knob in knobs]
         _table(["knob", *(phase["name"] for phase in phases)], courses)
@@ -119,6 +122,8 @@ def _courses(curves: list[list[list[float]]]) -> list[str]:
     low, high = min(0, *everything), max(everything)
 
     def course(values: list[float]) -> str:
+        if not values:
+            return ""
         if min(values) == max(values):
             return f"{values[0]:.3g}"
         bars = "".join(_BARS[round(7 * (value - low) / (high - low))] for value in values[::2])

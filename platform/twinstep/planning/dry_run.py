@@ -78,7 +78,7 @@ class _DryRun:
             "steps": timeline.steps if exact else None,
             "steps_per_epoch": epoch,
             "epochs": timeline.steps / epoch if epoch else None,
-            "phases": [_phase(config, timeline, phase, exact) for phase in timeline.phases],
+            "phases": [_phase(config, timeline, each, exact) for each in timeline.possible_phases],
             **dict.fromkeys(("parameters", "memory", "checkpoint_bytes", "export_bytes")),
             **dict.fromkeys(("flops_per_step", "flops")),
             "unknown": self._unknown,
@@ -113,7 +113,7 @@ class _DryRun:
         plan["checkpoint_bytes"] = whole.total() - whole["fixed"]
         plan["export_bytes"] = whole["weights"] * (2 if whole["ema"] else 1)
         plan["memory"] = {**memory.device_memory(self.experiment), "working": None, "peak": None}
-        for row, phase in zip(plan["phases"], timeline.phases, strict=True):
+        for row, phase in zip(plan["phases"], timeline.possible_phases, strict=True):
             names = optimization.trained_in(optimization.stages[phase.name])
             row["trained"] = sum(math.prod(shapes[name]) for name in names)
 
@@ -154,13 +154,14 @@ class _DryRun:
 def _phase(config: Config, timeline: Timeline, phase: Phase, exact: bool) -> dict[str, Any]:
     knobs = dict.fromkeys(timeline.rates(config.optimizer.rules) + timeline.scheduled)
     steps = np.unique(np.linspace(phase.start, phase.end - 1, _SAMPLES).round().astype(int))
-    plans = [timeline.at(step) for step in steps.tolist()]
+    plans = [timeline.at(step) for step in steps.tolist() if phase.end > phase.start]
     written = config.schedule.phases.get(phase.name)
     return {
         "name": phase.name,
         "length": str(written.length) if written else "rest",
         "start": phase.start if exact else None,
         "steps": phase.end - phase.start if exact else None,
+        "until": str(written.until) if written and written.until else None,
         "freeze": [*config.schedule.freeze, *phase.freeze],
         "updates": list(phase.active),
         "curves": {knob: [[p.step, p.knobs[knob]] for p in plans] for knob in knobs if exact},

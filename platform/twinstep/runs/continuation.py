@@ -1,5 +1,7 @@
 """Decides whether a config may continue a run, and from where. Nothing here changes the run."""
 
+from itertools import takewhile
+
 from twinstep.config.schema import Config
 from twinstep.errors import UsageError, listing
 from twinstep.runs import identity
@@ -53,4 +55,9 @@ def kept_lengths(config: Config, run: RunFolder) -> dict[str, int]:
     if identity.LENGTH_KEY in changes:
         earlier = list(state.phases.items())[:-1]  # The last phase takes up the new steps.
         kept = {name: end - start for name, (start, end) in earlier if end <= state.checkpoint}
-    return {name: n for name, n in kept.items() if f"schedule.phases.{name}.length" not in changes}
+    # A decision that the run will make again opens its phase, and with it the later ones.
+    start = rewind_step(config, run) or state.checkpoint
+    ended = (each for each in state.decisions if each["action"] == "end_phase")
+    reopened = {each["phase"] for each in ended if each["step"] >= start}
+    settled = takewhile(lambda name: name not in reopened, kept)
+    return {name: kept[name] for name in settled if f"schedule.phases.{name}.length" not in changes}

@@ -63,8 +63,10 @@ def queue(
     if run.exists():
         state = run.state().model_copy(update={"status": "queued"})
         rewind = continuation.rewind_step(config, run)
-        if differences := identity.differences(config, run):
+        differences = identity.differences(config, run)
+        if differences or rewind:
             state.kept_lengths = continuation.kept_lengths(config, run)
+        if differences:
             step = rewind or state.checkpoint
             change = Change(step=step, time=provenance.now(), differences=differences)
             state.changes.append(change)

@@ -55,6 +55,8 @@ class Timeline:
             for knob in phase.knobs:
                 self.check_knob(knob, f"schedule.phases.{name}.knobs.{knob}")
         self._placed: dict[str, list[str]] = {}
+        self._spans: dict[str, float] = {}
+        """Holds the lengths that the curves of phases which ended early were laid over."""
         self._place_curves(list(self._written))
         self._factors: list[tuple[int, str, float]] = []
 
@@ -86,14 +88,21 @@ class Timeline:
         """Multiplies a knob in all steps that follow `step` completed ones."""
         self._factors.append((step, knob, factor))
 
-    def end_phase(self, step: int) -> None:
+    def span(self, phase: str) -> float:
+        """Returns the length that a phase's curves are laid over."""
+        start, end = self._bounds[phase]
+        return self._spans.get(phase, end - start)
+
+    def end_phase(self, step: int, span: float | None = None) -> None:
         """Ends a phase after `step` completed steps, and moves the later ones forward.
 
         The next phase whose length is `rest` gets the steps that are saved. Without one, the run
-        becomes shorter. The curves that have begun keep their course.
+        becomes shorter. The phase's curves keep their course. An extended run gives the `span`
+        that they had, since it lays out the phase as long as it really was.
         """
         phase, names = self.at(step - 1).phase, list(self._written)
         saved, later = phase.end - step, names[names.index(phase.name) + 1 :]
+        self._spans[phase.name] = span or self.span(phase.name)
         start, end = self._bounds[phase.name]
         self._bounds[phase.name] = start, end - saved
         for name in later:
@@ -102,7 +111,7 @@ class Timeline:
             self._bounds[name], saved = (start - saved, end - left), left
         self.steps -= saved
         self.possible_phases = self._lay_out()
-        self._place_curves(later)
+        self._place_curves([phase.name, *later] if span else later)
 
     def check_knob(self, knob: str, key: str) -> None:
         """Raises `UsageError` unless changing `knob`, as `key` asks, would have an effect."""
@@ -230,7 +239,7 @@ class Timeline:
             self._placed[name] = list(knobs)
 
     def _segment(self, knob: str, curve: Curve, phase: str, current: float) -> Segment:
-        start, end = self._bounds[phase]
+        start = self._bounds[phase][0]
 
         def steps(length: Length) -> float:
             exact = self.steps - start if length == REST else self._exact(length)
@@ -242,7 +251,8 @@ class Timeline:
                 f"schedule.phases.{phase}.knobs.{knob}: an exponential curve cannot go "
                 f"from {first} to {curve.to}. Both ends need the same sign, and neither can be 0."
             )
-        span = max(0, (steps(curve.over) if curve.over else end - start) + (curve.stretch or 0))
+        span = steps(curve.over) if curve.over else self.span(phase)
+        span = max(0, span + (curve.stretch or 0))
         stair = max(1, steps(curve.every)) if curve.every else 1
         step = self._first_step(start)
         return Segment(curve, step, first, span, stair, lead=step - start)

@@ -24,6 +24,8 @@ class Entry:
     reason: str
     knob: str = ""
     factor: float = 1.0
+    span: float = 0.0
+    """Holds the length that the curves of an ended phase were laid over."""
 
     def __str__(self) -> str:
         what = {
@@ -48,7 +50,9 @@ class DecisionLog:
         if isinstance(decision, ScaleKnob):
             self._timeline.check_knob(decision.knob, f"The knob {decision.knob} of {by}")
             return replace(entry, action="scale", knob=decision.knob, factor=decision.factor)
-        return replace(entry, action="end_phase") if isinstance(decision, EndPhase) else entry
+        if isinstance(decision, EndPhase):
+            return replace(entry, action="end_phase", span=self._timeline.span(phase.name))
+        return entry
 
     def follow(self, entry: Entry) -> Entry | None:
         """Applies a decision. Returns it as it was followed, or None if it changes nothing."""
@@ -68,10 +72,14 @@ class DecisionLog:
 
     def restore(self, saved: Iterable[Mapping[str, Any]]) -> None:
         """Follows saved decisions again. A stop is lifted if its controller has been changed."""
-        knobs = self._timeline.at(0).knobs
+        timeline, knobs = self._timeline, self._timeline.at(0).knobs
         for entry in (Entry(**each) for each in saved):
             is_lifted = entry.action == "stop" and entry.settings != self._hash_of(entry.by)
-            if not is_lifted and (entry.action != "scale" or entry.knob in knobs):
+            ends = {each.name: each.end for each in timeline.phases}
+            if entry.action == "end_phase" and ends.get(entry.phase) == entry.step:
+                timeline.end_phase(entry.step, entry.span)  # An extension has kept its length.
+                self.entries.append(entry)
+            elif not is_lifted and (entry.action != "scale" or entry.knob in knobs):
                 self.follow(entry)
 
     def snapshot(self) -> list[dict[str, Any]]:

@@ -102,10 +102,8 @@ class MainReporter(Reporter):
     def _score(self, step: int) -> None:
         config, goal = self._config, self._config.best
         value = self.evaluation(step).get(goal.metric) if goal else None
-        is_early_stops = goal == config.early_stop.goal
-        if value is not None and (
-            not is_early_stops or is_counted(config.early_stop, self._timeline, step)
-        ):
+        counts = config.checkpoint.keep_best or is_counted(config.early_stop, self._timeline, step)
+        if value is not None and counts:
             self._scores[step] = value
 
     def evaluated(self, step: int, results: Mapping[str, Any]) -> None:

@@ -38,8 +38,9 @@ def _plan_for(key: str, config: Config, timeline: Timeline) -> StepPlan:
     group, *rest = key.split(".")
     counted = {"early_stop": config.early_stop.phases, "plateau": config.plateau.phases}
     named = rest[1:2] if group == "schedule" else counted.get(group, ())
-    phase = next((each for each in timeline.phases if each.name in named), timeline.phases[-1])
-    return replace(timeline.at(phase.end - 1), last=not config.eval.every)
+    phases = timeline.possible_phases
+    phase = next((each for each in phases if each.name in named), phases[-1])
+    return replace(timeline.at(phase.end - 1), phase=phase, last=not config.eval.every)
 
 
 def _metrics(evaluation: Evaluation, plan: StepPlan, key: str, name: str) -> set[str]:
