@@ -228,6 +228,17 @@ def test_a_search_maximises_an_accuracy(twinstep):
     assert "Best eval/accuracy: 101" in output and "dataset.val=30" in output
 
 
+@pytest.mark.system
+def test_a_search_can_rank_runs_that_stop_early_by_their_best(twinstep):
+    output = twinstep(
+        *("-m", *toy("backend=lightning", "eval.every=2"), "hydra/sweeper=optuna", "seed=0,1"),
+        "+eval.evaluators.script={_target_:steerers.Scripted,errors:[5,3,4]}",
+        "early_stop={metric:eval/error,patience:1}",
+        *("hydra.sweeper.n_trials=1", "hydra.sweeper.metric=best/eval/error"),
+    )
+    assert "Best best/eval/error: 3," in output and "finished early" in output
+
+
 def several(*overrides):
     targets = "model._target_=several.Line", "dataset._target_=several.Shifts"
     return f"--config-dir={LIGHTNING}", *targets, "schedule.steps=8", *overrides

@@ -43,6 +43,14 @@ def test_a_planted_mistake_is_found_in_its_layer(twinstep, mistake, layer, said)
     assert said in found["findings"][0]["explanation"]
 
 
+@pytest.mark.system
+def test_a_phase_that_waits_for_its_steps_is_said_to_be_unchecked(twinstep):
+    until = "schedule.phases.main.until={metric:train/loss,below:0}"
+    arguments = toy(until, "schedule.phases.finetune.length=rest")
+    found = last_json(twinstep("parity", *arguments, "--json", "--steps=1"))
+    assert found["unchecked"][0].startswith("The phase finetune has no steps")
+
+
 def subtle(twinstep, mistake, *overrides, expect=1):
     """Compares the first and the last step of each phase."""
     planted = ["model._target_=planted.Subtle", f"model.mistake={mistake}"]

@@ -52,7 +52,11 @@ class Comparison:
         self._steps: list[Measured] = []
         self._starts: dict[int, Arrays] = {}
         self._reached: set[str] = set()
-        self._unchecked: list[str] = []
+        self._unchecked = [
+            f"The phase {each.name} has no steps until an earlier one ends. Give that one a length."
+            for each in self._timeline.possible_phases
+            if each.start == each.end
+        ]
         self._in_training: Finding | None = None
         self._in_evaluation: Finding | None = None
 

@@ -127,9 +127,10 @@ class _Metrics(dict[str, float]):
     def __missing__(self, name: str) -> float:
         if name in self._hidden:
             raise _NoSuchMetric(f"{self._key} may not decide by {name}: it is of the test split.")
-        raise _NoSuchMetric(
-            f"{self._key} needs {name}, which is not a metric here. {suggest(str(name), self)}"
-        )
+        hint = suggest(str(name), self)
+        if all(each.startswith("train/") for each in self):
+            hint += " A step's metrics hold nothing from a LightningModule's self.log."
+        raise _NoSuchMetric(f"{self._key} needs {name}, which is not a metric here. {hint}")
 
     def __reduce__(self) -> Any:
         """Is saved as a plain dictionary, if a callback keeps it."""

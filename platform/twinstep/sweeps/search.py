@@ -18,6 +18,7 @@ from twinstep.contracts.settings import Count, Positive, SettingError
 from twinstep.errors import RunError, UsageError, import_extra, suggest
 from twinstep.jobs.trials import Trial, label, make_trial
 from twinstep.report.page import write_own_report
+from twinstep.results.records import BEST
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.metrics_log import read_rows
 from twinstep.sweeps.driver import Sweep, show_table, sweep_folder
@@ -32,7 +33,7 @@ _ON_TEST = "is measured on the test split, which must not choose settings. Use v
 @dataclass(frozen=True, kw_only=True)
 class SearchSettings(GridSettings):
     metric: str = "eval/loss"
-    """Names the metric to optimise. It cannot be one of the test split."""
+    """Names the metric to optimise, or `best/METRIC`. It cannot be one of the test split."""
     direction: Literal["minimize", "maximize"] | None = None
     """Says whether a lower or a higher value is better. By default the metric's name decides."""
     n_trials: Positive = 20
@@ -47,7 +48,7 @@ class SearchSettings(GridSettings):
     """Sets how many trials finish before the sampler learns from them and before any is pruned."""
 
     def __post_init__(self) -> None:
-        if self.metric.startswith("test"):
+        if self.metric.removeprefix(BEST).startswith("test"):
             raise SettingError(f"metric={self.metric} {_ON_TEST}")
 
 
@@ -196,17 +197,19 @@ class Search:
 
     def _relay(self, number: int, trial: Trial) -> Any:
         """Gives Optuna the values that the trial has logged since the last look."""
+        metric = self._settings.metric.removeprefix(BEST)
         # Only a trial opens the data, and so finds out that it has no split but the test split.
-        if trial.run.state().is_on_test(metric := self._settings.metric):
+        if trial.run.state().is_on_test(metric):
             for each in self._going.values():
                 self._executor.stop(each.run)
-            raise UsageError(f"hydra.sweeper.metric={metric} {_ON_TEST}")
+            is_optional = trial.config.dataset.settings.get("test_as_val")
+            way_out = " For that, add dataset.test_as_val=false." if is_optional else ""
+            raise UsageError(f"hydra.sweeper.metric={metric} {_ON_TEST}{way_out}")
         record = self._study.get_trials(deepcopy=False)[number]
         handle = running_trial(self._study, record)
         for row in read_rows(trial.run.metrics_file):
-            if self._settings.metric in row and row["step"] not in record.intermediate_values:
-                value = row[self._settings.metric]
-                handle.report(math.nan if value is None else value, row["step"])
+            if metric in row and row["step"] not in record.intermediate_values:
+                handle.report(math.nan if row[metric] is None else row[metric], row["step"])
         return handle
 
     def _consider_pruning(self, number: int, trial: Trial) -> None:
@@ -215,17 +218,17 @@ class Search:
             self._executor.stop(trial.run)
 
     def _conclude(self, number: int, trial: Trial) -> None:
-        states, metric, state = (
-            self._optuna.trial.TrialState,
-            self._settings.metric,
-            trial.run.state(),
-        )
+        states, metric = self._optuna.trial.TrialState, self._settings.metric
+        state = trial.run.state()
+        values = dict(state.metrics)
+        if goal := trial.config.best:
+            values[BEST + goal.metric] = state.best["value"] if state.best else None
         self._relay(number, trial)
         complete = state.status == "finished" or state.step == trial.config.run.stop_at
-        if complete and metric not in state.metrics:
-            hint = suggest(metric, state.metrics)
+        if complete and metric not in values:
+            hint = suggest(metric, values)
             raise UsageError(f"hydra.sweeper.metric={metric} is not logged. {hint}")
-        if complete and (value := state.metrics[metric]) is not None:
+        if complete and (value := values[metric]) is not None:
             self._study.tell(number, value)
         else:
             pruned = number in self._pruned and state.status != "failed"
@@ -244,6 +247,11 @@ class Search:
                 f"None of the {len(records)} trials gave a value of {self._settings.metric}."
             )
         best = self._trial(self._study.best_params)
+        if (goal := best.config.best) and goal.metric == self._settings.metric:
+            terminal.warn(
+                f"The trials are ranked by their last {goal.metric}. To rank them by that of "
+                f"their best checkpoints, use hydra.sweeper.metric={BEST}{goal.metric}."
+            )
         terminal.say(
             f"Best {self._settings.metric}: {self._study.best_value:.5g}, with "
             f"{label(best.varied)}, in {best.run}\n"
