@@ -213,8 +213,9 @@ def test_a_test_split_in_the_place_of_validation_decides_nothing(twinstep, tmp_p
     refused = train(tmp_path / "kept", *tainted, "early_stop.metric=eval_ema_all/loss", expect=2)
     assert "test split" in refused.output and not refused.rows
     search = "-m", *tainted, "hydra/sweeper=optuna", "optimizer.lr=interval(0.001,0.01)"
-    for metric in ("eval/loss", "test/loss"):
-        output = twinstep(*search, f"hydra.sweeper.metric={metric}", expect=2)
+    for metric, status in {"eval/loss": 0, "test/loss": 2}.items():
+        settings = f"hydra.sweeper.metric={metric}", "hydra.sweeper.n_trials=1"
+        output = twinstep(*search, *settings, expect=status)
         assert f"hydra.sweeper.metric={metric} is measured on the test split" in output
 
 

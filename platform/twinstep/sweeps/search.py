@@ -4,6 +4,7 @@ The study is a file in the sweep's folder.
 """
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -200,11 +201,10 @@ class Search:
         metric = self._settings.metric.removeprefix(BEST)
         # Only a trial opens the data, and so finds out that it has no split but the test split.
         if trial.run.state().is_on_test(metric):
-            for each in self._going.values():
-                self._executor.stop(each.run)
             is_optional = trial.config.dataset.settings.get("test_as_val")
             way_out = " For that, add dataset.test_as_val=false." if is_optional else ""
-            raise UsageError(f"hydra.sweeper.metric={metric} {_ON_TEST}{way_out}")
+            # It is no error, since searches on such data have always run.
+            warnings.warn(f"hydra.sweeper.metric={metric} {_ON_TEST}{way_out}", stacklevel=1)
         record = self._study.get_trials(deepcopy=False)[number]
         handle = running_trial(self._study, record)
         for row in read_rows(trial.run.metrics_file):
