@@ -127,12 +127,13 @@ class RunGroup:
     results: dict[str, Spread | None]
     """Summarises the finished runs' last values by metric, and their best as `best/METRIC`.
 
-    A metric has None if no finished run has it, or if one's value is not finite.
+    A metric has None if no finished run has it, if one's value is not finite, or if a run failed
+    by diverging.
     """
     finished: list[Run]
     """Lists the runs whose values count."""
     diverged: list[Run]
-    """Lists those of them whose loss, or one of whose main metrics, is not finite."""
+    """Lists the finished and failed runs whose loss, or a main metric, is not finite."""
     failed: list[Run]
     """Lists the runs that failed."""
     unfinished: list[Run]

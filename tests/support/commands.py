@@ -160,7 +160,7 @@ class Run:
         return sorted(int(each.name) for each in self.path.glob("checkpoints/*"))
 
     def curve(self, key="train/loss"):
-        return np.array([row[key] for row in self.rows if key in row])
+        return np.array([row[key] for row in self.rows if key in row], float)
 
     def weights(self, kind="model"):
         return load_file(self.path / "export" / f"{kind}.safetensors")
@@ -182,6 +182,9 @@ def assert_same(run, reference, tolerance=0.0):
     found, expected = run.results, reference.results
     assert found.keys() == expected.keys()
     for key, value in expected.items():
+        if None in (value, found[key]):  # It was not finite.
+            assert found[key] is value, (key, found[key], value)
+            continue
         assert abs(found[key] - value) <= tolerance * max(1, abs(value)), (key, found[key], value)
     assert_same_weights(run, reference, tolerance)
 

@@ -9,10 +9,11 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import twinstep
-from commands import CHECKOUT, toy
+from commands import CHECKOUT, toy, train
 from folders import make_run
 from twinstep.planning.assumptions import LenientComposer
 from twinstep.results import watching
@@ -225,6 +226,25 @@ def test_no_run_leaves_a_mean_in_silence(runs, add):
         assert names(each for row in rows for each in row[kind]) == expected
         assert names(each for group in groups for each in getattr(group, kind)) == expected
     assert cells(runs("--where", "diverged=true"))[0]["status"] == "finished, diverged"
+
+
+def test_a_window_without_a_finite_step_logs_null(tmp_path):
+    poisoned = "model.poisoned=[1,4,5]", "schedule.steps=6", "log.every=2"
+    run = train(tmp_path / "run", *toy("backend=lightning", *poisoned))
+    assert np.isfinite(run.curve()).tolist() == [True, True, False]
+    assert run.summary["metrics"]["train/loss"] is None
+    [group] = twinstep.group_runs([run.path])
+    assert group.results["train/loss"] is None and names(group.diverged) == ["run"]
+
+
+def test_a_seed_that_failed_by_diverging_leaves_its_group_without_a_mean(runs, add):
+    error = "The loss or its gradient was not finite 10 times in a row, up to step 12."
+    add("lucky", 0.1), add("burst", 0.2, seed=1, status="failed", error=error), add("slow", lr=0.01)
+    assert [list(line.values()) for line in cells(runs("--seeds", "--sort", "eval/loss"))] == [
+        ["0.01", "1", "1", ""],
+        ["0.1", "1 of 2", "diverged", "diverged: seed=1"],
+    ]
+    assert "without a mean: runs/toy/burst." in runs.err and "1 failed" not in runs.err
 
 
 @pytest.fixture

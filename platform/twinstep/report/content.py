@@ -70,15 +70,19 @@ def _experiment(records: Sequence[Record]) -> dict[str, Any]:
 
 
 def _group(group: Group, settings: dict[str, Any]) -> dict[str, Any]:
-    names = comparison.result_names(group.finished)
-    troubled = [*group.diverged, *group.failed, *group.unfinished]
-    remarks = [(record, _failure(record) or record.status) for record in troubled]
+    names = comparison.result_names([*group.finished, *group.diverged])
+    others = [*(each for each in group.failed if not each.diverged), *group.unfinished]
+    remarks = [(record, "diverged") for record in group.diverged]
+    remarks += [(record, _failure(record) or record.status) for record in others]
     remarks += [(record, "was repeated, and is not counted") for record in group.repeats]
     return {
         "settings": {key: text_of(value) for key, value in settings.items()},
         "runs": [_id(record) for record in group.records],
         "remarks": [[_id(record), f"{group.label(record)} {words}"] for record, words in remarks],
-        "spreads": {name: (each := group.spread(name)) and asdict(each) for name in names},
+        "spreads": {
+            name: asdict(each) if (each := group.spread(name)) else group.why_no_mean(name)
+            for name in names
+        },
     }
 
 

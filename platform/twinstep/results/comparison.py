@@ -113,8 +113,8 @@ class Group:
 
     @property
     def diverged(self) -> list[Record]:
-        """Returns the runs that finished with a loss or a main metric that is not finite."""
-        return [record for record in self.finished if record.diverged]
+        """Returns the runs that finished or failed with values that are not finite."""
+        return [record for record in (*self.finished, *self.failed) if record.diverged]
 
     @property
     def unfinished(self) -> list[Record]:
@@ -132,14 +132,20 @@ class Group:
         """Returns the values of the finished runs that have `metric`, with None if not finite."""
         return [record.results[metric] for record in self.finished if metric in record.results]
 
+    def why_no_mean(self, metric: str) -> str:
+        """Gives the words that stand in the place of a missing `spread`."""
+        if None in self.values(metric):
+            return "not finite"
+        return "diverged" if any(each.diverged for each in self.failed) else ""
+
     def spread(self, metric: str) -> Spread | None:
         """Summarises the finished runs' values. It is None if there is none, or one is not finite.
 
-        Leaving out a run that diverged would flatter the mean.
+        It is also None if a run failed by diverging, since leaving that out would flatter the mean.
         """
         values = self.values(metric)
         finite = [value for value in values if value is not None]
-        if not finite or len(finite) < len(values):
+        if not finite or len(finite) < len(values) or any(each.diverged for each in self.failed):
             return None
         deviation = statistics.stdev(finite) if len(finite) > 1 else None
         return Spread(statistics.fmean(finite), deviation, len(finite))

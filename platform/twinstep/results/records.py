@@ -18,7 +18,7 @@ from twinstep.results.liveness import Watch
 from twinstep.results.main_metrics import headline
 from twinstep.runs import provenance
 from twinstep.runs.folder import SWEEP_FILE, RunFolder, runs_of_sweep
-from twinstep.runs.state import RunState
+from twinstep.runs.state import DIVERGENCE, RunState
 
 DEAD, DAMAGED = "dead", "damaged"
 BEST = "best/"
@@ -87,7 +87,9 @@ class Record:
 
     @property
     def diverged(self) -> bool:
-        """Says whether the last value of the loss, or of a main metric, is not finite."""
+        """Says whether the loss or a main metric ended not finite, or the run failed of that."""
+        if self.status == "failed" and DIVERGENCE in (self.problem or ""):
+            return True
         watched = ("train/loss", "eval/loss", *self.main_metrics)
         return any(self.metrics.get(name, 0) is None for name in watched)
 

@@ -57,7 +57,7 @@ def group_cells(group: Group, metrics: Sequence[str]) -> Cells:
     counted, early = len(group.finished), [each for each in group.finished if each.stopped_early]
     count = f"{counted}" if counted == len(group.records) else f"{counted} of {len(group.records)}"
     mark = "*" if any(record.code_changed for record in group.finished) else ""
-    notable = {"diverged": group.diverged, "failed": group.failed}
+    notable = {"diverged": group.diverged, "failed": [r for r in group.failed if not r.diverged]}
     for record in group.unfinished:
         notable.setdefault(record.status, []).append(record)
     notes = [
@@ -73,7 +73,7 @@ def group_cells(group: Group, metrics: Sequence[str]) -> Cells:
 
 def _plus_minus(group: Group, name: str) -> str:
     if not (spread := group.spread(name)):
-        return NOT_FINITE if None in group.values(name) else ""
+        return group.why_no_mean(name)
     deviation = "" if spread.std is None else f" ± {spread.std:.2g}"
     fewer = f" (n={spread.n})" if spread.n < len(group.records) else ""
     return f"{spread.mean:.5g}{deviation}{fewer}"
@@ -105,11 +105,12 @@ def mark_warnings(records: Sequence[Record]) -> list[str]:
 
 def group_warnings(records: Sequence[Record], groups: Sequence[Group]) -> list[str]:
     """Accounts for every run that is in no mean."""
-    statuses = Counter(record.status for group in groups for record in group.records)
+    diverged = [record.run for group in groups for record in group.diverged]
+    statuses = Counter(r.status for group in groups for r in group.records if r.run not in diverged)
     found = []
     if left := [f"{n} {status}" for status, n in statuses.items() if status != "finished"]:
         found.append(f"Only finished runs are averaged, which leaves out {', '.join(left)}.")
-    if diverged := [record.run for group in groups for record in group.diverged]:
+    if diverged:
         found.append(
             f"A value that is not finite leaves its group without a mean: {listing(diverged)}."
         )

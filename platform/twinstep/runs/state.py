@@ -9,6 +9,8 @@ from twinstep.host.formats import FORMAT_VERSION
 Status = Literal["queued", "running", "stopped", "finished", "failed"]
 Differences = dict[str, list[Any]]
 """Holds the old and the new value of each setting that differs."""
+DIVERGENCE = "The loss or its gradient was not finite"
+"""Begins the `error` of a run that failed by diverging. Stored runs are recognised by it."""
 
 
 class _Record(BaseModel):

@@ -16,6 +16,7 @@ from twinstep.contracts.outputs import Totals
 from twinstep.contracts.step import StepPlan
 from twinstep.contracts.trainer import Pending
 from twinstep.errors import RunError, listing
+from twinstep.runs.state import DIVERGENCE
 from twinstep.schedule.timeline import Timeline
 from twinstep.training.reporter import Reporter
 from twinstep.training.throughput import Throughput, Timing
@@ -45,6 +46,8 @@ class MetricState:
     """
 
     window: dict[str, list[float]] = field(default_factory=dict)
+    not_finite: list[str] = field(default_factory=list)
+    """Names the metrics that have had a value left out of the window."""
     skipped: int = 0
     streak: int = 0
     damaged: int | None = None
@@ -100,7 +103,10 @@ class Monitor:
         return asdict(self._state)
 
     def unlogged(self) -> dict[str, float]:
-        metrics = self._summarise(means(self._state.window), "train")
+        """Returns the window's means. A metric with no finite value in it is not finite."""
+        found = means(self._state.window)
+        found |= {name: math.nan for name in self._state.not_finite if name not in found}
+        metrics = self._summarise(found, "train")
         return {f"train/{name}": value for name, value in metrics.items()}
 
     def _settle(self, plan: StepPlan, place: Place, pending: Pending, timing: Timing) -> None:
@@ -109,7 +115,7 @@ class Monitor:
             self.stop |= totals["_stop"][0] > 0
             self.save |= totals["_save"][0] > 0
             self._check_ranks_agree(totals, done)
-        add_to(self._state.window, {n: pair for n, pair in totals.items() if _loggable(n, pair)})
+        self._add_to_window(totals)
         self._timings.append(timing)
         if "_damaged" in totals:
             self._state.damaged = (self._state.damaged or 0) + int(totals["_damaged"][0])
@@ -121,10 +127,15 @@ class Monitor:
         self._reporter.advance(plan, totals)
         self._on_step(plan, totals)
         if failing:
-            raise Diverged(
-                f"The loss or its gradient was not finite {self._state.streak} times in a row, "
-                f"up to step {done}."
-            )
+            raise Diverged(f"{DIVERGENCE} {self._state.streak} times in a row, up to step {done}.")
+
+    def _add_to_window(self, totals: Totals) -> None:
+        logged = {name: pair for name, pair in totals.items() if not name.startswith("_")}
+        finite = {name: pair for name, pair in logged.items() if math.isfinite(sum(pair))}
+        add_to(self._state.window, finite)
+        # A mean over no examples is absent, whatever its total is.
+        left_out = (name for name, (_, count) in logged.items() if count and name not in finite)
+        self._state.not_finite = sorted({*self._state.not_finite, *left_out})
 
     def _check_ranks_agree(self, totals: Totals, step: int) -> None:
         if totals.get(BRANCHES_DIFFER, (0, 0))[0]:
@@ -155,7 +166,7 @@ class Monitor:
             row["train/damaged"] = self._state.damaged
         row |= self.throughput.metrics(self._timings)
         self.seconds_per_step = row["time/step"]
-        self._state.window, self._timings = {}, []
+        self._state.window, self._state.not_finite, self._timings = {}, [], []
         return row
 
     def _list_idle_parameters(self, plan: StepPlan, totals: Totals) -> None:
@@ -168,7 +179,3 @@ class Monitor:
             ]
             found = listing(idle, len(idle)) or "none"
             terminal.say(f"Parameters with no gradient at step {plan.step + 1}: {found}")
-
-
-def _loggable(name: str, pair: tuple[float, float]) -> bool:
-    return not name.startswith("_") and math.isfinite(pair[0] + pair[1])

@@ -1,8 +1,8 @@
 // Shows the means over seeds. They come from the code of `runs --seeds`, and none is computed here.
 
-/** A spread is null if some seed's value is not finite, and undefined if no seed has finished. */
+/** A spread is words if a seed diverged, and undefined if no seed has finished. */
 function meanAndSpread(spread) {
-  if (!spread) return spread === null ? trouble("not finite") : "";
+  if (spread?.mean === undefined) return spread ? trouble(spread) : "";
   return [number(spread.mean), spread.std !== null && ` ± ${number(spread.std, 2)}`, quiet(` (n=${spread.n})`)];
 }
 
