@@ -127,6 +127,7 @@ class RunGroup:
     results: dict[str, Spread | None]
     """Summarises the finished runs' last values by metric, and their best as `best/METRIC`.
 
+    What `eval --split` has recorded is `recorded/METRIC`.
     A metric has None if no finished run has it, if one's value is not finite, or if a run failed
     by diverging.
     """

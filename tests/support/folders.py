@@ -5,6 +5,8 @@ import json
 import yaml
 
 from commands import CHECKOUT
+from twinstep.runs.evaluated import record_evaluation
+from twinstep.runs.folder import RunFolder
 
 STORED = CHECKOUT / "tests/formats/1/jax"
 
@@ -28,3 +30,9 @@ def make_run(folder, settings=None, rows=None, **summary):
             file.write((STORED / "metrics.jsonl").read_text())
         file.writelines(json.dumps(row) + "\n" for row in rows or ())
     return folder
+
+
+def record(folder, step, metrics, split="test", best=None, overrides=()):
+    """Does what `eval --split` does with its results."""
+    fields = {"split": split, "step": step, "best": best, "overrides": list(overrides)}
+    return record_evaluation(RunFolder(folder), fields | {"metrics": metrics})

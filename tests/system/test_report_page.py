@@ -14,7 +14,7 @@ from pytest import approx
 
 from averages import smoothed
 from commands import Command, Run, toy
-from folders import make_run
+from folders import make_run, record
 from reports import OFFLINE, Report
 from twinstep.cli.main import run as main
 from twinstep.config.serialization import flatten
@@ -284,6 +284,24 @@ def test_experiments_stay_apart_and_hidden_runs_are_counted(tmp_path, browse):
     assert not report.texts("#curves figure")
     page.locator("#runs").get_by_role("link", name="second seed=6").click()
     expect(page.locator("#run")).to_contain_text("It did not improve.")
+
+
+def test_test_scores_have_their_steps_and_a_seed_that_failed_by_diverging_counts(tmp_path, browse):
+    for seed in (0, 1):
+        folder = make_run(tmp_path / str(seed), {"seed": seed}, metrics={"eval/loss": 1})
+        record(folder, 8 + seed, {"test/loss": 3 + 2 * seed}, best={"metric": "eval/loss"})
+    error = "The loss or its gradient was not finite 10 times in a row, up to step 12."
+    for seed, ending in enumerate([{}, {"status": "failed", "error": error}]):
+        settings = {"seed": seed, "optimizer.lr": 9}
+        make_run(tmp_path / f"hot{seed}", settings, metrics={"eval/loss": 0.1}, **ending)
+    report, name = browse(report_of(tmp_path), width=400), "recorded/test/loss"
+    tested, hot = report.rows("#seeds")
+    assert tested[name] == "4 ± 1.4 (n=2) at best step"
+    assert (hot["seeds"], hot["eval/loss"]) == ("1 of 2 finished seed=1 diverged", "diverged")
+    assert [row[name] for row in report.rows("#runs")] == ["3 at 8", "5 at 9", "", ""]
+    report.page.locator("#runs a").first.click()
+    expect(report.page.locator(".recorded h3")).to_contain_text("test at step 8, the best")
+    assert report.rows(".recorded") == [{"metric": name, "value": "3"}] and report.fits()
 
 
 def test_text_stays_text_and_phases_restarts_and_pictures_are_shown(tmp_path, browse):

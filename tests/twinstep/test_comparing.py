@@ -14,7 +14,7 @@ import pytest
 
 import twinstep
 from commands import CHECKOUT, toy, train
-from folders import make_run
+from folders import make_run, record
 from twinstep.planning.assumptions import LenientComposer
 from twinstep.results import watching
 from twinstep.results.closing import show_result
@@ -245,6 +245,32 @@ def test_a_seed_that_failed_by_diverging_leaves_its_group_without_a_mean(runs, a
         ["0.1", "1 of 2", "diverged", "diverged: seed=1"],
     ]
     assert "without a mean: runs/toy/burst." in runs.err and "1 failed" not in runs.err
+
+
+def test_the_newest_record_of_each_split_is_shown_with_its_step(runs, add):
+    declared, best = {"main_metrics": ["eval_nomask/accuracy"]}, {"metric": "eval/loss"}
+    first, second = (add(str(n), seed=n, settings=declared, metrics=DIGITS) for n in (0, 1))
+    record(first, 20, {"test_nomask/accuracy": 0.1})
+    record(first, 8, {"test/accuracy": 0.2, "test_nomask/accuracy": 0.9}, best=best)
+    record(first, 4, {"train/loss": 7.0}, split="train")
+    name = "recorded/test_nomask/accuracy"
+    line, untested = cells(runs())
+    assert list(line)[3:-1] == ["eval_nomask/accuracy", name, "recorded/train/loss"]
+    assert (line[name], untested[name], runs.err) == ("0.9 at 8", "", "")
+    [row] = runs("--json", "--where", f"{name}>0.5")
+    assert row["metrics"]["train/loss"] == 0.2 and row["recorded_steps"] == {"test": 8, "train": 4}
+    assert cells(runs("--seeds"))[0][name] == "0.9 (n=1) at best step"
+
+    record(second, 12, {"test_nomask/accuracy": 0.7}, best=best)
+    assert cells(runs("--seeds"))[0][name] == "0.8 ± 0.14 at best step"
+    newest = record(second, 20, {"test_nomask/accuracy": 0.7}, overrides=["eval.samples=5"])
+    assert cells(runs("--seeds"))[0][name] == "0.8 ± 0.14 at mixed steps"
+    assert "evaluated with eval.samples=5 in runs/toy/1." in runs.err
+
+    for damage in ("{", "{}"):
+        newest.write_text(damage)
+        _, line = cells(runs())
+        assert (line["status"], line[name]) == ("finished", "") and "is damaged" in runs.err
 
 
 @pytest.fixture

@@ -94,7 +94,7 @@ def test_damage_is_named_and_spoils_nothing_else(tmp_path, capsys):
     assert main(["report", str(tmp_path / "runs"), "-o", str(tmp_path / "page.html")]) == 0
     data = data_of(tmp_path / "page.html")
     assert data["runs"][0]["curves"] == {"a": {"x": [1, 2], "y": [None, 1]}}
-    assert "bad/summary.json" in data["damaged"][0] and "torn.png" in capsys.readouterr().err
+    assert "bad/summary.json" in data["warnings"][0] and "torn.png" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

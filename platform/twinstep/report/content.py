@@ -16,6 +16,7 @@ from twinstep.results import comparison
 from twinstep.results.comparison import Group
 from twinstep.results.query import text_of
 from twinstep.results.records import BEST, DAMAGED, DEAD, Record
+from twinstep.results.tables import recorded_warnings
 
 MOST_RUNS = 1000
 
@@ -42,7 +43,7 @@ def content(records: Sequence[Record]) -> dict[str, Any]:
             for record, name, curves, gallery in parts
         ],
         "smoothing": [0, *SMOOTHING],
-        "damaged": [record.problem for record in damaged],
+        "warnings": [record.problem for record in damaged] + recorded_warnings(records),
         "picturesLeftOut": left_out,
     }
 
@@ -58,7 +59,7 @@ def _experiment(records: Sequence[Record]) -> dict[str, Any]:
     return {
         "name": records[0].experiment,
         "main": main,
-        "results": [*main, *best],
+        "results": [*main, *best, *comparison.recorded_metrics(records)],
         "keys": comparison.differing(records),
         "shared": {
             key: text_of(value)
@@ -79,6 +80,7 @@ def _group(group: Group, settings: dict[str, Any]) -> dict[str, Any]:
         "settings": {key: text_of(value) for key, value in settings.items()},
         "runs": [_id(record) for record in group.records],
         "remarks": [[_id(record), f"{group.label(record)} {words}"] for record, words in remarks],
+        "at": group.recorded_at,
         "spreads": {
             name: asdict(each) if (each := group.spread(name)) else group.why_no_mean(name)
             for name in names
@@ -110,6 +112,8 @@ def _run(record: Record, experiment: dict[str, Any]) -> dict[str, Any]:
             key: text_of(comparison.setting(record, key)) for key in (*experiment["keys"], *own)
         },
         "metrics": record.results,
+        "at": record.result_steps,
+        "recorded": list(map(asdict, record.recorded)),
         "phases": [[phase, *span] for phase, span in record.phases.items()],
         "restarts": record.restarts,
     } | _origin(record)

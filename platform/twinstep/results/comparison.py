@@ -12,6 +12,7 @@ from typing import Any
 from twinstep.config.schema import Config
 from twinstep.config.serialization import add_defaults, flatten
 from twinstep.results.main_metrics import headline
+from twinstep.results.recorded import Recorded
 from twinstep.results.records import DAMAGED, Record
 
 _BOOKKEEPING = (
@@ -61,7 +62,7 @@ def metric_names(records: Iterable[Record]) -> list[str]:
 
 
 def result_names(records: Iterable[Record]) -> list[str]:
-    """Lists the metrics, and `best/METRIC` for each by which a run keeps its best checkpoint."""
+    """Lists the metrics, with the runs' `best/METRIC` and `recorded/METRIC`."""
     return list(dict.fromkeys(name for record in records for name in record.results))
 
 
@@ -74,6 +75,13 @@ def main_metrics(records: Sequence[Record]) -> list[str]:
     declared = dict.fromkeys(name for record in records for name in record.declared_metrics)
     goal = next((record.best.metric for record in records if record.best), None)
     return [name for name in declared if name in logged] or headline(logged, goal)
+
+
+def recorded_metrics(records: Sequence[Record]) -> list[str]:
+    """Returns the few results of `eval --split` that go beside the main metrics."""
+    main = main_metrics(records)
+    names = (name for record in records for each in record.recorded for name in each.leading(main))
+    return list(dict.fromkeys(names))
 
 
 @dataclass(frozen=True)
@@ -132,6 +140,16 @@ class Group:
         """Returns the values of the finished runs that have `metric`, with None if not finite."""
         return [record.results[metric] for record in self.finished if metric in record.results]
 
+    @functools.cached_property
+    def recorded_at(self) -> dict[str, str]:
+        """Says for each recorded metric of which steps its values are, as in `best step`."""
+        pairs: dict[str, list[tuple[Record, Recorded]]] = {}
+        for record in self.finished:
+            for each in record.recorded:
+                for name in each.metrics:
+                    pairs.setdefault(name, []).append((record, each))
+        return {name: _choice_of_steps(found) for name, found in pairs.items()}
+
     def why_no_mean(self, metric: str) -> str:
         """Gives the words that stand in the place of a missing `spread`."""
         if None in self.values(metric):
@@ -149,6 +167,15 @@ class Group:
             return None
         deviation = statistics.stdev(finite) if len(finite) > 1 else None
         return Spread(statistics.fmean(finite), deviation, len(finite))
+
+
+def _choice_of_steps(pairs: Sequence[tuple[Record, Recorded]]) -> str:
+    if all(each.at_best for _, each in pairs):
+        return "best step"
+    if all(each.step == record.step for record, each in pairs):
+        return "last step"
+    steps = {each.step for _, each in pairs}
+    return str(*steps) if len(steps) == 1 else "mixed steps"
 
 
 def grouped(records: Sequence[Record], over: Sequence[str] = ("seed",)) -> list[Group]:

@@ -16,6 +16,7 @@ from twinstep.config.serialization import flatten
 from twinstep.errors import UsageError
 from twinstep.results.liveness import Watch
 from twinstep.results.main_metrics import headline
+from twinstep.results.recorded import Recorded, newest_records
 from twinstep.runs import provenance
 from twinstep.runs.folder import SWEEP_FILE, RunFolder, runs_of_sweep
 from twinstep.runs.state import DIVERGENCE, RunState
@@ -61,6 +62,9 @@ class Record:
     """Says why a finished run ended before its last step."""
     best: Best | None = None
     job: str | None = None
+    recorded: tuple[Recorded, ...] = ()
+    """Holds the newest of what `eval --split` has recorded for each split."""
+    recorded_problem: str | None = None
 
     @property
     def active(self) -> bool:
@@ -82,8 +86,16 @@ class Record:
 
     @functools.cached_property
     def results(self) -> dict[str, float | None]:
-        """Returns each metric's last value, and the best evaluation's as `best/METRIC`."""
-        return self.metrics | ({BEST + self.best.metric: self.best.value} if self.best else {})
+        """Returns each metric's last value, then `best/METRIC`, then each `recorded/METRIC`."""
+        best = {BEST + self.best.metric: self.best.value} if self.best else {}
+        recorded = {name: value for each in self.recorded for name, value in each.metrics.items()}
+        return self.metrics | best | recorded
+
+    @functools.cached_property
+    def result_steps(self) -> dict[str, int]:
+        """Returns the step of each result that is no last value."""
+        best = {BEST + self.best.metric: self.best.step} if self.best else {}
+        return best | {name: each.step for each in self.recorded for name in each.metrics}
 
     @property
     def diverged(self) -> bool:
@@ -170,6 +182,10 @@ class _Reader:
 
     def as_recorded(self, run: RunFolder, state: RunState, settings: dict[str, Any]) -> Record:
         best = state.best
+        try:
+            recorded, recorded_problem = newest_records(run, best["step"] if best else None), None
+        except UsageError as error:
+            recorded, recorded_problem = (), str(error)
         return Record(
             run,
             state.status,
@@ -187,6 +203,8 @@ class _Reader:
             stopped_early=state.stopped_early if state.status == "finished" else None,
             best=Best(best["metric"], best["step"], best["value"]) if best else None,
             job=state.job,
+            recorded=recorded,
+            recorded_problem=recorded_problem,
         )
 
     def settings(self, run: RunFolder) -> dict[str, Any]:

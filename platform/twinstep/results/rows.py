@@ -42,6 +42,7 @@ def run_rows(records: Sequence[Record], metrics: Sequence[str]) -> list[Row]:
             **{fact: query.value_of(record, fact) for fact in query.RUN_COLUMNS},
             "problem": record.problem,
             "best_step": record.best and record.best.step,
+            "recorded_steps": {each.split: each.step for each in record.recorded} or None,
             "settings": {key: setting(record, key) for key in keys},
             "metrics": {name: record.results.get(name) for name in metrics},
         }
@@ -63,6 +64,7 @@ def group_rows(groups: Sequence[Group], metrics: Sequence[str]) -> list[Row]:
             "diverged": folders(group.diverged),
             "unfinished": folders(group.unfinished),
             "repeats": folders(group.repeats),
+            "recorded_at": group.recorded_at or None,
             "settings": settings,
             "metrics": {name: (each := group.spread(name)) and asdict(each) for name in metrics},
         }

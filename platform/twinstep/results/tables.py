@@ -6,7 +6,7 @@ from typing import Any
 
 from twinstep import terminal
 from twinstep.errors import listing, suggest
-from twinstep.results.comparison import Group, main_metrics, result_names
+from twinstep.results.comparison import Group, main_metrics, recorded_metrics, result_names
 from twinstep.results.records import BEST, DAMAGED, Record
 
 Cells = dict[str, Any]
@@ -16,11 +16,14 @@ NOT_FINITE = "not finite"
 
 
 def columns(records: Sequence[Record], wanted: Sequence[str] = ()) -> list[str]:
-    """Lists the main metrics and then those `wanted`, with any best value beside the last."""
+    """Lists the main metrics and then those `wanted`, with any best value beside the last.
+
+    What `eval --split` has recorded comes after them.
+    """
     logged = result_names(records)
     tracked = [name.removeprefix(BEST) for name in logged if name.startswith(BEST)]
     live = ["train/loss"] if any(record.status == "running" for record in records) else []
-    names = [*main_metrics(records), *wanted, *tracked, *live]
+    names = [*main_metrics(records), *wanted, *tracked, *live, *recorded_metrics(records)]
     paired = (each for name in names for each in (name.removeprefix(BEST), BEST + name))
     return [name for name in dict.fromkeys(paired) if name in logged]
 
@@ -48,7 +51,7 @@ def _progress(record: Record) -> str | int | None:
 def _result(record: Record, name: str) -> str:
     if (value := record.results.get(name)) is None:
         return NOT_FINITE if name in record.results else ""
-    at = f" at {record.best.step}" if record.best and name.startswith(BEST) else ""
+    at = f" at {record.result_steps[name]}" if name in record.result_steps else ""
     return terminal.cell(value) + at
 
 
@@ -76,7 +79,8 @@ def _plus_minus(group: Group, name: str) -> str:
         return group.why_no_mean(name)
     deviation = "" if spread.std is None else f" ± {spread.std:.2g}"
     fewer = f" (n={spread.n})" if spread.n < len(group.records) else ""
-    return f"{spread.mean:.5g}{deviation}{fewer}"
+    at = f" at {group.recorded_at[name]}" if name in group.recorded_at else ""
+    return f"{spread.mean:.5g}{deviation}{fewer}{at}"
 
 
 def table_lines(lines: Sequence[Cells]) -> list[str]:
@@ -85,8 +89,9 @@ def table_lines(lines: Sequence[Cells]) -> list[str]:
 
 
 def warnings(records: Sequence[Record]) -> list[str]:
-    """Names the damaged folders, and each main metric that a finished run never logged."""
+    """Names what is damaged, each main metric that a finished run never logged, and overrides."""
     found = [record.problem or "" for record in records if record.status == DAMAGED]
+    found += recorded_warnings(records)
     lacking: dict[str, list[Record]] = {}
     for record in (each for each in records if each.status == "finished"):
         for name in (each for each in record.declared_metrics if each not in record.metrics):
@@ -96,6 +101,18 @@ def warnings(records: Sequence[Record]) -> list[str]:
         hint = suggest(name, runs[0].metrics)
         found.append(f"main_metrics names {name}, which {who} never logged. {hint}")
     return [terminal.printable(each) for each in found]
+
+
+def recorded_warnings(records: Sequence[Record]) -> list[str]:
+    """Names the overrides that recorded results were measured with: they may have other data."""
+    changed: dict[tuple[str, str], list[Record]] = {}
+    for record in records:
+        for each in (each for each in record.recorded if each.overrides):
+            changed.setdefault((each.split, " ".join(each.overrides)), []).append(record)
+    return [record.recorded_problem for record in records if record.recorded_problem] + [
+        f"The split {split} was evaluated with {overrides} in {listing((r.run for r in runs), 3)}."
+        for (split, overrides), runs in changed.items()
+    ]
 
 
 def mark_warnings(records: Sequence[Record]) -> list[str]:

@@ -109,7 +109,7 @@ function legendEntry(run) {
 function singleValuesTable(names, shown) {
   const column = (run) => ({
     title: shown.length > 1 ? legendEntry(run) : "value",
-    cell: (name) => shownNumber(run.curves.has(name) ? run.curves.get(name).y[0] : run.metrics.get(name)),
+    cell: (name) => [shownNumber(run.curves.has(name) ? run.curves.get(name).y[0] : run.metrics.get(name)), stepOf(run, name)],
   });
   return framed("Metrics with one value", table([{ title: "metric", cell: String }, ...shown.map(column)], names));
 }

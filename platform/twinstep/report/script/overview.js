@@ -13,7 +13,8 @@ function runsTable(experiment) {
   };
   const result = (name) => {
     const value = (run) => run.metrics.get(name);
-    const cell = (run) => (run.status === "finished" && !run.failure ? shownNumber(value(run)) : quiet(shownNumber(value(run))));
+    const shown = (run) => [shownNumber(value(run)), stepOf(run, name)];
+    const cell = (run) => (run.status === "finished" && !run.failure ? shown(run) : quiet(shown(run)));
     // What a run had logged before it failed must not come first in a ranking.
     return { title: name, value: (run) => (run.failure ? null : value(run)), cell, kind: "number" };
   };
@@ -57,7 +58,7 @@ function drawOverview() {
   bind("find");
   fill(byId("runs"), experiments.map(runsTable));
   drawFailures();
-  fill(byId("damaged"), report.damaged.map((problem) => element("p", {}, problem))).hidden = !report.damaged.length;
+  fill(byId("warnings"), report.warnings.map((words) => element("p", {}, words))).hidden = !report.warnings.length;
   byId("changed").hidden = !runs.some((run) => run.codeChanged);
   byId("unfinished").hidden = runs.every((run) => run.status === "finished" && !run.failure);
   watch(["find"], () => {

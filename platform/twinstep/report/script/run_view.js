@@ -16,6 +16,18 @@ function tilesOf(run) {
   return element("dl", { className: "tiles" }, main.map(latest), best);
 }
 
+/** Shows what `eval --split` measured, which is of other data and often of an earlier step. */
+function recordOf({ split, step, at_best: atBest, time, overrides, metrics }) {
+  const title = `Evaluation of the split ${split} at step ${step}${atBest ? ", the best" : ""}`;
+  const columns = [
+    { title: "metric", cell: ([name]) => name },
+    { title: "value", cell: ([, value]) => shownNumber(value), kind: "number" },
+  ];
+  const remark = quiet(`Recorded ${time}`, overrides.length > 0 && `, with ${overrides.join(" ")}`);
+  const header = element("header", {}, element("h3", {}, title), remark);
+  return element("div", { className: "recorded" }, header, framed(title, table(columns, Object.entries(metrics))));
+}
+
 function attemptsOf(run) {
   const columns = [
     { title: "started", cell: (each) => each.time },
@@ -60,6 +72,7 @@ function describeRun(run) {
     tilesOf(run),
     run.problem && element("div", { className: "error" }, copyable("Error", run.problem)),
     run.failure === "diverged" && element("p", { className: "alert" }, divergenceOf(run)),
+    run.recorded.map(recordOf),
     copyable("Folder", run.folder),
     run.commands.map((command, n) => copyable(n ? "Continued with" : "Command", command)),
     attemptsOf(run),

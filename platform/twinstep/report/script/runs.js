@@ -16,6 +16,7 @@ const runs = report.runs.map((run, n) => ({
   ...run,
   settings: mapOf(run.settings),
   metrics: mapOf(run.metrics),
+  at: mapOf(run.at),
   curves: mapOf(run.curves),
   pictures: mapOf(run.pictures),
   colour: COLOURS[n % COLOURS.length],
@@ -29,6 +30,7 @@ const experiments = report.experiments.map((experiment) => ({
     runs: group.runs.map((id) => runWith.get(id)),
     remarks: group.remarks.map(([id, words]) => ({ run: runWith.get(id), words })),
     settings: mapOf(group.settings),
+    at: mapOf(group.at),
     spreads: mapOf(group.spreads),
   })),
 }));
@@ -79,6 +81,9 @@ function statusOf(run) {
   const words = run.failure ?? (run.stoppedEarly ? "finished early" : run.status);
   return element("span", { className: `status ${kind}` }, words, run.codeChanged && "*");
 }
+
+/** Says of which step a run's or a group's result is, unless it is a last value. */
+const stepOf = (item, name) => item.at.has(name) && quiet(` at ${item.at.get(name)}`);
 
 const progressOf = (run) => (run.steps ? `${run.step}/${run.steps}` : String(run.step));
 

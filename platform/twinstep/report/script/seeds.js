@@ -1,9 +1,11 @@
 // Shows the means over seeds. They come from the code of `runs --seeds`, and none is computed here.
 
 /** A spread is words if a seed diverged, and undefined if no seed has finished. */
-function meanAndSpread(spread) {
+function meanAndSpread(group, name) {
+  const spread = group.spreads.get(name);
   if (spread?.mean === undefined) return spread ? trouble(spread) : "";
-  return [number(spread.mean), spread.std !== null && ` ± ${number(spread.std, 2)}`, quiet(` (n=${spread.n})`)];
+  const deviation = spread.std !== null && ` ± ${number(spread.std, 2)}`;
+  return [number(spread.mean), deviation, quiet(` (n=${spread.n})`), stepOf(group, name)];
 }
 
 /** Counts a group's seeds, and names each that failed, diverged or has not finished. */
@@ -19,7 +21,7 @@ function seedsTable(experiment) {
   const result = (name) => ({
     title: name,
     value: (group) => group.spreads.get(name)?.mean,
-    cell: (group) => meanAndSpread(group.spreads.get(name)),
+    cell: (group) => meanAndSpread(group, name),
     kind: "number",
   });
   const [whole] = sortedTable(

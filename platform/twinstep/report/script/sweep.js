@@ -41,7 +41,7 @@ function describeResults(experiment, key) {
   const failures = crosses(placed.filter((run) => run.failure).map((run) => run.place), TROUBLE);
   const columns = [
     { title: "seeds", cell: (group) => [element("div", {}, restOf(group)), seedsOf(group, (_, words) => words)] },
-    { title: metric, cell: (group) => meanAndSpread(group.spreads.get(metric)), kind: "number" },
+    { title: metric, cell: (group) => meanAndSpread(group, metric), kind: "number" },
   ];
   const readOut = (place) => ({
     title: `${key}=${levels[places.indexOf(place)]}`,
