@@ -8,6 +8,7 @@ import pty
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ import pytest
 import twinstep
 from commands import CHECKOUT, toy, train
 from folders import make_run, record
+from twinstep.cli.main import run as main
 from twinstep.planning.assumptions import LenientComposer
 from twinstep.results import watching
 from twinstep.results.closing import show_result
@@ -170,6 +172,7 @@ def test_a_bad_key_is_named(runs, add, key, said):
         ({}, {"backend.devices": 2, "log.every": 7, "main_metrics": ["eval/loss"]}, True),
         ({}, {"backend.reshard": True, "schedule.rounding": "nearest"}, True),  # newer keys
         ({"dataset.seed": 0}, {"dataset.seed": 1}, True),
+        ({"dataset.random_state": 0}, {"dataset.random_state": 1}, True),
         ({"model.depth": 0}, {"model.depth": 1}, False),
         ({}, {"schedule.rounding": "none"}, False),
         ({}, {"run.experiment": "other"}, False),
@@ -271,6 +274,29 @@ def test_the_newest_record_of_each_split_is_shown_with_its_step(runs, add):
         newest.write_text(damage)
         _, line = cells(runs())
         assert (line["status"], line[name]) == ("finished", "") and "is damaged" in runs.err
+
+
+def test_a_setting_that_copies_the_seed_under_another_name_is_pointed_out(runs, add):
+    for seed in (0, 1):
+        add(str(seed), seed=seed, settings={"model.luck": seed})
+    assert len(runs("--seeds", "--json")) == 2 and "add --over model.luck." in runs.err
+    assert len(runs("--seeds", "--over", "model.luck", "--json")) == 1 and not runs.err
+
+
+def test_a_filter_on_results_does_not_drop_a_seed_in_silence(runs, add, capsys):
+    add("lucky", 0.1), add("nan", None, seed=1), add("poor", 5.0, lr=1)
+    runs("--seeds", "--where", "seed=0")
+    assert not runs.err
+    said = "the means leave out runs/toy/nan."
+    assert len(runs("--seeds", "--json", "--where", "eval/loss<1")) == 1 and said in runs.err
+    assert main(["report", "runs", "--where", "diverged=false"]) == 0
+    assert said in capsys.readouterr().err and said in Path("report.html").read_text()
+
+
+def test_a_run_that_went_wrong_does_not_lead_a_ranking(runs, add):
+    add("failed", 0.1, status="failed"), add("good", 0.5, seed=1)
+    rows = runs("--json", "--sort", "eval/loss")
+    assert names(row["folder"] for row in rows) == ["good", "failed"]
 
 
 @pytest.fixture

@@ -7,8 +7,9 @@ from pathlib import Path
 from twinstep import terminal
 from twinstep.errors import UsageError
 from twinstep.report.page import REPORT, write_report
-from twinstep.results.query import where
+from twinstep.results.query import hidden_by_outcome, where
 from twinstep.results.records import DAMAGED, survey
+from twinstep.results.tables import filter_warnings
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -23,14 +24,16 @@ def main(arguments: Sequence[str]) -> int:
         if not (inside := survey([folder])):
             raise UsageError(f"{terminal.pasteable(folder)} is not a run, and holds none.")
         found += inside
-    records = where(list({each.run.path.resolve(): each for each in found}.values()), flags.where)
+    found = list({each.run.path.resolve(): each for each in found}.values())
+    records = where(found, flags.where)
     problems = [
         terminal.printable(each.problem or "") for each in records if each.status == DAMAGED
     ]
     if len(problems) == len(records):
         raise UsageError(" ".join(problems) or f"None of the {len(found):,} runs matches.")
-    for problem in problems:
+    filtered = filter_warnings(records, hidden_by_outcome(found, flags.where))
+    for problem in (*problems, *filtered):
         terminal.warn(problem)
-    write_report(records, flags.output)
+    write_report(records, flags.output, filtered)
     terminal.say(f"Wrote {terminal.pasteable(flags.output)}")
     return 0

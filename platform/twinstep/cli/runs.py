@@ -97,6 +97,7 @@ class _Listing:
         # Groups begin in the order of their first runs, whatever `--sort` does to those.
         groups = grouped(query.where(everything, flags.where), self.over) if self.over else []
         self._groups = rows.sorted_groups(groups, self._orders)
+        self._hidden = query.hidden_by_outcome(everything, flags.where) if self.over else []
 
     def rows(self) -> list[rows.Row]:
         if self.over:
@@ -116,7 +117,8 @@ class _Listing:
 
     def warnings(self) -> list[str]:
         left_out = tables.group_warnings(self.records, self._groups) if self.over else []
-        return tables.warnings(self.records) + left_out
+        filtered = tables.filter_warnings(self.records, self._hidden, self.over)
+        return tables.warnings(self.records) + left_out + filtered
 
     def run_table(self, records: Sequence[Record]) -> list[str]:
         keys, metrics = differing(records), self._columns(records)

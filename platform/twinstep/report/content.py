@@ -21,7 +21,7 @@ from twinstep.results.tables import recorded_warnings
 MOST_RUNS = 1000
 
 
-def content(records: Sequence[Record]) -> dict[str, Any]:
+def content(records: Sequence[Record], warnings: Sequence[str] = ()) -> dict[str, Any]:
     if len(records) > MOST_RUNS:
         raise UsageError(
             f"A report holds at most {MOST_RUNS:,} runs, and there are {len(records):,}. "
@@ -43,7 +43,7 @@ def content(records: Sequence[Record]) -> dict[str, Any]:
             for record, name, curves, gallery in parts
         ],
         "smoothing": [0, *SMOOTHING],
-        "warnings": [record.problem for record in damaged] + recorded_warnings(records),
+        "warnings": [*(each.problem for each in damaged), *recorded_warnings(records), *warnings],
         "picturesLeftOut": left_out,
     }
 

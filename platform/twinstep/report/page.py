@@ -26,11 +26,11 @@ _SCRIPTS = (
 """Lists the files of `script/` in the order in which they are joined. They share one scope."""
 
 
-def write_report(records: Sequence[Record], path: Path) -> None:
+def write_report(records: Sequence[Record], path: Path, warnings: Sequence[str] = ()) -> None:
     if path.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"A report is a web page, so {path} should end in .html.")
     # Without a `<`, nothing in the data can end its element. The script writes it only as text.
-    data = files.json_text(content(records), separators=(",", ":"), default=str)
+    data = files.json_text(content(records, warnings), separators=(",", ":"), default=str)
     data = data.replace("<", "\\u003c")
     page = Template((_HERE / "page.html").read_text("utf-8")).substitute(
         style=(_HERE / "page.css").read_text("utf-8"),

@@ -23,6 +23,7 @@ _INCIDENTAL = (
     "eval.quick_every", "callbacks", "callbacks.*",
 )  # fmt: skip
 """Holds the keys that, as a rule, decide neither the training nor what its metrics mean."""
+_OTHER_NAMES = {"seed": ("random_state", "rng")}
 _OF_AN_UPDATE = re.compile(r"(optimizer\.updates\.[^.]+)\.(.+)")
 
 
@@ -206,8 +207,24 @@ def _is_below(key: str, sections: Iterable[str]) -> bool:
 
 def _follows(records: Sequence[Record], key: str, other: str) -> bool:
     """Says whether a key has another's name and always its value, as `dataset.seed: ${seed}`."""
-    named = key.endswith(other.rpartition(".")[2])
-    return named and all(setting(record, key) == setting(record, other) for record in records)
+    name = other.rpartition(".")[2]
+    named = key.endswith((name, *_OTHER_NAMES.get(name, ())))
+    return named and _always_equal(records, key, other)
+
+
+def _always_equal(records: Sequence[Record], key: str, other: str) -> bool:
+    return all(setting(record, key) == setting(record, other) for record in records)
+
+
+def copies(records: Sequence[Record], over: Sequence[str]) -> dict[str, str]:
+    """Finds the keys that always equal one of `over`, but whose names may mean something else."""
+    found = {}
+    for runs in _split([each for each in records if each.status != DAMAGED], ["run.experiment"]):
+        keys = differing(runs)
+        for other in (key for key in keys if _is_below(key, over)):
+            apart = (k for k in keys if not _is_below(k, over) and not _follows(runs, k, other))
+            found |= {key: other for key in apart if _always_equal(runs, key, other)}
+    return found
 
 
 def _split(records: Sequence[Record], keys: Sequence[str]) -> list[list[Record]]:

@@ -109,6 +109,15 @@ def where(records: Sequence[Record], conditions: Sequence[str]) -> list[Record]:
     return chosen
 
 
+def hidden_by_outcome(records: Sequence[Record], conditions: Sequence[str]) -> list[Record]:
+    """Returns the runs whose settings meet the conditions, and whose results or status do not."""
+    keys = [match[1] if (match := _CONDITION.fullmatch(each)) else "" for each in conditions]
+    outcomes = {*RUN_COLUMNS, *result_names(records)} - {"experiment", "started", "folder"}
+    of_settings = [each for each, key in zip(conditions, keys, strict=True) if key not in outcomes]
+    kept = {record.run for record in where(records, conditions)}
+    return [record for record in where(records, of_settings) if record.run not in kept]
+
+
 def _test(sign: str, wanted: str, condition: str) -> Callable[[Any], bool]:
     if sign not in _COMPARISONS:
         options = [wanted, *wanted.split(",")]

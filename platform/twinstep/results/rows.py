@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from twinstep.results import query
 from twinstep.results.comparison import Group, differing, group_settings, setting
-from twinstep.results.records import Record
+from twinstep.results.records import DEAD, Record
 from twinstep.results.spreadsheets import spreadsheet_text
 
 T = TypeVar("T")
@@ -17,7 +17,12 @@ Orders = Sequence[tuple[str, bool]]
 
 
 def sorted_runs(records: Sequence[Record], orders: Orders) -> list[Record]:
-    return _sorted(records, orders, query.value_of)
+    def value(record: Record, key: str) -> Any:
+        # What a run had logged before it went wrong must not come first in a ranking.
+        wrong = record.status in ("failed", DEAD) or record.diverged
+        return None if wrong and key in record.results else query.value_of(record, key)
+
+    return _sorted(records, orders, value)
 
 
 def sorted_groups(groups: Sequence[Group], orders: Orders) -> list[Group]:

@@ -6,8 +6,16 @@ from typing import Any
 
 from twinstep import terminal
 from twinstep.errors import listing, suggest
-from twinstep.results.comparison import Group, main_metrics, recorded_metrics, result_names
+from twinstep.results.comparison import (
+    Group,
+    copies,
+    grouped,
+    main_metrics,
+    recorded_metrics,
+    result_names,
+)
 from twinstep.results.records import BEST, DAMAGED, Record
+from twinstep.runs.folder import RunFolder
 
 Cells = dict[str, Any]
 """Holds one line of a table, by column."""
@@ -120,6 +128,18 @@ def mark_warnings(records: Sequence[Record]) -> list[str]:
     return ["* The code has changed during or since this run."] if changed else []
 
 
+def filter_warnings(
+    shown: Sequence[Record], hidden: Sequence[Record], over: Sequence[str] = ("seed",)
+) -> list[str]:
+    """Names the runs that `--where` hides by their outcome from a group that it shows."""
+    gone, lost = {record.run for record in hidden}, list[RunFolder]()
+    for group in grouped([*shown, *hidden], over) if hidden else ():
+        runs = [record.run for record in group.records]
+        lost += [] if gone.issuperset(runs) else [run for run in runs if run in gone]
+    words = f"--where chooses runs by how they went, so the means leave out {listing(lost)}."
+    return [terminal.printable(words)] if lost else []
+
+
 def group_warnings(records: Sequence[Record], groups: Sequence[Group]) -> list[str]:
     """Accounts for every run that is in no mean."""
     diverged = [record.run for group in groups for record in group.diverged]
@@ -135,6 +155,11 @@ def group_warnings(records: Sequence[Record], groups: Sequence[Group]) -> list[s
         found.append(
             "Of runs with the same settings only the newest finished one counts, which leaves out "
             f"{listing(repeats)}."
+        )
+    for key, other in copies(records, groups[0].over).items() if groups else ():
+        found.append(
+            f"{key} always equals {other}, which keeps those runs apart. If it only passes "
+            f"{other} on, add --over {key}."
         )
     if debug := [record.run for record in records if record.settings.get("debug")]:
         found.append(f"Debug runs are not averaged, which leaves out {listing(debug)}.")
