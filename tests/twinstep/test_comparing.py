@@ -263,6 +263,8 @@ def test_the_newest_record_of_each_split_is_shown_with_its_step(runs, add):
     [row] = runs("--json", "--where", f"{name}>0.5")
     assert row["metrics"]["train/loss"] == 0.2 and row["recorded_steps"] == {"test": 8, "train": 4}
     assert cells(runs("--seeds"))[0][name] == "0.9 (n=1) at best step"
+    runs("--sort", "test/accuracy", expect=2)
+    assert "Did you mean recorded/test/accuracy?" in runs.err
 
     record(second, 12, {"test_nomask/accuracy": 0.7}, best=best)
     assert cells(runs("--seeds"))[0][name] == "0.8 ± 0.14 at best step"

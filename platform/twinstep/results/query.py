@@ -12,6 +12,7 @@ from twinstep import terminal
 from twinstep.config.validation import as_number
 from twinstep.errors import UsageError, suggest
 from twinstep.results.comparison import result_names
+from twinstep.results.recorded import RECORDED
 from twinstep.results.records import DAMAGED, Record
 
 T = TypeVar("T")
@@ -29,7 +30,11 @@ class NotLogged(UsageError):
     """Says that no run has a metric, which one that is under way may yet log."""
 
     def __init__(self, flag: str, name: str, records: Sequence[Record]) -> None:
-        super().__init__(f"{flag}: no run has {name}. {suggest(name, result_names(records))}")
+        names = result_names(records)
+        # The nearest name to test/accuracy is eval/accuracy, which is the wrong advice.
+        recorded = any(fnmatchcase(each, RECORDED + name) for each in names)
+        hint = f"Did you mean {RECORDED}{name}?" if recorded else suggest(name, names)
+        super().__init__(f"{flag}: no run has {name}. {hint}")
         self.note = terminal.printable(f"No run has logged {name} yet, so all are shown.")
 
 
