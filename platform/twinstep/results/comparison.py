@@ -218,7 +218,7 @@ def _always_equal(records: Sequence[Record], key: str, other: str) -> bool:
 
 def copies(records: Sequence[Record], over: Sequence[str]) -> dict[str, str]:
     """Finds the keys that always equal one of `over`, but whose names may mean something else."""
-    found = {}
+    found: dict[str, str] = {}
     for runs in _split([each for each in records if each.status != DAMAGED], ["run.experiment"]):
         keys = differing(runs)
         for other in (key for key in keys if _is_below(key, over)):
