@@ -8,12 +8,15 @@ import pty
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import twinstep
-from commands import CHECKOUT, toy
-from folders import make_run
+from commands import CHECKOUT, toy, train
+from folders import make_run, record
+from twinstep.cli.main import run as main
 from twinstep.planning.assumptions import LenientComposer
 from twinstep.results import watching
 from twinstep.results.closing import show_result
@@ -169,6 +172,7 @@ def test_a_bad_key_is_named(runs, add, key, said):
         ({}, {"backend.devices": 2, "log.every": 7, "main_metrics": ["eval/loss"]}, True),
         ({}, {"backend.reshard": True, "schedule.rounding": "nearest"}, True),  # newer keys
         ({"dataset.seed": 0}, {"dataset.seed": 1}, True),
+        ({"dataset.random_state": 0}, {"dataset.random_state": 1}, True),
         ({"model.depth": 0}, {"model.depth": 1}, False),
         ({}, {"schedule.rounding": "none"}, False),
         ({}, {"run.experiment": "other"}, False),
@@ -225,6 +229,76 @@ def test_no_run_leaves_a_mean_in_silence(runs, add):
         assert names(each for row in rows for each in row[kind]) == expected
         assert names(each for group in groups for each in getattr(group, kind)) == expected
     assert cells(runs("--where", "diverged=true"))[0]["status"] == "finished, diverged"
+
+
+def test_a_window_without_a_finite_step_logs_null(tmp_path):
+    poisoned = "model.poisoned=[1,4,5]", "schedule.steps=6", "log.every=2"
+    run = train(tmp_path / "run", *toy("backend=lightning", *poisoned))
+    assert np.isfinite(run.curve()).tolist() == [True, True, False]
+    assert run.summary["metrics"]["train/loss"] is None
+    [group] = twinstep.group_runs([run.path])
+    assert group.results["train/loss"] is None and names(group.diverged) == ["run"]
+
+
+def test_a_seed_that_failed_by_diverging_leaves_its_group_without_a_mean(runs, add):
+    error = "The loss or its gradient was not finite 10 times in a row, up to step 12."
+    add("lucky", 0.1), add("burst", 0.2, seed=1, status="failed", error=error), add("slow", lr=0.01)
+    assert [list(line.values()) for line in cells(runs("--seeds", "--sort", "eval/loss"))] == [
+        ["0.01", "1", "1", ""],
+        ["0.1", "1 of 2", "diverged", "diverged: seed=1"],
+    ]
+    assert "without a mean: runs/toy/burst." in runs.err and "1 failed" not in runs.err
+
+
+def test_the_newest_record_of_each_split_is_shown_with_its_step(runs, add):
+    declared, best = {"main_metrics": ["eval_nomask/accuracy"]}, {"metric": "eval/loss"}
+    first, second = (add(str(n), seed=n, settings=declared, metrics=DIGITS) for n in (0, 1))
+    record(first, 20, {"test_nomask/accuracy": 0.1})
+    record(first, 8, {"test/accuracy": 0.2, "test_nomask/accuracy": 0.9}, best=best)
+    record(first, 4, {"train/loss": 7.0}, split="train")
+    name = "recorded/test_nomask/accuracy"
+    line, untested = cells(runs())
+    assert list(line)[3:-1] == ["eval_nomask/accuracy", name, "recorded/train/loss"]
+    assert (line[name], untested[name], runs.err) == ("0.9 at 8", "", "")
+    [row] = runs("--json", "--where", f"{name}>0.5")
+    assert row["metrics"]["train/loss"] == 0.2 and row["recorded_steps"] == {"test": 8, "train": 4}
+    assert cells(runs("--seeds"))[0][name] == "0.9 (n=1) at best step"
+    runs("--sort", "test/accuracy", expect=2)
+    assert "Did you mean recorded/test/accuracy?" in runs.err
+
+    record(second, 12, {"test_nomask/accuracy": 0.7}, best=best)
+    assert cells(runs("--seeds"))[0][name] == "0.8 ± 0.14 at best step"
+    newest = record(second, 20, {"test_nomask/accuracy": 0.7}, overrides=["eval.samples=5"])
+    assert cells(runs("--seeds"))[0][name] == "0.8 ± 0.14 at mixed steps"
+    assert "evaluated with eval.samples=5 in runs/toy/1." in runs.err
+
+    for damage in ("{", "{}"):
+        newest.write_text(damage)
+        _, line = cells(runs())
+        assert (line["status"], line[name]) == ("finished", "") and "is damaged" in runs.err
+
+
+def test_a_setting_that_copies_the_seed_under_another_name_is_pointed_out(runs, add):
+    for seed in (0, 1):
+        add(str(seed), seed=seed, settings={"model.luck": seed})
+    assert len(runs("--seeds", "--json")) == 2 and "add --over model.luck." in runs.err
+    assert len(runs("--seeds", "--over", "model.luck", "--json")) == 1 and not runs.err
+
+
+def test_a_filter_on_results_does_not_drop_a_seed_in_silence(runs, add, capsys):
+    add("lucky", 0.1), add("nan", None, seed=1), add("poor", 5.0, lr=1)
+    runs("--seeds", "--where", "seed=0")
+    assert not runs.err
+    said = "the means leave out runs/toy/nan."
+    assert len(runs("--seeds", "--json", "--where", "eval/loss<1")) == 1 and said in runs.err
+    assert main(["report", "runs", "--where", "diverged=false"]) == 0
+    assert said in capsys.readouterr().err and said in Path("report.html").read_text()
+
+
+def test_a_run_that_went_wrong_does_not_lead_a_ranking(runs, add):
+    add("failed", 0.1, status="failed"), add("good", 0.5, seed=1)
+    rows = runs("--json", "--sort", "eval/loss")
+    assert names(row["folder"] for row in rows) == ["good", "failed"]
 
 
 @pytest.fixture

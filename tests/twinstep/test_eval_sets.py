@@ -213,8 +213,9 @@ def test_a_test_split_in_the_place_of_validation_decides_nothing(twinstep, tmp_p
     refused = train(tmp_path / "kept", *tainted, "early_stop.metric=eval_ema_all/loss", expect=2)
     assert "test split" in refused.output and not refused.rows
     search = "-m", *tainted, "hydra/sweeper=optuna", "optimizer.lr=interval(0.001,0.01)"
-    for metric in ("eval/loss", "test/loss"):
-        output = twinstep(*search, f"hydra.sweeper.metric={metric}", expect=2)
+    for metric, status in {"eval/loss": 0, "test/loss": 2}.items():
+        settings = f"hydra.sweeper.metric={metric}", "hydra.sweeper.n_trials=1"
+        output = twinstep(*search, *settings, expect=status)
         assert f"hydra.sweeper.metric={metric} is measured on the test split" in output
 
 
@@ -226,6 +227,17 @@ def test_a_search_maximises_an_accuracy(twinstep):
         "hydra.sweeper.metric=eval/accuracy",
     )
     assert "Best eval/accuracy: 101" in output and "dataset.val=30" in output
+
+
+@pytest.mark.system
+def test_a_search_can_rank_runs_that_stop_early_by_their_best(twinstep):
+    output = twinstep(
+        *("-m", *toy("backend=lightning", "eval.every=2"), "hydra/sweeper=optuna", "seed=0,1"),
+        "+eval.evaluators.script={_target_:steerers.Scripted,errors:[5,3,4]}",
+        "early_stop={metric:eval/error,patience:1}",
+        *("hydra.sweeper.n_trials=1", "hydra.sweeper.metric=best/eval/error"),
+    )
+    assert "Best best/eval/error: 3," in output and "finished early" in output
 
 
 def several(*overrides):

@@ -12,6 +12,7 @@ from typing import Any
 from twinstep.config.schema import Config
 from twinstep.config.serialization import add_defaults, flatten
 from twinstep.results.main_metrics import headline
+from twinstep.results.recorded import Recorded
 from twinstep.results.records import DAMAGED, Record
 
 _BOOKKEEPING = (
@@ -22,6 +23,7 @@ _INCIDENTAL = (
     "eval.quick_every", "callbacks", "callbacks.*",
 )  # fmt: skip
 """Holds the keys that, as a rule, decide neither the training nor what its metrics mean."""
+_OTHER_NAMES = {"seed": ("random_state", "rng")}
 _OF_AN_UPDATE = re.compile(r"(optimizer\.updates\.[^.]+)\.(.+)")
 
 
@@ -61,7 +63,7 @@ def metric_names(records: Iterable[Record]) -> list[str]:
 
 
 def result_names(records: Iterable[Record]) -> list[str]:
-    """Lists the metrics, and `best/METRIC` for each by which a run keeps its best checkpoint."""
+    """Lists the metrics, with the runs' `best/METRIC` and `recorded/METRIC`."""
     return list(dict.fromkeys(name for record in records for name in record.results))
 
 
@@ -74,6 +76,13 @@ def main_metrics(records: Sequence[Record]) -> list[str]:
     declared = dict.fromkeys(name for record in records for name in record.declared_metrics)
     goal = next((record.best.metric for record in records if record.best), None)
     return [name for name in declared if name in logged] or headline(logged, goal)
+
+
+def recorded_metrics(records: Sequence[Record]) -> list[str]:
+    """Returns the few results of `eval --split` that go beside the main metrics."""
+    main = main_metrics(records)
+    names = (name for record in records for each in record.recorded for name in each.leading(main))
+    return list(dict.fromkeys(names))
 
 
 @dataclass(frozen=True)
@@ -113,8 +122,8 @@ class Group:
 
     @property
     def diverged(self) -> list[Record]:
-        """Returns the runs that finished with a loss or a main metric that is not finite."""
-        return [record for record in self.finished if record.diverged]
+        """Returns the runs that finished or failed with values that are not finite."""
+        return [record for record in (*self.finished, *self.failed) if record.diverged]
 
     @property
     def unfinished(self) -> list[Record]:
@@ -132,17 +141,42 @@ class Group:
         """Returns the values of the finished runs that have `metric`, with None if not finite."""
         return [record.results[metric] for record in self.finished if metric in record.results]
 
+    @functools.cached_property
+    def recorded_at(self) -> dict[str, str]:
+        """Says for each recorded metric of which steps its values are, as in `best step`."""
+        pairs: dict[str, list[tuple[Record, Recorded]]] = {}
+        for record in self.finished:
+            for each in record.recorded:
+                for name in each.metrics:
+                    pairs.setdefault(name, []).append((record, each))
+        return {name: _choice_of_steps(found) for name, found in pairs.items()}
+
+    def why_no_mean(self, metric: str) -> str:
+        """Gives the words that stand in the place of a missing `spread`."""
+        if None in self.values(metric):
+            return "not finite"
+        return "diverged" if any(each.diverged for each in self.failed) else ""
+
     def spread(self, metric: str) -> Spread | None:
         """Summarises the finished runs' values. It is None if there is none, or one is not finite.
 
-        Leaving out a run that diverged would flatter the mean.
+        It is also None if a run failed by diverging, since leaving that out would flatter the mean.
         """
         values = self.values(metric)
         finite = [value for value in values if value is not None]
-        if not finite or len(finite) < len(values):
+        if not finite or len(finite) < len(values) or any(each.diverged for each in self.failed):
             return None
         deviation = statistics.stdev(finite) if len(finite) > 1 else None
         return Spread(statistics.fmean(finite), deviation, len(finite))
+
+
+def _choice_of_steps(pairs: Sequence[tuple[Record, Recorded]]) -> str:
+    if all(each.at_best for _, each in pairs):
+        return "best step"
+    if all(each.step == record.step for record, each in pairs):
+        return "last step"
+    steps = {each.step for _, each in pairs}
+    return str(*steps) if len(steps) == 1 else "mixed steps"
 
 
 def grouped(records: Sequence[Record], over: Sequence[str] = ("seed",)) -> list[Group]:
@@ -173,8 +207,24 @@ def _is_below(key: str, sections: Iterable[str]) -> bool:
 
 def _follows(records: Sequence[Record], key: str, other: str) -> bool:
     """Says whether a key has another's name and always its value, as `dataset.seed: ${seed}`."""
-    named = key.endswith(other.rpartition(".")[2])
-    return named and all(setting(record, key) == setting(record, other) for record in records)
+    name = other.rpartition(".")[2]
+    named = key.endswith((name, *_OTHER_NAMES.get(name, ())))
+    return named and _always_equal(records, key, other)
+
+
+def _always_equal(records: Sequence[Record], key: str, other: str) -> bool:
+    return all(setting(record, key) == setting(record, other) for record in records)
+
+
+def copies(records: Sequence[Record], over: Sequence[str]) -> dict[str, str]:
+    """Finds the keys that always equal one of `over`, but whose names may mean something else."""
+    found: dict[str, str] = {}
+    for runs in _split([each for each in records if each.status != DAMAGED], ["run.experiment"]):
+        keys = differing(runs)
+        for other in (key for key in keys if _is_below(key, over)):
+            apart = (k for k in keys if not _is_below(k, over) and not _follows(runs, k, other))
+            found |= {key: other for key in apart if _always_equal(runs, key, other)}
+    return found
 
 
 def _split(records: Sequence[Record], keys: Sequence[str]) -> list[list[Record]]:

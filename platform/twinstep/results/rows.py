@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from twinstep.results import query
 from twinstep.results.comparison import Group, differing, group_settings, setting
-from twinstep.results.records import Record
+from twinstep.results.records import DEAD, Record
 from twinstep.results.spreadsheets import spreadsheet_text
 
 T = TypeVar("T")
@@ -17,7 +17,12 @@ Orders = Sequence[tuple[str, bool]]
 
 
 def sorted_runs(records: Sequence[Record], orders: Orders) -> list[Record]:
-    return _sorted(records, orders, query.value_of)
+    def value(record: Record, key: str) -> Any:
+        # What a run had logged before it went wrong must not come first in a ranking.
+        wrong = record.status in ("failed", DEAD) or record.diverged
+        return None if wrong and key in record.results else query.value_of(record, key)
+
+    return _sorted(records, orders, value)
 
 
 def sorted_groups(groups: Sequence[Group], orders: Orders) -> list[Group]:
@@ -42,6 +47,7 @@ def run_rows(records: Sequence[Record], metrics: Sequence[str]) -> list[Row]:
             **{fact: query.value_of(record, fact) for fact in query.RUN_COLUMNS},
             "problem": record.problem,
             "best_step": record.best and record.best.step,
+            "recorded_steps": {each.split: each.step for each in record.recorded} or None,
             "settings": {key: setting(record, key) for key in keys},
             "metrics": {name: record.results.get(name) for name in metrics},
         }
@@ -63,6 +69,7 @@ def group_rows(groups: Sequence[Group], metrics: Sequence[str]) -> list[Row]:
             "diverged": folders(group.diverged),
             "unfinished": folders(group.unfinished),
             "repeats": folders(group.repeats),
+            "recorded_at": group.recorded_at or None,
             "settings": settings,
             "metrics": {name: (each := group.spread(name)) and asdict(each) for name in metrics},
         }
