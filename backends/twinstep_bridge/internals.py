@@ -63,6 +63,14 @@ def intercepting_tolist(handle: Callable[[Any, Tensor], Any]) -> Iterator[None]:
         kind.tolist = usual
 
 
+def make_real(fake: Tensor, values: Tensor) -> None:
+    """Turns a fake tensor into a real one, for whoever holds it."""
+    real = values.detach()
+    torch._C._swap_tensor_impl(fake, real)
+    fake.__class__, real.__class__ = real.__class__, fake.__class__
+    fake.__dict__, real.__dict__ = real.__dict__, fake.__dict__
+
+
 def make_graph(
     function: Callable[..., Any], inputs: list[Tensor], table: Mapping[Any, Any]
 ) -> fx.GraphModule:
@@ -73,6 +81,26 @@ def make_graph(
 def graph_in_progress() -> fx.Graph:
     mode: Any = proxy_tensor.get_proxy_mode()
     return mode.tracer.graph
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """Removes from the graph what is recorded meanwhile. No later operator may depend on it."""
+    graph = graph_in_progress()
+    count = len(graph.nodes)
+    yield
+    for node in reversed(list(graph.nodes)[count:]):
+        graph.erase_node(node)
+
+
+@contextlib.contextmanager
+def without_compiling() -> Iterator[None]:
+    """Makes `torch.compile` call its functions as they are."""
+    with (
+        torch.compiler.set_stance("force_eager"),
+        torch._dynamo.config.patch(error_on_nested_fx_trace=False),
+    ):
+        yield
 
 
 def is_tracing() -> bool:
@@ -132,6 +160,15 @@ def gradient_hooks(parameter: Tensor) -> list[Any]:
 
 def has_accumulation_hooks(parameter: Tensor) -> bool:
     return bool(parameter._post_accumulate_grad_hooks)
+
+
+def hooks_of(layer: nn.Module) -> list[Any]:
+    tables = layer._forward_pre_hooks, layer._forward_hooks, layer._backward_hooks
+    return [each for table in tables for each in table.values()]
+
+
+def distributions_validate() -> bool:
+    return torch.distributions.Distribution._validate_args
 
 
 def unsaved_buffers(layer: nn.Module) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from twinstep_bridge.lines import untraceable
 from twinstep_bridge.randomness import DRAW
 
 aten = torch.ops.aten
-_MOST_VALUES = 2**24
+_MOST_VALUES, _MOST_TO_SPELL = 2**24, 256
 _OF_UNIFORM_AND_ZERO = {
     aten.lt.Scalar: False,
     aten.le.Scalar: False,
@@ -39,8 +39,22 @@ class KnownValues:
             args, kwargs = internals.map_tensors(self._value, (args, kwargs))
             return func(*args, **kwargs)
 
+    def spelt(self, tensor: Tensor) -> str | None:
+        """Returns something comparable for the present value, if it is known and small."""
+        if tensor not in self or tensor.numel() > _MOST_TO_SPELL:
+            return None
+        with internals.plain_tensors():
+            return repr(self._value(tensor).tolist())
+
+    def make_real(self) -> None:
+        """Ends a trace. A constant that the model has cached, anywhere, can then be used again."""
+        for fake, real in self._values.values():
+            internals.make_real(fake, real)
+
     def note(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         results, written = internals.tensors_in(result), written_by(func, args, kwargs)
+        given = internals.tensors_in((args, kwargs))
+        self._outside |= {internals.storage_id(e) for e in given if not internals.is_fake(e)}
         for each in (each for each in written if each in self):
             if internals.storage_id(self._value(each)) in self._outside:
                 raise untraceable(
@@ -57,7 +71,10 @@ class KnownValues:
             )
         elif self._is_constant(func, args, kwargs, results):
             is_new = func is aten.lift_fresh.default
-            self._keep(results, self.computed(aten.clone.default if is_new else func, args, kwargs))
+            values = self.computed(aten.clone.default if is_new else func, args, kwargs)
+            if "empty" in func.overloadpacket.__name__:  # It would hold other numbers each time.
+                self.computed(aten.zero_.default, (values,), {})
+            self._keep(results, values)
         elif written:
             self._forget(written)
 
@@ -68,10 +85,7 @@ class KnownValues:
         return bool(results) and is_small and self.has_all((args, kwargs))
 
     def _value(self, tensor: Tensor) -> Tensor:
-        if internals.is_fake(tensor):
-            return self._values[id(tensor)][1]
-        self._outside.add(internals.storage_id(tensor))
-        return tensor
+        return self._values[id(tensor)][1] if internals.is_fake(tensor) else tensor
 
     def _keep(self, results: list[Tensor], values: Any) -> None:
         for fake, real in zip(results, internals.tensors_in(values), strict=True):
@@ -89,6 +103,8 @@ class KnownValues:
 
 def written_by(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
     """Returns the arguments that an operator changes in place."""
+    if func is aten.native_batch_norm.default and args[5]:
+        return internals.tensors_in(args[3:5])  # Its schema omits the running statistics.
     if not (schema := internals.schema(func)).is_mutable:
         return []
     given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs

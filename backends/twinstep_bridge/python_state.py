@@ -1,11 +1,13 @@
 """Finds the state that a module keeps in Python, and that a trace would therefore freeze."""
 
+import argparse
 import collections
 import contextlib
 import copy
 import inspect
 import itertools
 import random
+import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -15,7 +17,7 @@ from torch import Tensor, nn
 from twinstep.contracts import seeding
 from twinstep_bridge import internals
 from twinstep_bridge.dtypes import as_array
-from twinstep_bridge.lines import Line, is_library, line_that_changes, untraceable
+from twinstep_bridge.lines import is_library, line_that_changes, untraceable
 from twinstep_bridge.watching import Operation, Watcher
 
 Snapshot = dict[str, Any]
@@ -23,6 +25,7 @@ Snapshot = dict[str, Any]
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic)
 _CONTAINERS = (list, dict, set, collections.deque)
+_RECORDS = (types.SimpleNamespace, argparse.Namespace)
 _DEPTH, _MOST_ITEMS = 3, 256
 _RANDOM = "Python's random", "NumPy's random"
 _OF_GENERATOR = "'s state"
@@ -49,11 +52,15 @@ def outline(value: Any) -> list[Any]:
     """Returns something comparable that changes with a value, also if a tensor in it is written."""
     leaves = list(_leaves("", value, _DEPTH))
     held = (each.tensor for _, each in leaves if isinstance(each, _Held))
-    return leaves + [
-        (internals.version(each), as_array(each.detach().flatten()[:_MOST_ITEMS]).tobytes())
-        for each in held
-        if not isinstance(each, nn.Parameter)
-    ]
+    return (
+        [value] * callable(value)
+        + leaves
+        + [
+            (internals.version(each), as_array(each.detach().flatten()[:_MOST_ITEMS]).tobytes())
+            for each in held
+            if not isinstance(each, nn.Parameter)
+        ]
+    )
 
 
 def outline_of_shared(module: nn.Module, classes: Iterable[type]) -> dict[Any, Any]:
@@ -70,47 +77,61 @@ def outline_of_shared(module: nn.Module, classes: Iterable[type]) -> dict[Any, A
 
 
 def refuse_frozen_state(
-    module: nn.Module, before: Snapshot, call: Callable[[], object], watcher: Watcher, first: int
+    module: nn.Module,
+    before: Snapshot,
+    call: Callable[[bool], object],
+    watcher: Watcher,
+    passes: tuple[list[Operation], list[Operation]],
 ) -> None:
-    """Comes after a traced call, whose forward pass had `first` operations.
+    """Comes after a traced call, whose two `passes` had those operations, and makes it again.
 
-    If it changed anything, it is made again. A cache, or a tensor that is only kept to be looked
-    at, then makes no difference, and anything else does.
+    A cache, or a tensor that is only kept to be looked at, then makes no difference, and anything
+    else does. `call` is told whether to make the backward pass too.
     """
-    after = snapshot(module)
-    if not (changed := _differences(before, after)):
-        return
+    after, start = snapshot(module), len(watcher.operations)
+    changed = _differences(before, after)
     made = {id(e) for each in watcher.operations for e in internals.tensors_in(each.result)}
-    start = len(watcher.operations)
-    call()
-    again = snapshot(module)
-    ours, theirs = watcher.operations[:first], watcher.operations[start:]
+    settled = _spelt(after, changed, watcher)
+    call(bool(changed))
+    ours, theirs = passes[0] + (passes[1] if changed else []), watcher.operations[start:]
+    again = _spelt(snapshot(module) if changed else {}, changed, watcher)
     read = {id(e) for each in theirs for e in internals.tensors_in(each.arguments)}
     for path in changed:
-        value = after.get(path)
-        if isinstance(value, _Held):
-            is_frozen = id(value.tensor) in made & read
-        else:
-            is_frozen = again.get(path) != value
-        if is_frozen:
-            raise _refusal(module, path, call)
-    if [each.operator for each in ours] != [each.operator for each in theirs]:
+        is_read = isinstance(value := after.get(path), _Held) and id(value.tensor) in made & read
+        if is_read or again[path] != settled[path]:
+            raise _refusal(module, path, lambda: call(True))
+    if not (different := _first_difference(ours, theirs)):
+        return
+    if changed:
         raise untraceable(
             f"does something else once it has set {changed[0]}",
             "Do that work in __init__, or keep a flag in a buffer and choose with torch.where.",
-            _first_difference(ours, theirs),
+            different.line,
         )
+    raise untraceable(
+        "computes with a Python value that changes from one call to the next",
+        "Keep a counter in a buffer, and draw random numbers with torch.",
+        different.line,
+    )
 
 
-def refuse_aliases(module: nn.Module) -> None:
-    """Refuses a plain tensor that shares a parameter's memory, and so would follow it in torch."""
-    real = {name: each for name, each in module.named_parameters() if not each.is_meta}
-    owners = {internals.storage_id(each): name for name, each in real.items() if each.numel()}
+def refuse_aliases(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Refuses a plain tensor that shares the memory of one of `tensors`, and so follows it."""
+    real = {name: each for name, each in tensors.items() if each.numel() and not each.is_meta}
+    owners = {internals.storage_id(each): name for name, each in real.items()}
+    # A hook such as spectral_norm's replaces its attribute before each call.
+    replaced = {
+        f"{path}.{getattr(hook, 'name', '')}"
+        for path, layer in module.named_modules(prefix="self")
+        for hook in internals.hooks_of(layer)
+    }
     for path, value in snapshot(module).items():
-        is_plain = isinstance(value, _Held) and type(value.tensor) is Tensor
-        if is_plain and (name := owners.get(internals.storage_id(value.tensor))):
+        tensor = value.tensor if isinstance(value, _Held) and path not in replaced else None
+        name = type(tensor) is Tensor and owners.get(internals.storage_id(tensor))
+        if name and tensor is not real[name]:
+            kind = "parameter" if isinstance(real[name], nn.Parameter) else "buffer"
             raise untraceable(
-                f"keeps in {path} a view of its parameter {name}", "Take the view in each call."
+                f"keeps in {path} a view of its {kind} {name}", "Take the view in each call."
             )
 
 
@@ -140,9 +161,23 @@ def _refusal(module: nn.Module, path: str, call: Callable[[], object]) -> Except
     )
 
 
-def _first_difference(ours: list[Operation], theirs: list[Operation]) -> Line | None:
-    pairs = itertools.zip_longest(ours, theirs)
-    return next((a or b).line for a, b in pairs if not (a and b and a.operator == b.operator))
+def _first_difference(ours: list[Operation], theirs: list[Operation]) -> Operation | None:
+    for one, other in itertools.zip_longest(ours, theirs):
+        if not (one and other) or (one.operator, one.constants) != (
+            other.operator,
+            other.constants,
+        ):
+            return one or other
+    return None
+
+
+def _spelt(found: Snapshot, paths: list[str], watcher: Watcher) -> Snapshot:
+    """Picks some paths, and replaces each tensor by what is known of its value."""
+    picked = {path: found.get(path) for path in paths}
+    return {
+        path: watcher.known.spelt(each.tensor) if isinstance(each, _Held) else each
+        for path, each in picked.items()
+    }
 
 
 def _differences(before: Snapshot, after: Snapshot) -> list[str]:
@@ -155,6 +190,7 @@ def _roots(module: nn.Module) -> Iterator[tuple[str, Any]]:
     for path, layer in module.named_modules(prefix="self"):
         own = {k: v for k, v in vars(layer).items() if k not in internals.BOOKKEEPING}
         yield from ((f"{path}.{k}", v) for k, v in (own | internals.unsaved_buffers(layer)).items())
+        yield from ((f"{path}'s hook {n}", v) for n, v in enumerate(internals.hooks_of(layer)))
         classes.update(dict.fromkeys(type(layer).__mro__))
     yield from _variables(classes)
 
@@ -182,9 +218,33 @@ def _leaves(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
         items = value.items() if isinstance(value, Mapping) else enumerate(value)
         for key, each in items if depth and len(value) <= _MOST_ITEMS else ():
             yield from _leaves(f"{path}[{key!r}]", each, depth - 1)
-    elif depth and not callable(value) and not is_library(type(value).__module__):
-        for name, each in getattr(value, "__dict__", {}).items():
+    elif isinstance(value, itertools.count):
+        yield path, repr(value)
+    elif depth:
+        for name, each in _attributes(value).items():
             yield from _leaves(f"{path}.{name}", each, depth - 1)
+
+
+def _attributes(value: Any) -> Mapping[str, Any]:
+    """Returns what an object, a class or a function of the user's can keep from call to call."""
+    if isinstance(value, types.FunctionType | type):
+        if is_library(value.__module__ or ""):
+            return {}
+        return {k: v for k, v in vars(value).items() if not k.startswith("__")} | _closure(value)
+    is_users = isinstance(value, _RECORDS) or not is_library(type(value).__module__)
+    if isinstance(value, nn.Module) or not is_users:
+        return {}
+    slots = (k for k, v in vars(type(value)).items() if inspect.ismemberdescriptor(v))
+    found = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
+    return found | getattr(value, "__dict__", {})
+
+
+def _closure(function: Any) -> dict[str, Any]:
+    found = {}
+    for number, cell in enumerate(getattr(function, "__closure__", None) or ()):
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            found[function.__code__.co_freevars[number]] = cell.cell_contents
+    return found
 
 
 def _of_generator(state: Any) -> str:

@@ -152,6 +152,26 @@ def _exponential(x: Tensor, rate: float = 1.0) -> Tensor:
     return (-torch.log1p(-_draw(x.shape).clamp(min=2**-24)) / rate).to(x.dtype)
 
 
+def _gamma(shape: Tensor) -> Tensor:
+    return _log_gamma(shape).exp().clamp(min=torch.finfo(shape.dtype).tiny).to(shape.dtype)
+
+
+def _dirichlet(concentration: Tensor) -> Tensor:
+    limits = torch.finfo(concentration.dtype)
+    shares = _log_gamma(concentration).softmax(-1).clamp(limits.tiny, 1 - limits.eps / 2)
+    return shares.to(concentration.dtype)
+
+
+def _log_gamma(shape: Tensor) -> Tensor:
+    """Follows Marsaglia and Tsang for `shape + 1`. Under 5% of the proposals fail."""
+    d, size = shape.float() + 2 / 3, (8, *shape.shape)
+    x = _draw(size, normal=True)
+    log_v = 3 * torch.log1p(x / (9 * d).sqrt())
+    accepted = _draw(size).log() < x * x / 2 + d * (1 - log_v.exp() + log_v)
+    first = log_v.gather(0, accepted.int().argmax(0, keepdim=True))[0]
+    return d.log() + first - _exponential(d) / shape
+
+
 def _randperm(count: int, dtype: Any = None, **_: Any) -> Tensor:
     return _draw((count,)).argsort().to(dtype or torch.int64)
 
@@ -179,4 +199,6 @@ _REWRITES: dict[str, Callable[..., Tensor]] = {
     "uniform_": _uniform,
     "exponential_": _exponential,
     "multinomial": _multinomial,
+    "_standard_gamma": _gamma,
+    "_sample_dirichlet": _dirichlet,
 }

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import torch
 from torch import Tensor, fx, nn
+from torch.distributions import Distribution
 
 from twinstep_bridge import internals, primitives, python_state, randomness
 from twinstep_bridge.dtypes import to_torch
@@ -15,7 +16,7 @@ from twinstep_bridge.fused import fusing
 from twinstep_bridge.lines import untraceable
 from twinstep_bridge.lowering import COTANGENT, Lowered
 from twinstep_bridge.registry import lowering_of
-from twinstep_bridge.watching import FunctionWatcher, Watcher, annotate
+from twinstep_bridge.watching import FunctionWatcher, Operation, Watcher, annotate
 
 Tensors = dict[str, Tensor]
 Results = tuple[Tensor | None, Any]
@@ -45,6 +46,9 @@ class Call:
     def holding(self, given: Tensors) -> Iterator[Tensors]:
         """Lets the module hold the `given` tensors. Yields all of them, as the call sees them."""
         own, seen = self.tensors, {}
+        for name, layer in self.module.named_modules(prefix="self"):
+            if isinstance(layer, torch.jit.ScriptModule):
+                raise untraceable(f"has TorchScript in {name}", "Leave out torch.jit.script.")
         for name, each in given.items():
             learns = name in self.differentiated
             if isinstance(original := own.get(name), nn.Parameter):
@@ -55,13 +59,14 @@ class Call:
         with (
             python_state.restoring(self.module),
             internals.replaced_tensors(self.module, stand_ins),
+            _without_shortcuts(),
         ):
             yield seen
 
     def forward(self, seen: Tensors) -> tuple[Tensor | None, Any, Tensors]:
         """Returns the function's results, and the buffers as it leaves them."""
         own = self.tensors
-        with torch.set_grad_enabled(bool(self.differentiated)), _without_fast_path():
+        with torch.set_grad_enabled(bool(self.differentiated)):
             objective, rest = self.function({n: t for n, t in seen.items() if n not in own})
         buffers = {n: t for n, t in self.tensors.items() if not isinstance(t, nn.Parameter)}
         return objective, *jax.tree.map(_copied, (rest, buffers))
@@ -81,19 +86,29 @@ def trace(call: Call, inputs: Mapping[str, Any]) -> Lowered:
     own, layout = call.tensors, []
     kinds = {name: (each.shape, to_torch(each.dtype)) for name, each in inputs.items()}
     kinds |= {name: (each.shape, each.dtype) for name, each in own.items()}
+    watcher = Watcher({id(each): name for name, each in own.items()})
 
     def both_passes(*given: Tensor) -> list[Tensor]:
-        watcher = Watcher({id(each): name for name, each in own.items()})
+        def again(with_backward: bool) -> None:
+            objective, *_ = call.forward(seen)
+            call.backward(seen, objective if with_backward else None, COTANGENT)
+
         with call.holding(dict(zip(kinds, given, strict=True))) as seen:
             before = python_state.snapshot(call.module)
-            with FunctionWatcher(), watcher, randomness.Draws(), fusing(watcher.known):
+            with FunctionWatcher(watcher.known), watcher, randomness.Draws(), fusing(watcher.known):
                 objective, rest, buffers = call.forward(seen)
                 count = len(watcher.operations)
                 gradients = call.backward(seen, objective, COTANGENT)
+                passes = watcher.operations[:count], watcher.operations[count:]
+                if watcher.refusal:
+                    raise watcher.refusal
                 _refuse_changed_tensors(call, own, seen, watcher)
+                _refuse_late_changes(call.tensors, *passes)
                 results = _copied(objective), rest, buffers, gradients
-                again = lambda: call.forward(seen)  # noqa: E731
-                python_state.refuse_frozen_state(call.module, before, again, watcher, count)
+                for name in gradients:
+                    seen[name].grad = None
+                with internals.unrecorded():
+                    python_state.refuse_frozen_state(call.module, before, again, watcher, passes)
         leaves, tree = jax.tree.flatten(results)
         layout[:] = tree, [None if isinstance(each, Tensor) else each for each in leaves]
         return [each for each in leaves if isinstance(each, Tensor)]
@@ -102,7 +117,10 @@ def trace(call: Call, inputs: Mapping[str, Any]) -> Lowered:
         with internals.fake_mode():
             blanks = [torch.empty(shape, dtype=dtype) for shape, dtype in kinds.values()]
         table = _decompositions()
-        graph = internals.make_graph(both_passes, blanks, table)
+        try:
+            graph = internals.make_graph(both_passes, blanks, table)
+        finally:
+            watcher.known.make_real()
         # A decomposition can bring mutations of its own, so one pass may not be enough.
         for _ in range(_MOST_PASSES):
             if any(map(_mutates, graph.graph.nodes)):
@@ -112,14 +130,21 @@ def trace(call: Call, inputs: Mapping[str, Any]) -> Lowered:
 
 
 @contextlib.contextmanager
-def _without_fast_path() -> Iterator[None]:
-    """Keeps torch's transformers from packing a batch, in evaluation, to a shape that varies."""
-    before = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
+def _without_shortcuts() -> Iterator[None]:
+    """Turns off what torch does only for speed or for safety, and that a trace cannot follow.
+
+    Its transformers pack a batch to a shape that varies, and its distributions read values.
+    """
+    switches = {
+        torch.backends.mha.set_fastpath_enabled: torch.backends.mha.get_fastpath_enabled(),
+        Distribution.set_default_validate_args: internals.distributions_validate(),
+    }
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(internals.without_compiling())
+        for switch, before in switches.items():
+            stack.callback(switch, before)
+            switch(False)
         yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(before)
 
 
 def _as_parameter(name: str, values: Tensor, original: Tensor, learns: bool) -> Tensor:
@@ -153,6 +178,24 @@ def _refuse_changed_tensors(call: Call, own: Tensors, seen: Tensors, watcher: Wa
             )
         if now[name].shape != each.shape:
             raise untraceable(f"changes the shape of {name}", "Give it its size in __init__.")
+        if not torch.can_cast(now[name].dtype, each.dtype):
+            what = f"changes the type of {name} from {each.dtype} to {now[name].dtype}"
+            raise untraceable(what, "Give it that type in __init__.")
+
+
+def _refuse_late_changes(
+    tensors: Tensors, forward: list[Operation], backward: list[Operation]
+) -> None:
+    """Refuses a change to a buffer in the backward pass, unless a block is only computed again."""
+    names = {internals.storage_id(each): name for name, each in tensors.items()}
+    repeated = {(each.operator, each.line) for each in forward}
+    for each in backward:
+        if (each.operator, each.line) in repeated or each.operator.is_view:
+            continue
+        for changed in internals.tensors_in((each.written, each.result)):
+            if name := names.get(internals.storage_id(changed)):
+                what = f"changes {name} in the backward pass"
+                raise untraceable(what, "Change buffers in the forward pass.", each.line)
 
 
 def _decompositions() -> dict[Any, Any]:
@@ -177,6 +220,10 @@ class _Replay(fx.Interpreter):
         is_primitive_view = getattr(target, "namespace", "") == "prims" and target.is_view
         # Functionalisation follows only ATen's own views.
         return (target.impl_aten if is_primitive_view else target)(*args, **kwargs)
+
+    def get_attr(self, *arguments: Any) -> Any:
+        # Otherwise functionalisation would not follow what is computed from a constant.
+        return torch.ops.aten.lift_fresh_copy.default(super().get_attr(*arguments))
 
     def run_node(self, node: fx.Node) -> Any:
         result = super().run_node(node)

@@ -52,8 +52,8 @@ class BridgedTwin:
         with seeded(seed):
             self.torch = TorchTwin(build, settings, empty)
         self.module_spec, self._autocast = self.torch.module_spec, self.torch.autocast_dtype
-        python_state.refuse_aliases(self.torch.model)
         tensors = self._own_tensors()
+        python_state.refuse_aliases(self.torch.model, tensors)
         self.abstract = {name: dtypes.abstract(each) for name, each in tensors.items()}
         self.canonical = {n: Canonical(n, wide=_WIDE.get(t.dtype)) for n, t in tensors.items()}
         self._traces: dict[Any, Lowered] = {}

@@ -10,7 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 from twinstep_bridge import internals
 from twinstep_bridge.known import KnownValues, written_by
-from twinstep_bridge.lines import Line, current_line, untraceable
+from twinstep_bridge.lines import Line, Untraceable, current_line, untraceable
+from twinstep_bridge.randomness import DRAW
 
 _READS_VALUE = (
     "reads a tensor's value in Python, in a branch, an assertion or .item()",
@@ -27,6 +28,9 @@ class Operation(NamedTuple):
     arguments: Any
     result: Any
     line: Line | None
+    constants: str
+    """Spells the arguments that the trace fixes."""
+    written: list[Tensor]
 
 
 class Watcher(internals.TorchDispatchMode):
@@ -39,12 +43,22 @@ class Watcher(internals.TorchDispatchMode):
         """Lists the operators that met a value that is not known."""
         self.writes: dict[int, Line | None] = {}
         """Holds the line that last changed each storage."""
+        self.refusal: Untraceable | None = None
+        """Holds what was raised into the model, which may have caught it."""
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.ops.prim.device.default:
             return func(*args)
+        try:
+            return self._watched(func, args, kwargs)
+        except Untraceable as refusal:
+            self.refusal = refusal
+            raise
+
+    def _watched(self, func: Any, args: Any, kwargs: Any) -> Any:
         self._refuse_originals((args, kwargs))
+        constants, written = self._constants(func, args, kwargs), written_by(func, args, kwargs)
         try:
             result = self._apply(func, args, kwargs)
         except internals.NEEDS_VALUE:
@@ -62,12 +76,19 @@ class Watcher(internals.TorchDispatchMode):
         self._lines.setdefault(internals.forward_number(), line)
         recomputed = backward is not None and torch.is_grad_enabled()
         annotate({"line": line, "operator": func, "recomputed": recomputed})
-        self.writes |= {internals.storage_id(e): line for e in written_by(func, args, kwargs)}
+        self.writes |= {internals.storage_id(e): line for e in written}
         self.known.note(func, args, kwargs, result)
         if not self.known.has_all((args, kwargs, result)):
-            self.operations.append(Operation(func, (args, kwargs), result, line))
+            self.operations.append(
+                Operation(func, (args, kwargs), result, line, constants, written)
+            )
             _warn_of_double(func, args, result, line)
         return result
+
+    def _constants(self, func: Any, args: Any, kwargs: Any) -> str:
+        if func is DRAW or self.known.has_all((args, kwargs)):
+            return ""
+        return repr(internals.map_tensors(self.known.spelt, (args, kwargs)))
 
     def _apply(self, func: Any, args: Any, kwargs: Any) -> Any:
         if torch.Tag.data_dependent_output in func.tags and self.known.has_all((args, kwargs)):
@@ -86,10 +107,18 @@ class Watcher(internals.TorchDispatchMode):
 class FunctionWatcher(TorchFunctionMode):
     """Refuses the calls that never reach an operator."""
 
+    def __init__(self, known: KnownValues) -> None:
+        super().__init__()
+        self._known = known
+
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name in ("numpy", "__array__", "__dlpack__") and internals.is_fake(args[0]):
-            raise untraceable("hands a tensor to NumPy", "Compute it with torch's operators.")
+            if args[0] not in self._known:
+                raise untraceable("hands a tensor to NumPy", "Compute it with torch's operators.")
+            return self._known.computed(func, args, kwargs or {})
+        if name == "__format__" and args[0].ndim == 0 and args[1]:
+            return format(args[0].item(), args[1])
         if name == "__set__" and func.__self__.__name__ == "data":
             raise untraceable(
                 "assigns to a tensor's .data", "For a buffer, write buffer.copy_(value.detach())."

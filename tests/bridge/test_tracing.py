@@ -1,14 +1,16 @@
 """What a model does is traced as torch does it, or is explained with its line."""
 
+import functools
 import random
 import re
+import types
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from torch import nn
+from torch import distributions, nn
 from torch.utils.checkpoint import checkpoint
 
 from bridged import assert_agrees, both_ways
@@ -23,6 +25,17 @@ X = torch.linspace(-1, 2, 12).reshape(4, 3)
 CALLS = []
 
 
+def schedule():
+    steps = 0
+
+    def is_warm():
+        nonlocal steps
+        steps += 1  # <
+        return steps > 100
+
+    return is_warm
+
+
 class Holder(nn.Module):
     """Has state of every kind, and runs the function that it is given."""
 
@@ -34,6 +47,7 @@ class Holder(nn.Module):
         self.register_buffer("unsaved", torch.arange(3.0), persistent=False)
         self.function, self.listed = function, [self.linear.bias]
         self.steps, self.last, self.ready, self.rng = 0, None, False, np.random.default_rng(0)
+        self.record, self.schedule = types.SimpleNamespace(steps=0), schedule()
         self.linear.bias.register_hook(lambda gradient: 3 * gradient)
 
     def forward(self, x, *_):
@@ -57,7 +71,18 @@ def recomputed(self, x):
     return checkpoint(block, checkpoint(block, x, use_reentrant=False), use_reentrant=True)
 
 
-@pytest.mark.parametrize("function", [with_state_and_constants, recomputed])
+@functools.cache
+def table(size):
+    return torch.from_numpy(np.cos(torch.arange(float(size)).numpy())) * 2
+
+
+def variational(self, x):
+    posterior, total = distributions.Normal(self.linear(x), 0.5), torch.tensor(1.0)
+    total += distributions.kl_divergence(posterior, distributions.Normal(0.0, 1.0)).mean()
+    return posterior.rsample() * table(3).clone().add_(total)
+
+
+@pytest.mark.parametrize("function", [with_state_and_constants, recomputed, variational])
 def test_it_agrees_with_eager_torch(function):
     assert_agrees(module := Holder(function), X, module=module, tolerance=1e-3)
     assert module.last is None and not module.total.any()
@@ -86,15 +111,17 @@ def test_draws_have_their_distributions_and_follow_the_key():
             torch.bernoulli(torch.full(size, 0.2)),
             torch.multinomial(weights, 4000, replacement=True),
             torch.randperm(4000) / 4000,
+            distributions.Gamma(3.0, 2.0).sample(size),
+            distributions.Beta(0.2, 0.6).sample(size),
         ]
 
     lowered = jax.jit(trace(Call(nn.Module(), draws), {}).__call__)
     found, others = (np.array(lowered({}, jax.random.key(n))[1], float) for n in (0, 1))
-    means = [0.5, 0.5, 0, 4, -1, 0.5, 1, 0.2, 1.5, 0.5]
-    spreads = np.sqrt([1 / 12, 1 / 12, 1, 2, 4 / 3, 0.25, 9, 0.16, 0.75, 1 / 12])
+    means = [0.5, 0.5, 0, 4, -1, 0.5, 1, 0.2, 1.5, 0.5, 1.5, 0.25]
+    spreads = np.sqrt([1 / 12, 1 / 12, 1, 2, 4 / 3, 0.25, 9, 0.16, 0.75, 1 / 12, 0.75, 5 / 48])
     assert (np.abs(found.mean(1) - means) < 0.06 * spreads).all()
     assert found.std(1) == pytest.approx(spreads, rel=0.06) and found[1].max() < 1
-    correlations = np.corrcoef(np.concatenate([found, others])) - np.eye(20)
+    correlations = np.corrcoef(np.concatenate([found, others])) - np.eye(24)
     assert np.abs(correlations).max() < 0.07
 
 
@@ -167,6 +194,71 @@ def accumulating(self, x):
     return x
 
 
+def counting_in_a_tensor(self, x):
+    self.unsaved = self.unsaved + 1  # <
+    return x * (self.unsaved[0] > 100)
+
+
+def counting_in_a_record(self, x):
+    self.record.steps += 1  # <
+    return x
+
+
+def counting_in_a_closure(self, x):
+    return x * self.schedule()
+
+
+class Reversal(torch.autograd.Function):
+    steps = 0
+
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        Reversal.steps += 1  # <
+        return -gradient * min(1, Reversal.steps // 100)
+
+
+def reversing(self, x):
+    return Reversal.apply(x)
+
+
+def switching(self, x):
+    y = x * self.steps  # <
+    self.steps = 1
+    return y
+
+
+def unseeded(self, x):
+    return x * np.random.default_rng().random()  # <
+
+
+def measuring_gradients(self, x):
+    def hook(gradient):
+        self.total.add_(gradient.sum(0))  # <
+
+    (y := self.linear(x)).register_hook(hook)
+    return y
+
+
+def normalising(self, x):
+    return nn.functional.batch_norm(x, self.unsaved, self.unsaved, training=True)  # <
+
+
+def catching(self, x):
+    try:
+        return x / x.max().item()  # <
+    except Exception:
+        return x
+
+
+def formatting(self, x):
+    print(f"{x.sum():.3f}")  # <
+    return x
+
+
 def through_a_list(self, x):
     return x + self.listed[0]  # <
 
@@ -188,6 +280,16 @@ def through_a_list(self, x):
         (clamping, "changes its parameter linear.weight"),
         (replacing, "assigns to a tensor's .data"),
         (accumulating, "neither a parameter nor a saved buffer"),
+        (counting_in_a_tensor, "carries self.unsaved"),
+        (counting_in_a_record, "carries self.record.steps"),
+        (counting_in_a_closure, "carries self.schedule.steps"),
+        (reversing, "carries Reversal.steps"),
+        (switching, "once it has set self.steps"),
+        (unseeded, "a Python value that changes"),
+        (measuring_gradients, "changes total in the backward pass"),
+        (normalising, "neither a parameter nor a saved buffer"),
+        (catching, "reads a tensor's value"),
+        (formatting, "reads a tensor's value"),
         (through_a_list, "reaches linear.bias through a list"),
     ],
 )
@@ -225,11 +327,27 @@ def test_missing_operators_are_listed_at_once_and_can_be_registered(users_table)
     assert_agrees(double, X)
 
 
-def test_a_view_of_a_parameter_is_refused():
-    layer = nn.Linear(2, 2)
-    layer.transposed = layer.weight.detach().T
-    with pytest.raises(UsageError, match=r"keeps in self\.transposed a view of its parameter"):
+@pytest.mark.parametrize(("name", "kind"), [("weight", "parameter"), ("running_var", "buffer")])
+def test_a_view_of_a_parameter_or_a_buffer_is_refused(name, kind):
+    layer = nn.BatchNorm1d(2)
+    layer.first = getattr(layer, name).detach()[:1]
+    with pytest.raises(UsageError, match=rf"keeps in self\.first a view of its {kind} {name}"):
         BridgedTwin(lambda: layer, BackendConfig(), seed=0, empty=False)
+
+
+def test_a_compiled_layer_with_a_spectral_norm_is_traced():
+    layer = torch.compile(nn.utils.spectral_norm(nn.Linear(3, 3)), backend="eager")
+    BridgedTwin(lambda: layer, BackendConfig(), seed=0, empty=False)
+    assert_agrees(layer, X, module=nn.Sequential(layer))
+
+
+def test_a_buffer_of_whole_numbers_cannot_take_a_fraction():
+    def function(x):
+        layer.num_batches_tracked = layer.num_batches_tracked + 0.5
+        return x
+
+    with pytest.raises(UsageError, match="changes the type of num_batches_tracked"):
+        both_ways(function, X, module=(layer := nn.BatchNorm1d(3)))
 
 
 def checked(function):
