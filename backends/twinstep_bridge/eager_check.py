@@ -136,11 +136,12 @@ def _gaps(
             continue
         # What torch makes of a step that is not finite is left to the rule for such steps.
         finite = np.isfinite(one := one.astype(np.float64))
-        gap = _norm(np.where(finite, one - other, 0)) / max(_norm(one), floor(one), 1e-30)
+        distance = np.linalg.norm(np.where(finite, one, 0) - np.where(finite, other, 0))
+        gap = float(distance) / max(_norm(one), floor(one), 1e-30)
         if not gap <= limit and (kind == "output" or finite.all()):
             yield f"{kind} {name or 'itself'}", gap
 
 
 def _norm(array: np.ndarray) -> float:
     values = np.asarray(array, np.float64)
-    return float(np.linalg.norm(values[~np.isinf(values)]))
+    return float(np.linalg.norm(values[np.isfinite(values)]))

@@ -95,7 +95,8 @@ def trace(call: Call, inputs: Mapping[str, Any]) -> Lowered:
 
         with call.holding(dict(zip(kinds, given, strict=True))) as seen:
             before = python_state.snapshot(call.module)
-            with FunctionWatcher(watcher.known), watcher, randomness.Draws(), fusing(watcher.known):
+            functions = FunctionWatcher(watcher.known, (seen[name] for name in inputs))
+            with functions, watcher, randomness.Draws(), fusing(watcher.known):
                 objective, rest, buffers = call.forward(seen)
                 count = len(watcher.operations)
                 gradients = call.backward(seen, objective, COTANGENT)

@@ -13,6 +13,7 @@ from twinstep.contracts.backend_config import BackendConfig
 from twinstep.contracts.outputs import Knobs, Ratio
 from twinstep.contracts.seeding import seeded
 from twinstep.contracts.tensors import Lazy, Tensors
+from twinstep.errors import UsageError
 from twinstep_bridge import dtypes, python_state
 from twinstep_bridge.lowering import Arrays, Lowered
 from twinstep_bridge.tracing import Call, Results, trace
@@ -122,6 +123,9 @@ class BridgedTwin:
         outputs = self.torch(mode.method, {**batch, **texts}, knobs, mode.active, summed=False)
         if not isinstance(outputs, Mapping):
             return None, outputs
+        for name, each in outputs.items():
+            if isinstance(each, str):
+                raise UsageError(f"The model's output {name!r} is text. Return numbers or tensors.")
         loss = None if mode.frozen is None else outputs.get("loss")
         loss = loss.total if isinstance(loss, Ratio) else loss
         return loss if isinstance(loss, torch.Tensor) else None, dict(outputs)

@@ -1,7 +1,7 @@
 """Watches a model as it is traced: notes each operator's line, and refuses what cannot be."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -107,9 +107,11 @@ class Watcher(internals.TorchDispatchMode):
 class FunctionWatcher(TorchFunctionMode):
     """Refuses the calls that never reach an operator."""
 
-    def __init__(self, known: KnownValues) -> None:
+    def __init__(self, known: KnownValues, inputs: Iterable[Tensor]) -> None:
         super().__init__()
         self._known = known
+        # A column of text reaches a trace as rows without content.
+        self._texts = [each for each in inputs if each.shape[1:] == (0,)]
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
@@ -117,6 +119,11 @@ class FunctionWatcher(TorchFunctionMode):
             if args[0] not in self._known:
                 raise untraceable("hands a tensor to NumPy", "Compute it with torch's operators.")
             return self._known.computed(func, args, kwargs or {})
+        takes_rows = name in ("unbind", "tolist") or (
+            name == "__getitem__" and type(args[1]) is int
+        )
+        if takes_rows and any(args[0] is each for each in self._texts):
+            raise untraceable("reads a column of text", "Turn it into numbers in the dataset.")
         if name == "__format__" and args[0].ndim == 0 and args[1]:
             return format(args[0].item(), args[1])
         if name == "__set__" and func.__self__.__name__ == "data":

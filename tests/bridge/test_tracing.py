@@ -354,7 +354,24 @@ def checked(function):
     twin = BridgedTwin(lambda: Holder(function), BackendConfig(), seed=0, empty=False)
     weights = {name: each.read() for name, each in twin.built_values().items()}
     batch = {"x": X.numpy(), "n": np.arange(4) + 70_000, "weight": np.ones(4, np.float32)}
+    batch["text"] = np.array(["a", "b", "c", "cat"])
     check_against_eager(twin, twin.mode("__call__", (), ("main",)), weights, batch, {})
+
+
+def test_text_is_neither_read_nor_returned():
+    with pytest.raises(UsageError, match="reads a column of text"):
+        checked(lambda self, b: {"loss": b["x"].sum(1) * sum(map(len, b["text"]))})
+    with pytest.raises(UsageError, match="output 'name' is text"):
+        checked(lambda self, b: {"loss": b["x"].sum(1), "name": "cat"})
+
+
+def test_the_check_blames_the_trace_only_for_its_own_infinities():
+    checked(lambda self, b: {"loss": b["x"][:, 0].log()})
+    with (
+        pytest.warns(UserWarning, match="float64"),
+        pytest.raises(UsageError, match="loss differs"),
+    ):
+        checked(lambda self, b: {"loss": (b["x"][:, 0].double() * 99).exp().log().float()})
 
 
 def test_the_check_finds_an_overflow_and_a_wrong_lowering(users_table):
