@@ -214,9 +214,11 @@ def _leaves(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
             state = _of_generator(seeding.state_of(value))
         yield path + _OF_GENERATOR, state
     elif isinstance(value, (*_CONTAINERS, tuple)):
-        yield path, len(value)
-        items = value.items() if isinstance(value, Mapping) else enumerate(value)
-        for key, each in items if depth and len(value) <= _MOST_ITEMS else ():
+        # A subclass's own methods may do anything: those of transformers import every model.
+        items: Any = dict.items(value) if isinstance(value, dict) else value
+        yield path, len(items)
+        pairs = items if isinstance(value, dict) else enumerate(items)
+        for key, each in pairs if depth and len(items) <= _MOST_ITEMS else ():
             yield from _leaves(f"{path}[{key!r}]", each, depth - 1)
     elif isinstance(value, itertools.count):
         yield path, repr(value)
@@ -232,7 +234,7 @@ def _attributes(value: Any) -> Mapping[str, Any]:
             return {}
         return {k: v for k, v in vars(value).items() if not k.startswith("__")} | _closure(value)
     is_users = isinstance(value, _RECORDS) or not is_library(type(value).__module__)
-    if isinstance(value, nn.Module) or not is_users:
+    if isinstance(value, nn.Module | types.ModuleType) or not is_users:
         return {}
     slots = (k for k, v in vars(type(value)).items() if inspect.ismemberdescriptor(v))
     found = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}

@@ -371,7 +371,7 @@ def test_the_check_blames_the_trace_only_for_its_own_infinities():
         pytest.warns(UserWarning, match="float64"),
         pytest.raises(UsageError, match="loss differs"),
     ):
-        checked(lambda self, b: {"loss": (b["x"][:, 0].double() * 99).exp().log().float()})
+        checked(lambda self, b: {"loss": (b["x"][:, 0].double() * 99).exp().add(1).log().float()})
 
 
 def test_the_check_finds_an_overflow_and_a_wrong_lowering(users_table):
