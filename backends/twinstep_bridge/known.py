@@ -44,7 +44,8 @@ class KnownValues:
         if tensor not in self or tensor.numel() > _MOST_TO_SPELL:
             return None
         with internals.plain_tensors():
-            return repr(self._value(tensor).tolist())
+            value = self._value(tensor)
+            return None if value.is_meta else repr(value.to_dense().tolist())
 
     def make_real(self) -> None:
         """Ends a trace. A constant that the model has cached, anywhere, can then be used again."""
@@ -53,7 +54,7 @@ class KnownValues:
 
     def note(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         results, written = internals.tensors_in(result), written_by(func, args, kwargs)
-        given = internals.tensors_in((args, kwargs))
+        given = (e for e in internals.tensors_in((args, kwargs)) if e.layout == torch.strided)
         self._outside |= {internals.storage_id(e) for e in given if not internals.is_fake(e)}
         for each in (each for each in written if each in self):
             if internals.storage_id(self._value(each)) in self._outside:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +37,7 @@ class Lowered:
         *self._results, self._gradients = jax.tree.unflatten(
             tree, [next(outputs) if each is None else each for each in leaves]
         )
-        self._seed = next((each for each in nodes if each.target is COTANGENT), None)
+        self._seed: Any = next((each for each in nodes if each.target is COTANGENT), None)
         assertions = [each for each in nodes if each.target in internals.ASSERTIONS]
         for_results = _ancestors(self._nodes_in(self._results))
         for_gradients = _ancestors([*self._gradients.values(), *assertions])
@@ -172,7 +172,7 @@ def _conformed(node: fx.Node, result: Any, out: Any) -> Any:
             f"{out.shape}, at {_line(node)}"
         )
     is_exact = isinstance(result, jax.Array) and result.dtype == out.dtype and not result.weak_type
-    return result if is_exact else jax.lax.convert_element_type(result, out.dtype)
+    return result if is_exact else jax.lax.convert_element_type(cast(Any, result), out.dtype)
 
 
 def _constant(tensor: Tensor, line: Line | None) -> jax.Array:

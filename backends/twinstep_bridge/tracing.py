@@ -69,7 +69,7 @@ class Call:
         with torch.set_grad_enabled(bool(self.differentiated)):
             objective, rest = self.function({n: t for n, t in seen.items() if n not in own})
         buffers = {n: t for n, t in self.tensors.items() if not isinstance(t, nn.Parameter)}
-        return objective, *jax.tree.map(_copied, (rest, buffers))
+        return objective, jax.tree.map(_copied, rest), jax.tree.map(_copied, buffers)
 
     def backward(self, seen: Tensors, objective: Tensor | None, cotangent: Any) -> Tensors:
         """Returns the gradients that are not zero. `cotangent` makes the objective's own."""
@@ -83,7 +83,8 @@ class Call:
 
 def trace(call: Call, inputs: Mapping[str, Any]) -> Lowered:
     """Takes the shapes and types of the inputs. No tensor needs values."""
-    own, layout = call.tensors, []
+    own = call.tensors
+    layout: list[Any] = []
     kinds = {name: (each.shape, to_torch(each.dtype)) for name, each in inputs.items()}
     kinds |= {name: (each.shape, each.dtype) for name, each in own.items()}
     watcher = Watcher({id(each): name for name, each in own.items()})

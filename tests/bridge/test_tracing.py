@@ -335,6 +335,7 @@ def test_a_view_of_a_parameter_or_a_buffer_is_refused(name, kind):
         BridgedTwin(lambda: layer, BackendConfig(), seed=0, empty=False)
 
 
+@pytest.mark.system
 def test_a_compiled_layer_with_a_spectral_norm_is_traced():
     layer = torch.compile(nn.utils.spectral_norm(nn.Linear(3, 3)), backend="eager")
     BridgedTwin(lambda: layer, BackendConfig(), seed=0, empty=False)
