@@ -80,7 +80,7 @@ def test_metrics_gradients_and_updates_match(backend, tmp_path):
     shapes = bench.trainer.module_spec.parameters
     assert sum(math.prod(shapes[name]) for name in trained) == CASE["model"]["parameters"]
     decayed = canonical_names(dict.fromkeys(CASE["grad_norms"]) | dict.fromkeys(CASE["decayed"], 1))
-    assert {n: each.decays for n, each in trained.items()} == {
+    assert {n: group.parameters[n].decays for n, group in trained.items()} == {
         n: bool(d) for n, d in decayed.items()
     }
 
