@@ -21,7 +21,7 @@ EDGES += [math.inf, -math.inf, math.nan]
 DIFFERENT_AT_EDGES = {
     "x * b": "XLA selects, so that NaN times False is 0.",
     "p.polygamma(1)": "At a pole, torch gives a large number.",
-    "(p / 4 - 8.9).detach().polygamma(2)": "At minus infinity, torch gives NaN.",
+    "(p / 4 - 8.875).detach().polygamma(2)": "At minus infinity, torch gives NaN.",
     "(p.detach() * 3).sum(dtype=torch.int64)": "An infinity's or a NaN's integer is undefined.",
     "(x * 9).long()": "An infinity's or a NaN's integer is undefined.",
     "(x * 9).to(torch.int8)": "An infinity's or a NaN's integer is undefined.",

@@ -11,7 +11,7 @@ CASES = {
         x.cos(); x.cosh(); x.sin(); x.sinh(); x.tan(); x.tanh(); x.sigmoid(); x.exp(); x.exp2()
         x.expm1(); p.log(); p.log10(); x.log1p(); p.log2(); x.logaddexp(y); p.sqrt(); p.rsqrt()
         x.erf(); x.erfc(); x.erfinv(); p.digamma(); p.lgamma(); p.polygamma(1); p.polygamma(0)
-        (p / 4 - 8.9).detach().polygamma(2)
+        (p / 4 - 8.875).detach().polygamma(2)
         x.i0(); special.i0e(x); special.i1(x); special.i1e(x); special.ndtri(p / 4)
         p.detach().igamma(p.detach() + 1); p.detach().igammac(p.detach() + 1)
         x.ceil(); x.floor(); x.trunc(); x.round(); (n / 2).round(); x.round(decimals=1)
