@@ -1,7 +1,7 @@
 # @package _global_
 # MAE-ResNet on scikit-learn's digits: masked pretraining, then a classifier phase.
 #   python -m platform +experiment=mae_resnet
-# About a minute on two CPU cores; an eval_nomask/accuracy of 0.978 on held-out digits.
+# About a minute on two CPU cores; an eval_nomask/accuracy of 0.981 on held-out digits.
 defaults:
   - override /model: mae_resnet
   - override /dataset: digits
