@@ -166,6 +166,14 @@ def test_every_pair_of_edge_values(family):
     assert not differences(accepted(cases, given), given)
 
 
+def test_a_number_is_added_to_bf16_without_being_rounded_first():
+    x = torch.linspace(0, 1, 32, dtype=torch.bfloat16)
+    (theirs, *_), (ours, *_) = both_ways(lambda x: (torch.zeros(()), (x - 8.9).float()), x)
+    assert theirs[1].tolist() == (x.float() - 8.875).bfloat16().tolist()
+    np.testing.assert_allclose(ours[1], x.float() - 8.9, rtol=2**-8)
+    assert np.any(ours[1] != theirs[1]), "The manual lists this as a difference."
+
+
 def of_the_tested(family):
     """Returns the cases that the type and values of `x`, `y` and `p` bear on."""
     return [each for each in cases_of(family) if {*"xyp"} & {*compile(each, "", "eval").co_names}]

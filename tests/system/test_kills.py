@@ -23,6 +23,7 @@ USERS = {
     "augmented": ["dataset.train._target_=loading.Jittered", "schedule.batch_size=4"],
     "streamed": ["dataset._target_=loading.streamed", "dataset.kind=Files"],
 }
+USERS |= {f"{name}-jax": [*words, "backend=jax"] for name, words in USERS.items()}
 
 
 def arguments(backend):
