@@ -1,0 +1,1 @@
+"""Finetunes models of the transformers library, or trains them from a configuration."""
