@@ -1,6 +1,5 @@
 """Reads columns from CSV, TSV and JSON Lines files, as programs and spreadsheets save them."""
 
-import codecs
 import csv
 import itertools
 import json
@@ -14,7 +13,8 @@ from twinstep import terminal
 from twinstep.errors import UsageError, listing
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
-_WESTERN = "cp1252"
+_UTF8 = "utf-8-sig"
+_BYTES_EXAMINED = 32 * 2**20
 _DELIMITERS = ",\t;|"
 _ROWS_ABOVE_HEADER = 30
 
@@ -52,35 +52,36 @@ def column(key: str, given: str | None, usual: Sequence[str]) -> Column:
 
 
 def encoding_of(file: IO[bytes]) -> str:
-    """Returns the encoding of a binary file, which it reads from the current position on.
+    """Returns Python's name for the encoding of a binary file, as chardet detects it.
 
-    That is UTF-16 if there is such a byte-order mark, else UTF-8 if the content is valid as that,
-    and else Windows-1252.
+    It reads up to 32 MiB from the current position on. ASCII, UTF-8 and content that is not text
+    all give `utf-8-sig`. Any other encoding without a byte-order mark is a guess, which a few
+    accents may not settle, so tell the user of it.
     """
-    if (start := file.read(2)) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return "utf-16"
-    chunks = itertools.chain([start], iter(lambda: file.read(2**20), b""))
-    try:
-        for _ in codecs.iterdecode(chunks, "utf-8"):
-            pass
-    except UnicodeDecodeError:
-        return _WESTERN
-    return "utf-8-sig"
+    import chardet
+
+    found = chardet.detect(
+        file.read(_BYTES_EXAMINED + 1),
+        max_bytes=_BYTES_EXAMINED,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        compat_names=False,
+    )["encoding"]
+    return _UTF8 if found in (None, "ascii", "utf-8") else str(found)
 
 
-def read_table(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
+def read_table(path: Path, columns: Sequence[Column], encoding: str | None = None) -> Iterator[Row]:
     """Yields each row of a CSV, TSV or JSON Lines file, as its line number and its values.
 
     The values are those of `columns`, in that order: strings from CSV and TSV, and any JSON
-    value from JSON Lines. The encoding, the delimiter and the header's line are detected, and empty
-    rows are left out. A table that cannot be read raises `UsageError`.
+    value from JSON Lines. The delimiter, the header's line and, unless it is given, the encoding
+    are detected. Empty rows are left out. A table that cannot be read raises `UsageError`.
     """
     try:
         with path.open("rb") as raw:
             if raw.peek(4).startswith((b"PK\x03\x04", b"PAR1", b"\x1f\x8b", b"\xd0\xcf\x11\xe0")):
                 raise UsageError(f"{path} is not text. Save it as CSV, TSV or JSON Lines.")
-            if (encoding := encoding_of(raw)) == _WESTERN:
-                terminal.warn(f"{path} is not UTF-8, so it is read as Windows-1252.")
+            if not encoding and (encoding := encoding_of(raw)) != _UTF8:
+                terminal.warn(f"{path} is not UTF-8, and is read as {encoding}.")
         with path.open(encoding=encoding) as file:
             is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
             yield from (_json_rows if is_json else _delimited_rows)(path, file, columns)

@@ -39,11 +39,11 @@ class Prose:
         at, bounds = self.start + int(place * (self.end - self.start)), self.bounds.array
         number = int(np.searchsorted(bounds, at, "right")) - 1
         encoding, first = self.encodings[number], int(bounds[number])
-        unit = 2 if encoding == "utf-16" else 1
+        unit = {"utf-16": 2, "utf-32": 4}.get(encoding[:6], 1)
         low, high = max(self.start, first) - first, min(self.end, int(bounds[number + 1])) - first
         offset = max(low, min(at - first, high - unit * characters)) // unit * unit
         with Path(self.paths[number]).open("rb") as file:
-            mark = file.read(2) if unit == 2 and offset else b""
+            mark = file.read(unit) if encoding in ("utf-16", "utf-32") and offset else b""
             file.seek(offset)
             content = file.read(min(unit * characters, high - offset))
         words = (mark + content).decode(encoding, errors="ignore").split()
