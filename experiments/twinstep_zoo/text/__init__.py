@@ -1,0 +1,1 @@
+"""Turns documents and chats into rows of tokens, for language models."""
