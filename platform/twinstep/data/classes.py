@@ -12,7 +12,12 @@ from twinstep.errors import UsageError, listing
 
 
 def with_trained_classes(data: Data, trained: Facts) -> Data:
-    """Makes the labels of `val` follow the class map among the `trained` facts."""
+    """Makes the labels of `val` follow the class map among the `trained` facts.
+
+    A source with the method `as_trained` is left to follow all of those facts by itself.
+    """
+    if follow := getattr(data.val, "as_trained", None):
+        return replace(data, val=follow(trained), facts=trained)
     if data.facts.get("channels") != trained.get("channels"):
         raise UsageError(
             f"The data has {data.facts.get('channels')} channel(s), and the model was trained "

@@ -1,0 +1,13 @@
+# @package _global_
+# A small perceptron on a table: scikit-learn's breast cancer data, or a file of your own.
+#   python -m platform +experiment=table
+#   python -m platform +experiment=table dataset.root=FILE dataset.target=COLUMN
+defaults:
+  - override /model: table_mlp
+  - override /dataset: table
+  - override /schedule: warmup_cosine
+
+dataset: {root: null, target: null}
+schedule: {steps: 30epochs, batch_size: 32}
+optimizer: {lr: 2e-3, weight_decay: 0.1}
+eval: {every: 3epochs}

@@ -1,0 +1,1 @@
+_target_: twinstep_zoo.table.TableMlp
