@@ -16,8 +16,8 @@ from twinstep_zoo.text.records import ANSWERER, Chat, Malformed, Message
 _PLACEHOLDER = "\ue000answer\ue001"
 _BLANK = {"role": ANSWERER, "content": _PLACEHOLDER}
 _QUESTION = {"role": "user", "content": "Why?"}
-# Some templates print today's date, with which a run could not continue from a new cache.
-_TODAY = datetime.datetime(2025, 1, 1)
+_TODAY = datetime.date(2025, 1, 1)
+_CLOCK = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,16 @@ class Renderer:
         earlier, later = chat.messages[:at], chat.messages[at + 1 :]
         blanked = self._apply([*earlier, _BLANK, *later], chat.tools)
         before, found, after = blanked.partition(_PLACEHOLDER)
-        if not found:
-            raise Malformed(f"loses its message {at + 1}, an answer, in the chat template.")
         start = _shared(text, before)
+        stop = len(text) - _shared(text[start:][::-1], after[::-1])
+        if not found or not text[start:stop].strip():
+            raise Malformed(
+                f"has an answer, message {at + 1}, that the chat template leaves out. Remove the "
+                "chat, or name another template with dataset.chat_template=…"
+            )
         if self._has_preamble:
             prompt = self._apply(earlier, chat.tools, prompting=True)
             start = min(start, len(prompt)) if text.startswith(prompt) else start
-        stop = len(text) - _shared(text[start:][::-1], after[::-1])
         end = self._end_of_turn.match(text, stop)
         return start, end.end() if end else stop
 
@@ -79,7 +82,7 @@ class Renderer:
     def _has_preamble(self) -> bool:
         """Says whether the model itself writes what opens an answer, such as `<think>`."""
         prompt = self._apply([_QUESTION], prompting=True)
-        return prompt not in (self._apply([_QUESTION]), self._sample[0])
+        return prompt != self._sample[0] and not self._apply([_QUESTION]).startswith(prompt)
 
     @functools.cached_property
     def _end_of_turn(self) -> re.Pattern[str]:
@@ -88,9 +91,11 @@ class Renderer:
         template = str(self._tokenizer.chat_template)
         added = [each for each in self._tokenizer.get_added_vocab() if each.strip()]
         used = [each for each in added if each in before + closing or each in template]
-        tokens = [rf"\s*{re.escape(each)}" for each in sorted(used, key=len, reverse=True)]
+        used.sort(key=len, reverse=True)
+        end = self._tokenizer.eos_token
+        tokens = [rf"\s*{re.escape(each)}(?:{re.escape(end)})?" for each in used]
         # A template may put the end token after the last turn only.
-        texts = closing, closing.rstrip().removesuffix(self._tokenizer.eos_token)
+        texts = closing, closing.rstrip().removesuffix(end)
         return re.compile("|".join([*tokens, *map(re.escape, texts)]))
 
     def _apply(self, messages: list[Message], tools: Any = None, prompting: bool = False) -> str:
@@ -100,9 +105,9 @@ class Renderer:
             return self._tokenizer.apply_chat_template(
                 messages,
                 tools=tools,
+                chat_template=_timeless(self._tokenizer.get_chat_template(tools=tools)),
                 tokenize=False,
                 add_generation_prompt=prompting,
-                strftime_now=_TODAY.strftime,
             )
         except jinja2.TemplateSyntaxError as error:
             raise UsageError(
@@ -111,6 +116,12 @@ class Renderer:
             ) from None
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise Malformed(f"is refused by the chat template: {error}") from None
+
+
+@functools.cache
+def _timeless(template: str) -> str:
+    """Fixes the date that a template prints, so that a later cache gets the same tokens."""
+    return _CLOCK.sub(lambda call: repr(_TODAY.strftime(call[2])), template)
 
 
 def _shared(first: str, second: str) -> int:

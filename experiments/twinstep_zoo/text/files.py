@@ -83,7 +83,8 @@ def _survey(root: Path, patterns: Sequence[str], named_splits: bool, builder: In
             )
         return {"splits": {"train": [["", *builder.part(root, described)]]}, "skipped": {}}
 
-    names, skipped = [], defaultdict(list)
+    names: list[str] = []
+    skipped: dict[str, list[str]] = defaultdict(list)
     for prefix, found in walk(root):
         builder.watch(root / prefix)
         for name in (prefix + each for each in found.files):

@@ -50,10 +50,12 @@ class Reader:
     def blocks(self) -> Iterator[str]:
         """Yields a plain file's text, with any line ending as `\\n`."""
         with self._text() as text:
+            mark = "\ufeff"  # An encoding that states its byte order, such as utf-16-le, keeps it.
             while block := text.read(_BLOCK):
                 if "\0" in block:
                     raise self._not_text()
-                yield block
+                yield block.removeprefix(mark)
+                mark = ""
 
     def json_records(self) -> Iterator[Record]:
         """Yields the objects of JSON Lines, or of one JSON array, which is read whole."""
@@ -61,7 +63,7 @@ class Reader:
             # Files that were joined with `cat` have a byte-order mark where each began.
             lines = ((n, line.lstrip("\ufeff")) for n, line in enumerate(text, 1) if line.strip())
             for number, line in itertools.islice(lines, 1):
-                if line.lstrip().startswith("[") and ".json" in self._path.suffixes[-2:]:
+                if line.lstrip().startswith("["):
                     for place, each in enumerate(self._parsed(line + text.read(), number), 1):
                         yield self._record(f"record {place}", each)
                 else:
@@ -95,8 +97,8 @@ class Reader:
                 raise self._not_text() from None
             raise UsageError(
                 f"{self._path}, line {first_line + error.lineno - 1}, is not valid JSON: "
-                f"{error.msg.removesuffix(' at')} at column {error.colno}. Mend or remove the "
-                "line. In JSON Lines, each line is one whole object."
+                f"{error.msg.removesuffix(' at')} at column {error.colno}. The file should "
+                "have one whole object on each line, or be one array of objects."
             ) from None
 
     def _record(self, place: str, value: Any) -> Record:
@@ -128,6 +130,8 @@ class Reader:
             with self._bytes() as stream:
                 yield io.TextIOWrapper(stream, "utf-8-sig" if is_utf8 else encoding)
         except UnicodeError as error:
+            if is_utf8 and b"\0" in getattr(error, "object", b""):
+                raise self._not_text() from None
             raise UsageError(
                 f"{self._path} is not all {'UTF-8' if is_utf8 else encoding}{_near(error)}. "
                 "Mend the file, or name its encoding with dataset.encoding=…"
