@@ -81,7 +81,10 @@ def read_table(path: Path, columns: Sequence[Column], encoding: str | None = Non
             if raw.peek(4).startswith((b"PK\x03\x04", b"PAR1", b"\x1f\x8b", b"\xd0\xcf\x11\xe0")):
                 raise UsageError(f"{path} is not text. Save it as CSV, TSV or JSON Lines.")
             if not encoding and (encoding := encoding_of(raw)) != _UTF8:
-                terminal.warn(f"{path} is not UTF-8, and is read as {encoding}.")
+                terminal.warn(
+                    f"{path} is not UTF-8, and is read as {encoding}. If that is wrong, save it "
+                    "as UTF-8."
+                )
         with path.open(encoding=encoding) as file:
             is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
             yield from (_json_rows if is_json else _delimited_rows)(path, file, columns)

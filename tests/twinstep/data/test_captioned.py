@@ -89,6 +89,14 @@ def test_half_an_example_stops_the_start_unless_it_is_skipped(files, message, ro
     assert sorted(pairs(opened(root, skip_damaged=True).train)) == [(0, ""), *EXPECTED]
 
 
+@pytest.mark.parametrize(
+    ("name", "text"), [("a.txt", "città è"), ("t.csv", "image,caption\na.png,città è")]
+)
+def test_the_captions_encoding_can_be_named(name, text, root):
+    write(root, {"a.png": plain(1), name: text.encode("mac-roman")})
+    assert pairs(opened(root, encoding="mac-roman").train) == [(1, "città è")]
+
+
 def test_sibling_files_from_windows(root):
     texts = {"a.png.TXT": "\ufeffcafé\r\nde.utf8=Kaffee\r\n", "é b.txt": "thé\r\n".encode("utf-16")}
     write(root, PICTURES | texts | {"licences.csv": "name,terms\n"})

@@ -15,7 +15,7 @@ from braceexpand import braceexpand
 from twinstep.config.validation import is_url
 from twinstep.contracts.data import Data
 from twinstep.contracts.draws import Draws
-from twinstep.contracts.settings import DataPath, Fraction
+from twinstep.contracts.settings import DataPath, Fraction, SettingError
 from twinstep.data import tables
 from twinstep.data.images.captioned.listed import CAPTION_NAMES, IMAGE_NAMES, Listed, index_tables
 from twinstep.data.images.captioned.shards import Shards, index_shards
@@ -60,12 +60,23 @@ class Captioned(EncodedImages):
     """
     first_line: bool = False
     """Takes only the first line of a .txt caption."""
+    encoding: str | None = None
+    """Names the captions' encoding, such as `cp1252`. By default it is detected for each file."""
     caption_bytes: CaptionBytes = CAPTION_BYTES
     """Sets the width of the batch's column `caption`. A longer caption counts as damaged."""
     crop_area: tuple[Fraction, Fraction] | None = (0.9, 1.0)
     """Bounds the share of the picture that a random crop covers. Null takes the centre crop."""
     flip: bool = False
     """Mirrors half of the training pictures, although their captions may mention left and right."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise SettingError(
+                f"encoding={self.encoding} is unknown. Use a name such as utf-8 or cp1252."
+            ) from None
 
     def check(self) -> None:
         _expanded("root", self.root)
@@ -139,18 +150,19 @@ class Captioned(EncodedImages):
         store: Store
         if form == "txt":
             index = indexed(self.cache, first, partial(index_siblings, first), form)
-            store = Siblings(first, index.texts("names"), index.texts("captions"), self.first_line)
+            names, captions = index.texts("names"), index.texts("captions")
+            store = Siblings(first, names, captions, self.first_line, self.encoding)
         elif form == "shards":
             index = indexed(self.cache, first.parent, partial(index_shards, paths), *paths)
             ends, spans = index.notes["ends"], index.columns["spans"]
-            store = Shards(paths, ends, index.texts("names"), spans, self.first_line)
+            store = Shards(paths, ends, index.texts("names"), spans, self.first_line, self.encoding)
         else:
             columns = [
                 tables.column("dataset.image_column", self.image_column, IMAGE_NAMES),
                 tables.column("dataset.caption_column", self.caption_column, CAPTION_NAMES),
             ]
-            build = partial(index_tables, paths, columns, self.images)
-            index = indexed(self.cache, first, build, *paths, columns, self.images)
+            build = partial(index_tables, paths, columns, self.images, encoding=self.encoding)
+            index = indexed(self.cache, first, build, *paths, columns, self.images, self.encoding)
             store = Listed(first.parent, index.texts("names"), index.texts("captions"))
         return Split(store, index.digest), np.array(index.notes["suspects"])
 

@@ -36,13 +36,17 @@ class Listed(Files):
 
 
 def index_tables(
-    tables: Sequence[Path], columns: Sequence[Column], images: str | None, builder: IndexBuilder
+    tables: Sequence[Path],
+    columns: Sequence[Column],
+    images: str | None,
+    builder: IndexBuilder,
+    encoding: str | None = None,
 ) -> IndexContents:
     """Builds the index of tables of pictures and captions, as a build function for `indexed`.
 
     `columns` describes the column of paths and then that of captions. Paths start from the folder
     `images` or, if that is None, from each table's own folder or its subfolder `images`. A list of
-    captions gives one row for each.
+    captions gives one row for each. The tables' `encoding` is detected unless it is given.
 
     The index has the text columns `names` and `captions`. A name is relative to the first table's
     folder, or else absolute. The note `suspects` lists the rows that are most likely to be damaged.
@@ -54,7 +58,7 @@ def index_tables(
         builder.watch(table)
         folders = [images] if images else [f"{table.parent}{x}" for x in ("", "/images", "/Images")]
         first, found = len(names), 0
-        for name, caption in _pairs(table, columns):
+        for name, caption in _pairs(table, columns, encoding):
             path, size = finder.find(folders, name)
             builder.digest(normalised_name(posixpath.basename(path)), size, caption)
             names.append(path.removeprefix(f"{root}/"))
@@ -73,8 +77,10 @@ def index_tables(
     return names.columns("names") | captions.columns("captions"), suspects(lengths)
 
 
-def _pairs(table: Path, columns: Sequence[Column]) -> Iterator[tuple[str, str]]:
-    for line, (name, value) in read_table(table, columns):
+def _pairs(
+    table: Path, columns: Sequence[Column], encoding: str | None
+) -> Iterator[tuple[str, str]]:
+    for line, (name, value) in read_table(table, columns, encoding):
         if not (name and isinstance(name, str)) or "\0" in name:
             raise UsageError(f"{table}, line {line}, has no picture's path, but {name!r}.")
         for caption in value if value and isinstance(value, list) else [value or ""]:

@@ -39,6 +39,7 @@ class Shards(Store):
     spans: MappedArray
     """Holds, for each row, the `Span` of its picture and that of its caption."""
     first_line: bool
+    encoding: str | None = None
 
     reads_best_in_order = True
 
@@ -55,7 +56,8 @@ class Shards(Store):
         return upright_size(self._member(row, 0, "picture"), target.max_pixels)
 
     def caption(self, row: int) -> str:
-        return caption_in(self._member(row, 1, "caption in a .txt member"), self.first_line)
+        content = self._member(row, 1, "caption in a .txt member")
+        return caption_in(content, self.first_line, self.encoding)
 
     def _shard(self, row: int) -> Path:
         return self.paths[bisect.bisect(self.ends, row)]

@@ -16,6 +16,7 @@ from twinstep.errors import UsageError
 class Siblings(Files):
     caption_files: Texts
     first_line: bool
+    encoding: str | None = None
 
     def caption(self, row: int) -> str:
         if not (name := self.caption_files[row]):
@@ -24,7 +25,7 @@ class Siblings(Files):
             content = read_bytes(self.root / name)
         except Damaged as error:
             raise Damaged(f"has a caption file that {error}") from None
-        return caption_in(content, self.first_line)
+        return caption_in(content, self.first_line, self.encoding)
 
 
 def index_siblings(root: Path, builder: IndexBuilder) -> IndexContents:
