@@ -89,8 +89,8 @@ def _header(path: Path, text: str, wanted: Sequence[str]) -> _Header:
         reader = csv.reader(head, delimiter=delimiter, skipinitialspace=True)
         with contextlib.suppress(csv.Error):  # A cell that is too long for it is in no header.
             for cells in reader:
-                if any(names := [cell.strip() for cell in cells]):
-                    tries.append(_Header(delimiter, names, reader.line_num))
+                if any(cells := [cell.strip() for cell in cells]):
+                    tries.append(_Header(delimiter, cells, reader.line_num))
     if not tries:
         raise UsageError(f"{path} is empty. A table needs a header and rows.")
     names = set(map(simplified, wanted))

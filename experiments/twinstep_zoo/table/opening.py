@@ -1,6 +1,7 @@
 """Opens a table: reads its files, splits its rows and learns their encoding."""
 
 import functools
+import unicodedata
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -173,4 +174,4 @@ def _fingerprint(features: Features, labels: np.ndarray, roles: np.ndarray) -> s
 
 
 def _content(cells: pa.Array) -> bytes:
-    return "\0".join(cells.to_pylist()).encode()
+    return " ".join(unicodedata.normalize("NFC", "\0".join(cells.to_pylist())).split()).encode()
