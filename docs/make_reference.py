@@ -15,7 +15,7 @@ MODULES = [
     "twinstep",
     *(f"twinstep.{name}" for name in CORE.split()),
     *(f"twinstep_jax.{name}" for name in (*BACKEND, "norms")),
-    *(f"twinstep_lightning.{name}" for name in BACKEND),
+    *(f"twinstep_lightning.{name}" for name in (*BACKEND, "pretrained")),
     "twinstep_bridge",
 ]
 SPECIAL = "__call__", "__getitem__", "__len__"

@@ -1,21 +1,48 @@
-"""Builds ordinary torch modules from canonical weights, outside any trainer."""
+"""Builds ordinary torch modules from canonical weights, and twins from ordinary modules."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from twinstep.contracts.backend_config import BackendConfig
-from twinstep.contracts.data import Facts
+from twinstep.contracts.data import Batch, Facts
 from twinstep.contracts.model import Definition
+from twinstep.contracts.outputs import Knobs, Outputs
 from twinstep.contracts.seeding import seeded
 from twinstep.contracts.tensors import Shape, Tensors
+from twinstep_lightning.adapter import Adapter
 from twinstep_lightning.sharding import allocate, fill
 from twinstep_lightning.twin import Twin
 
-__all__ = ["filled", "tensor_shapes"]
+__all__ = ["filled", "tensor_shapes", "with_methods"]
+
+Method = Callable[[nn.Module, Batch, Knobs], Outputs]
+
+
+def with_methods(network: nn.Module, methods: Mapping[str, Method]) -> Any:
+    """Returns a twin, for `Definition.torch`, that is a network with methods from outside it.
+
+    Each is called as `method(network, batch, knobs)`, and `__call__` computes the loss. Tensors
+    keep the network's own names, and `load_torch` returns the network itself.
+    """
+    return _WithMethods(network, methods)
+
+
+class _WithMethods(Adapter):
+    def __init__(self, network: nn.Module, methods: Mapping[str, Method]) -> None:
+        super().__init__(network)
+        self._methods = methods
+
+    @property
+    def methods(self) -> frozenset[str]:
+        return frozenset(self._methods)
+
+    def call(self, method: str, batch: Batch, knobs: Knobs) -> Any:
+        return self._methods[method](self.module, batch, knobs)
 
 
 def tensor_shapes(build: Callable[[], nn.Module]) -> dict[str, Shape]:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.checkpoint import checkpoint
 
 from twinstep.contracts.backend_config import BackendConfig
@@ -16,7 +15,9 @@ from twinstep.contracts.outputs import Knobs, reduce
 from twinstep.errors import UsageError
 from twinstep_lightning.adapter import Adapter
 from twinstep_lightning.building import ShardedBuild
+from twinstep_lightning.empty import built_without_values
 from twinstep_lightning.muon import matrices
+from twinstep_lightning.pretrained import networks_in
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
@@ -38,8 +39,8 @@ class Twin(nn.Module):
         super().__init__()
         self.pieces = ShardedBuild() if in_pieces and not empty else None
         watching = self.pieces.watching if self.pieces else contextlib.nullcontext
-        with _parameters_on_meta() if empty else watching():
-            built = build()
+        with watching():
+            built = built_without_values(build) if empty else build()
         self.adapter = built if isinstance(built, Adapter) else Adapter(built)
         self.model = self.adapter.module
         if self.pieces:
@@ -111,6 +112,9 @@ class Twin(nn.Module):
                 "backend.activation_checkpointing recomputes the members of an nn.ModuleList or "
                 "nn.Sequential, and the model has none."
             )
+        for network in networks_in(self.model):
+            # A block that is computed again would add its keys and values to the cache twice.
+            network.config.get_text_config(decoder=True).use_cache = False
         for block in found:
             # This patches the block in place, since a wrapper would change the parameters' names.
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
@@ -128,16 +132,3 @@ def blocks(module: nn.Module, listed: bool = False) -> Iterator[nn.Module]:
         return
     for each in module.children():
         yield from blocks(each, isinstance(module, _CONTAINERS))
-
-
-@contextlib.contextmanager
-def _parameters_on_meta() -> Iterator[None]:
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        return (
-            None
-            if parameter.is_meta
-            else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-        )
-
-    with register_module_parameter_registration_hook(to_meta):
-        yield

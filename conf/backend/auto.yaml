@@ -1,3 +1,3 @@
-# JAX, unless the model is a torch module.
+# JAX, unless the model is written only in torch.
 defaults: [jax, _self_]
 name: null

@@ -40,8 +40,22 @@ def located(name: str, key: str, files: Sequence[str] = _SMALL_FILES) -> Path:
         )
 
 
+def pinned(name: str, key: str) -> str:
+    """Returns a name that means the same files later and elsewhere, as far as one can."""
+    folder = located(name, key)
+    if Path(name).expanduser().is_dir():
+        return str(folder.absolute())
+    return f"{name.partition('@')[0]}@{folder.name}"  # The hub's cache names folders by commit.
+
+
 def settings_in(folder: Path) -> dict[str, Any]:
     """Returns the content of a model's `config.json`."""
+    if not (folder / CONFIG).exists():
+        is_adapter = (folder / "adapter_config.json").exists()
+        kind = "a peft adapter. Merge it first" if is_adapter else "no model of transformers"
+        advice = " For a run, use init_from, or export it with --format huggingface."
+        is_ours = any((folder / each).exists() for each in ("model.json", "summary.json"))
+        raise UsageError(f"{folder} has no {CONFIG}, so it is {kind}.{advice * is_ours}")
     try:
         return dict(json.loads((folder / CONFIG).read_bytes()))
     except (OSError, ValueError, TypeError) as error:

@@ -24,6 +24,7 @@ from twinstep.config.kinds import (
 from twinstep.config.schema import Config
 from twinstep.config.serialization import add_defaults, flatten
 from twinstep.config.validation import from_dict
+from twinstep.contracts.model import Definition
 from twinstep.contracts.optimizer_config import OWN
 from twinstep.errors import UsageError
 
@@ -39,7 +40,7 @@ def defer_to_users_code(values: dict[str, Any]) -> None:
         if group.get("name") is None:  # This is what `auto` leaves.
             group.pop("name", None)
     kind = _class_of_model(values)
-    if derives_from(kind, "torch.nn.modules.module.Module"):
+    if derives_from(kind, "torch.nn.modules.module.Module") or _has_only_a_torch_twin(kind):
         backend.setdefault("name", "lightning")
     if is_for_trainer(kind) and not derives_from(_target_in(values, "model"), _SUPERVISED):
         _defer_to_module(values, optimizer, kind)
@@ -49,6 +50,12 @@ def defer_to_users_code(values: dict[str, Any]) -> None:
     if (target := _target_in(values, "dataset")) and _may_bring_loaders(target):
         _group(values, "dataset").setdefault("workers", _default_workers(target))
         _group(values, "schedule").setdefault("batch_size", 0)
+
+
+def _has_only_a_torch_twin(kind: type | None) -> bool:
+    if not (kind and issubclass(kind, Definition)):
+        return False
+    return kind.flax is Definition.flax and kind.torch is not Definition.torch
 
 
 def _class_of_model(values: dict[str, Any]) -> type | None:

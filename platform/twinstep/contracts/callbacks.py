@@ -70,13 +70,16 @@ class Controller(Observer):
 
 
 class Evaluator(Protocol):
-    """Computes metrics or pictures during an evaluation, as an entry of `eval.evaluators`.
+    """Computes metrics, pictures or texts during an evaluation, as an entry of `eval.evaluators`.
 
     Every rank calls it, once for the raw weights and once for the EMA, if there is one.
     """
 
     def __call__(self, evaluation: Any, /) -> Mapping[str, Any]:
-        """Takes an `Evaluation`. Returns numbers, and uint8 pictures (height, width, 1 or 3)."""
+        """Takes an `Evaluation`. Returns numbers, texts, and pictures.
+
+        A picture is uint8, of shape (height, width, 1 or 3).
+        """
 
 
 class Tracker(Protocol):
@@ -87,6 +90,8 @@ class Tracker(Protocol):
     def log(self, step: int, metrics: Mapping[str, float]) -> None: ...
 
     def picture(self, step: int, name: str, path: Path) -> None: ...
+
+    def text(self, step: int, name: str, path: Path) -> None: ...
 
     def close(self, status: str, metrics: Mapping[str, float | None]) -> None:
         """Ends the record. `status` is `finished`, `stopped`, `interrupted` or `failed`."""

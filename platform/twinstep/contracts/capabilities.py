@@ -65,6 +65,13 @@ class DataRequirements:
         """
         return data
 
+    def for_data(self, facts: Facts) -> Any:
+        """Returns the `Definition` that builds the twin and gives its weights, given the facts.
+
+        Override it if `initial`, `frozen`, `fixed` or the pretrained weights depend on the data.
+        """
+        return self
+
     def outline(self, facts: Facts, draws: Draws) -> tuple[Facts, Batch] | None:
         """Describes a batch to `twinstep plan`, which may have no data.
 
@@ -141,9 +148,16 @@ class Converted:
 
 
 class Conversion:
-    """Lets a model work with `twinstep convert`."""
+    """Lets a model work with `twinstep convert` and `twinstep export --format`."""
+
+    export_formats: ClassVar[tuple[str, ...]] = ()
+    """Names the formats that `export_as` writes."""
 
     @classmethod
     def convert(cls, file: Path) -> Converted:
         """Reads the weights that the original's authors released, running none of their code."""
         raise UsageError(f"{cls.__name__} has no released format to convert.")
+
+    def export_as(self, format: str, weights: Tensors, facts: Facts, folder: Path) -> None:
+        """Writes trained weights into an empty folder, in one of `export_formats`."""
+        raise NotImplementedError

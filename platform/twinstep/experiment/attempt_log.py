@@ -21,7 +21,7 @@ def check_continuable(experiment: Experiment, run: RunFolder, step: int) -> None
             "To go back, add run.resume_from=STEP."
         )
     state, now = run.state(), inputs.describe(experiment.data)
-    change = listing(inputs.changed(state, inputs.of_data(experiment.raw_data)))
+    change = listing(inputs.changed(state, _of_data(experiment)))
     change = f"it was {state.data}, and is {now}" if state.data != now else change
     if change and not experiment.config.run.accept_changes:
         raise UsageError(
@@ -64,8 +64,13 @@ def record_start(experiment: Experiment, run: RunFolder, step: int) -> None:
         state.phases = {phase.name: (phase.start, phase.end) for phase in timeline.phases}
 
 
+def _of_data(experiment: Experiment) -> inputs.Fingerprints:
+    """Includes the parts that the model adds as it prepares the data."""
+    return inputs.of_data(experiment.raw_data) | dict(experiment.data.parts)
+
+
 def _record_inputs(experiment: Experiment, state: RunState, step: int) -> None:
-    data, weights = inputs.of_data(experiment.raw_data), inputs.of_weights(experiment.config)
+    data, weights = _of_data(experiment), inputs.of_weights(experiment.config)
     if not step:
         state.inputs = data | weights
         return

@@ -194,7 +194,7 @@ def _throughput(experiment: Experiment) -> Throughput:
     peak = config.log.peak_flops or peak_flops(backend.device_name, config.backend.precision)
     ideal = None
     if peak and experiment.world.rank == 0 and not experiment.trainer.hooks:
-        ideal = IdealTime(config, experiment.model, experiment.facts, optimization, peak)
+        ideal = IdealTime(config, experiment.for_data, experiment.facts, optimization, peak)
     buckets = buckets_of(experiment.data.train)
     programs = len(set(optimization.stages.values())) * (len(buckets.members) if buckets else 1)
     return Throughput(config, programs, experiment.trainer.compilations, backend.peak_memory, ideal)

@@ -162,7 +162,12 @@ class Experiment:
     def situated_model(self) -> Definition:
         """Returns the definition that builds the twin. One with hooks is told about the run."""
         model = self.model
-        return model.situated(self.situation) if isinstance(model, HookedModel) else model
+        return model.situated(self.situation) if isinstance(model, HookedModel) else self.for_data
+
+    @cached_property
+    def for_data(self) -> Definition:
+        """Returns the definition that gives the twin's weights, and says which are trained."""
+        return self.model.for_data(self.facts)
 
     @property
     def situation(self) -> Situation:
@@ -218,15 +223,16 @@ class Experiment:
     @cached_property
     def optimization(self) -> OptimizationPlan:
         """Says which update trains which parameter, how, and in which phase."""
-        return plan_optimization(self.config, self.model, self.timeline, self.module_spec)
+        return plan_optimization(self.config, self.for_data, self.timeline, self.module_spec)
 
     def initial_state(self) -> Tensors:
         """Returns the state at step 0: drawn values, pretrained ones, and those of `init_from`."""
-        return fresh_state(self.config, self.model, self.facts, self.module_spec, self.optimization)
+        model = self.for_data
+        return fresh_state(self.config, model, self.facts, self.module_spec, self.optimization)
 
     def fixed_state(self) -> Tensors:
         """Returns the weights of the model's fixed networks, which no checkpoint holds."""
-        return fixed_state(self.model, self.module_spec, self.optimization)
+        return fixed_state(self.for_data, self.module_spec, self.optimization)
 
     def load(self, state: Tensors) -> None:
         """Puts a state on the trainer's devices, along with the model's fixed networks."""

@@ -18,7 +18,7 @@ from twinstep.inference.trained import Trained
 from twinstep.results.closing import show_metrics
 from twinstep.runs.evaluated import record_evaluation
 from twinstep.runs.folder import RunFolder
-from twinstep.runs.media import save_picture, split_results
+from twinstep.runs.media import save_medium, show_texts, split_results
 from twinstep.runs.metrics_log import jsonable
 from twinstep.training.evaluations import Evaluations, Results
 
@@ -33,15 +33,16 @@ def score(members: Sequence[Trained], output: Path | None) -> None:
         return
     report = []
     for number, (name, found) in enumerate(results):
-        numbers, pictures = split_results(found)
+        numbers, media = split_results(found)
         terminal.say(name, style="bold")
         show_metrics(numbers)
+        show_texts(media)
         if number < len(members):
             _warn_of_limits(members[number])
             _record(members[number], numbers)
         report.append({"weights": name, "metrics": jsonable(numbers)})
-        for key, pixels in pictures.items() if output else ():
-            save_picture(Path(output or "", "media", str(number)), key, pixels)
+        for key, medium in media.items() if output else ():
+            save_medium(Path(output or "", "media", str(number)), key, medium)
     if output:
         output.mkdir(parents=True, exist_ok=True)
         files.write_json(output / "results.json", report)

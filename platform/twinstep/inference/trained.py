@@ -131,7 +131,7 @@ class Trained(Experiment):
 
     @cached_property
     def optimization(self) -> OptimizationPlan:
-        fixed = select(self.module_spec.shapes, self.model.fixed, "fixed")
+        fixed = select(self.module_spec.shapes, self.for_data.fixed, "fixed")
         return OptimizationPlan({}, {}, fixed, {}, self.config.optimizer.ema)
 
     @cached_property

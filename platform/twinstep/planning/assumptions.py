@@ -155,7 +155,7 @@ class Assumed(Experiment):
 
     @cached_property
     def optimization(self) -> OptimizationPlan:
-        planned = plan_optimization(self.config, self.model, self.timeline, self.module_spec)
+        planned = plan_optimization(self.config, self.for_data, self.timeline, self.module_spec)
         optimized = self.cost_model.optimized() if self.config.optimizer.name == OWN else None
         return with_own_optimizer(self.config, planned, optimized)
 

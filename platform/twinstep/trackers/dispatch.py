@@ -12,6 +12,7 @@ from twinstep.contracts.callbacks import Tracker
 from twinstep.runs.folder import RunFolder
 
 _SECONDS_TO_CLOSE = 60.0
+_Method = Literal["open", "log", "picture", "text", "close"]
 
 
 class Trackers:
@@ -31,7 +32,7 @@ class Trackers:
             self._thread.start()
             self.send("open")
 
-    def send(self, method: Literal["open", "log", "picture", "close"], *arguments: Any) -> None:
+    def send(self, method: _Method, *arguments: Any) -> None:
         if self._trackers:
             self._calls.put((method, arguments))
 

@@ -40,6 +40,10 @@ class TensorBoardTracker:
         image = Summary.Image(height=height, width=width, encoded_image_string=path.read_bytes())
         self._write(Summary.Value(tag=name, image=image))
 
+    def text(self, step: int, name: str, path: Path) -> None:
+        self._step = step
+        self._text(name, path.read_text("utf-8"))
+
     def close(self, status: str, metrics: Mapping[str, float | None]) -> None:
         lines = [f"status: {status}", *(f"{name}: {value}" for name, value in metrics.items())]
         self._text("result", "\n".join(lines))

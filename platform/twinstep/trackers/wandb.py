@@ -1,6 +1,7 @@
 """Logs to Weights & Biases, with one run there for each run folder, on Twinstep's own step axis."""
 
 import contextlib
+import html
 import os
 import shutil
 import socket
@@ -81,6 +82,10 @@ class WandbTracker:
 
     def picture(self, step: int, name: str, path: Path) -> None:
         self._run.log({"step": step, name: wandb.Image(str(path))})
+
+    def text(self, step: int, name: str, path: Path) -> None:
+        verbatim = f"<pre>{html.escape(path.read_text('utf-8'))}</pre>"
+        self._run.log({"step": step, name: wandb.Html(verbatim)})
 
     def close(self, status: str, metrics: Mapping[str, float | None]) -> None:
         self._run.summary.update({**metrics, "status": status})

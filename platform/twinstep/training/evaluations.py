@@ -5,19 +5,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from twinstep.config.components import Component
 from twinstep.config.evaluation import EvalSet
 from twinstep.contracts.callbacks import Evaluator
 from twinstep.contracts.seeding import seeded
 from twinstep.contracts.step import StepPlan
 from twinstep.errors import UsageError, suggest
+from twinstep.runs.media import is_medium
 from twinstep.training.eval_sets import OpenSet, is_test, on_test_data
 from twinstep.training.evaluation import Evaluation, held_out_pass, measure, on_set
 
 Results = dict[str, Any]
-"""Holds numbers, and pictures as uint8 arrays of shape (height, width, 1 or 3), by name."""
+"""Holds numbers, texts, and pictures as uint8 arrays of shape (height, width, 1 or 3), by name."""
 
 _COUNTS = ("examples", "damaged")
 
@@ -92,7 +91,7 @@ class Evaluations:
         return Evaluations(replace(template, config=config, sets=sets), False, only)
 
     def run_quick(self, plan: StepPlan) -> Results:
-        """Evaluates the raw weights on fixed samples of both splits, and drops any pictures."""
+        """Evaluates the raw weights on fixed samples of both splits, and keeps only numbers."""
         config, data = self._template.config, self._template.data
         results: Results = {}
         config = replace(config, eval=replace(config.eval, samples=config.eval.quick_samples))
@@ -103,7 +102,7 @@ class Evaluations:
             evaluation = replace(sampled, data=replace(data, val=source))
             results |= _prefixed(prefix, measure([evaluation, *beside], "eval", False)[0])
             results |= self.run_evaluators(prefix, evaluation)
-        return {name: value for name, value in results.items() if not np.ndim(value)}
+        return {name: value for name, value in results.items() if not is_medium(value)}
 
     def run(self, plan: StepPlan, lasting: bool = True) -> Results:
         evaluation = replace(self._template, plan=plan)
@@ -165,4 +164,4 @@ def _variant(mode: str) -> str:
 
 
 def _prefixed(prefix: str, results: Mapping[str, Any]) -> Results:
-    return {f"{prefix}/{name}": v if np.ndim(v) else float(v) for name, v in results.items()}
+    return {f"{prefix}/{name}": v if is_medium(v) else float(v) for name, v in results.items()}

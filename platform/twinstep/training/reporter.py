@@ -15,7 +15,7 @@ from twinstep.contracts.step import StepPlan
 from twinstep.errors import UsageError, suggest
 from twinstep.runs import lifecycle
 from twinstep.runs.folder import RunFolder
-from twinstep.runs.media import save_picture, split_results
+from twinstep.runs.media import save_medium, show_texts, split_results
 from twinstep.runs.metrics_log import MetricsLog, Row, jsonable
 from twinstep.runs.state import RunState
 from twinstep.schedule.timeline import Timeline
@@ -39,7 +39,7 @@ class Reporter:
         """Logs one line of metrics."""
 
     def evaluated(self, step: int, results: Mapping[str, Any]) -> None:
-        """Logs those of an evaluation's numbers that are new, and saves its pictures."""
+        """Logs those of an evaluation's numbers that are new, and saves its media."""
 
     def evaluation(self, step: int) -> Row:
         """Returns what was logged of the evaluation at a step, if there was one."""
@@ -107,10 +107,11 @@ class MainReporter(Reporter):
             self._scores[step] = value
 
     def evaluated(self, step: int, results: Mapping[str, Any]) -> None:
-        numbers, pictures = split_results(results)
-        for name, pixels in pictures.items():
-            path = save_picture(self._run.path / "media" / str(step), name, pixels)
-            self._trackers.send("picture", step, name, path)
+        numbers, media = split_results(results)
+        for name, medium in media.items():
+            path = save_medium(self._run.path / "media" / str(step), name, medium)
+            self._trackers.send("text" if isinstance(medium, str) else "picture", step, name, path)
+        show_texts(media)
         logged = self.evaluation(step)
         if new := {name: value for name, value in numbers.items() if name not in logged}:
             self.log(step, new)

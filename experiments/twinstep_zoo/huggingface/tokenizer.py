@@ -1,0 +1,31 @@
+"""Checks a tokenizer against a model, and reads back the one that was trained with."""
+
+from typing import Any
+
+from twinstep import Facts, UsageError
+from twinstep_zoo.huggingface.bundle import unpacked
+from twinstep_zoo.huggingface.configuration import Settings
+from twinstep_zoo.huggingface.library import refused_as, transformers
+
+
+def trained_tokenizer(network: Facts) -> Any:
+    """Returns the tokenizer in the fact `network`."""
+    with unpacked(network["files"]) as folder, refused_as("The stored tokenizer cannot be read"):
+        return transformers().AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def with_vocabulary(config: Settings, size: int, is_chosen: bool, key: str) -> Settings:
+    """Gives a model `size` embeddings. One whose number `is_chosen` already must have enough."""
+    own = config.get("text_config") or config
+    if is_chosen and size > own["vocab_size"]:
+        raise UsageError(
+            f"The tokenizer of {key} has {size:,} tokens, and the model only "
+            f"{own['vocab_size']:,}. Use the model's own tokenizer."
+        )
+    return config if is_chosen else with_text_settings(config, vocab_size=size)
+
+
+def with_text_settings(config: Settings, **settings: Any) -> Settings:
+    if config.get("text_config"):
+        return config | {"text_config": config["text_config"] | settings}
+    return config | settings
