@@ -51,14 +51,18 @@ def overridden(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
 def completed(settings: Settings, dropout: float | None) -> Settings:
     """Fills in every default, so that a later transformers builds the same model."""
     complete = json.loads(as_config(settings).to_json_string(use_diff=False))
-    for key, reason in _UNSUPPORTED.items():
-        if complete.get(key):
-            raise UsageError(f"This {complete['model_type']} model is not supported: {reason}.")
+    refuse_unsupported(complete)
     if dropout is None:
         return complete
     if not _set_dropout(complete, dropout):
         raise UsageError(f"model.dropout has no effect, as {complete['model_type']} has none.")
     return complete
+
+
+def refuse_unsupported(settings: Settings) -> None:
+    for key, reason in _UNSUPPORTED.items():
+        if settings.get(key):
+            raise UsageError(f"This {settings.get('model_type')} model is not supported: {reason}.")
 
 
 def _merged(settings: Settings, overrides: Mapping[str, Any], config: Any, key: str) -> Settings:

@@ -40,6 +40,10 @@ class Transformer(Settings, Definition):
         """Sets what the data decides of a configuration, and refuses one that does not fit."""
         raise NotImplementedError
 
+    def check_pretrained(self) -> None:
+        if self.pretrained:
+            configuration.refuse_unsupported(settings_in(located(self.pretrained, KEY)) | self.config)
+
     def for_data(self, facts: Facts) -> Any:
         from twinstep_zoo.huggingface.network import Network
 

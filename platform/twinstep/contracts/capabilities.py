@@ -39,6 +39,12 @@ class PretrainedWeights:
     start_only: ClassVar[tuple[str, ...]] = ()
     """Names settings that only step 0 reads, such as another run's path. Exports leave them out."""
 
+    def check_pretrained(self) -> None:
+        """Raises `UsageError` if the weights are clearly absent.
+
+        It must be quick, because it is called before a job is queued and the data is opened.
+        """
+
     def fixed_weights(self) -> Tensors:
         """Returns the values of the `fixed` tensors."""
         return {}

@@ -267,6 +267,7 @@ class Experiment:
         """
         checks.check_settings(self.config, self.model)
         if inputs_here:
+            self.model.check_pretrained()
             self.dataset.check()
             check_set_data(self.config)
             timeline = self._lay_out(
