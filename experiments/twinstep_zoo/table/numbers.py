@@ -1,7 +1,6 @@
 """Reads numbers as spreadsheets format them, with either decimal mark."""
 
 import contextlib
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,7 +10,7 @@ import pyarrow.compute as pc
 
 from twinstep import UsageError
 from twinstep_zoo.table.sheet import Sheet
-from twinstep_zoo.table.values import blanked, flags, present
+from twinstep_zoo.table.values import Missing, blanked, flags, present
 
 _MARKS = {"point": ".", "comma": ","}
 _SAMPLED = 2000
@@ -72,7 +71,7 @@ class Numbers:
     """Reads a sheet's columns as numbers."""
 
     sheet: Sheet
-    missing: Sequence[str] | None
+    missing: Missing
     decimal: str | None = None
     """Is the decimal mark's name, if the user has given it."""
     fallback: str | None = None

@@ -12,6 +12,7 @@ import pyarrow as pa
 from twinstep import Data, UsageError, terminal
 from twinstep.datasets import fingerprint
 from twinstep.errors import listing
+from twinstep.settings import to_dict
 from twinstep_zoo.table import splits
 from twinstep_zoo.table.description import describe_columns, describe_target
 from twinstep_zoo.table.features import Column, Features, encoded, fitted
@@ -22,9 +23,10 @@ from twinstep_zoo.table.settings import Settings
 from twinstep_zoo.table.sheet import Sheet, check_size, joined
 from twinstep_zoo.table.source import Rows
 from twinstep_zoo.table.target import class_facts, labels_of, regression_facts, task_of
-from twinstep_zoo.table.values import blanked, coded, present
+from twinstep_zoo.table.values import Missing, blanked, coded, present
 
 MOST_FEATURES = 200_000
+_KEYS_OF_READING = ("missing", "usual_missing", "decimal", "encoding")
 
 
 def open_table(settings: Settings) -> Data:
@@ -38,7 +40,8 @@ def _opened(settings: Settings, *versions_of_files: object) -> Data:
     whole, file_roles = _read(settings)
     named = named_columns(whole, settings, _target(settings, whole))
     names = {key: name for name, key in named.items()}
-    numbers = _usable(Numbers(whole, settings.missing, settings.decimal), names, settings)
+    missing = Missing(settings.missing, settings.usual_missing)
+    numbers = _usable(Numbers(whole, missing, settings.decimal), names, settings)
     sheet, target, inferred = numbers.sheet, names["target"], settings.task == "auto"
     task = task_of(numbers, target) if inferred else settings.task
     facts: dict[str, Any] = {"target": target, "task": task}
@@ -67,7 +70,7 @@ def _opened(settings: Settings, *versions_of_files: object) -> Data:
         "num_features": features.width,
         "text_columns": [column["name"] for column in columns if column["kind"] == "text"],
         "columns": columns,
-        "reading": {key: getattr(settings, key) for key in ("missing", "decimal", "encoding")},
+        "reading": {key: to_dict(settings)[key] for key in _KEYS_OF_READING},
     }
     terminal.say(
         f"{sheet.name}: {len(sheet):,} rows, of which {len(train):,} are for training, "

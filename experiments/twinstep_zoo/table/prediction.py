@@ -52,10 +52,10 @@ def read_cells(
 ) -> dict[str, list[str]]:
     """Returns the text of the named columns, by those names. A missing value is empty."""
     sheet = _sheet(Path(path), names, encoding)
-    from twinstep_zoo.table.values import blanked
+    from twinstep_zoo.table.values import Missing, blanked
 
-    found = {name: sheet.require_all([name])[0] for name in names}
-    return {name: blanked(sheet.columns[each], None).to_pylist() for name, each in found.items()}
+    found = zip(names, sheet.require_all(names), strict=True)
+    return {name: blanked(sheet.columns[each], Missing()).to_pylist() for name, each in found}
 
 
 def check_output(output: Path) -> None:
@@ -126,8 +126,10 @@ def _encoded(path: Path, facts: Facts) -> tuple["Sheet", "Features"]:
     sheet = _sheet(path, [column["name"] for column in columns], encoding)
     from twinstep_zoo.table.features import encoded
     from twinstep_zoo.table.numbers import Numbers
+    from twinstep_zoo.table.values import Missing
 
-    features = encoded(Numbers(sheet, reading["missing"], fallback=reading["decimal"]), columns)
+    missing = Missing(reading["missing"], reading["usual_missing"])
+    features = encoded(Numbers(sheet, missing, fallback=reading["decimal"]), columns)
     names = [column["name"] for column in columns if column["kind"] == "category"]
     counts = zip(names, (features.categories == features.width).sum(0), strict=True)
     if unseen := [f"{name} in {count:,} row(s)" for name, count in counts if count]:

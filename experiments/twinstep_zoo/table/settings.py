@@ -27,8 +27,10 @@ class Settings:
     """Lists columns to read as free text."""
     ignore: tuple[str, ...] = ()
     """Lists columns that the model must not see."""
-    missing: tuple[str, ...] | None = None
-    """Lists what stands for a missing value beside an empty cell, in the place of `NA` and such."""
+    missing: tuple[str, ...] = ()
+    """Lists further spellings of a missing value, such as `-999`."""
+    usual_missing: bool = True
+    """Takes `NA`, `null`, `?` and such for missing values, as it always does an empty cell."""
     decimal: Literal["point", "comma"] | None = None
     """Sets the decimal mark. By default the numbers show it."""
     encoding: str | None = None

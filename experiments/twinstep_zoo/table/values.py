@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -24,11 +25,17 @@ def trimmed(cells: pa.Array) -> pa.Array:
     return pc.utf8_trim(pc.utf8_trim_whitespace(cells), " \u200b")
 
 
-def blanked(cells: pa.Array, missing: Sequence[str] | None, numeric: bool = False) -> pa.Array:
-    """Empties the cells that spell a missing value. `missing` replaces the usual spellings."""
-    if missing is None:
-        missing = _MISSING + _MISSING_AMONG_NUMBERS * numeric
-    spellings = pa.array([each.strip().lower() for each in missing], cells.type)
+class Missing(NamedTuple):
+    """Says how a table spells a missing value."""
+
+    further: Sequence[str] = ()
+    usual: bool = True
+
+
+def blanked(cells: pa.Array, missing: Missing, numeric: bool = False) -> pa.Array:
+    """Empties the cells that spell a missing value."""
+    usual = (_MISSING + _MISSING_AMONG_NUMBERS * numeric) * missing.usual
+    spellings = pa.array([each.strip().lower() for each in (*usual, *missing.further)], cells.type)
     return pc.if_else(pc.is_in(pc.utf8_lower(cells), spellings), "", cells)
 
 

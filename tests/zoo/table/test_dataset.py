@@ -103,6 +103,14 @@ def test_the_target_gives_the_task_and_the_classes(values, task, names, opened):
     )
 
 
+def test_spellings_of_missing_values_can_be_added_or_turned_off(opened):
+    text = table(x=[-999, "NA", 1, 3] * 25, y=["NA", "EU", "EU", "AS", "AS"] * 20)
+    facts = opened(text, missing=("-999",), val_fraction=0, test_fraction=0).facts
+    assert (facts["columns"][0]["mean"], facts["class_names"]) == (2, ["AS", "EU"])
+    facts = opened(text, usual_missing=False, categories=("x",)).facts
+    assert facts["class_names"] == ["AS", "EU", "NA"]
+
+
 def test_a_text_column_and_a_target_are_enough(opened):
     data = opened(table(review=["good film", "bad film", "NA"] * 9, y=[1, 0, 0] * 9))
     assert data.facts["text_columns"] == ["review"]

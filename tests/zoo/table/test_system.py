@@ -1,6 +1,7 @@
 """The preset's commands, and its accuracy beside scikit-learn's."""
 
 import csv
+import re
 import shutil
 
 import numpy as np
@@ -41,7 +42,7 @@ def test_both_backends_learn_alike_and_a_moved_export_predicts(homes, twinstep, 
     assert rmse < 40
     assert jax.summary["metrics"]["eval/rmse"] == pytest.approx(rmse, rel=0.05)
     assert torch.output.count("looks like an id") == 1
-    assert "test/rmse" in twinstep("eval", "lightning", "--split", "test")
+    assert re.search(r"examples +22\n", twinstep("eval", "lightning", "--split", "test"))
     assert "parameters" in twinstep("plan", PRESET, *homes)
 
     shutil.move(tmp_path / "jax/export", tmp_path / "moved")
