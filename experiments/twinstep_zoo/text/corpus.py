@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from twinstep import UsageError, terminal
-from twinstep.caching import Meter
 from twinstep.errors import listing
 from twinstep_zoo.text.chats import Rendered
 from twinstep_zoo.text.encoder import Encoder
-from twinstep_zoo.text.files import JSON, PARQUET, PLAIN, TextFile
+from twinstep_zoo.text.files import JSON, PLAIN, TextFile
 from twinstep_zoo.text.pieces import Piece, pieces_of
+from twinstep_zoo.text.progress import Progress
 from twinstep_zoo.text.reading import Reader
 from twinstep_zoo.text.records import Chat, Fields, Malformed
-from twinstep_zoo.text.store import Entry, NewColumn, cached
+from twinstep_zoo.text.store import Entry, NewColumn, cached, home_of
 
 RECORD = np.dtype([("start", "<i8"), ("stop", "<i8"), ("prompt", "<i8"), ("hash", "<u8")])
 """Describes a document or a chat: its place among the tokens, how many of them come before the
@@ -75,18 +75,19 @@ def tokenised(
     cache: str | None,
 ) -> Corpus:
     """Returns the files' tokens, which are found in the cache by content and never by path."""
+    contents = [[file.digest, file.format, file.compression] for file in files]
+    home = home_of(cache, [contents, encoder.digest, column, encoding])
+    task = f"Tokenising {listing((file.path for file in files), 1)}"
+    progress = Progress(task, sum(file.size for file in files), home)
 
     def build(new_column: NewColumn) -> dict[str, Any]:
         texts, writer = _Texts(files, encoder, column, encoding), _Writer(new_column, encoder)
-        with Meter(f"Tokenising {listing((f.path for f in files), 1)}", "tokens") as meter:
-            meter.total = sum(file.size for file in files)
+        with progress.working() as advance:
             for batch in _batches(texts):
-                meter.done = texts.position()
-                meter.tick(writer.write(batch))
+                advance(writer.write(batch), texts.position())
         return texts.notes | {"digest": writer.digest, "records": writer.records.count}
 
-    contents = [[file.digest, file.format, file.compression] for file in files]
-    corpus = Corpus(cached(cache, [contents, encoder.digest, column, encoding], build), files)
+    corpus = Corpus(cached(home, build, progress.waiting), files)
     corpus.report()
     if not corpus.entry.notes["records"]:
         raise UsageError(f"There is no usable text in {corpus.name}.")
@@ -152,7 +153,6 @@ class _Texts:
         def wanted(names: Sequence[str]) -> list[str]:
             return [name for name in names if name in Fields.among(names, self.column).names]
 
-        assert file.format in (JSON, PARQUET)
         records = reader.json_records() if file.format == JSON else reader.parquet_records(wanted)
         fields = None
         for self._place, record in records:

@@ -2,6 +2,7 @@
 
 import codecs
 import importlib.util
+from abc import abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -21,7 +22,7 @@ from twinstep_zoo.text.tokenizer import KEY, load_tokenizer
 
 @dataclass(frozen=True, kw_only=True)
 class Tokenised(Dataset):
-    """Holds the keys that any text has."""
+    """Reads documents or chats from plain text, JSON Lines or Parquet."""
 
     tokenizer: str | None = None
     """Names the tokenizer, by hub name or folder. Null takes one with a token for each byte."""
@@ -29,29 +30,6 @@ class Tokenised(Dataset):
     """Sets the number of tokens in a row."""
     val_fraction: Annotated[float, Within(0, 0.9)] = 0.05
     """Sets the share of the tokens, or of the chats, that is held out if no file is named so."""
-    cache: Annotated[Folder | None, OPERATIONAL] = None
-    """Names the folder for the tokens. The default is `$XDG_CACHE_HOME/twinstep`."""
-
-    def check(self) -> None:
-        if not importlib.util.find_spec("transformers"):  # Importing it would take seconds.
-            import_extra("transformers", "transformers")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Prose(Tokenised):
-    """Reads Newton's Opticks, which comes with Twinstep."""
-
-    def open(self) -> Data:
-        book = Path(__file__).with_name("prose") / "opticks.txt.xz"
-        return Text(root=str(book), encoding="utf-8", **vars(self)).open()
-
-
-@dataclass(frozen=True, kw_only=True)
-class Text(Tokenised):
-    """Reads documents or chats from plain text, JSON Lines or Parquet."""
-
-    root: DataPath
-    """Names a file, or a folder with files at any depth."""
     files: tuple[str, ...] = ()
     """Lists patterns for the paths to read, relative to `root`. By default, suffixes decide."""
     named_splits: bool = True
@@ -64,6 +42,13 @@ class Text(Tokenised):
     """Names a Jinja file that replaces the tokenizer's chat template."""
     split_seed: Count = 0
     """Decides what `val_fraction` holds out. The run's `seed` does not affect that."""
+    cache: Annotated[Folder | None, OPERATIONAL] = None
+    """Names the folder for the tokens. The default is `$XDG_CACHE_HOME/twinstep`."""
+
+    @property
+    @abstractmethod
+    def place(self) -> Path:
+        """Returns the file or the folder to read."""
 
     def __post_init__(self) -> None:
         try:
@@ -76,21 +61,22 @@ class Text(Tokenised):
             raise SettingError("split_seed has no effect with dataset.val_fraction=0.")
 
     def check(self) -> None:
-        check_present("root", self.root)
+        check_present("root", str(self.place))
         if self.chat_template:
             check_present("chat_template", self.chat_template)
-        if not Path(self.root).is_dir():
+        if not self.place.is_dir():
             self._refuse("dataset.root is one file", "files", "named_splits")
-        super().check()
+        if not importlib.util.find_spec("transformers"):  # Importing it would take seconds.
+            import_extra("transformers", "transformers")
 
     def open(self) -> Data:
         self.check()
-        if self.tokenizer and ((folder := located(self.tokenizer, KEY)) / "config.json").exists():
-            check_context(folder, self.length, "dataset.length")
-        files = files_by_split(Path(self.root), self.files, self.named_splits, self.cache)
-        self._refuse_idle_keys(files)
         tokenizer = load_tokenizer(self.tokenizer, self.chat_template)
         encoder = Encoder(tokenizer, self.tokenizer)
+        if self.tokenizer and ((folder := located(self.tokenizer, KEY)) / "config.json").exists():
+            check_context(folder, self.length, "dataset.length")
+        files = files_by_split(self.place, self.files, self.named_splits, self.cache)
+        self._refuse_idle_keys(files)
         corpora = self._corpora(files, encoder)
         splits = self._splits(corpora)
 
@@ -115,7 +101,7 @@ class Text(Tokenised):
 
     def _refuse(self, reason: str, *names: str) -> None:
         for name in names:
-            if getattr(self, name) != getattr(Text, name):
+            if getattr(self, name) != getattr(Tokenised, name):
                 raise UsageError(f"dataset.{name} has no effect, as {reason}. Leave it out.")
 
     def _refuse_idle_keys(self, files: dict[str, list[TextFile]]) -> None:
@@ -194,6 +180,26 @@ class Text(Tokenised):
             tokenizer_name=self.tokenizer,
             chat_template=self.chat_template,
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Text(Tokenised):
+    root: DataPath
+    """Names a file, or a folder with files at any depth."""
+
+    @property
+    def place(self) -> Path:
+        return Path(self.root)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prose(Tokenised):
+    root: DataPath | None = None
+    """Names a file or a folder to read in the place of Newton's Opticks, which is built in."""
+
+    @property
+    def place(self) -> Path:
+        return Path(self.root or Path(__file__).with_name("prose") / "opticks.txt.xz")
 
 
 def _amount(corpus: Corpus, selection: Selection) -> str:

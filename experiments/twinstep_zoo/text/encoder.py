@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from twinstep import UsageError
 from twinstep_zoo.text.chats import Rendered, Renderer
@@ -15,7 +14,11 @@ from twinstep_zoo.text.tokenizer import KEY
 
 
 class Encoder:
-    """Wraps a tokenizer's Rust backend, which spreads each batch of texts over its threads."""
+    """Wraps a tokenizer's Rust backend, which spreads each batch of texts over its threads.
+
+    It changes the tokenizer that it is given. A copy would round a unigram model's scores, and so
+    break its ties differently.
+    """
 
     def __init__(self, tokenizer: Any, name: str | None) -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
@@ -35,7 +38,7 @@ class Encoder:
         self.renderer = Renderer(tokenizer, tokenizer.bos_token if self._start else "")
         self.dtype = np.dtype("<u2" if max(tokenizer.get_vocab().values()) < 2**16 else "<u4")
 
-        self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self._backend = tokenizer.backend_tokenizer
         self._backend.no_padding()
         self._backend.no_truncation()
         self._backend.post_processor = None  # It would add tokens, and trim the others' offsets.

@@ -10,7 +10,7 @@ import numpy as np
 from twinstep.caching import MappedArray
 from twinstep.datasets import stable_hash
 from twinstep_zoo.text.corpus import Corpus
-from twinstep_zoo.text.store import NewColumn, cached
+from twinstep_zoo.text.store import NewColumn, cached, home_of
 
 _GROUP_BITS = 18
 _OFFSET = np.dtype("<i8")
@@ -53,7 +53,7 @@ def select(
             sides["kept"].counts["unanswered"] += unanswered
         return {name: dict(side.counts) for name, side in sides.items()}
 
-    entry = cached(cache, ["selection", corpus.digest, limit, fraction, seed], build)
+    entry = cached(home_of(cache, ["selection", corpus.digest, limit, fraction, seed]), build)
     kept, held = (
         Selection(entry.column(f"{name}_starts"), entry.column(f"{name}_bounds"), **counts)
         for name, counts in entry.notes.items()

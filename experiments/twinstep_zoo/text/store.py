@@ -67,18 +67,28 @@ class ColumnWriter:
 NewColumn = Callable[[str, np.dtype], ColumnWriter]
 
 
-def cached(cache: str | None, key: object, build: Callable[[NewColumn], dict[str, Any]]) -> Entry:
-    """Returns the entry for the JSON value `key`. One process builds it while the others wait.
+def home_of(cache: str | None, key: object) -> Path:
+    """Returns the folder of the entry for the JSON value `key`."""
+    name = hashlib.sha256(json.dumps([_LAYOUT, key]).encode()).hexdigest()[:32]
+    return cache_folder(cache) / "tokens" / name
+
+
+def cached(
+    home: Path,
+    build: Callable[[NewColumn], dict[str, Any]],
+    waiting: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext,
+) -> Entry:
+    """Returns the entry in `home`. One process builds it, while the others are in `waiting`.
 
     `build` writes the columns, and returns notes that JSON can hold.
     """
-    name = hashlib.sha256(json.dumps([_LAYOUT, key]).encode()).hexdigest()[:32]
-    home = cache_folder(cache) / "tokens" / name
     if entry := _finished(home):
         return entry
     try:
         home.mkdir(parents=True, exist_ok=True)
-        with locked(home):
+        with contextlib.ExitStack() as lock:
+            with waiting():
+                lock.enter_context(locked(home))
             return _finished(home) or _built(home, build)
     except OSError as error:
         raise UsageError(

@@ -43,8 +43,8 @@ def _template_in(path: str) -> str:
 
 
 def _pretrained(name: str) -> Any:
-    folder = located(name, KEY)
     transformers = import_extra("transformers", "transformers")
+    folder = located(name, KEY)
     advice = f"Name a model or a folder that has a tokenizer.json with {KEY}=…"
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

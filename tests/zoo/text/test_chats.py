@@ -84,7 +84,7 @@ def test_each_form_of_a_chat_gives_the_same_row(row, record, settings):
         (each_turn(TURN, "<|assistant|><think>"), " yes <|end|>no<|end|>"),
         (
             each_turn(
-                TURN.replace("{{ m.c", "{{ '<think/>' if loop.last and loop.index > 1 }}{{ m.c")
+                TURN.replace("{{ m.c", "{{ '<think/>' if loop.last and m.role != 'user' }}{{ m.c")
             ),
             " yes <|end|><think/>no<|end|>",
         ),

@@ -2,6 +2,7 @@
 
 import json
 import lzma
+import re
 import signal
 import time
 from pathlib import Path
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from commands import Command, toy, train
+from commands import PROJECT, Command, toy, train
 from twinstep_zoo.text import dataset
 
 BOOK = lzma.decompress((Path(dataset.__file__).parent / "prose/opticks.txt.xz").read_bytes())
@@ -29,9 +30,10 @@ def test_a_plain_module_learns_on_two_ranks_that_share_the_cache(write, twinstep
     run = train(tmp_path / "run", *arguments)
     assert run.summary["metrics"]["eval/loss"] < 0.7 * run.curve()[0]
     logs = "".join(log.read_text() for log in run.path.glob("logs/*"))
-    assert max(each.count(f"Tokenising {root}/train.txt") for each in (run.output, logs)) == 1
-    testing = "--split", "test", "backend.devices=1", "run.trust=bigram"
-    assert "test/loss" in twinstep("eval", run.path, *testing)
+    assert logs.count(f"twinstep Tokenising {root}/train.txt\n") == 1
+    testing = "--split", "test", "backend.devices=1", f"--config-dir={PROJECT}"
+    rows = -(-5001 // 64)
+    assert re.search(rf"examples +{rows}\b", twinstep("eval", run.path, *testing))
 
 
 @pytest.mark.system
@@ -100,4 +102,5 @@ def test_ten_times_the_text_is_tokenised_in_the_same_memory(tmp_path, suffix):
             f"from the cache {again[0]:.1f} s, {again[1]:.1f} s of CPU, {again[2]:.0f} MB"
         )
         peaks.append(peak)
+    # Detecting the encoding reads up to 32 MiB, whatever the file's size.
     assert peaks[1] < peaks[0] + 45

@@ -9,15 +9,18 @@ import random
 import re
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from commands import wait_until
 from twinstep import UsageError
-from twinstep_zoo.text import corpus, store
+from twinstep_zoo.text import corpus, progress, store
 from twinstep_zoo.text.dataset import Prose, Text
+from twinstep_zoo.text.tokenizer import load_tokenizer
 
 LINES = "".join(f"Zoë’s café served {n} crêpes à côté de l’église.\n" for n in range(40))
 TEXTS = [f"This is document {n}." for n in range(60)]
@@ -231,7 +234,7 @@ def test_an_interrupted_or_damaged_cache_is_built_again(write, opened, tmp_path,
 
     path = write("a.jsonl", RECORDS)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(corpus.Meter, "__exit__", lambda meter, *_: meter.count > 1 and interrupt())
+        patch.setattr(corpus._Texts, "position", interrupt)
         opened(path)
     assert not list(tmp_path.glob("cache/tokens/**/*.npy"))
     tokens = opened(path).train.tokens.path
@@ -240,8 +243,25 @@ def test_an_interrupted_or_damaged_cache_is_built_again(write, opened, tmp_path,
     assert opened(path).train.tokens.path.read_bytes() == whole
 
 
+def test_a_process_that_waits_shows_the_progress_and_builds_nothing(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LOOKS", 0.01)
+    shown, waited = progress.Progress("Tokenising", 10, tmp_path), []
+
+    def build(new_column):
+        with shown.working() as advance:
+            advance(1234, 5)
+            waited.append(pool.submit(store.cached, tmp_path, None, shown.waiting))
+            wait_until(lambda: "in another process" in capsys.readouterr().out, timeout=30)
+        return {"built": True}
+
+    with ThreadPoolExecutor(1) as pool:
+        assert store.cached(tmp_path, build) == waited[0].result()
+    assert capsys.readouterr().out.count("1,234 tokens in") == 2
+
+
 def test_a_length_past_the_context_is_refused_before_tokenising(write, opened, capsys):
     model = write("model/config.json", '{"n_positions": 8}').parent
+    load_tokenizer(None).save_pretrained(model)
     with pytest.raises(UsageError, match=r"dataset.length=16 is past the model's context of 8"):
         opened(write("a.txt", LINES), tokenizer=str(model))
     assert "Tokenising" not in capsys.readouterr().out
@@ -253,6 +273,12 @@ def test_a_source_travels_to_workers_as_paths(write, tmp_path):
     pickled = pickle.dumps(source)
     assert len(pickled) < 2000
     np.testing.assert_equal(pickle.loads(pickled).read(np.array([3, 1]), None), expected)
+
+
+def test_a_root_takes_the_place_of_the_built_in_prose(write, opened, tmp_path):
+    path = write("a.txt", LINES)
+    data = Prose(root=str(path), length=16, cache=str(tmp_path / "cache")).open()
+    assert data.fingerprint == opened(path).fingerprint
 
 
 def test_the_built_in_prose_is_the_same_everywhere():
