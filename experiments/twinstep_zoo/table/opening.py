@@ -136,6 +136,11 @@ def _usable(numbers: Numbers, names: dict[str, str], settings: Settings) -> Numb
     for key in (key for key in ("target", "group", "split_column") if key in names):
         numeric = key == "target" and settings.task != "classes" and numbers.is_numeric(names[key])
         lacking = usable & ~present(blanked(sheet.columns[names[key]], numbers.missing, numeric))
+        if lacking.any() and lacking.all():
+            raise UsageError(
+                f"dataset.{key}={names[key]} is empty in all {len(sheet):,} rows of {sheet.name}. "
+                "Name another column."
+            )
         if lacking.any():
             terminal.warn(
                 f"Skipped {lacking.sum():,} of {len(sheet):,} rows, which have no value for "

@@ -13,6 +13,7 @@ from twinstep_zoo.table.values import coded
 
 MOST_CLASSES = 10_000
 _MOST_NUMBERED_CLASSES = 20
+_ROWS_OF_A_USUAL_CLASS = 10
 _IF_CLASSES = "If the column holds classes, add dataset.task=classes."
 
 
@@ -27,7 +28,7 @@ def task_of(numbers: Numbers, name: str) -> str:
 
 def class_facts(numbers: Numbers, name: str, inferred: bool) -> dict[str, Any]:
     cells = numbers.sheet.columns[name]
-    names = coded(cells, keep_case=True)[0]
+    names, codes = coded(cells, keep_case=True)
     if len(names) < 2:
         raise UsageError(f"dataset.target={name} is always {names[0]!r}. Name another column.")
     suspect = inferred and len(names) > max(_MOST_NUMBERED_CLASSES, len(cells) / 2)
@@ -40,6 +41,10 @@ def class_facts(numbers: Numbers, name: str, inferred: bool) -> dict[str, Any]:
     spellings = Counter(each.casefold() for each in names)
     if alike := [each for each in names if spellings[each.casefold()] > 1]:
         terminal.warn(f"These classes differ only in case, and are kept apart: {listing(alike)}.")
+    single = np.flatnonzero(np.bincount(codes)[codes] == 1)
+    if len(single) and len(codes) >= _ROWS_OF_A_USUAL_CLASS * len(names):
+        places = (f"{names[codes[row]][:40]!r} ({numbers.sheet.where(row)})" for row in single)
+        terminal.warn(f"These classes have one row, so may be mistakes: {listing(places, 3)}.")
     values = np.nan_to_num(parsed(pa.array(names, cells.type), "."), nan=np.inf)
     ordered = [
         each for _, _, each in sorted(zip(values, map(str.casefold, names), names, strict=True))

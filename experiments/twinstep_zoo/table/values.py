@@ -22,7 +22,7 @@ def flags(array: pa.Array) -> np.ndarray:
 
 
 def trimmed(cells: pa.Array) -> pa.Array:
-    return pc.utf8_trim(pc.utf8_trim_whitespace(cells), " \u200b")
+    return pc.utf8_trim(pc.utf8_trim_whitespace(cells), " \0\u200b")
 
 
 class Missing(NamedTuple):

@@ -1,6 +1,7 @@
 """Kinds of columns, splits, and what is learnt from the training rows."""
 
 import pickle
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -109,6 +110,11 @@ def test_spellings_of_missing_values_can_be_added_or_turned_off(opened):
     assert (facts["columns"][0]["mean"], facts["class_names"]) == (2, ["AS", "EU"])
     facts = opened(text, usual_missing=False, categories=("x",)).facts
     assert facts["class_names"] == ["AS", "EU", "NA"]
+
+
+def test_a_misspelt_class_is_pointed_out(opened, capsys):
+    opened(table(x=X, y=[*Y[:-1], "usaul"]))
+    assert re.search(r"may be mistakes: 'usaul' \(.*line 101\)", capsys.readouterr().err)
 
 
 def test_a_text_column_and_a_target_are_enough(opened):

@@ -149,6 +149,7 @@ def test_a_stray_word_is_named_by_its_line_past_titles_gaps_and_line_breaks(open
         ("x,y\n" + "".join(f"1,name {n}\n" for n in range(30)), {}, "30 different values"),
         ("x,y\n" + "1,a\n1,b\n" * 5, {}, r"no column to learn from.*x \(the same"),
         ("x,x,y\n1,2,a\n", {}, "two columns called 'x'"),
+        ("x,y\n1,\n2,NA\n", {}, r"dataset\.target=y is empty in all 2 rows"),
         ("x,y\n", {}, "has no rows"),
         ("", {}, "is empty"),
         (b"PK\x03\x04", {"name": "t.xlsx"}, "is a workbook.*Save the sheet as CSV"),
