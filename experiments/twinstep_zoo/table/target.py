@@ -41,8 +41,8 @@ def class_facts(numbers: Numbers, name: str, inferred: bool) -> dict[str, Any]:
     spellings = Counter(each.casefold() for each in names)
     if alike := [each for each in names if spellings[each.casefold()] > 1]:
         terminal.warn(f"These classes differ only in case, and are kept apart: {listing(alike)}.")
-    single = np.flatnonzero(np.bincount(codes)[codes] == 1)
-    if len(single) and len(codes) >= _ROWS_OF_A_USUAL_CLASS * len(names):
+    single = np.flatnonzero(np.bincount(codes)[codes] == 1).tolist()
+    if single and len(codes) >= _ROWS_OF_A_USUAL_CLASS * len(names):
         places = (f"{names[codes[row]][:40]!r} ({numbers.sheet.where(row)})" for row in single)
         terminal.warn(f"These classes have one row, so may be mistakes: {listing(places, 3)}.")
     values = np.nan_to_num(parsed(pa.array(names, cells.type), "."), nan=np.inf)
