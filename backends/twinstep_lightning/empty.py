@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from twinstep_lightning.adapter import Adapter
+from twinstep_lightning.pretrained import networks_in
 
 Built = TypeVar("Built", bound=nn.Module | Adapter)
 
@@ -40,6 +41,8 @@ def _emptied(parameter: nn.Parameter) -> nn.Parameter:
 
 
 def _drop_values(module: nn.Module) -> None:
+    for network in networks_in(module):
+        network.use_kernels = False  # Each change of mode would look for the meta device's.
     emptied = {each: _emptied(each) for each in module.parameters()}  # Tied ones stay tied.
     for layer in module.modules():
         for name, each in list(layer.named_parameters(recurse=False, remove_duplicate=False)):

@@ -81,7 +81,7 @@ def colours(folder, count=12):
 
 
 def losses_of_trainer(overrides, folder):
-    """Each step's loss under transformers' `Trainer`, with the batches and settings of a command."""
+    """Each step's loss under transformers' `Trainer`, with a command's batches and settings."""
     ours = experiment(*overrides)
     config, batches = ours.config, ours.train_batches()
     rows = [
@@ -99,6 +99,7 @@ def losses_of_trainer(overrides, folder):
         train_sampling_strategy="sequential",
         max_steps=ours.timeline.steps,
         learning_rate=config.optimizer.lr,
+        adam_beta2=config.optimizer.betas[1],
         lr_scheduler_type="constant",
         weight_decay=config.optimizer.weight_decay,
         max_grad_norm=config.optimizer.clip,
@@ -116,7 +117,12 @@ def losses_of_trainer(overrides, folder):
 
 def like_trainer(pretrained, *more):
     return [
-        *("model=causal_lm", f"model.pretrained={pretrained}", "model.dropout=0", "model.samples=0"),
+        *(
+            "model=causal_lm",
+            f"model.pretrained={pretrained}",
+            "model.dropout=0",
+            "model.samples=0",
+        ),
         *("dataset=prose", "dataset.length=32", "schedule.steps=20", "schedule.batch_size=4"),
         *("optimizer.weight_decay=0.1", "optimizer.decay_min_axes=2", "optimizer.clip=1.0"),
         *("log.every=1", "eval.samples=8", *more),

@@ -42,7 +42,9 @@ class Transformer(Settings, Definition):
 
     def check_pretrained(self) -> None:
         if self.pretrained:
-            configuration.refuse_unsupported(settings_in(located(self.pretrained, KEY)) | self.config)
+            configuration.refuse_unsupported(
+                settings_in(located(self.pretrained, KEY)) | self.config
+            )
 
     def for_data(self, facts: Facts) -> Any:
         from twinstep_zoo.huggingface.network import Network

@@ -40,5 +40,6 @@ def write_adapters(
         inference_mode=True,
     )
     save_adapters(config, weights, folder)
-    network.skeleton.config.save_pretrained(folder)
+    # Beside the adapter, it would make transformers look for a whole model's weights.
+    network.skeleton.config.save_pretrained(folder / "base")
     unpack(facts["files"], folder)

@@ -29,7 +29,7 @@ def located(name: str, key: str, files: Sequence[str] = _SMALL_FILES) -> Path:
     if not (parts := _HUB_NAME.fullmatch(name.removeprefix(HUB))) or folder.is_file():
         raise UsageError(f"{key}={name} is neither a folder nor a hub's owner/name.")
     hub = import_extra("huggingface_hub", "transformers")
-    with _explained(f"{key}={name}"), _progress(hub, shown=files is not _SMALL_FILES):
+    with _explained(f"{key}={name}"), _progress(shown=files is not _SMALL_FILES):
         return Path(
             hub.snapshot_download(
                 parts["repository"],
@@ -83,15 +83,17 @@ def check_length(context: int | None, length: int, key: str) -> None:
 
 
 @contextlib.contextmanager
-def _progress(hub: Any, shown: bool) -> Iterator[None]:
-    hides = not shown and not hub.utils.are_progress_bars_disabled()
+def _progress(shown: bool) -> Iterator[None]:
+    from huggingface_hub import utils
+
+    hides = not shown and not utils.are_progress_bars_disabled()
     if hides:
-        hub.utils.disable_progress_bars()
+        utils.disable_progress_bars()
     try:
         yield
     finally:
         if hides:
-            hub.utils.enable_progress_bars()
+            utils.enable_progress_bars()
 
 
 @contextlib.contextmanager

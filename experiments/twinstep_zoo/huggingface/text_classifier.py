@@ -74,7 +74,7 @@ class TextClassifier(Transformer):
 
     def _tokenizer(self) -> Any:
         key = "model.tokenizer" if self.tokenizer else "model.pretrained"
-        tokenizer = load_tokenizer(self.tokenizer or self.pretrained)  # KEY
+        tokenizer = load_tokenizer(self.tokenizer or self.pretrained, key=key)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         if tokenizer.pad_token is None:
             raise UsageError(f"The tokenizer of {key} has neither a padding nor an end token.")

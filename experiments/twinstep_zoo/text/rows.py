@@ -46,6 +46,8 @@ class Rows:
 
         ids = np.where(real, self.tokens.array[places], self.end).astype(np.int32)
         learnt = real & self.answers.array[places] if self.answers else real
+        # Nothing predicts a row's first token. transformers' `Trainer` would count it for GPT-2.
+        learnt[:, 0] = False
         return {"input_ids": ids, "labels": np.where(learnt, ids, np.int32(IGNORED))}
 
     def _packed(self, rows: np.ndarray) -> np.ndarray:

@@ -18,14 +18,14 @@ _BYTE_TEMPLATE = (
 )
 
 
-def load_tokenizer(name: str | None, chat_template: str | None = None) -> Any:
+def load_tokenizer(name: str | None, chat_template: str | None = None, key: str = KEY) -> Any:
     """Returns the tokenizer of a hub name or a folder, or for None the byte-level one.
 
     `chat_template` is the path of a Jinja file, which replaces the tokenizer's own template. Code
-    that comes with a tokenizer is never run.
+    that comes with a tokenizer is never run. Errors name the setting `key`.
     """
     template = None if chat_template is None else _template_in(chat_template)
-    tokenizer = _byte_level() if name is None else _pretrained(name)
+    tokenizer = _byte_level() if name is None else _pretrained(name, key)
     if template is not None:
         tokenizer.chat_template = template
     return tokenizer
@@ -42,20 +42,20 @@ def _template_in(path: str) -> str:
     return template
 
 
-def _pretrained(name: str) -> Any:
+def _pretrained(name: str, key: str) -> Any:
     transformers = import_extra("transformers", "transformers")
-    folder = located(name, KEY)
-    advice = f"Name a model or a folder that has a tokenizer.json with {KEY}=…"
+    folder = located(name, key)
+    advice = f"Name a model or a folder that has a tokenizer.json with {key}=…"
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # Each of the library's many loaders fails in its own way.
         reason = str(error).strip().partition("\n")[0].rstrip(".: ")
         raise UsageError(
-            f"{KEY}={name} has no tokenizer that loads without code of its own ({reason}). {advice}"
+            f"{key}={name} has no tokenizer that loads without code of its own ({reason}). {advice}"
         ) from None
     # From a config.json alone, the library builds a tokenizer that has no vocabulary.
     if not any((folder / file).exists() for file in _files_of(tokenizer)):
-        raise UsageError(f"{KEY}={name} has no tokenizer files. {advice}")
+        raise UsageError(f"{key}={name} has no tokenizer files. {advice}")
     return tokenizer
 
 

@@ -21,7 +21,8 @@ class Source(Protocol):
 
     A source that is slow to read at random may have a method `epoch_order`, which training then
     calls in the place of `twinstep.datasets.shuffled`. One whose examples differ in shape has the
-    attribute `buckets`, a `twinstep.datasets.Buckets`, and is read one bucket at a time.
+    attribute `buckets`, a `twinstep.datasets.Buckets`, and is read one bucket at a time. One whose
+    values depend on the training data has a method `as_trained(facts)`, which `eval` calls.
     """
 
     def __len__(self) -> int:

@@ -51,7 +51,11 @@ def test_an_old_pickle_without_the_base_prefix_loads(tmp_path):
 def test_only_the_head_of_an_image_classifier_is_new(tmp_path, kind, capsys):
     folder, root = saved(tmp_path / kind, kind), colours(tmp_path / "colours", 4)
     data = "dataset=image_folder", f"dataset.root={root}", "dataset.image_size=16"
-    found = at_step_0(network_of("model=image_classifier", f"model.pretrained={folder}", *data, "schedule.steps=1"))
+    found = at_step_0(
+        network_of(
+            "model=image_classifier", f"model.pretrained={folder}", *data, "schedule.steps=1"
+        )
+    )
     assert_same_tensors(found.base_model, loaded("ImageClassification", folder).base_model)
     assert found.config.id2label == {0: "blue", 1: "green", 2: "red"}
     assert "New: classifier" in capsys.readouterr().out
@@ -141,4 +145,6 @@ def test_a_picture_size_that_the_model_cannot_take_is_refused(tmp_path):
     folder, root = saved(tmp_path / "vit", "vit"), colours(tmp_path / "colours", 4)
     data = "dataset=image_folder", f"dataset.root={root}", "dataset.image_size=24"
     with pytest.raises(UsageError, match=r"Use dataset\.image_size=16"):
-        network_of("model=image_classifier", f"model.pretrained={folder}", *data, "schedule.steps=1")
+        network_of(
+            "model=image_classifier", f"model.pretrained={folder}", *data, "schedule.steps=1"
+        )

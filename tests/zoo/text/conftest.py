@@ -31,10 +31,13 @@ def opened(tmp_path):
 
 @pytest.fixture
 def learnt():
-    """Returns the text of each row's labels."""
+    """Returns the text of each row's labels, and of a document's row's first token."""
 
     def call(source):
-        labels, tokenizer = source.read(np.arange(len(source)), None)["labels"], source.tokenizer()
+        batch, tokenizer = source.read(np.arange(len(source)), None), source.tokenizer()
+        labels = batch["labels"]
+        if not source.answers:
+            labels[:, 0] = batch["input_ids"][:, 0]
         return [tokenizer.decode(row[row != -100]) for row in labels]
 
     return call

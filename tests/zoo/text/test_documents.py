@@ -37,7 +37,8 @@ def test_documents_are_packed_with_the_end_token_and_the_last_row_is_padded(writ
     assert (len(data.train), data.val) == (2, None)
     assert tokenizer.batch_decode(batch["input_ids"]) == ["abcde<|end|>fg", "hi" + "<|end|>" * 6]
     assert batch["input_ids"].dtype == batch["labels"].dtype == np.int32
-    assert batch["labels"].ravel().tolist() == [*batch["input_ids"].ravel()[:11], *[-100] * 5]
+    first, last = batch["input_ids"].tolist()
+    assert batch["labels"].tolist() == [[-100, *first[1:]], [-100, *last[1:3], *[-100] * 5]]
     assert data.facts == {
         "vocab_size": len(tokenizer),
         "length": 8,
