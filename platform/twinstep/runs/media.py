@@ -33,7 +33,7 @@ def show_texts(media: Mapping[str, Any]) -> None:
     for name, text in media.items():
         if isinstance(text, str):
             # A model may write anything, and the terminal would obey its control characters.
-            lines = (_CONTROL.sub("\N{REPLACEMENT CHARACTER}", each) for each in text.split("\n"))
+            lines = filter(None, _CONTROL.sub("\N{REPLACEMENT CHARACTER}", text).split("\n"))
             terminal.say("\n  ".join([name, *lines]))
 
 
