@@ -1,7 +1,7 @@
 """Finds a model of the transformers library inside a module, and saves it as that library does."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +25,14 @@ def networks_in(module: nn.Module) -> Iterator[Any]:
     return _outermost(module, _loaded("transformers", "PreTrainedModel"))
 
 
-def save_pretrained(module: nn.Module, folder: Path, as_adapter: bool = False) -> None:
+def save_pretrained(
+    module: nn.Module, folder: Path, as_adapter: bool = False, classes: Sequence[str] = ()
+) -> None:
     """Saves the one transformers model in `module` for `from_pretrained`, and may alter it.
 
     Adapters of peft are merged into it, or with `as_adapter` saved alone. Any tokenizer or
-    processor that a layer holds as an attribute is saved too.
+    processor that a layer holds as an attribute is saved too. `classes` name the outputs of a
+    classifier that has as many, and no names of its own.
     """
     kinds = _loaded("peft", "PeftModel") + _loaded("transformers", "PreTrainedModel")
     network = _the_one(module, list(dict.fromkeys(_outermost(module, kinds))))
@@ -39,6 +42,10 @@ def save_pretrained(module: nn.Module, folder: Path, as_adapter: bool = False) -
         raise UsageError("The model holds no PeftModel. Use --format huggingface.")
     if not as_adapter:
         network = network.merge_and_unload() if is_wrapped else _merged(network)
+    unnamed = {number: f"LABEL_{number}" for number in range(len(classes))}
+    if classes and network.config.id2label == unnamed:
+        network.config.id2label = dict(enumerate(classes))
+        network.config.label2id = {name: number for number, name in enumerate(classes)}
     network.save_pretrained(folder)
     held = (value for layer in module.modules() for value in vars(layer).values())
     for each in held:

@@ -9,6 +9,10 @@ defaults:
 main_metrics: [eval/accuracy, eval/loss]
 model: {pretrained: microsoft/resnet-50}
 dataset: {image_size: 224, resize: bicubic}
+declared:  # For a plan, add declared.facts.num_classes.
+  facts:
+    image_size: ["${dataset.image_size}", "${dataset.image_size}"]
+    channels: ${dataset.channels}
 schedule: {steps: 5epochs, batch_size: 32}
 optimizer: {lr: 5e-4, weight_decay: 0.05, decay_min_axes: 2, clip: 1.0}
 log: {every: 10}

@@ -9,6 +9,7 @@ defaults:
 main_metrics: [eval/loss, eval/perplexity]
 model: {pretrained: HuggingFaceTB/SmolLM2-135M-Instruct}
 dataset: {length: 256}
+declared: {facts: {length: "${dataset.length}"}}
 schedule: {steps: 1epochs, batch_size: 8}
 optimizer: {lr: 1e-4, weight_decay: 0.01, decay_min_axes: 2, clip: 1.0}
 log: {every: 10}

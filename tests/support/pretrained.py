@@ -21,6 +21,9 @@ TINY = {
     "llama": ("CausalLM", GATED | {"tie_word_embeddings": True}),
     "mixtral": ("CausalLM", GATED | {"num_local_experts": 11}),
     "gpt_neox": ("CausalLM", DECODER | {"intermediate_size": 32}),
+    "falcon": ("CausalLM", DECODER),
+    "mamba": ("CausalLM", {"vocab_size": VOCABULARY, "hidden_size": 16, "num_hidden_layers": 1}),
+    "mobilenet_v1": ("ImageClassification", {"depth_multiplier": 0.05, "image_size": 16}),
     "bert": ("MaskedLM", TEXT | {"intermediate_size": 32}),
     "vit": ("ImageClassification", LAYERS | {"image_size": 16, "patch_size": 8, "num_labels": 5}),
     "resnet": (

@@ -51,7 +51,7 @@ class CausalLM(Transformer):
         return {"__call__": next_token_loss, "next_token": next_token}
 
     def check(self, facts: Facts) -> None:
-        if facts and "vocab_size" not in facts:
+        if facts and "length" not in facts:
             raise UsageError("model=causal_lm needs tokens. Use dataset=text.")
         if self.pretrained and facts.get("tokenizer", self.pretrained) is None:
             raise UsageError(
@@ -60,13 +60,14 @@ class CausalLM(Transformer):
             )
 
     def fitted(self, config: Settings, facts: Facts) -> Settings:
-        if config.get("is_decoder") is False and "add_cross_attention" in config:
+        if _looks_ahead(config.get("text_config") or config):
             raise UsageError(
                 f"This {config['model_type']} is an encoder, whose tokens see those that follow. "
                 "Use a causal model, or model=text_classifier."
             )
         is_chosen = bool(self.pretrained) or "vocab_size" in self.config
-        config = with_vocabulary(config, facts["vocab_size"], is_chosen, "dataset.tokenizer")
+        size = facts.get("vocab_size", 0) if is_chosen else facts["vocab_size"]
+        config = with_vocabulary(config, size, is_chosen, "dataset.tokenizer")
         if not self.pretrained:
             ends = {"bos_token_id": None, "pad_token_id": None}
             config = with_text_settings(config, eos_token_id=facts.get("eos_token_id"), **ends)
@@ -113,12 +114,13 @@ class CausalLM(Transformer):
 
     def predict(self, predictor: Predictor, inputs: Sequence[str], output: Path) -> None:
         prompts.check_output(output)
-        texts, generator = prompts.read_prompts(inputs), self._generator(predictor)
-        as_chat = predictor.facts.get("chat", False)
-        rows = [prompts.encoded(t, generator.tokenizer, as_chat, generator.context) for t in texts]
+        given, generator = prompts.read_prompts(inputs), self._generator(predictor)
+        facts = predictor.facts
+        rows = [prompts.encoded(p, generator.tokenizer, facts, generator.context) for p in given]
         completions = generator.continued(rows)
         if predictor.writes:
-            prompts.write(output, texts, completions, as_chat)
+            answers = bool(facts.get("chat") or facts.get("after_prompt"))
+            prompts.write(output, [each.text for each in given], completions, answers)
 
     def _generator(self, predictor: Predictor) -> Generator:
         network = predictor.facts[NETWORK]
@@ -128,7 +130,7 @@ class CausalLM(Transformer):
     def _given_samples(self, tokenizer: Any, facts: Facts) -> list[list[int]]:
         texts = () if isinstance(self.samples, int) else self.samples
         context = context_of(facts[NETWORK]["config"])
-        return [prompts.encoded(t, tokenizer, facts.get("chat", False), context) for t in texts]
+        return [prompts.encoded(prompts.Prompt(t), tokenizer, facts, context) for t in texts]
 
     def _continued_samples(self, evaluation: Evaluation) -> dict[str, str]:
         generator, data = self._generator(evaluation.predictor()), evaluation.data
@@ -138,3 +140,13 @@ class CausalLM(Transformer):
         texts = [generator.tokenizer.decode(each, skip_special_tokens=True) for each in rows]
         pairs = zip(texts, generator.continued(rows), strict=True)
         return {"samples": "\n\n".join(f"[{prompt}]{added}" for prompt, added in pairs)}
+
+
+def _looks_ahead(config: Settings) -> bool:
+    """Says whether attention goes both ways. Each family of encoders has its own key for that."""
+    return (
+        (config.get("is_decoder") is False and "add_cross_attention" in config)
+        or False in (config.get("causal"), config.get("is_causal"))
+        or config.get("attn_type") == "bi"
+        or config.get("use_bidirectional_attention") in (True, "all")
+    )

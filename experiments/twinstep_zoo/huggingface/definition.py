@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-from twinstep import Data, Definition, Facts
+from twinstep import Data, Definition, Facts, UsageError
+from twinstep.settings import to_dict
 from twinstep.weights import Tensors
 from twinstep_zoo.huggingface import configuration
 from twinstep_zoo.huggingface.bundle import bundled
 from twinstep_zoo.huggingface.hub import located, pinned, settings_in
+from twinstep_zoo.huggingface.labels import classes_in
 from twinstep_zoo.huggingface.settings import Settings
 from twinstep_zoo.huggingface.stored import KEY, digest_of, stored_tensors
 
@@ -18,7 +20,8 @@ NETWORK = "network"
 """Names the fact from which the network is built, with no need of the pretrained model's files.
 
 It has the whole `config`, and the tokenizer's or processor's `files`. It also says which
-`pretrained` was asked for, its lasting `location`, and the `digest` of its weights.
+`pretrained` was asked for, its lasting `location`, the `digest` of its weights and its
+`pretrained_classes`, and holds the `settings` from which all that was made.
 """
 
 
@@ -30,6 +33,8 @@ class Transformer(Settings, Definition):
     """Completes the name of transformers' class `AutoModelFor…`."""
     small: ClassVar[Mapping[str, Any]]
     """Configures the model that is built if neither `pretrained` nor a `model_type` is given."""
+    settled: ClassVar[tuple[str, ...]] = ("config", "dropout")
+    """Names the settings that go into the facts, and so cannot change for trained weights."""
     export_formats = ("huggingface", "peft")
 
     def methods(self, facts: Facts) -> Mapping[str, Any]:
@@ -49,6 +54,9 @@ class Transformer(Settings, Definition):
     def for_data(self, facts: Facts) -> Any:
         from twinstep_zoo.huggingface.network import Network
 
+        for key, then in facts[NETWORK].get("settings", {}).items():
+            if to_dict(getattr(self, key)) != then:
+                raise UsageError(f"model.{key} was settled in training, and has no effect now.")
         return Network(self, self.task, self.methods(facts), facts[NETWORK])
 
     def torch(self, facts: Facts) -> Any:
@@ -69,7 +77,10 @@ class Transformer(Settings, Definition):
         else:
             start = {} if "model_type" in self.config else dict(self.small)
         config = configuration.completed(configuration.overridden(start, self.config), self.dropout)
-        return configuration.completed(self.fitted(config, facts), None)
+        fitted = self.fitted(config, facts)
+        for key in (key for key in self.config if fitted.get(key) != config.get(key)):
+            raise UsageError(f"model.config.{key} follows from the data. Leave it out.")
+        return configuration.completed(fitted, None)
 
     def outlined(self, facts: Facts) -> Facts:
         """Returns the facts that `plan` needs. It may fetch a configuration, but no weights."""
@@ -80,6 +91,7 @@ class Transformer(Settings, Definition):
         if NETWORK in data.facts:
             return data
         network: dict[str, Any] = {"config": self.configured(data.facts)}
+        network["settings"] = {key: to_dict(getattr(self, key)) for key in self.settled}
         with tempfile.TemporaryDirectory() as folder:
             save_files(Path(folder))
             network["files"] = bundled(Path(folder))
@@ -88,6 +100,7 @@ class Transformer(Settings, Definition):
             location = pinned(self.pretrained, KEY)
             digest = digest_of(stored_tensors(self.pretrained))
             network |= {"pretrained": self.pretrained, "location": location, "digest": digest}
+            network["pretrained_classes"] = classes_in(settings_in(located(self.pretrained, KEY)))
             if self.lora.rank:  # Each attempt reads these weights anew.
                 parts[f"the weights of {KEY}"] = digest
         return replace(data, facts={**data.facts, NETWORK: network}, parts=parts)

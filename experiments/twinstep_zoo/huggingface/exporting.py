@@ -10,6 +10,7 @@ from twinstep_zoo.huggingface.bundle import unpack
 from twinstep_zoo.huggingface.lora import peft_config, save_adapters
 from twinstep_zoo.huggingface.network import Network
 from twinstep_zoo.huggingface.settings import Lora
+from twinstep_zoo.huggingface.tokenizer import warn_if_read_differently
 
 _PEFT_TASKS = {"CausalLM": "CAUSAL_LM", "SequenceClassification": "SEQ_CLS"}
 
@@ -17,6 +18,8 @@ _PEFT_TASKS = {"CausalLM": "CAUSAL_LM", "SequenceClassification": "SEQ_CLS"}
 def write_model(_: Lora, network: Network, weights: Tensors, facts: Facts, folder: Path) -> None:
     save_pretrained(filled(network.build, weights | network.fixed_weights()), folder)
     unpack(facts["files"], folder)
+    if (folder / "tokenizer.json").exists():
+        warn_if_read_differently(facts, folder)
 
 
 def write_adapters(

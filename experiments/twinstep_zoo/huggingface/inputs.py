@@ -4,9 +4,11 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from twinstep import UsageError, files, terminal
 
+Text = TypeVar("Text")
 TABLES = (".csv", ".tsv", ".jsonl", ".parquet")
 _LIKE_A_FILE = re.compile(r"\S+\.(txt|md|json|jsonl|csv|tsv|parquet|xlsx)", re.IGNORECASE)
 
@@ -45,7 +47,7 @@ def texts_in(given: str) -> list[str]:
     return not_empty([line.strip() for line in text.split("\n") if line.strip()], given)
 
 
-def not_empty(texts: Sequence[str], file: str) -> list[str]:
+def not_empty(texts: Sequence[Text], file: str) -> list[Text]:
     if not texts:
         raise UsageError(f"{file} holds no text.")
     return list(texts)

@@ -1,6 +1,7 @@
-"""Gives a classifier's configuration the data's classes."""
+"""Gives a classifier the data's classes."""
 
 from twinstep import Facts, UsageError
+from twinstep.weights import Lazy
 from twinstep_zoo.huggingface.configuration import Settings
 
 
@@ -19,3 +20,16 @@ def with_labels(config: Settings, facts: Facts) -> Settings:
         "label2id": {name: number for number, name in enumerate(names)},
         "problem_type": problem,
     }
+
+
+def classes_in(config: Settings) -> list[str]:
+    names = config.get("id2label") or {}
+    return [str(names[number]).casefold() for number in sorted(names, key=int)]
+
+
+def in_order_of_classes(rows: Lazy, network: Facts) -> Lazy | None:
+    """Reorders a pretrained head's rows for the data's classes. With others, it is of no use."""
+    then, now = network["pretrained_classes"], classes_in(network["config"])
+    if sorted(then) != sorted(now):
+        return None
+    return rows if then == now else Lazy.of(rows.read()[[then.index(name) for name in now]])

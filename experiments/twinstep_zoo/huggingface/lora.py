@@ -23,7 +23,7 @@ def peft_config(lora: Lora, network: nn.Module, heads: Collection[str], **more: 
     targets = _named(lora.targets, layers) if lora.targets else _usual(layers, network)
     return import_extra("peft", "peft").LoraConfig(
         r=lora.rank,
-        lora_alpha=lora.alpha or 2 * lora.rank,
+        lora_alpha=lora.scale * lora.rank,
         lora_dropout=lora.dropout,
         target_modules=targets,
         fan_in_fan_out=any(isinstance(layers[each], Conv1D) for each in targets),
@@ -35,6 +35,10 @@ def add_adapters(network: nn.Module, lora: Lora, heads: Collection[str]) -> None
     config = peft_config(lora, network, heads)
     with refused_as("model.lora cannot be applied"):
         import_extra("peft", "peft").inject_adapter_in_model(config, network, _ADAPTER)
+    for layer in network.modules():
+        if isinstance(inner := getattr(layer, "base_layer", None), nn.Conv2d):
+            for name in ("stride", "kernel_size", "dilation"):  # MobileNet pads by them.
+                setattr(layer, name, getattr(inner, name))
     for each in heads:
         network.get_submodule(each).requires_grad_(True)
 
@@ -64,10 +68,14 @@ def save_adapters(config: Any, weights: Tensors, folder: Path) -> None:
 
 def _usual(layers: dict[str, nn.Module], network: Any) -> list[str]:
     output = network.get_output_embeddings()
+    # A router returns more than its product, and Mamba's kernels read `out_proj`'s weight directly.
+    is_mamba = "mamba" in network.config.model_type
     linear = [
         name
         for name, each in layers.items()
-        if type(each) in (nn.Linear, Conv1D) and each is not output
+        if isinstance(each, nn.Linear | Conv1D) and each is not output
+        if "Router" not in type(each).__name__
+        if not (is_mamba and name.endswith(("out_proj", "dt_proj")))
     ]
     return linear or [n for n, e in layers.items() if isinstance(e, nn.Conv2d) and e.groups == 1]
 

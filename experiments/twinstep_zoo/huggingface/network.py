@@ -15,8 +15,9 @@ from twinstep_lightning.modules import with_methods
 from twinstep_zoo.huggingface import internals, lora
 from twinstep_zoo.huggingface.configuration import as_config
 from twinstep_zoo.huggingface.hub import pinned
+from twinstep_zoo.huggingface.labels import in_order_of_classes
 from twinstep_zoo.huggingface.library import refused_as, transformers
-from twinstep_zoo.huggingface.settings import Settings
+from twinstep_zoo.huggingface.settings import Lora, Settings
 from twinstep_zoo.huggingface.stored import KEY, digest_of, stored_tensors
 
 
@@ -120,6 +121,22 @@ class Network(Definition):
         )
         return {n: each for n, each in taken.items() if not self.fixed or self._in_head(n)}
 
+    def check_origin(self, card: Mapping[str, Any], facts: Facts) -> None:
+        then, lora_then = card["facts"].get("network", {}), card["model"].get("lora", {})
+        if (rank := self._settings.lora.rank) and lora_then.get("rank"):
+            if then.get("digest") != self._described["digest"]:
+                raise UsageError(
+                    f"The adapters of init_from were trained on {then.get('location')}, and "
+                    f"{KEY}={self._settings.pretrained} has other weights."
+                )
+            if (alpha := Lora(**lora_then).scale) != self._settings.lora.scale:
+                raise UsageError(
+                    f"The adapters of init_from need model.lora.alpha={alpha * rank:g}."
+                )
+        names = (each.get("config", {}).get("id2label") for each in (then, self._described))
+        if self.heads and next(names) != next(names):
+            terminal.warn("init_from has other classes, so any head that it gives is for those.")
+
     @property
     def location(self) -> str:
         """Says where the pretrained weights are: as in training, unless the setting differs."""
@@ -143,6 +160,8 @@ class Network(Definition):
         taken, gaps = {}, []
         for name, tensor in _tensors_of(self.skeleton).items():
             found = self._offered_for(tensor)
+            if found and name in self._by_class and len(tensor) == found.shape[0]:
+                found = in_order_of_classes(found, self._described)
             if found and found.shape == tensor.shape:
                 taken[name] = found
             elif name.endswith(".num_batches_tracked"):
@@ -156,6 +175,18 @@ class Network(Definition):
                 f"{type(self.skeleton).__name__}: {listing(gaps, 3)}."
             )
         return taken
+
+    @cached_property
+    def _by_class(self) -> set[str]:
+        """Names the head's tensors that have a row for each class."""
+        classes = self.skeleton.config.num_labels
+        return {
+            name
+            for path, layer in self.skeleton.named_modules()
+            if self._in_head(path) and isinstance(layer, nn.Linear)
+            if layer.out_features == classes != layer.in_features
+            for name, _ in layer.named_parameters(path)
+        }
 
     def _offered_for(self, tensor: Tensor) -> Lazy | None:
         """Finds a tensor under any of its names, since a tied one has several."""

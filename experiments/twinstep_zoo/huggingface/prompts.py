@@ -3,24 +3,37 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from twinstep import Draws, Source, UsageError, files, terminal
+from twinstep import Draws, Facts, Source, UsageError, files, terminal
 from twinstep_zoo.huggingface.inputs import is_table, not_empty, texts_in
 
-_COLUMN = files.Column("", ("prompt", "text", "question", "instruction"))
+_COLUMN = files.Column("", ("prompt", "text", "question"))
+_FIELDS = (
+    files.Column("", ("instruction", *_COLUMN.names)),
+    files.Column("", ("input", "context"), needed=False),
+    files.Column("", ("system",), needed=False),
+)
 _OPENING_TOKENS = 16
 
 
-def encoded(prompt: str, tokenizer: Any, as_chat: bool, context: int | None) -> list[int]:
-    if as_chat:
-        messages = [{"role": "user", "content": prompt}]
+class Prompt(NamedTuple):
+    text: str
+    system: str = ""
+
+
+def encoded(given: Prompt, tokenizer: Any, facts: Facts, context: int | None) -> list[int]:
+    """Lays a prompt out as `dataset=text` did those of the training data."""
+    prompt, turns = given.text, {"system": given.system, "user": given.text}
+    if facts.get("chat"):
+        messages = [{"role": role, "content": text} for role, text in turns.items() if text]
         text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         tokens = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
     else:
-        tokens = tokenizer(prompt, verbose=False).input_ids
+        text = "\n\n".join(filter(None, turns.values())) + facts.get("after_prompt", "")
+        tokens = tokenizer(text, verbose=False).input_ids
         if tokens and tokens[-1] == tokenizer.eos_token_id:  # Some tokenizers end every text.
             tokens.pop()
     if not tokens:
@@ -46,16 +59,19 @@ def held_out(source: Source, count: int) -> list[list[int]]:
     return prompts
 
 
-def read_prompts(inputs: Sequence[str]) -> list[str]:
-    return [text for each in inputs for text in (_in_table if is_table(each) else texts_in)(each)]
+def read_prompts(inputs: Sequence[str]) -> list[Prompt]:
+    found = (_in_table(each) if is_table(each) else map(Prompt, texts_in(each)) for each in inputs)
+    return [prompt for prompts in found for prompt in prompts]
 
 
-def _in_table(file: str) -> list[str]:
-    rows = list(files.read_table(Path(file), [_COLUMN]))
-    for line, (text,) in rows:
-        if not (isinstance(text, str) and text.strip()):
-            raise UsageError(f"{file}, line {line}, has no prompt.")
-    return not_empty([text for _, (text,) in rows], file)
+def _in_table(file: str) -> list[Prompt]:
+    is_json, prompts = file.lower().endswith(".jsonl"), []
+    for line, (text, *more) in files.read_table(Path(file), _FIELDS if is_json else [_COLUMN]):
+        about, system = (each or "" for each in more or ("", ""))
+        if not (all(isinstance(each, str) for each in (text, about, system)) and text.strip()):
+            raise UsageError(f"{file}, line {line}, has no prompt that is text.")
+        prompts.append(Prompt(f"{text}\n\n{about}" if about.strip() else text, system))
+    return not_empty(prompts, file)
 
 
 def check_output(output: Path) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from twinstep.settings import Amount, Count, Fraction, SettingError
+from twinstep.settings import Amount, Count, Fraction, NameOrFolder, SettingError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,10 +29,14 @@ class Lora:
         if self.alpha == 0:
             raise SettingError("alpha=0 would switch the adapters off.")
 
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank if self.alpha else 2.0
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    pretrained: str | None = None
+    pretrained: NameOrFolder | None = None
     """Names a folder, or a hub's `owner/name[@revision]`. Without it, the weights are drawn."""
     config: dict[str, Any] = field(default_factory=dict)
     """Changes the model's configuration, by transformers' own keys.

@@ -8,13 +8,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from twinstep import Batch, Data, Draws, Facts, Predictor, UsageError
+from twinstep import Batch, Data, Draws, Facts, Predictor, UsageError, files
 from twinstep.errors import listing
-from twinstep.settings import Positive, SettingError
-from twinstep_zoo.huggingface import inputs as given
+from twinstep.settings import NameOrFolder, Positive, SettingError
 from twinstep_zoo.huggingface.configuration import Settings
 from twinstep_zoo.huggingface.definition import NETWORK, Transformer
 from twinstep_zoo.huggingface.hub import check_length, context_of
+from twinstep_zoo.huggingface.inputs import is_table, texts_in
 from twinstep_zoo.huggingface.labels import with_labels
 from twinstep_zoo.huggingface.texts import Labelled, Texts
 from twinstep_zoo.huggingface.tokenizer import (
@@ -26,6 +26,7 @@ from twinstep_zoo.table.prediction import check_output, read_cells, write_predic
 from twinstep_zoo.text.tokenizer import load_tokenizer
 
 _AT_ONCE = 256
+_SEE_PADDING = ("fnet", "xlnet")
 _COLUMNS = "tokenised_columns"
 
 
@@ -37,10 +38,11 @@ class TextClassifier(Transformer):
     """Names the column of text, or the two of a pair. By default it is the table's only text."""
     length: Positive = 128
     """Limits a text's tokens. A longer one is cut, and counted."""
-    tokenizer: str | None = None
+    tokenizer: NameOrFolder | None = None
     """Names the tokenizer. The default is `pretrained`'s, or else has a token for each byte."""
 
     task = "SequenceClassification"
+    settled = (*Transformer.settled, "columns", "tokenizer")
     small: ClassVar[Mapping[str, Any]] = {
         "model_type": "bert",
         "hidden_size": 64,
@@ -64,6 +66,10 @@ class TextClassifier(Transformer):
             raise UsageError("model=text_classifier needs labelled texts. Use dataset=table.")
 
     def fitted(self, config: Settings, facts: Facts) -> Settings:
+        if config["model_type"] in _SEE_PADDING:
+            raise UsageError(
+                f"{config['model_type']} is not supported, as its result depends on the padding."
+            )
         tokenizer, key = self._tokenizer(), "model.tokenizer"
         is_chosen = bool(self.pretrained) or "vocab_size" in self.config
         config = with_vocabulary(config, len(tokenizer), is_chosen, key)
@@ -86,8 +92,11 @@ class TextClassifier(Transformer):
         return tokenizer
 
     def _columns(self, facts: Facts) -> list[str]:
-        if self.columns:
-            return [self.columns] if isinstance(self.columns, str) else list(self.columns)
+        given = [self.columns] if isinstance(self.columns, str) else list(self.columns)
+        if files.Column("", [facts["target"]]).find(given) is not None:
+            raise UsageError(f"model.columns has the target {facts['target']}, the answer itself.")
+        if given:
+            return given
         if len(found := facts["text_columns"]) != 1:
             raise UsageError(
                 f"The table has {len(found)} columns of text{': ' * bool(found)}{listing(found)}. "
@@ -129,18 +138,25 @@ class TextClassifier(Transformer):
         check_output(output)
         facts = predictor.facts
         parts = [self._cells_in(each, facts[_COLUMNS]) for each in inputs]
-        cells = {name: [text for part in parts for text in part[name]] for name in facts[_COLUMNS]}
+        names = dict.fromkeys(name for part in parts for name in part)
+        blanks = [[""] * len(part[facts[_COLUMNS][0]]) for part in parts]
+        cells = {
+            name: [
+                cell for p, blank in zip(parts, blanks, strict=True) for cell in p.get(name, blank)
+            ]
+            for name in names
+        }
         tokenizer = trained_tokenizer(facts[NETWORK])
         check_length(context_of(facts[NETWORK]["config"]), self.length, "model.length")
-        texts = Texts.of(list(cells.values()), tokenizer, self.length, "texts")
+        texts = Texts.of([cells[name] for name in facts[_COLUMNS]], tokenizer, self.length, "texts")
         groups = np.split(np.arange(len(texts)), range(_AT_ONCE, len(texts), _AT_ONCE))
         outputs = [predictor.call("predict", texts.padded(rows))["outputs"] for rows in groups]
         if predictor.writes:
             write_predictions(output, cells, np.concatenate(outputs), facts)
 
     def _cells_in(self, argument: str, columns: Sequence[str]) -> dict[str, list[str]]:
-        if given.is_table(argument):
+        if is_table(argument):
             return read_cells(argument, columns)
         if len(columns) > 1:
             raise UsageError(f"The model reads pairs. Give a table with {' and '.join(columns)}.")
-        return {columns[0]: given.texts_in(argument)}
+        return {columns[0]: texts_in(argument)}

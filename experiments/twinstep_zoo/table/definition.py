@@ -1,14 +1,14 @@
 """Defines a multilayer perceptron for the features of `dataset=table`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from twinstep import Batch, Definition, Draws, Facts, Predictor, UsageError
+from twinstep import Batch, Definition, Draws, Facts, Predictor, UsageError, terminal
 from twinstep.settings import Fraction, Positive, SettingError
 from twinstep.weights import lecun_normal
 from twinstep_zoo.table.prediction import predict
@@ -36,6 +36,21 @@ class TableMlp(Definition):
             facts["num_features"], facts["num_outputs"]  # `plan` explains an absent one itself.
         except KeyError:
             raise UsageError("model=table_mlp needs dataset=table.") from None
+
+    def check_origin(self, card: Mapping[str, Any], facts: Facts) -> None:
+        parts = {
+            "columns": "scales or categories",
+            "class_names": "classes",
+            "target_std": "target",
+        }
+        if changed := [
+            what for key, what in parts.items() if card["facts"].get(key) != facts.get(key)
+        ]:
+            terminal.warn(
+                f"THE WEIGHTS OF init_from MEAN SOMETHING ELSE HERE: this table's "
+                f"{' and '.join(changed)} differ from those that they were trained on, and are "
+                "fitted anew. To apply them as they are, use eval or predict."
+            )
 
     def initial(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
         return lecun_normal(rng, shape) if len(shape) > 1 else np.zeros(shape)

@@ -50,12 +50,15 @@ def read_features(path: Path | str, facts: Facts) -> np.ndarray:
 def read_cells(
     path: Path | str, names: Sequence[str], encoding: str | None = None
 ) -> dict[str, list[str]]:
-    """Returns the text of the named columns, by those names. A missing value is empty."""
+    """Returns every column's text. The named ones have those names, and no missing values."""
     sheet = _sheet(Path(path), names, encoding)
     from twinstep_zoo.table.values import Missing, blanked
 
-    found = zip(names, sheet.require_all(names), strict=True)
-    return {name: blanked(sheet.columns[each], Missing()).to_pylist() for name, each in found}
+    asked = dict(zip(sheet.require_all(names), names, strict=True))
+    return {
+        asked.get(own, own): (blanked(cells, Missing()) if own in asked else cells).to_pylist()
+        for own, cells in sheet.columns.items()
+    }
 
 
 def check_output(output: Path) -> None:

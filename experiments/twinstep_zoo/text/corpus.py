@@ -170,6 +170,8 @@ class _Texts:
         self._expect(chats=isinstance(content, Chat))
         if isinstance(content, Chat) and not content.answers:
             return self._skip("chat(s) without an answer")
+        if isinstance(content, Chat):
+            self.notes["joint"] = content.joint
         rendered = None if isinstance(content, str) else self.encoder.renderer.render(content)
         text = rendered.text if rendered else str(content)
         try:

@@ -10,7 +10,15 @@ from typing import Annotated
 from twinstep import Data, Dataset, UsageError, terminal
 from twinstep.datasets import check_present, stable_hash
 from twinstep.errors import import_extra
-from twinstep.settings import OPERATIONAL, Count, DataPath, Folder, SettingError, Within
+from twinstep.settings import (
+    OPERATIONAL,
+    Count,
+    DataPath,
+    Folder,
+    NameOrFolder,
+    SettingError,
+    Within,
+)
 from twinstep_zoo.huggingface.hub import check_context, located
 from twinstep_zoo.text.corpus import Corpus, tokenised
 from twinstep_zoo.text.encoder import Encoder
@@ -24,7 +32,7 @@ from twinstep_zoo.text.tokenizer import KEY, load_tokenizer
 class Tokenised(Dataset):
     """Reads documents or chats from plain text, JSON Lines or Parquet."""
 
-    tokenizer: str | None = None
+    tokenizer: NameOrFolder | None = None
     """Names the tokenizer, by hub name or folder. Null takes one with a token for each byte."""
     length: Annotated[int, Within(4)] = 512
     """Sets the number of tokens in a row."""
@@ -95,6 +103,7 @@ class Tokenised(Dataset):
                 "eos_token_id": encoder.end,
                 "chat": train.has_chats and encoder.has_template,
                 "tokenizer": self.tokenizer,
+                **({"after_prompt": joint} if (joint := train.entry.notes.get("joint")) else {}),
             },
             further={"test": lambda: rows["test"]} if "test" in rows else {},
         )

@@ -1,5 +1,7 @@
 """Recognises what a record holds: a document, a chat, or a prompt with its answer."""
 
+import contextlib
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -44,6 +46,7 @@ class Chat:
             at
             for at, message in enumerate(self.messages)
             if at >= max(self.given, 1) and message["role"] == ANSWERER and _says(message)
+            if message.get("weight") != 0
         ]
 
 
@@ -79,7 +82,7 @@ class Fields:
 
     @property
     def names(self) -> set[str | None]:
-        return {*self.main, self.context, "system", "tools"}
+        return {*self.main, self.context, "system", "tools", "history"}
 
     def read(self, record: Mapping[str, Any]) -> str | Chat | None:
         """Returns a record's document or chat, or None if it is empty."""
@@ -97,8 +100,7 @@ class Fields:
             messages = _system(record) if parts[0][0]["role"] != "system" else []
             given = len(messages) + len(parts[0]) if len(parts) == 2 else 0
             messages += [message for part in parts for message in part]
-            tools = record.get("tools")
-            return Chat(messages, given, tools if isinstance(tools, list) and tools else None)
+            return Chat(messages, given, _tools(record))
         texts = [_text(name, record) for name in self.main]
         if len(texts) == 1:
             return texts[0] if texts[0].strip() else None
@@ -106,7 +108,8 @@ class Fields:
         if self.context and (context := _text(self.context, record)).strip():
             prompt = f"{prompt}\n\n{context}"
         turns = [{"role": "user", "content": prompt}, {"role": ANSWERER, "content": answer}]
-        return Chat(_system(record) + turns, joint="\n\n" if self.context else "")
+        earlier = _system(record) + _history(record)
+        return Chat(earlier + turns, len(earlier), joint="\n\n" if self.context else "")
 
 
 def _text(name: str, record: Mapping[str, Any]) -> str:
@@ -117,6 +120,25 @@ def _text(name: str, record: Mapping[str, Any]) -> str:
 
 def _system(record: Mapping[str, Any]) -> list[Message]:
     return [{"role": "system", "content": text}] if (text := _text("system", record)) else []
+
+
+def _tools(record: Mapping[str, Any]) -> list[Any] | None:
+    """Reads `tools`, which is often JSON inside a text, since Parquet needs one type for all."""
+    tools = record.get("tools") or None
+    with contextlib.suppress(ValueError):
+        tools = json.loads(tools) if isinstance(tools, str) else tools
+    if not isinstance(tools, list | None):
+        raise Malformed(f"has {repr(tools)[:40]} in its field tools, which should be a list.")
+    return tools or None
+
+
+def _history(record: Mapping[str, Any]) -> list[Message]:
+    """Reads the turns that came before an instruction."""
+    pairs = record.get("history") or []
+    if not all(isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in pairs):
+        raise Malformed("has a history that is not a list of [question, answer] pairs.")
+    turns = (zip(("user", ANSWERER), pair, strict=True) for pair in pairs)
+    return [{"role": role, "content": text} for turn in turns for role, text in turn]
 
 
 def _message(value: Any) -> Message:

@@ -206,6 +206,8 @@ def _apply_marks(marks: Sequence[Any], value: Any) -> Any:
             value = _url_of_folder(value, buckets.MAY_BE_IN_BUCKET in marks)
         if mark in (Mark.FOLDER, Mark.LOCATION) and not is_url(value):
             value = _keyed(absolute_path, value)
+        if mark is Mark.NAME_OR_FOLDER and os.path.isdir(os.path.expanduser(value)):  # noqa: PTH111, PTH112
+            value = _keyed(absolute_path, value)
     return value
 
 

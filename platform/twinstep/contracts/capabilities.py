@@ -53,6 +53,12 @@ class PretrainedWeights:
         """Returns values that replace the drawn ones at step 0. They are saved like any other."""
         return {}
 
+    def check_origin(self, card: Mapping[str, Any], facts: Facts) -> None:
+        """Refuses or warns of `init_from` if its tensors fit but would mean something else here.
+
+        `card` is its `model.json`, with the settings as `model` and the data's `facts`.
+        """
+
     def adopt(self, offered: Tensors, fresh: Tensors) -> Tensors:
         """Adapts the tensors that `init_from` offers, given the `fresh` ones of this model."""
         return offered

@@ -22,6 +22,7 @@ class Mark(Enum):
     OPERATIONAL = "may change between attempts, so it is no training setting"
     LOCATION = "says where data lies, which may move; made absolute"
     FOLDER = "a file-system path, never a URL; made absolute"
+    NAME_OR_FOLDER = "made absolute if it is a folder"
 
 
 Count = Annotated[int, Within(0)]
@@ -39,6 +40,8 @@ A dataset's may change between attempts, since the data's fingerprint is compare
 """
 Folder = Annotated[str, Mark.FOLDER]
 """Annotates a file-system path, which is made absolute. A URL is refused."""
+NameOrFolder = Annotated[str, Mark.NAME_OR_FOLDER]
+"""Annotates a hub's name or a folder. One that is a folder is made absolute."""
 OPERATIONAL = Mark.OPERATIONAL
 """Marks a setting that does not define the training, as in `Annotated[int, OPERATIONAL]`.
 

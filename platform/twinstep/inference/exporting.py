@@ -32,7 +32,8 @@ def export_as(format: str, trained: Trained, kind: str, target: Path) -> str:
             model.export_as(format, weights, trained.facts, partial)
         else:
             save = backend_module("lightning", "pretrained").save_pretrained
-            save(trained.module(kind), partial, as_adapter=format == "peft")
+            classes = list(map(str, trained.facts.get("class_names") or ()))
+            save(trained.module(kind), partial, format == "peft", classes)
         files.replace_folder(partial, target)
     finally:
         files.remove(partial)

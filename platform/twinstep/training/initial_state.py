@@ -50,6 +50,8 @@ def fresh_state(
         adopt = functools.partial(definition.adopt, fresh=weights)
         borrowed = _borrowed(source, config.init, stored, module_spec.optional, adopt)
         weights |= borrowed
+        if "facts" in source.card:
+            definition.check_origin(source.card, facts)
         _warn_of_lost_draws(config, definition, facts, source)
         if config.init.moments:
             moments = _moments(source, config.init, optimization, borrowed)

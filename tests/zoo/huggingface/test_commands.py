@@ -166,7 +166,7 @@ def test_a_text_classifier_needs_nothing_but_its_export(twinstep, tmp_path):
     twinstep("predict", "moved", "=was oooo oooo oooo", table, "-o", "moods.csv")
     first, *others = rows_of(tmp_path / "moods.csv")
     assert first["review"] == "'=was oooo oooo oooo"
-    assert [each["class"] for each in others] == [each["mood"] for each in rows_of(table)]
+    assert len(others) == 96 and all(each["class"] == each["mood"] for each in others)
 
     twinstep("export", "moved", "-o", "out", "--format", "huggingface")
     classify = transformers.pipeline("text-classification", str(tmp_path / "out"))

@@ -7,11 +7,16 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from pretrained import colours, experiment, loaded, reviews, saved, tiny
+from pretrained import LAYERS, TINY, colours, experiment, loaded, reviews, saved, tiny
 from twinstep import UsageError
+from twinstep.settings import to_dict
 from twinstep.weights import Lazy
 from twinstep_lightning.modules import filled
+from twinstep_zoo.huggingface import prompts
+from twinstep_zoo.text.dataset import Text
+from twinstep_zoo.text.tokenizer import load_tokenizer
 
+pytestmark = pytest.mark.system
 PROSE = "model=causal_lm", "dataset=prose", "dataset.length=32", "schedule.steps=1"
 
 
@@ -148,3 +153,105 @@ def test_a_picture_size_that_the_model_cannot_take_is_refused(tmp_path):
         network_of(
             "model=image_classifier", f"model.pretrained={folder}", *data, "schedule.steps=1"
         )
+
+
+def classifier_of(folder, table, *more):
+    data = "dataset=table", f"dataset.root={table}", "dataset.target=mood", "schedule.steps=1"
+    return network_of(
+        "model=text_classifier", f"model.pretrained={folder}", "model.length=64", *data, *more
+    )
+
+
+@pytest.mark.parametrize("last", ["BAD", "awful"])
+def test_a_pretrained_head_follows_its_class_names_or_is_drawn_anew(tmp_path, last):
+    folder, names = saved(tmp_path / "bert", "bert"), {0: "Good", 1: "so-so", 2: last}
+    theirs = loaded("SequenceClassification", folder, id2label=names)
+    theirs.save_pretrained(folder)
+    taken = classifier_of(folder, reviews(tmp_path / "reviews.csv")).initial_weights()
+    if last == "awful":
+        assert "classifier.weight" not in taken and "bert.pooler.dense.weight" in taken
+    else:
+        expected = theirs.classifier.weight.detach()[[2, 0, 1]]  # bad, good, so-so
+        np.testing.assert_array_equal(taken["classifier.weight"].read(), expected)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("model.columns=[review,Mood]", "the answer itself"),
+        ("+model.config.problem_type=multi_label_classification", "follows from the data"),
+    ],
+)
+def test_settings_that_a_classifier_would_ignore_or_cheat_by_are_refused(
+    tmp_path, override, message
+):
+    with pytest.raises(UsageError, match=message):
+        classifier_of(saved(tmp_path / "bert", "bert"), reviews(tmp_path / "reviews.csv"), override)
+
+
+def test_trained_weights_refuse_settings_that_are_in_their_facts():
+    facts = experiment(*PROSE).facts
+    with pytest.raises(UsageError, match=r"model\.dropout was settled in training"):
+        experiment(*PROSE, "model.dropout=0.5").model.for_data(facts)
+
+
+@pytest.mark.parametrize("kind", ["xlm", "xlnet", "electra"])
+def test_no_encoder_passes_for_a_causal_model(kind):
+    with pytest.raises(UsageError, match="is an encoder"):
+        network_of(*PROSE, f"+model.config.model_type={kind}")
+
+
+@pytest.mark.parametrize("kind", ["falcon", "mamba", "mobilenet_v1"])
+def test_the_default_adapters_all_get_a_gradient(tmp_path, kind):
+    command, inputs = PROSE, torch.arange(8)[None]
+    if kind == "mobilenet_v1":
+        data = "dataset=image_folder", f"dataset.root={colours(tmp_path / 'colours', 4)}"
+        command = "model=image_classifier", *data, "dataset.image_size=16", "schedule.steps=1"
+        inputs = torch.rand(2, 3, 16, 16)
+    folder = saved(tmp_path / kind, kind)
+    found = at_step_0(network_of(*command, f"model.pretrained={folder}", "model.lora.rank=2"))
+    found(inputs).logits.sum().backward()
+    adapters = [each for name, each in found.named_parameters() if "lora_B" in name]
+    assert adapters and all(each.grad is not None for each in adapters)
+
+
+def test_init_from_refuses_adapters_of_another_base_or_scale(tmp_path):
+    def adapted(folder, *more):
+        return experiment(*PROSE, f"model.pretrained={folder}", "model.lora.rank=2", *more)
+
+    first = adapted(saved(tmp_path / "one", "gpt2"))
+    card = {"facts": first.facts, "model": to_dict(first.config.model)}
+    first.for_data.check_origin(card, first.facts)
+    with pytest.raises(UsageError, match="has other weights"):
+        adapted(saved(tmp_path / "two", "gpt2", seed=1)).for_data.check_origin(card, {})
+    with pytest.raises(UsageError, match=r"need model\.lora\.alpha=4"):
+        adapted(tmp_path / "one", "model.lora.alpha=64").for_data.check_origin(card, {})
+
+
+def test_a_folder_is_stored_by_its_absolute_path_and_a_hub_name_as_it_is(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine").mkdir()
+    for name, expected in {"mine": str(tmp_path / "mine"), "some/model": "some/model"}.items():
+        stored = to_dict(experiment(*PROSE, f"model.pretrained={name}").config)
+        assert stored["model"]["pretrained"] == stored["dataset"]["tokenizer"] == expected
+
+
+def test_an_export_says_if_autotokenizer_would_replace_its_tokenizer(tmp_path, capsys):
+    for kind in ("llama", "qwen2"):
+        settings = TINY["llama"][1].keys() & {*LAYERS, "intermediate_size", "num_key_value_heads"}
+        sizes = (f"+model.config.{key}={TINY['llama'][1][key]}" for key in settings)
+        ours = experiment(*PROSE, f"+model.config.model_type={kind}", *sizes)
+        tensors = at_step_0(ours.for_data).named_parameters()
+        weights = {name: Lazy.of(each.detach().numpy()) for name, each in tensors}
+        ours.model.export_as("huggingface", weights, ours.facts, tmp_path / kind)
+        assert ("OTHER TOKENS" in capsys.readouterr().err) == (kind == "qwen2")
+
+
+def test_predict_lays_an_instruction_out_as_training_did(tmp_path):
+    (tokenizer := load_tokenizer(None)).chat_template = None
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    record = {"instruction": "Say it", "input": "hi", "system": "Be brief", "output": "HI"}
+    (file := tmp_path / "a.jsonl").write_text(json.dumps(record))
+    data = Text(root=str(file), tokenizer=str(tmp_path / "tokenizer"), val_fraction=0).open()
+    [prompt] = prompts.read_prompts([str(file)])
+    assert [prompts.encoded(prompt, tokenizer, data.facts, None)] == prompts.held_out(data.train, 1)

@@ -7,6 +7,7 @@ import pytest
 
 from twinstep import UsageError
 from twinstep_zoo.table import read_features
+from twinstep_zoo.table.definition import TableMlp
 from twinstep_zoo.table.prediction import check_output, read_cells, write_predictions
 
 TRAINING = "x,c,y\n" + "1,a,no\n3,é,yes\n" * 2
@@ -39,7 +40,7 @@ def test_the_encoding_named_in_training_serves_files_that_are_not_unicode(
 
 def test_cells_are_read_by_the_names_asked_for(tmp_path):
     (path := tmp_path / "new.csv").write_text("id,Review Text\n1,fine\n2,NA\n")
-    assert read_cells(path, ["review_text"]) == {"review_text": ["fine", ""]}
+    assert read_cells(path, ["review_text"]) == {"id": ["1", "2"], "review_text": ["fine", ""]}
 
 
 def test_classes_are_written_by_name_and_formulas_stay_text(tmp_path):
@@ -62,3 +63,11 @@ def test_values_are_written_in_the_targets_units(tmp_path):
 def test_an_output_that_is_no_csv_file_is_refused(tmp_path):
     with pytest.raises(UsageError, match=r"ends in \.csv"):
         check_output(tmp_path / "out.xlsx")
+
+
+def test_init_from_warns_if_the_categories_have_other_places(capsys):
+    then, now = ({"columns": [{"values": v}]} for v in (["paris", "rome"], ["rome", "paris"]))
+    TableMlp().check_origin({"facts": then}, then)
+    assert not capsys.readouterr().err
+    TableMlp().check_origin({"facts": then}, now)
+    assert "scales or categories" in " ".join(capsys.readouterr().err.split())

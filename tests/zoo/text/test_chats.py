@@ -191,3 +191,25 @@ def test_chats_and_documents_do_not_mix(write, opened):
     write("mixed/b.txt", "a document")
     with pytest.raises(UsageError, match=r"b\.txt is a document, but chats came before it"):
         opened(root)
+
+
+def test_a_weight_of_zero_and_a_history_are_read_and_not_learnt(write, opened, learnt):
+    turns = [("user", "a", 1), ("assistant", "BAD", 0), ("user", "b", 1), ("assistant", "GOOD", 1)]
+    weighted = {
+        "messages": [dict(zip(("role", "content", "weight"), t, strict=True)) for t in turns]
+    }
+    with_history = {"instruction": "b", "output": "GOOD", "history": [["a", "BAD"]]}
+    for number, record in enumerate([weighted, with_history]):
+        rows = opened(write(f"{number}.jsonl", [record]), 32, val_fraction=0).train
+        assert learnt(rows) == ["GOOD<|end|>"]
+        assert "BAD" in rows.tokenizer().decode(rows.read([0], None)["input_ids"][0])
+
+
+def test_tools_may_be_json_in_a_text(write, opened):
+    template = write(
+        "t.jinja", "{{ tools[0].name if tools }}{% for m in messages %}{{ m.content }}.{% endfor %}"
+    )
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    file = write("a.jsonl", [{"messages": turns, "tools": '[{"name": "add"}]'}])
+    rows = opened(file, val_fraction=0, chat_template=str(template)).train
+    assert rows.tokenizer().decode(rows.read([0], None)["input_ids"][0]).startswith("adda.b.")
