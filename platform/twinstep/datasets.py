@@ -7,6 +7,12 @@ from twinstep.data.images.settings import check_present
 from twinstep.data.in_memory import Arrays, fingerprint
 from twinstep.data.loaders.splits import Splits
 from twinstep.data.shuffling import shuffled
+from twinstep.data.split_names import (
+    report_splits,
+    split_named,
+    splits_among,
+    splits_among_classes,
+)
 
 __all__ = [
     "Arrays",
@@ -17,6 +23,10 @@ __all__ = [
     "decode_captions",
     "encode_captions",
     "fingerprint",
+    "report_splits",
     "shuffled",
+    "split_named",
+    "splits_among",
+    "splits_among_classes",
     "stable_hash",
 ]
