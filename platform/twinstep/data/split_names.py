@@ -26,7 +26,7 @@ _FILLERS = (
     *("set", "data", "dataset", "split", "files", "part", "shard"),
     *("image", "images", "img", "imgs"),
 )
-_GLUED = re.compile(rf"({'|'.join(_WORDS)})({'|'.join(_FILLERS)})")
+_GLUED = re.compile(rf"^({'|'.join(_WORDS)})({'|'.join(_FILLERS)})$")
 _SHARD_NUMBER = re.compile(r"\d+-of-\d+(-[\da-f]+)?")
 _SUFFIX = re.compile(r"(\.tar)?(\.[a-z][a-z\d]{0,6})?(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
 
@@ -99,9 +99,7 @@ def words(name: str) -> list[str]:
     """Returns a name's words in lower case. Digits, punctuation and `camelCase` separate them."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})", " ", name)
     found = re.findall(r"t10k|[^\W\d_]+", _SHARD_NUMBER.sub(" ", spaced).lower())
-    return [
-        part for word in found for part in (m.groups() if (m := _GLUED.fullmatch(word)) else [word])
-    ]
+    return [part for word in found for part in _GLUED.sub(r"\1 \2", word).split()]
 
 
 def _read(name: str) -> _Reading:
