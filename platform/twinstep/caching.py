@@ -3,6 +3,7 @@
 from twinstep.data.columns import MappedArray, Texts, TextsWriter
 from twinstep.data.images.files import indexed_listing
 from twinstep.data.index import Index, IndexBuilder, IndexContents, evenly_spaced, indexed
+from twinstep.data.parallel import on_all_cores, own_share
 from twinstep.host.cache import cache_folder, locked
 from twinstep.host.progress import Meter
 from twinstep.runs.identity import short_hash
@@ -20,5 +21,7 @@ __all__ = [
     "indexed",
     "indexed_listing",
     "locked",
+    "on_all_cores",
+    "own_share",
     "short_hash",
 ]

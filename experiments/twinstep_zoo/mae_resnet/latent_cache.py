@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from twinstep import Batch, Data, Draws, Source, UsageError, files
-from twinstep.caching import Meter, cache_folder, locked, short_hash
+from twinstep.caching import Meter, cache_folder, own_share, short_hash
 from twinstep_zoo.vae.source import read_weights, weights_file
 
 if TYPE_CHECKING:
@@ -78,14 +78,15 @@ def _complete(
 ) -> None:
     """Encodes and writes the files that the cache still lacks."""
 
-    def missing() -> list[int]:
-        return [n for n in range(-(-len(source) // CHUNK)) if not latents.file(n).exists()]
+    def is_done(chunk: int) -> bool:
+        return latents.file(chunk).exists()
 
-    if not missing():
+    if all(map(is_done, every := range(-(-len(source) // CHUNK)))):
         return
     latents.folder.mkdir(parents=True, exist_ok=True)
-    with locked(latents.folder), Meter(f"Encoding into {latents.folder}", "images") as meter:
-        meter.total = len(chunks := missing())
+    meter = Meter(f"Encoding into {latents.folder}", "images")
+    with own_share(latents.folder, every, is_done) as chunks, meter:
+        meter.total = len(chunks)
         for chunk in chunks:
             indices, parts = np.arange(chunk * CHUNK, min(len(source), (chunk + 1) * CHUNK)), []
             for first in range(0, len(indices), _AT_ONCE):

@@ -5,29 +5,36 @@ changed or removed, because a running job may still read those of an earlier sta
 """
 
 import contextlib
+import functools
 import hashlib
+import io
 import json
 import os
 import secrets
+import shutil
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
 from twinstep.contracts.draws import stable_hash
 from twinstep.data.columns import MappedArray, Texts
+from twinstep.data.parallel import on_all_cores, own_share
 from twinstep.errors import UsageError
 from twinstep.host import files
 from twinstep.host.cache import cache_folder, locked
+from twinstep.host.parts import PartDone, as_part, current_part
 from twinstep.host.progress import Meter
 
 _LAYOUT = 1
 """Versions all indexes. Raise it when the contents of any change, so that all are rebuilt."""
 _CLOCK_TICK = 0.02
+_SCRATCH = "parts"
 
+T = TypeVar("T")
 Stamp = list[int] | None
 IndexContents = tuple[Mapping[str, np.ndarray], dict[str, Any]]
 """Describes what a build function returns: arrays by name, and notes that JSON can hold."""
@@ -53,11 +60,12 @@ class IndexBuilder:
     """Records the files that an index depends on, and its fingerprint, while it is built.
 
     `indexed` passes one to the build function. Its attribute `meter` is the `Meter` that shows the
-    progress.
+    progress, and `scratch` is a folder in the cache that is removed once the index is finished.
     """
 
-    def __init__(self, journal: IO[bytes], meter: Meter) -> None:
-        self.meter, self._journal = meter, journal
+    def __init__(self, journal: IO[bytes], meter: Meter, scratch: Path | None = None) -> None:
+        self.meter, self._journal, self._scratch = meter, journal, scratch
+        self.has_all_parts = False
         self.stamps: dict[str, Stamp] = {}
         self.hash = hashlib.sha256()
         self._parts: dict[str, bytes] = {}
@@ -65,6 +73,13 @@ class IndexBuilder:
         for line in journal:
             name, _, part = line.partition(b"\t")
             self._parts[name.decode(errors="replace")] = part
+
+    @property
+    def scratch(self) -> Path:
+        """Returns a folder for unfinished files, which may be renamed into the cache from there."""
+        assert self._scratch, "Only a builder that `indexed` made has a scratch folder."
+        self._scratch.mkdir(exist_ok=True)
+        return self._scratch
 
     def digest(self, *values: object) -> None:
         """Adds values that JSON can hold to the fingerprint, `Index.digest`.
@@ -102,6 +117,74 @@ class IndexBuilder:
         self._journal.flush()
         return part
 
+    def parts(
+        self,
+        items: Sequence[T],
+        work: Callable[[T], Any],
+        paths: Callable[[T], Iterable[Path]] = lambda item: (),
+        check: Callable[[list[T]], object] = lambda items: None,
+        size: Callable[[T], int] = lambda item: 1,
+    ) -> Iterator[Any]:
+        """Does `work` on each item, on all cores, and then yields the results in order, from JSON.
+
+        `paths` gives the files that an item's result depends on, which are watched. Each result is
+        stored at once under their stamps and the item's `repr`, so an interrupted build repeats
+        only what was in hand. `check` is first given the items that this process is about to do,
+        to refuse early what shows quickly. `size` counts an item's files, for the progress display.
+        `work` must be fit for `on_all_cores`.
+
+        With `indexed(..., splits=True)`, the tasks of a split `twinstep prepare` each do a share of
+        the items. A build should then call this once, and do nothing slow before it.
+        """
+        scratch = self.scratch
+
+        def file_of(item: T) -> Path:
+            for path in (watched := list(paths(item))):
+                self.watch(path)
+            name = ascii((item, [self.stamps[str(path)] for path in watched]))
+            return scratch / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.json"
+
+        stored = functools.cache(lambda number: file_of(items[number]))
+        numbers, meter = range(len(items)), self.meter
+        with own_share(scratch, numbers, lambda number: stored(number).exists()) as missing:
+            check([items[number] for number in missing])
+            meter.count, meter.done, meter.total = 0, 0, len(missing)
+            jobs = [_Job(items[number], stored(number)) for number in missing]
+            on_all_cores(
+                functools.partial(_do, work), jobs, lambda job: meter.advance(size(job.item))
+            )
+        if current_part():
+            raise _AllPartsThere
+        self.has_all_parts = True
+        return (_result(work, _Job(items[number], stored(number))) for number in numbers)
+
+
+class _AllPartsThere(BaseException):
+    """Takes a task that finds no share missing out of its build, to join the parts under a lock."""
+
+
+@dataclass(frozen=True)
+class _Job:
+    item: Any
+    file: Path
+
+    def __str__(self) -> str:
+        return str(self.item)
+
+
+def _do(work: Callable[[Any], Any], job: _Job) -> None:
+    # Nothing is flushed to the disk, since `_result` repeats a job whose file a crash has cut.
+    partial = job.file.with_name(f".{secrets.token_hex(8)}")
+    partial.write_text(json.dumps(work(job.item)))
+    partial.replace(job.file)
+
+
+def _result(work: Callable[[Any], Any], job: _Job) -> Any:
+    with contextlib.suppress(OSError, ValueError):
+        return json.loads(job.file.read_bytes())
+    _do(work, job)
+    return json.loads(job.file.read_bytes())
+
 
 def indexed(
     cache: str | None,
@@ -109,38 +192,55 @@ def indexed(
     build: Callable[[IndexBuilder], IndexContents],
     *settings: object,
     task: str = "Indexing",
+    splits: bool = False,
 ) -> Index:
     """Returns the index of the data at `place`, and builds it first if it is missing or stale.
 
     `build` takes an `IndexBuilder`, and returns the columns and the notes. It runs under a lock, so
     only one process builds. The index is cached under `cache_folder(cache)`, and is found again by
     `place` and `settings`, which must include every other value that affects its contents. `task`
-    labels the progress display.
+    labels the progress display. `splits` says that `build` calls `IndexBuilder.parts`, and lets the
+    tasks of a split `twinstep prepare` run it side by side up to there.
     """
     folder = cache_folder(cache) / "indexes" / f"{stable_hash(_LAYOUT, place, *settings):016x}"
+    if part := splits and current_part():
+        part.split_something = True
     if index := _current(folder):
         return index
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with locked(folder):
-            if index := _current(folder):
-                return index
-            journal = folder / "journal"
-            with journal.open("a+b") as file, Meter(f"{task} {place}", "files") as meter:
-                builder = IndexBuilder(file, meter)
-                try:
-                    index = _publish(folder, builder, *build(builder))
-                except UsageError:
-                    # The user's repair may change no folder's stamp, so nothing read is kept.
-                    journal.unlink(missing_ok=True)
-                    raise
-            journal.unlink(missing_ok=True)
+        if part:
+            meter = Meter(f"{task} {place}, part {part}", "files")
+            with meter, contextlib.suppress(_AllPartsThere):
+                build(IndexBuilder(io.BytesIO(), meter, folder / _SCRATCH))
+        with locked(folder), as_part(None):
+            return _current(folder) or _built(folder, build, f"{task} {place}")
+    except (OSError, PartDone) as error:
+        if index := _current(folder):  # Another process finished, and removed the scratch folder.
             return index
-    except OSError as error:
+        if isinstance(error, PartDone):
+            raise
         raise UsageError(
             f"The index of {place} cannot be written to {folder}: {error.strerror}. "
             "Name another folder with dataset.cache=…"
         ) from None
+
+
+def _built(folder: Path, build: Callable[[IndexBuilder], IndexContents], task: str) -> Index:
+    journal = folder / "journal"
+    with journal.open("a+b") as file, Meter(task, "files") as meter:
+        builder = IndexBuilder(file, meter, folder / _SCRATCH)
+        try:
+            index = _publish(folder, builder, *build(builder))
+        except UsageError:
+            # The user's repair may change no stamp, so nothing that led to the refusal is kept.
+            journal.unlink(missing_ok=True)
+            if builder.has_all_parts:
+                shutil.rmtree(folder / _SCRATCH, ignore_errors=True)
+            raise
+    journal.unlink(missing_ok=True)
+    shutil.rmtree(folder / _SCRATCH, ignore_errors=True)
+    return index
 
 
 def evenly_spaced(count: int, most: int) -> Sequence[int]:

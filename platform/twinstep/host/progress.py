@@ -7,6 +7,7 @@ from typing import ClassVar, Self
 from rich.progress import BarColumn, Progress, TextColumn
 
 from twinstep import terminal
+from twinstep.host.parts import PartDone
 
 _SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_FRAMES = 10.0, 0.2
 
@@ -79,9 +80,14 @@ class Meter:
     def __exit__(self, error: object, *details: object) -> None:
         if self._bar:
             self._bar.close()
-        if not error:
+        if error in (None, PartDone):
             took = terminal.duration(time.monotonic() - self._started)
             terminal.say(f"  {self.count:,} {self._things} in {took}")
+
+    def advance(self, count: int = 1) -> None:
+        """Adds one to `done`, and `count` to the number of things."""
+        self.done += 1
+        self.tick(count)
 
     def tick(self, count: int = 1) -> None:
         """Adds `count` to the number of things, and shows the progress if that is due."""

@@ -3,13 +3,14 @@
 import contextlib
 import hashlib
 import secrets
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from twinstep import Data, Draws, Source, UsageError
-from twinstep.caching import Meter, locked
+from twinstep.caching import Meter, own_share
 from twinstep.datasets import decode_captions
 from twinstep.images import ImageSource
 from twinstep_zoo.infinity.text import Encoder
@@ -48,25 +49,37 @@ class Cached:
         name = data.fingerprint + "-held-out" * data.only_held_out
         if (done := self.folder / f"{name}.done").exists():
             return
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with locked(self.folder):
-                if not done.exists():
-                    self._encode_all([each for each in sources if each])
-                    done.touch()
-        except OSError as error:
-            raise self._unwritable(error) from None
+        chunks = {
+            f"{number}-{first}": (source, first)
+            for number, source in enumerate(filter(None, sources))
+            for first in range(0, len(source), _AT_ONCE)
+        }
+        marks = self.folder / f"{name}.parts"
 
-    def _encode_all(self, sources: list[Source]) -> None:
+        def is_done(chunk: str) -> bool:
+            return (marks / chunk).exists() or done.exists()
+
+        try:
+            marks.mkdir(parents=True, exist_ok=True)
+            with own_share(marks, list(chunks), is_done) as missing:
+                self._encode_all({marks / each: chunks[each] for each in missing})
+            done.touch()
+            shutil.rmtree(marks, ignore_errors=True)
+        except OSError as error:
+            if not done.exists():  # Otherwise another process finished, and removed the marks.
+                raise self._unwritable(error) from None
+
+    def _encode_all(self, chunks: dict[Path, tuple[Source, int]]) -> None:
+        """Encodes each chunk's captions, and then makes the file that marks it as done."""
         with Meter(f"Encoding captions into {self.folder}", "captions") as meter:
-            meter.total = sum(map(len, sources))
-            for source in sources:
-                for first in range(0, len(source), _AT_ONCE):
-                    indices = np.arange(first, min(first + _AT_ONCE, len(source)))
-                    for caption in captions_of(source, indices, Draws(0, "eval", 0, indices)):
-                        self.encode(caption)
-                        meter.done += 1
-                        meter.tick()
+            meter.total = len(chunks)
+            for mark, (source, first) in chunks.items():
+                indices = np.arange(first, min(first + _AT_ONCE, len(source)))
+                for caption in captions_of(source, indices, Draws(0, "eval", 0, indices)):
+                    self.encode(caption)
+                    meter.tick()
+                mark.touch()
+                meter.done += 1
 
     def _unwritable(self, error: OSError) -> UsageError:
         return UsageError(

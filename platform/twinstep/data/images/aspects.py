@@ -11,8 +11,11 @@ from twinstep.contracts.data import Data, Source
 from twinstep.contracts.draws import stable_hash
 from twinstep.data.buckets import Buckets
 from twinstep.data.images.decoding import Damaged
-from twinstep.data.images.source import ImageSource
+from twinstep.data.images.source import ImageSource, Store
+from twinstep.data.images.transforms import Preprocessing
 from twinstep.data.index import IndexBuilder, IndexContents, indexed
+
+_AT_ONCE = 1024
 
 Sizes = Mapping[float, tuple[int, int]]
 """Maps each ratio of height to width to the (height, width) that its pictures are given."""
@@ -56,20 +59,24 @@ def _aspects(source: ImageSource) -> np.ndarray:
         measure = functools.partial(_measure, source)
         settings = "aspects", split.digest, source.target.max_pixels
         place, task = Path(split.store.name(0)), "Measuring the pictures, from"
-        index = indexed(source.cache, place, measure, *settings, task=task)
+        index = indexed(source.cache, place, measure, *settings, task=task, splits=True)
         aspects = index.columns["aspects"].array
     return aspects if split.rows is None else aspects[split.rows]
 
 
 def _measure(source: ImageSource, builder: IndexBuilder) -> IndexContents:
-    store, meter = source.split.store, builder.meter
-    aspects, meter.total = np.full(len(store), np.nan, np.float32), len(store)
-    for row in range(len(store)):
+    store, rows = source.split.store, range(len(source.split.store))
+    chunks = [rows[first : first + _AT_ONCE] for first in rows[::_AT_ONCE]]
+    found = builder.parts(chunks, functools.partial(_aspects_of, store, source.target), size=len)
+    return {"aspects": np.concatenate([np.array(each, np.float32) for each in found])}, {}
+
+
+def _aspects_of(store: Store, target: Preprocessing, rows: range) -> list[float]:
+    aspects = []
+    for row in rows:
         try:
-            width, height = store.size(row, source.target)
-            aspects[row] = height / width
+            width, height = store.size(row, target)
+            aspects.append(height / width)
         except Damaged:
-            pass
-        meter.done += 1
-        meter.tick()
-    return {"aspects": aspects}, {}
+            aspects.append(np.nan)
+    return aspects

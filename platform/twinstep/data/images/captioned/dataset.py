@@ -17,9 +17,17 @@ from twinstep.contracts.data import Data
 from twinstep.contracts.draws import Draws
 from twinstep.contracts.settings import DataPath, Fraction, SettingError
 from twinstep.data import tables
-from twinstep.data.images.captioned.listed import CAPTION_NAMES, IMAGE_NAMES, Listed, index_tables
+from twinstep.data.images.captioned import coco
+from twinstep.data.images.captioned.listed import (
+    CAPTION_NAMES,
+    IMAGE_NAMES,
+    Listed,
+    index_tables,
+    report_unused,
+)
 from twinstep.data.images.captioned.shards import Shards, index_shards
 from twinstep.data.images.captioned.siblings import Siblings, index_siblings
+from twinstep.data.images.layout import Layout, layout_of_files, layout_of_folders
 from twinstep.data.images.settings import (
     CAPTION_BYTES,
     CaptionBytes,
@@ -28,8 +36,9 @@ from twinstep.data.images.settings import (
     with_test,
 )
 from twinstep.data.images.source import ImageSource, Split, Store
-from twinstep.data.images.splits import folder_of_tests, is_test_folder, role_of, split_folders
-from twinstep.data.index import IndexBuilder, IndexContents, indexed
+from twinstep.data.images.splits import is_test_folder, role_of
+from twinstep.data.index import Index, IndexBuilder, IndexContents, indexed
+from twinstep.data.released import in_format_1
 from twinstep.data.tree import normalised_name, visible_entries
 from twinstep.errors import UsageError, listing
 
@@ -41,7 +50,10 @@ _SUFFIXES = {"shards": (".tar", ".tar.gz", ".tgz"), "table": tables.SUFFIXES}
 @dataclass(frozen=True, kw_only=True)
 class Captioned(EncodedImages):
     root: DataPath
-    """Names a folder, a table, a tar shard, or several by a pattern like `train-{000..127}.tar`."""
+    """Names a folder, a table, COCO's captions, a tar shard, or several by a pattern.
+
+    A pattern is like `train-{000..127}.tar` or `*.tar`.
+    """
     val_root: DataPath | None = None
     """Names the held-out examples, in the same forms as `root`.
 
@@ -86,43 +98,46 @@ class Captioned(EncodedImages):
             check_present("images", self.images)
 
     def open(self) -> Data:
-        train, val = self._places("root", self.root)
+        layout = self._layout("root", self.root)
+        train, val = layout.train, layout.val
         if self.val_root:
-            others, held_out = self._places("val_root", self.val_root)
-            val = held_out or others
+            others = self._layout("val_root", self.val_root)
+            val = others.val or others.train
+        layout.report(Path(self.root), val)
         places = [train, val] if val else [train]
         self._check_settings_apply({self._form(paths) for paths in places})
         opened = [self._open(paths) for paths in places]
+        report_unused(self.root, (index for _, index in opened))
         data = self.from_files(opened[0][0], opened[1][0] if val else None, (), self.caption_bytes)
         # What the index shows to be wrong should stop a run now, not hours into it.
         assert isinstance(data.train, ImageSource)
-        for split, rows in opened:
+        for split, index in opened:
+            rows = np.array(index.notes["suspects"])
             replace(data.train, split=split).read(rows, Draws(0, "eval", 0, rows))
-        tests = self._tests()
         on_test = any(_is_test(path, train[0]) for path in val)
-        return with_test(data, (lambda: self._open(tests)[0]) if tests else None, on_test)
 
-    def _tests(self) -> list[Path]:
-        if not (root := _expanded("root", self.root)[0]).is_dir():
-            return []
-        if found := self._files_in(root):
-            tests = [path for path in found if role_of(path.stem) == "test"]
-            return tests if len(tests) < len(found) else []
-        folder = folder_of_tests(root, split_folders(root)[0])
-        return (self._files_in(folder) or [folder]) if folder else []
+        def test() -> Split:
+            return self._open(self._within(layout.test))[0]
 
-    def _places(self, key: str, root: str) -> tuple[list[Path], list[Path]]:
-        """Returns the training and held-out paths: shards, tables, or a folder of siblings."""
+        return with_test(data, test if layout.test else None, on_test)
+
+    def _layout(self, key: str, root: str) -> Layout:
+        """Returns each split's paths: shards, tables, or a folder of siblings."""
         paths = _expanded(key, root)
         if not paths[0].is_dir():
-            return paths, []
-        if found := self._files_in(paths[0]):
-            train = [path for path in found if role_of(path.stem) in ("train", None)]
-            val = [path for path in found if role_of(path.stem) == "val"]
-            return (train, val) if train else (found, [])
-        folders = [each for each in split_folders(paths[0]) if each]
-        places = [self._files_in(folder) or [folder] for folder in folders]
-        return places[0], places[1] if places[1:] else []
+            is_glob = len(paths) > 1 and key == "root" and not in_format_1()
+            return layout_of_files(paths) if is_glob else Layout(paths)
+        found = self._files_in(paths[0])
+        if not (found or in_format_1()) and self.format in ("auto", "table"):
+            found = coco.caption_files(paths[0])
+        if found:
+            return layout_of_files(found)
+        folders = layout_of_folders(paths[0], self.cache)
+        return replace(folders, train=self._within(folders.train), val=self._within(folders.val))
+
+    def _within(self, paths: list[Path]) -> list[Path]:
+        """Replaces a split's folder with the shards or tables in it, if it has any."""
+        return (self._files_in(paths[0]) or paths) if paths and paths[0].is_dir() else paths
 
     def _files_in(self, folder: Path) -> list[Path]:
         if self.format == "txt":
@@ -144,16 +159,16 @@ class Captioned(EncodedImages):
         if name := self.changed(*idle, *([] if forms - {"table"} else ["first_line"])):
             raise UsageError(f"dataset.{name} has no effect on captions in {listing(forms)}.")
 
-    def _open(self, paths: Sequence[Path]) -> tuple[Split, np.ndarray]:
-        """Returns the split at `paths`, and the rows of it that are most likely to be damaged."""
+    def _open(self, paths: Sequence[Path]) -> tuple[Split, Index]:
         first, form = paths[0], self._form(paths)
         store: Store
         if form == "txt":
-            index = indexed(self.cache, first, partial(index_siblings, first), form)
+            index = indexed(self.cache, first, partial(index_siblings, first), "siblings")
             names, captions = index.texts("names"), index.texts("captions")
             store = Siblings(first, names, captions, self.first_line, self.encoding)
         elif form == "shards":
-            index = indexed(self.cache, first.parent, partial(index_shards, paths), *paths)
+            build = partial(index_shards, paths)
+            index = indexed(self.cache, first.parent, build, *paths, splits=True)
             ends, spans = index.notes["ends"], index.columns["spans"]
             store = Shards(paths, ends, index.texts("names"), spans, self.first_line, self.encoding)
         else:
@@ -162,9 +177,10 @@ class Captioned(EncodedImages):
                 tables.column("dataset.caption_column", self.caption_column, CAPTION_NAMES),
             ]
             build = partial(index_tables, paths, columns, self.images, encoding=self.encoding)
-            index = indexed(self.cache, first, build, *paths, columns, self.images, self.encoding)
+            settings = "tables", *paths, columns, self.images, self.encoding
+            index = indexed(self.cache, first, build, *settings)
             store = Listed(first.parent, index.texts("names"), index.texts("captions"))
-        return Split(store, index.digest), np.array(index.notes["suspects"])
+        return Split(store, index.digest), index
 
 
 def _is_test(path: Path, train: Path) -> bool:

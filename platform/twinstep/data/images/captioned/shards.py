@@ -21,7 +21,6 @@ from twinstep.data.images.transforms import Preprocessing
 from twinstep.data.index import IndexBuilder, IndexContents
 from twinstep.data.tree import is_hidden
 from twinstep.errors import UsageError
-from twinstep.host.progress import Meter
 
 _DIGESTED_BYTES = 1024
 
@@ -76,14 +75,11 @@ class Shards(Store):
 
 def index_shards(paths: Sequence[Path], builder: IndexBuilder) -> IndexContents:
     names, tables = TextsWriter(), []
-    builder.meter.total = len(paths)
-    for path in paths:
-        samples, checksum = builder.part(path, lambda each: _read_shard(each, builder.meter))
+    for samples, checksum in builder.parts(paths, _read_shard, lambda path: [path]):
         builder.digest(checksum)
         for name, *_ in samples:
             names.append(name)
         tables.append(np.array([spans for _, *spans in samples], np.int64).reshape(-1, 2, 2))
-        builder.meter.done += 1
     spans = np.concatenate(tables)
     if not (lengths := np.where(spans[:, 0, 1], spans[:, 1, 1], 0)).any():
         raise UsageError(
@@ -94,14 +90,14 @@ def index_shards(paths: Sequence[Path], builder: IndexBuilder) -> IndexContents:
     return names.columns("names") | {"spans": spans}, suspects(lengths) | {"ends": ends}
 
 
-def _read_shard(path: Path, meter: Meter) -> tuple[list[tuple[str, Span, Span]], int]:
+def _read_shard(path: Path) -> tuple[list[tuple[str, Span, Span]], int]:
     try:
         with path.open("rb") as file:
             if file.peek(4).startswith((b"\x1f\x8b", b"BZh9", b"\xfd7zX", b"\x28\xb5\x2f\xfd")):
                 raise UsageError(
                     f"{path} is compressed, so it has no offsets. Decompress it to a .tar."
                 )
-            members, checksum = _members(file, meter)
+            members, checksum = _members(file)
     except (tarfile.TarError, ValueError, OverflowError) as error:
         raise UsageError(f"{path} is not a whole tar file ({error}). Fetch it again.") from None
     except OSError as error:
@@ -109,7 +105,7 @@ def _read_shard(path: Path, meter: Meter) -> tuple[list[tuple[str, Span, Span]],
     return _paired(members), checksum
 
 
-def _members(file: IO[bytes], meter: Meter) -> tuple[dict[str, Span], int]:
+def _members(file: IO[bytes]) -> tuple[dict[str, Span], int]:
     members: dict[str, Span] = {}
     checksum = 0
     with tarfile.open(fileobj=file, mode="r:") as archive:
@@ -118,7 +114,6 @@ def _members(file: IO[bytes], meter: Meter) -> tuple[dict[str, Span], int]:
             wanted = is_image(name) or name.lower().endswith(".txt")
             if not wanted or is_hidden(posixpath.basename(name)):
                 continue
-            meter.tick()
             if member.isreg() and not member.issparse():
                 members[name] = member.offset_data, member.size
             else:  # A link leads to an earlier member or nowhere, never out of the shard.
