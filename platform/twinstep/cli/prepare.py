@@ -71,8 +71,9 @@ def _prepare_share(trial: Trial, part: Part) -> None:
 def _prepare(experiment: Experiment) -> None:
     data = experiment.data
     classes = data.facts.get("num_classes", 1)
+    train = f"{data.stream.description} for" if data.stream else _count(data.train)
     terminal.say(
-        f"{experiment.config.run.experiment} is ready: {_count(data.train)} training and "
+        f"{experiment.config.run.experiment} is ready: {train} training and "
         f"{_count(data.val)} held-out examples"
         + (f" in {classes:,} classes" if classes > 1 else "")
         + f", fingerprint {data.fingerprint}"

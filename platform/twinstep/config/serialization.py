@@ -147,6 +147,9 @@ def marked_keys(settings: Any, mark: Mark, prefix: str = "") -> set[str]:
             found.add(prefix + key)
         elif _has_entries(value):
             found |= marked_keys(value, mark, f"{prefix}{key}.")
+        elif isinstance(value, Mapping) and prefix.startswith("dataset."):  # A mixture's sources.
+            for name in (name for name, each in value.items() if isinstance(each, Component)):
+                found |= marked_keys(value[name], mark, f"{prefix}{key}.{name}.")
     return found
 
 

@@ -1,7 +1,7 @@
 """Defines a dataset as settings that open into random-access sources of NumPy examples."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -31,6 +31,41 @@ class Source(Protocol):
         """Returns the examples at `indices`. Augmentation takes its randomness from `draws`."""
 
 
+class Reading(Protocol):
+    """Is one rank's pass through a `Streamed`."""
+
+    def take(self, step: int, phase: str, wanted: np.ndarray) -> Any:
+        """Returns the keys for `Source.read` of this rank's rows, among those that are `wanted`.
+
+        `wanted` is a mask over the global batch. All ranks give the same one, for step after step.
+        """
+
+    def position(self) -> Any:
+        """Returns the JSON from which this rank would continue."""
+
+    def close(self) -> None: ...
+
+
+class Streamed(Protocol):
+    """Orders training examples from a position that is saved, and is the same on any layout."""
+
+    @property
+    def description(self) -> str: ...
+
+    @property
+    def is_indexed(self) -> bool:
+        """Says whether `Data.train` holds all the examples by index."""
+
+    def reading(self, rows: np.ndarray, batch_size: int, seed: int, position: Any) -> Reading:
+        """Begins to read some rows of each global batch, from a position or with None anew."""
+
+    def merged(self, positions: Sequence[Any]) -> Any:
+        """Joins all ranks' positions into one, from which any number of ranks can continue."""
+
+    def counts(self, position: Any) -> dict[str, float]:
+        """Returns what is logged under `train/` of a merged position."""
+
+
 @dataclass(frozen=True)
 class Data:
     """Holds an opened dataset: its splits, its fingerprint and its facts."""
@@ -58,6 +93,14 @@ class Data:
     """Adds held-out sources by name, which are evaluated along with `val`, as `eval_NAME/`."""
     only_held_out: bool = False
     """Tells a model's `prepare_data` that nothing will read `train`, so it need not be cached."""
+    val_lacks_labels: bool = False
+    """Says that `val` has none of the model's classes, so its `label_metrics` are left out."""
+    stream: Streamed | None = None
+    """Is set by Twinstep for streamed shards and for a mixture, and then orders the examples.
+
+    For shards, `train` holds only a few examples by index. Training gives its `read` an array of
+    opaque keys in the place of indices, which a source that wraps it must pass on as they are.
+    """
 
 
 class Dataset(ABC):
@@ -97,6 +140,8 @@ class Place:
     size: int
     before: int
     """Counts the examples of all earlier batches, in this epoch and before it."""
+    counts: Mapping[str, float] = field(default_factory=dict)
+    """Holds what the data has counted up to this batch, to be logged under `train/`."""
 
     def epochs_done(self, steps_per_epoch: int | None) -> float:
         if self.last or not steps_per_epoch:

@@ -63,19 +63,25 @@ class TrainBatches:
     def __getitem__(self, step: int) -> Batch:
         size, rows = self.share.batch_size, self.share.rows
         epoch, number = divmod(step, steps_per_epoch(self.source, size))
-        indices = self._indices(epoch, number)
-        draws = Draws(self.seed, "train", step, step * size + rows)
+        return self.read(step, epoch_indices(self.source, rows, size, self.seed, epoch, number))
+
+    def read(self, step: int, indices: np.ndarray) -> Batch:
+        rows = self.share.rows
+        draws = Draws(self.seed, "train", step, step * self.share.batch_size + rows)
         return weighted(self.prepare(self.source.read(indices, draws), draws), rows >= 0)
 
-    def _indices(self, epoch: int, number: int) -> np.ndarray:
-        size, rows = self.share.batch_size, self.share.rows
-        order = getattr(self.source, "epoch_order", shuffled)
-        if not (buckets := buckets_of(self.source)):
-            return order(number * size + rows, len(self.source), self.seed, "order", epoch)
-        bucket, number = buckets.turn(number, size, self.seed, "buckets", epoch)
-        members = buckets.members[bucket]
-        positions = (number * size + rows) % len(members)
-        return members[order(positions, len(members), self.seed, "order", epoch, bucket)]
+
+def epoch_indices(
+    source: Source, rows: np.ndarray, size: int, seed: int, epoch: int, number: int
+) -> np.ndarray:
+    """Returns the examples in some rows of an epoch's batch `number`, which has `size` rows."""
+    order = getattr(source, "epoch_order", shuffled)
+    if not (buckets := buckets_of(source)):
+        return order(number * size + rows, len(source), seed, "order", epoch)
+    bucket, number = buckets.turn(number, size, seed, "buckets", epoch)
+    members = buckets.members[bucket]
+    positions = (number * size + rows) % len(members)
+    return members[order(positions, len(members), seed, "order", epoch, bucket)]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from twinstep.contracts.data import Batch, Place, Source
+from twinstep.contracts.data import Batch, Data, Place, Source, Stream
 from twinstep.contracts.hooks import HookedModel
 from twinstep.contracts.model import Definition
 from twinstep.data.batches import Share, TrainBatches, steps_per_epoch, weighted
@@ -69,7 +69,7 @@ def from_stream(stream: streams.JoinedStream, start: int) -> Feed:
     return Feed(epochs(start), stream.position)
 
 
-def repeating_first(feed: Feed, start: int, per_epoch: int | None) -> Feed:
+def repeating_first(feed: Stream, start: int, per_epoch: int | None) -> Feed:
     """Gives every step a copy of the feed's first batch. Epochs keep their length."""
     batch = next(feed)
     places = _regular_places(start, feed.place.size, per_epoch)
@@ -81,7 +81,7 @@ def needs_equal_shapes(source: Source | None, backend: str, ranks: int) -> bool:
     return backend == "jax" and ranks > 1 and isinstance(source, Loader)
 
 
-def with_equal_shapes(feed: Feed, gather: Gather) -> Feed:
+def with_equal_shapes(feed: Stream, gather: Gather) -> Feed:
     def checked() -> Placed:
         batch = next(feed)
         require_equal_shapes(batch, gather)
@@ -100,11 +100,11 @@ def require_equal_shapes(batch: Batch, gather: Gather) -> None:
             )
 
 
-def batches_in_epoch(source: Source, batch_size: int) -> int | None:
+def batches_in_epoch(data: Data, batch_size: int) -> int | None:
     """Returns an epoch's number of steps, or None for data that does not say how long it is."""
-    if isinstance(source, Loader):
-        return source.steps_per_epoch(batch_size)
-    return steps_per_epoch(source, batch_size)
+    if isinstance(data.train, Loader):
+        return data.train.steps_per_epoch(batch_size)
+    return None if data.stream else steps_per_epoch(data.train, batch_size)
 
 
 def batching_for(model: Definition, mode: str, share: Share, devices: int, seed: int) -> Batching:

@@ -15,9 +15,10 @@ from twinstep.contracts.draws import stable_hash
 from twinstep.contracts.hooks import HookedModel, Once
 from twinstep.contracts.model import Definition
 from twinstep.contracts.seeding import built_with_seed, seeded
-from twinstep.data.classes import with_trained_classes
+from twinstep.data.classes import lacks_labels, with_trained_classes
 from twinstep.data.loaders.loader import Loader
 from twinstep.data.plain import as_dataset
+from twinstep.data.preparing import prepared
 from twinstep.data.sample import sample_digest
 from twinstep.errors import Unsupported, UsageError, suggest
 from twinstep.training.eval_sets import OpenSet, is_test, refuse_clashes
@@ -35,6 +36,11 @@ def with_split(data: Data, split: str) -> Data:
         raise UsageError(f"The dataset has no split {split}. {suggest(split, known)}")
     if split == "val":
         return replace(data, only_held_out=True)
+    if split == "train" and data.stream and not data.stream.is_indexed:
+        terminal.warn(
+            f"The training data is {data.stream.description}, so the split train stands for "
+            f"{len(data.train):,} of its examples."
+        )
     own = {"train": _whole(data.train), **data.val_sets}
     found = own[split] if split in own else data.further[split]()
     (_, first), *others = (found if isinstance(found, Mapping) else {split: found}).items()
@@ -118,12 +124,14 @@ class HeldOut:
     once: Once
 
     def prepared(self, data: Data) -> Data:
+        unlabelled = lacks_labels(data, self.facts, self.model)
         data = with_trained_classes(data, self.facts)
         self.model.check(data.facts)
         data = replace(data, facts={**self.facts, **data.facts})
+        home = home_of_twin(self.model, self.config.backend)
         with seeded(self.seed):
-            found = self.model.prepare_data(data, home_of_twin(self.model, self.config.backend))
-        return replace(found, val_is_test=data.val_is_test)
+            found = prepared(data, lambda each: self.model.prepare_data(each, home))
+        return replace(found, val_is_test=data.val_is_test, val_lacks_labels=unlabelled)
 
     def sets(self, raw: Data, wanted: Mapping[str, EvalSet]) -> tuple[OpenSet, ...]:
         """Opens the sets that the data brings beside `val`, and then those `wanted`."""
@@ -160,6 +168,8 @@ class HeldOut:
                 raise UsageError("The dataset has validation data of that name. Rename the set.")
             whole = self._other(settings.dataset, raw) if settings.dataset else raw
             split = settings.split or (_default_split(whole, name) if settings.dataset else name)
+            if self._is_whole(settings, whole, name):
+                split = "all"
             data = with_split(whole, split)
             if data.val_sets and split != "val":
                 raise UsageError(f"{split} has several loaders. Use `eval RUN --split {split}`.")
@@ -168,6 +178,13 @@ class HeldOut:
             if not data.val:
                 raise UsageError("It has no examples that the model can use.")
         return OpenSet(name, data, settings, with_val=name in raw.val_sets)
+
+    def _is_whole(self, settings: EvalSet, data: Data, name: str) -> bool:
+        """Says whether a set is other files than the run's, with no held-out split of their own."""
+        if not settings.dataset or settings.split or name in splits_of(data):
+            return False
+        roots = (each.settings.get("root") for each in (settings.dataset, self.config.dataset))
+        return "all" in data.further and len({str(root) for root in roots}) > 1
 
     def _other(self, component: Component, raw: Data) -> Data:
         data = built_with_seed(self.seed, as_dataset(component, self.seed, self.once, True).open)

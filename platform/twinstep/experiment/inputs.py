@@ -27,7 +27,8 @@ _VALUES_PER_AXIS = 16
 
 
 def describe(data: Data) -> str:
-    return f"{len(data.train)} training examples with fingerprint {data.fingerprint}"
+    amount = data.stream.description if data.stream else f"{len(data.train)} training examples"
+    return f"{amount} with fingerprint {data.fingerprint}"
 
 
 def of_data(data: Data) -> Fingerprints:

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from twinstep.config.components import locate
 from twinstep.config.schema import Config
 from twinstep.contracts.backend import Backend, TrainerSpec, home_of_twin
 from twinstep.contracts.data import Data, Dataset, Facts
@@ -20,10 +21,15 @@ from twinstep.contracts.step import StepPlan
 from twinstep.contracts.tensors import Tensors
 from twinstep.contracts.trainer import Trainer
 from twinstep.data.batches import Share, TrainBatches
+from twinstep.data.classes import lacks_labels
 from twinstep.data.facts import storable
 from twinstep.data.feeds import batches_in_epoch
+from twinstep.data.mixture.dataset import Mixture
 from twinstep.data.plain import as_dataset
+from twinstep.data.preparing import prepared
+from twinstep.data.released import format_1_rules
 from twinstep.data.shuffling import Format1Seed, Format2Seed
+from twinstep.data.streamed import StreamedBatches
 from twinstep.errors import UsageError
 from twinstep.experiment import checks
 from twinstep.experiment.devices import connect_devices
@@ -87,7 +93,8 @@ class Experiment:
     @cached_property
     def raw_data(self) -> Data:
         """Returns the data as the dataset opens it."""
-        data = built_with_seed(self.data_seed, self.dataset.open)
+        with format_1_rules(self.data_seed is None):
+            data = built_with_seed(self.data_seed, self.dataset.open)
         parts = {**opened_files.digests(opened_files.read_on_import), **data.parts}
         return replace(data, facts=storable(data.facts), parts=parts)
 
@@ -95,11 +102,20 @@ class Experiment:
     def data(self) -> Data:
         """Returns the data, once the model has checked and prepared it."""
         self.model.check(self.raw_data.facts)
+        home = home_of_twin(self.model, self.config.backend)
         with seeded(self.data_seed):
-            data = self.model.prepare_data(
-                self.raw_data, home_of_twin(self.model, self.config.backend)
+            data = prepared(self.raw_data, lambda each: self.model.prepare_data(each, home))
+        if not data.train:
+            raise UsageError(
+                "The dataset has no training examples that the model can use. Any warnings above "
+                "say what was skipped, and why."
             )
-        return replace(data, facts=storable(data.facts), val_is_test=self.raw_data.val_is_test)
+        return replace(
+            data,
+            facts=storable(data.facts),
+            val_is_test=self.raw_data.val_is_test,
+            val_lacks_labels=lacks_labels(self.raw_data, self.raw_data.facts, self.model),
+        )
 
     @cached_property
     def held_out(self) -> HeldOut:
@@ -133,7 +149,7 @@ class Experiment:
     @cached_property
     def steps_per_epoch(self) -> int | None:
         """Returns the steps in a pass over the training data, or None if a stream does not say."""
-        return batches_in_epoch(self.data.train, self._batch_size_of(self.data))
+        return batches_in_epoch(self.data, self._batch_size_of(self.data))
 
     @cached_property
     def model(self) -> Definition:
@@ -151,7 +167,8 @@ class Experiment:
             if not (steps := steps_per_epoch()):
                 raise UsageError(
                     "A length is given in epochs, but the training data does not say how long it "
-                    "is. Give the length in steps, or the dataset a __len__."
+                    "is, as streamed shards and mixtures never do. Give the length in steps, or an "
+                    "iterable dataset a __len__."
                 )
             return steps
 
@@ -246,7 +263,10 @@ class Experiment:
         config = self.config
         prepare = functools.partial(self.model.prepare, mode="train")
         seed = Format1Seed(config.seed) if self._format == 1 else Format2Seed(config.seed)
-        return TrainBatches(self.data.train, prepare, self.share, seed, self.timeline.steps)
+        parts = self.data.train, prepare, self.share, seed, self.timeline.steps
+        if not (stream := self.data.stream):
+            return TrainBatches(*parts)
+        return StreamedBatches(*parts, stream, lambda step: self.timeline.at(step).phase.name)
 
     @property
     def share(self) -> Share:
@@ -266,10 +286,12 @@ class Experiment:
         Without `inputs_here`, the data may be absent, and only the settings are checked.
         """
         checks.check_settings(self.config, self.model)
+        if locate(self.config.dataset.target) is Mixture:
+            self.config.dataset.build().check_phases(self.config.schedule.phases)
         if inputs_here:
             self.dataset.check()
             check_set_data(self.config)
             timeline = self._lay_out(
-                lambda: batches_in_epoch(self.raw_data.train, self._batch_size_of(self.raw_data))
+                lambda: batches_in_epoch(self.raw_data, self._batch_size_of(self.raw_data))
             )
             checks.intervals(self.config, timeline)

@@ -101,7 +101,10 @@ class Assumed(Experiment):
 
     @property
     def examples(self) -> int | None:
-        return self.config.declared.examples if self.absence else len(self.data.train) or None
+        if self.absence:
+            return self.config.declared.examples
+        is_counted = not self.data.stream or self.data.stream.is_indexed
+        return len(self.data.train) * is_counted or None
 
     @cached_property
     def steps_per_epoch(self) -> int | None:

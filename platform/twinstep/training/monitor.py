@@ -161,6 +161,7 @@ class Monitor:
         row = self.unlogged() | {f"train/{knob}": plan.knobs[knob] for knob in knobs}
         row["train/examples"] = place.before + place.size
         row["train/epoch"] = place.epochs_done(self._steps_per_epoch)
+        row |= {f"train/{name}": count for name, count in place.counts.items()}
         row["train/skipped"] = self._state.skipped
         if self._state.damaged is not None:
             row["train/damaged"] = self._state.damaged

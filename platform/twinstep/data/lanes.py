@@ -1,0 +1,192 @@
+"""Streams shards in lanes, whose order follows from the seed and from nothing about the layout.
+
+The shards form one endless sequence, which is shuffled anew in each epoch, and the lanes take turns
+at it. A lane reads its shards from start to end, and shuffles them one window at a time. Each row
+of the global batch belongs to one lane, so a rank reads only the lanes of its own rows.
+"""
+
+import threading
+from collections.abc import Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from twinstep import terminal
+from twinstep.data.shuffling import shuffled
+from twinstep.errors import UsageError
+
+_THREADS = 16
+_MOST_BARREN = 1000
+
+
+class Window(NamedTuple):
+    """Holds the samples of a stretch of one shard."""
+
+    start: int
+    samples: Sequence[Any]
+    left_out: int = 0
+    """Counts the samples that were dropped because they repeat held-out ones."""
+    damage: str | None = None
+    """Says, as a sentence, why the rest of the shard cannot be read."""
+
+
+class ShardReader(Protocol):
+    def __len__(self) -> int: ...
+
+    def windows(
+        self, shard: int, start: int, closing: threading.Event
+    ) -> Generator[Window, None, None]:
+        """Yields a shard's windows, from the one at the offset `start` on, and at least one."""
+
+
+class Cursor(NamedTuple):
+    """Marks a lane's position, and counts what it has passed over up to the end of its window."""
+
+    turn: int = 0
+    """Counts the shards that the lane has finished."""
+    start: int = 0
+    taken: int = 0
+    damaged: int = 0
+    left_out: int = 0
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """Is the `Streamed` of a set of shards."""
+
+    shards: ShardReader
+    digest: str
+    """Identifies the shards and their windows, in which a position has its meaning."""
+    most: int
+    skip_damaged: bool
+
+    is_indexed = False
+
+    @property
+    def description(self) -> str:
+        return f"a stream of {len(self.shards):,} shard(s)"
+
+    def count_for(self, batch_size: int) -> int:
+        """Returns the number of lanes. It divides the batch, so that all lanes keep one pace."""
+        most = min(self.most, len(self.shards), batch_size)
+        return next(count for count in range(most, 0, -1) if batch_size % count == 0)
+
+    def reading(self, rows: np.ndarray, batch_size: int, seed: int, position: Any) -> "LaneReading":
+        return LaneReading(self, rows, batch_size, seed, position)
+
+    def merged(self, positions: Sequence[Any]) -> Any:
+        cursors = {lane: each for own in positions for lane, each in own["cursors"].items()}
+        return positions[0] | {"cursors": cursors}
+
+    def counts(self, position: Any) -> dict[str, float]:
+        cursors = [Cursor(*each) for each in position["cursors"].values()]
+        finished = sum(each.turn for each in cursors)
+        counts = {"shards": finished, "epoch": finished / len(self.shards)}
+        if self.skip_damaged:
+            counts["damaged_shards"] = sum(each.damaged for each in cursors)
+        return counts | {"held_out_repeats": sum(each.left_out for each in cursors)}
+
+
+class LaneReading:
+    def __init__(
+        self, lanes: Lanes, rows: np.ndarray, batch_size: int, seed: int, position: Any
+    ) -> None:
+        count = lanes.count_for(batch_size)
+        self._rows, self._width = rows, batch_size // count
+        self._identity = {"shards": lanes.digest, "lanes": count}
+        if position and any(position.get(key) != each for key, each in self._identity.items()):
+            terminal.warn("The shards or the lanes have changed, so their stream begins again.")
+            position = None
+        saved = position["cursors"] if position else {}
+        self._closing, self._threads = threading.Event(), ThreadPoolExecutor(_THREADS)
+        shared = lanes, count, seed, self._threads, self._closing
+        self._lanes = {
+            number: _Lane(number, Cursor(*saved.get(str(number), ())), *shared)
+            for number in np.unique(rows // self._width).tolist()
+        }
+
+    def take(self, step: int, phase: str, wanted: np.ndarray) -> np.ndarray:
+        for lane in self._lanes.values():
+            lane.read_ahead()
+        samples = np.empty(len(wanted), object)
+        for number, lane in self._lanes.items():
+            first = number * self._width
+            for row in first + np.flatnonzero(wanted[first : first + self._width]):
+                samples[row] = lane.take()
+        return samples[self._rows[wanted[self._rows]]]
+
+    def position(self) -> Any:
+        return self._identity | {"cursors": {str(n): e.cursor for n, e in self._lanes.items()}}
+
+    def close(self) -> None:
+        self._closing.set()
+        self._threads.shutdown(cancel_futures=True)
+        for lane in self._lanes.values():
+            lane.windows.close()
+
+
+class _Lane:
+    def __init__(
+        self,
+        number: int,
+        cursor: Cursor,
+        lanes: Lanes,
+        count: int,
+        seed: int,
+        threads: ThreadPoolExecutor,
+        closing: threading.Event,
+    ) -> None:
+        self._number, self._lanes, self._count, self._seed = number, lanes, count, seed
+        self._threads, self.cursor = threads, cursor
+        self.windows = self._windows(cursor.turn, cursor.start, closing)
+        self._next: Future[tuple[int, Window]] | None = None
+        self._samples: list[Any] | None = None
+
+    def read_ahead(self) -> Future[tuple[int, Window]]:
+        self._next = self._next or self._threads.submit(self.windows.__next__)
+        return self._next
+
+    def take(self) -> Any:
+        since = self.cursor.turn
+        while self._samples is None or self.cursor.taken >= len(self._samples):
+            self._enter_next_window()
+            if self.cursor.turn - since > _MOST_BARREN:
+                raise UsageError(
+                    f"{_MOST_BARREN:,} shards in a row had no sample to train on. Check the data."
+                )
+        self.cursor = self.cursor._replace(taken=self.cursor.taken + 1)
+        return self._samples[self.cursor.taken - 1]
+
+    def _enter_next_window(self) -> None:
+        (turn, window), self._next, at = self.read_ahead().result(), None, self.cursor
+        self.read_ahead()
+        if self._samples is not None or not at.taken:  # Otherwise it was counted before the save.
+            if window.damage:
+                report_damage(window.damage, self._lanes.skip_damaged)
+            damaged, left_out = at.damaged + bool(window.damage), at.left_out + window.left_out
+            self.cursor = Cursor(turn, window.start, 0, damaged, left_out)
+        size, place = len(window.samples), (self._number, turn, window.start)
+        order = shuffled(np.arange(size), size, self._seed, "window", *place)
+        self._samples = [window.samples[each] for each in order]
+
+    def _windows(
+        self, turn: int, start: int, closing: threading.Event
+    ) -> Generator[tuple[int, Window], None, None]:
+        shards = self._lanes.shards
+        while True:
+            epoch, place = divmod(turn * self._count + self._number, len(shards))
+            (shard,) = shuffled(np.array([place]), len(shards), self._seed, "shards", epoch)
+            for window in shards.windows(int(shard), start, closing):
+                yield turn, window
+            turn, start = turn + 1, 0
+
+
+def report_damage(damage: str, skip: bool) -> None:
+    if not skip:
+        raise UsageError(
+            f"{damage} Fetch it again or remove it, or add dataset.skip_damaged=true to use what "
+            "can be read of such shards, and to count them."
+        )
+    terminal.warn(f"{damage} The rest of it is skipped.")
