@@ -210,7 +210,7 @@ def test_patterns_choose_shards(root):
         with pytest.raises(UsageError, match=message):
             opened(root / pattern)
     with pytest.raises(UsageError, match="is a URL"):
-        opened("s3://bucket/0.tar")
+        opened("ftp://127.0.0.1/0.tar")
 
 
 def test_members_are_never_extracted_and_links_never_followed(root, tmp_path, monkeypatch):

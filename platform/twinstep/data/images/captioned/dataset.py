@@ -1,23 +1,30 @@
 """Detects the format of a captioned dataset, and opens it."""
 
 import glob
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
-from braceexpand import braceexpand
 
 from twinstep.config.validation import is_url
 from twinstep.contracts.data import Data
 from twinstep.contracts.draws import Draws
-from twinstep.contracts.settings import DataPath, Fraction, SettingError
-from twinstep.data import tables
-from twinstep.data.images.captioned import coco
+from twinstep.contracts.settings import (
+    OPERATIONAL,
+    Count,
+    DataPath,
+    Fraction,
+    Positive,
+    SettingError,
+    Within,
+)
+from twinstep.data import remote, tables
+from twinstep.data.images.captioned import coco, places
+from twinstep.data.images.captioned.fields import Fields
 from twinstep.data.images.captioned.listed import (
     CAPTION_NAMES,
     IMAGE_NAMES,
@@ -27,6 +34,7 @@ from twinstep.data.images.captioned.listed import (
 )
 from twinstep.data.images.captioned.shards import Shards, index_shards
 from twinstep.data.images.captioned.siblings import Siblings, index_siblings
+from twinstep.data.images.captioned.streaming import open_without_index
 from twinstep.data.images.layout import Layout, layout_of_files, layout_of_folders
 from twinstep.data.images.settings import (
     CAPTION_BYTES,
@@ -39,12 +47,14 @@ from twinstep.data.images.source import ImageSource, Split, Store
 from twinstep.data.images.splits import is_test_folder, role_of
 from twinstep.data.index import Index, IndexBuilder, IndexContents, indexed
 from twinstep.data.released import in_format_1
+from twinstep.data.skipped import Skipped
 from twinstep.data.tree import normalised_name, visible_entries
 from twinstep.errors import UsageError, listing
 
-MAX_SHARDS = 1_000_000
+MOST_INDEXED_SHARDS, MOST_INDEXED_BYTES = 10_000, 2**42
+"""Limits the shards that are indexed unasked, as more would take hours and gigabytes."""
 _LOOKING = "Looking for shards and tables in"
-_SUFFIXES = {"shards": (".tar", ".tar.gz", ".tgz"), "table": tables.SUFFIXES}
+_SUFFIXES = {"shards": places.SUFFIXES, "table": tables.SUFFIXES}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +62,8 @@ class Captioned(EncodedImages):
     root: DataPath
     """Names a folder, a table, COCO's captions, a tar shard, or several by a pattern.
 
-    A pattern is like `train-{000..127}.tar` or `*.tar`.
+    A pattern is like `train-{000..127}.tar` or `*.tar`. Shards may be at an `s3://`, `gs://` or
+    `hf://` URL.
     """
     val_root: DataPath | None = None
     """Names the held-out examples, in the same forms as `root`.
@@ -62,9 +73,15 @@ class Captioned(EncodedImages):
     format: Literal["auto", "shards", "table", "txt"] = "auto"
     """Sets what to look for in a folder. `auto` takes the first of the three that is there."""
     image_column: str | None = None
-    """Names a table's column of paths, unless it has a usual name like `image` or `file_name`."""
+    """Names a table's column of paths, unless it has a usual name like `image` or `file_name`.
+
+    In shards it names the picture's field, such as `left.png`, if a sample has several.
+    """
     caption_column: str | None = None
-    """Names a table's column of captions, unless it has a usual name like `caption` or `text`."""
+    """Names a table's column of captions, unless it has a usual name like `caption` or `text`.
+
+    In shards it names the caption's field, such as `en.txt`, or an entry of the `.json` member.
+    """
     images: DataPath | None = None
     """Names the folder where a table's paths start.
 
@@ -80,6 +97,14 @@ class Captioned(EncodedImages):
     """Bounds the share of the picture that a random crop covers. Null takes the centre crop."""
     flip: bool = False
     """Mirrors half of the training pictures, although their captions may mention left and right."""
+    stream: bool | None = None
+    """Reads shards in order, without an index. By default, those at a URL are streamed."""
+    lanes: Positive = 32
+    """Limits how many shards a stream reads at once, over all ranks. A batch draws on them all."""
+    shuffle_mb: Annotated[int, Within(1, 4096)] = 4
+    """Sets how many MiB of a shard each lane of a stream shuffles at a time."""
+    retries: Annotated[Count, OPERATIONAL] = remote.RETRIES
+    """Sets how often a failed request for a part of a remote shard is repeated."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -89,24 +114,52 @@ class Captioned(EncodedImages):
             raise SettingError(
                 f"encoding={self.encoding} is unknown. Use a name such as utf-8 or cp1252."
             ) from None
+        if not self.streams and (idle := self.changed("lanes", "shuffle_mb")):
+            raise SettingError(f"{idle} has no effect without dataset.stream=true.")
+        if self._has_no_index and self.format not in ("auto", "shards"):
+            raise SettingError(f"format={self.format} cannot be streamed or read from a URL.")
+        if self._has_no_index and self.images:
+            raise SettingError("images has no effect on captions in shards.")
+        if not self._has_no_index and is_url(self.val_root or ""):
+            raise SettingError("val_root is a URL, which needs dataset.stream=true.")
+        if not self._has_no_index and self.changed("retries"):
+            raise SettingError("retries has no effect on files that are not at a URL.")
+
+    @property
+    def streams(self) -> bool:
+        return is_url(self.root) if self.stream is None else self.stream
+
+    @property
+    def _has_no_index(self) -> bool:
+        return self.streams or is_url(self.root)
+
+    @property
+    def fields(self) -> Fields:
+        names = self.image_column, self.caption_column
+        only_stems = in_format_1() and not (self._has_no_index or any(names))
+        return Fields(*names, self.first_line, self.encoding, only_stems)
 
     def check(self) -> None:
-        _expanded("root", self.root)
-        if self.val_root:
-            _expanded("val_root", self.val_root)
+        for key, root in {"root": self.root, "val_root": self.val_root}.items():
+            if root and self._has_no_index:
+                places.check_present(key, root)
+            elif root:
+                _expanded(key, root)
         if self.images:
             check_present("images", self.images)
 
     def open(self) -> Data:
+        if self._has_no_index:
+            return open_without_index(self)
         layout = self._layout("root", self.root)
         train, val = layout.train, layout.val
         if self.val_root:
             others = self._layout("val_root", self.val_root)
             val = others.val or others.train
         layout.report(Path(self.root), val)
-        places = [train, val] if val else [train]
-        self._check_settings_apply({self._form(paths) for paths in places})
-        opened = [self._open(paths) for paths in places]
+        splits = [train, val] if val else [train]
+        self._check_settings_apply({self._form(paths) for paths in splits})
+        opened = [self._open(paths) for paths in splits]
         report_unused(self.root, (index for _, index in opened))
         data = self.from_files(opened[0][0], opened[1][0] if val else None, (), self.caption_bytes)
         # What the index shows to be wrong should stop a run now, not hours into it.
@@ -155,7 +208,9 @@ class Captioned(EncodedImages):
         return form
 
     def _check_settings_apply(self, forms: set[str]) -> None:
-        idle = [] if "table" in forms else ["image_column", "caption_column", "images"]
+        idle = [] if "table" in forms else ["images"]
+        idle += ["image_column", "caption_column"] if forms == {"txt"} else []
+        idle += [] if "shards" in forms else ["stream"]
         if name := self.changed(*idle, *([] if forms - {"table"} else ["first_line"])):
             raise UsageError(f"dataset.{name} has no effect on captions in {listing(forms)}.")
 
@@ -167,10 +222,14 @@ class Captioned(EncodedImages):
             names, captions = index.texts("names"), index.texts("captions")
             store = Siblings(first, names, captions, self.first_line, self.encoding)
         elif form == "shards":
-            build = partial(index_shards, paths)
-            index = indexed(self.cache, first.parent, build, *paths, splits=True)
-            ends, spans = index.notes["ends"], index.columns["spans"]
-            store = Shards(paths, ends, index.texts("names"), spans, self.first_line, self.encoding)
+            self._check_size(paths)
+            fields = self.fields
+            settings: tuple[object, ...] = *paths, fields.image, fields.caption, fields.only_stems
+            build = partial(index_shards, paths, fields)
+            index = indexed(self.cache, first.parent, build, *settings, splits=True)
+            Skipped(index.notes["empty"]).report(first.parent)
+            spans, in_json = index.columns["spans"], index.columns["in_json"]
+            store = Shards(paths, index.notes["ends"], index.texts("names"), spans, fields, in_json)
         else:
             columns = [
                 tables.column("dataset.image_column", self.image_column, IMAGE_NAMES),
@@ -181,6 +240,18 @@ class Captioned(EncodedImages):
             index = indexed(self.cache, first, build, *settings)
             store = Listed(first.parent, index.texts("names"), index.texts("captions"))
         return Split(store, index.digest), index
+
+    def _check_size(self, paths: Sequence[Path]) -> None:
+        if self.stream is False or in_format_1():
+            return
+        size = sum(path.stat().st_size for path in paths if path.exists())
+        if len(paths) > MOST_INDEXED_SHARDS or size > MOST_INDEXED_BYTES:
+            raise UsageError(
+                f"{paths[0].parent} has {len(paths):,} shards of {size / 2**30:,.0f} GiB, and only "
+                f"{MOST_INDEXED_SHARDS:,} shards or {MOST_INDEXED_BYTES // 2**30:,} GiB are "
+                "indexed unasked. Add dataset.stream=true to train without an index, or "
+                "dataset.stream=false to wait for one."
+            )
 
 
 def _is_test(path: Path, train: Path) -> bool:
@@ -201,20 +272,11 @@ def _look(folder: Path, builder: IndexBuilder) -> IndexContents:
 
 
 def _expanded(key: str, pattern: str) -> list[Path]:
-    if is_url(pattern):
-        raise UsageError(f"dataset.{key}={pattern} is a URL. Download the data, or mount it.")
     if not re.search(r"[{*?]", pattern) or Path(pattern).exists():
         check_present(key, pattern)
         return [Path(pattern)]
-    ranges = re.findall(r"\{-?(\d+)\.\.-?(\d+)", pattern)
-    if math.prod(abs(int(last) - int(first)) + 1 for first, last in ranges) > MAX_SHARDS:
-        raise UsageError(f"dataset.{key}={pattern} names more than {MAX_SHARDS:,} files.")
-    try:
-        names = list(braceexpand(pattern, escape=False))
-    except ValueError:
-        raise UsageError(f"dataset.{key}={pattern} has an unmatched brace.") from None
     paths = []
-    for name in names:
+    for name in places.names_in_braces(key, pattern):
         found = [name] if Path(name).exists() else sorted(glob.glob(name))  # noqa: PTH207
         if not (files := [Path(each) for each in found if Path(each).is_file()]):
             raise UsageError(f"dataset.{key}={pattern} names {name}, but there is no such file.")

@@ -2,11 +2,11 @@
 
 import bisect
 import itertools
-import posixpath
 import tarfile
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -14,12 +14,13 @@ import numpy as np
 from PIL import Image
 
 from twinstep.data.columns import MappedArray, Texts, TextsWriter
-from twinstep.data.images.captioned.text import caption_in, suspects
+from twinstep.data.images.captioned.fields import Fields, is_json
+from twinstep.data.images.captioned.text import suspects
 from twinstep.data.images.decoding import Damaged, is_image, read_bytes, upright_size
 from twinstep.data.images.source import Store
 from twinstep.data.images.transforms import Preprocessing
 from twinstep.data.index import IndexBuilder, IndexContents
-from twinstep.data.tree import is_hidden
+from twinstep.data.skipped import Skipped
 from twinstep.errors import UsageError
 
 _DIGESTED_BYTES = 1024
@@ -37,8 +38,9 @@ class Shards(Store):
     names: Texts
     spans: MappedArray
     """Holds, for each row, the `Span` of its picture and that of its caption."""
-    first_line: bool
-    encoding: str | None = None
+    fields: Fields
+    in_json: MappedArray
+    """Says, for each row, whether its caption is in a JSON member."""
 
     reads_best_in_order = True
 
@@ -55,8 +57,11 @@ class Shards(Store):
         return upright_size(self._member(row, 0, "picture"), target.max_pixels)
 
     def caption(self, row: int) -> str:
+        return self.drawn_caption(row, np.zeros(2))
+
+    def drawn_caption(self, row: int, drawn: np.ndarray) -> str:
         content = self._member(row, 1, "caption in a .txt member")
-        return caption_in(content, self.first_line, self.encoding)
+        return drawn_from(self.fields.captions(content, self.in_json.array[row]), drawn)
 
     def _shard(self, row: int) -> Path:
         return self.paths[bisect.bisect(self.ends, row)]
@@ -73,55 +78,74 @@ class Shards(Store):
             raise UsageError(f"{self._shard(row)} is gone since the run started.") from None
 
 
-def index_shards(paths: Sequence[Path], builder: IndexBuilder) -> IndexContents:
-    names, tables = TextsWriter(), []
-    for samples, checksum in builder.parts(paths, _read_shard, lambda path: [path]):
+def drawn_from(captions: Sequence[str], drawn: np.ndarray) -> str:
+    return captions[int(float(drawn[0]) * len(captions))]
+
+
+def has_no_samples(first: object) -> UsageError:
+    return UsageError(
+        f"{first} has no picture with a caption, as in 0001.jpg and 0001.txt, and neither has any "
+        "other shard that was read. Other fields are named by dataset.image_column=… and "
+        "dataset.caption_column=…"
+    )
+
+
+def index_shards(paths: Sequence[Path], fields: Fields, builder: IndexBuilder) -> IndexContents:
+    names, tables, in_json = TextsWriter(), [], []
+    for samples, checksum in builder.parts(
+        paths, partial(_read_shard, fields), lambda path: [path]
+    ):
         builder.digest(checksum)
         for name, *_ in samples:
             names.append(name)
-        tables.append(np.array([spans for _, *spans in samples], np.int64).reshape(-1, 2, 2))
+        tables.append(np.array([each[2:] for each in samples], np.int64).reshape(-1, 2, 2))
+        in_json.append(np.array([each[1] for each in samples], bool))
     spans = np.concatenate(tables)
     if not (lengths := np.where(spans[:, 0, 1], spans[:, 1, 1], 0)).any():
-        raise UsageError(
-            f"{paths[0]} has no picture with a caption, as in 0001.jpg and 0001.txt, and neither "
-            "has any other shard."
-        )
-    ends = list(itertools.accumulate(map(len, tables)))
-    return names.columns("names") | {"spans": spans}, suspects(lengths) | {"ends": ends}
+        raise has_no_samples(paths[0])
+    empty = Skipped()
+    for path in (path for path, table in zip(paths, tables, strict=True) if not len(table)):
+        empty.add("shard(s) with no picture and no caption", path.name)
+    notes = {"ends": list(itertools.accumulate(map(len, tables))), "empty": empty.notes}
+    columns = {"spans": spans, "in_json": np.concatenate(in_json)}
+    return names.columns("names") | columns, suspects(lengths) | notes
 
 
-def _read_shard(path: Path) -> tuple[list[tuple[str, Span, Span]], int]:
+def _read_shard(fields: Fields, path: Path) -> tuple[list[tuple[str, bool, Span, Span]], int]:
     try:
         with path.open("rb") as file:
             if file.peek(4).startswith((b"\x1f\x8b", b"BZh9", b"\xfd7zX", b"\x28\xb5\x2f\xfd")):
                 raise UsageError(
-                    f"{path} is compressed, so it has no offsets. Decompress it to a .tar."
+                    f"{path} is compressed, so it has no offsets. Decompress it to a .tar, or for "
+                    "gzip add dataset.stream=true."
                 )
-            members, checksum = _members(file)
+            members, checksum = _members(file, fields)
+            pairs = fields.paired(members, path)
+            for name in (n for pair in pairs for n in pair if n and not _is_usual(n)):
+                checksum = _digested(file, name, members[name], checksum)
     except (tarfile.TarError, ValueError, OverflowError) as error:
         raise UsageError(f"{path} is not a whole tar file ({error}). Fetch it again.") from None
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
-    return _paired(members), checksum
+    return [
+        (picture or text, is_json(text), members.get(picture, _ABSENT), members.get(text, _ABSENT))
+        for picture, text in pairs
+    ], checksum
 
 
-def _members(file: IO[bytes]) -> tuple[dict[str, Span], int]:
+def _members(file: IO[bytes], fields: Fields) -> tuple[dict[str, Span], int]:
     members: dict[str, Span] = {}
     checksum = 0
     with tarfile.open(fileobj=file, mode="r:") as archive:
         for member in archive:
-            name = member.name
-            wanted = is_image(name) or name.lower().endswith(".txt")
-            if not wanted or is_hidden(posixpath.basename(name)):
+            if not fields.wants(name := member.name):
                 continue
             if member.isreg() and not member.issparse():
                 members[name] = member.offset_data, member.size
             else:  # A link leads to an earlier member or nowhere, never out of the shard.
                 members[name] = members.get(member.linkname, _ABSENT) if member.islnk() else _ABSENT
-            start, length = members[name]
-            file.seek(start)
-            content = file.read(min(length, _DIGESTED_BYTES))
-            checksum = zlib.crc32(f"{name!a}{length}".encode() + content, checksum)
+            if _is_usual(name):
+                checksum = _digested(file, name, members[name], checksum)
         # `tarfile` takes a cut or garbled header for the end.
         file.seek(archive.offset)
         if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
@@ -129,13 +153,13 @@ def _members(file: IO[bytes]) -> tuple[dict[str, Span], int]:
     return members, checksum
 
 
-def _paired(members: dict[str, Span]) -> list[tuple[str, Span, Span]]:
-    stems: dict[str, list[str]] = {}
-    for name in members:
-        stems.setdefault(name.rpartition(".")[0], ["", ""])[not is_image(name)] = name
-    return [
-        (picture or text, members.get(picture, _ABSENT), members.get(text, _ABSENT))
-        for stem, (picture, text) in stems.items()
-        # 0001.depth.png is a further field of 0001, not a sample without a caption.
-        if (picture and text) or stem.rpartition(".")[0] not in stems
-    ]
+def _is_usual(name: str) -> bool:
+    """Says whether a member is fingerprinted even if no sample uses it, as in format 1."""
+    return is_image(name) or name.lower().endswith(".txt")
+
+
+def _digested(file: IO[bytes], name: str, span: Span, checksum: int) -> int:
+    start, length = span
+    file.seek(start)
+    content = file.read(min(length, _DIGESTED_BYTES))
+    return zlib.crc32(f"{name!a}{length}".encode() + content, checksum)
