@@ -1,12 +1,13 @@
 """Provides parts for a dataset of pictures, and reads and saves pictures in a prediction."""
 
 from twinstep.data.images.aspects import in_buckets, nearest_ratio
-from twinstep.data.images.captioned.listed import Listed, index_tables
+from twinstep.data.images.captioned.listed import Listed, index_tables, report_unused
 from twinstep.data.images.captioned.text import caption_in
 from twinstep.data.images.decoding import Damaged, is_image, read_bytes
 from twinstep.data.images.folder import ImageFolder
+from twinstep.data.images.layout import Layout, layout_of_tables
 from twinstep.data.images.prediction import find_images, read_for_prediction
-from twinstep.data.images.settings import CaptionBytes, EncodedImages
+from twinstep.data.images.settings import CaptionBytes, EncodedImages, check_encoding, with_test
 from twinstep.data.images.source import ImageSource, Split, Store
 from twinstep.data.images.transforms import Augmentation, Preprocessing, Resize
 from twinstep.data.twemoji import twemoji_pictures
@@ -19,19 +20,24 @@ __all__ = [
     "EncodedImages",
     "ImageFolder",
     "ImageSource",
+    "Layout",
     "Listed",
     "Preprocessing",
     "Resize",
     "Split",
     "Store",
     "caption_in",
+    "check_encoding",
     "find_images",
     "in_buckets",
     "index_tables",
     "is_image",
+    "layout_of_tables",
     "nearest_ratio",
     "read_bytes",
     "read_for_prediction",
+    "report_unused",
     "save_picture",
     "twemoji_pictures",
+    "with_test",
 ]

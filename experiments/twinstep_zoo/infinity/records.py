@@ -9,9 +9,17 @@ import numpy as np
 from PIL import Image
 
 from twinstep import Data, UsageError
-from twinstep.caching import IndexBuilder, IndexContents, MappedArray, Texts, TextsWriter, indexed
-from twinstep.datasets import check_present
-from twinstep.files import Column, read_table, visible_entries
+from twinstep.caching import (
+    Index,
+    IndexBuilder,
+    IndexContents,
+    MappedArray,
+    Texts,
+    TextsWriter,
+    indexed,
+)
+from twinstep.datasets import check_present, split_named
+from twinstep.files import Column, read_table
 from twinstep.images import (
     CaptionBytes,
     Damaged,
@@ -20,8 +28,12 @@ from twinstep.images import (
     Preprocessing,
     Resize,
     Split,
+    check_encoding,
     index_tables,
+    layout_of_tables,
     nearest_ratio,
+    report_unused,
+    with_test,
 )
 from twinstep.settings import DataPath, Fraction, as_number
 from twinstep_zoo.infinity.captions import chosen_caption
@@ -37,12 +49,14 @@ class Records(EncodedImages):
     root: DataPath
     """Names a folder of files called `<ratio>_<count>.jsonl`, or one such file."""
     val_root: DataPath | None = None
-    """Names the folder or file of held-out records, in the same format."""
+    """Names the folder or file of held-out records, unless `root` has some named `val`."""
     images: DataPath | None = None
     """Names the folder that relative image paths start from.
 
     By default the records' folder is tried, and then its subfolder `images`.
     """
+    encoding: str | None = None
+    """Names the records' encoding, such as `cp1252`. By default it is detected for each file."""
     short_chance: Fraction = 0.5
     """Sets the probability that an example uses its short caption."""
     vary_length: bool = True
@@ -58,6 +72,10 @@ class Records(EncodedImages):
     flip: bool = False
     """Mirrors half of the training pictures, even though captions may mention left and right."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_encoding(self.encoding)
+
     def check(self) -> None:
         for key in ("root", "val_root", "images"):
             if value := getattr(self, key):
@@ -65,22 +83,28 @@ class Records(EncodedImages):
 
     def open(self) -> Data:
         self.check()
-        val = self._split(Path(self.val_root)) if self.val_root else None
-        return self.from_files(self._split(Path(self.root)), val, (), self.caption_bytes)
+        layout = layout_of_tables(root := Path(self.root), ".jsonl", self.cache)
+        places = [(root, layout.train), *([(root, layout.val)] if layout.val else [])]
+        if self.val_root:
+            others = layout_of_tables(Path(self.val_root), ".jsonl", self.cache)
+            places[1:] = [(Path(self.val_root), others.val or others.train)]
+        held_out = [file for _, files in places[1:] for file in files]
+        layout.report(root, held_out)
+        (train, *val), indexes = zip(*(self._split(*each) for each in places), strict=True)
+        report_unused(root, indexes)
+        data = self.from_files(train, val[0] if val else None, (), self.caption_bytes)
+        test = (lambda: self._split(root, layout.test)[0]) if layout.test else None
+        on_test = bool(self.val_root) and split_named(places[-1][0].name) == "test"
+        return with_test(data, test, on_test)
 
-    def _split(self, root: Path) -> Split:
-        files = [root]
-        if root.is_dir():
-            files = sorted(
-                root / e.name for e in visible_entries(root) if e.name.lower().endswith(".jsonl")
-            )
+    def _split(self, root: Path, files: Sequence[Path]) -> tuple[Split, Index]:
         if not files or files[0].suffix.lower() != ".jsonl":
             raise UsageError(f"{root} should be a .jsonl file, or a folder that has some.")
-        build = functools.partial(_index, files, self.images)
-        index = indexed(self.cache, root, build, "records", *files, self.images)
+        build = functools.partial(_index, files, self.images, self.encoding)
+        index = indexed(self.cache, root, build, "records", *files, self.images, self.encoding)
         texts = index.texts("names"), index.texts("captions"), index.texts("short")
         columns = index.columns["aspects"], index.columns["by_model"]
-        return Split(_Store(files[0].parent, *texts, *columns, self), index.digest)
+        return Split(_Store(files[0].parent, *texts, *columns, self), index.digest), index
 
 
 @dataclass(frozen=True)
@@ -109,12 +133,14 @@ class _Store(Listed):
         return chosen_caption(self.captions[row], self.short[row], brief, cuts, drawn[1])
 
 
-def _index(files: Sequence[Path], images: str | None, builder: IndexBuilder) -> IndexContents:
+def _index(
+    files: Sequence[Path], images: str | None, encoding: str | None, builder: IndexBuilder
+) -> IndexContents:
     short, aspects, by_model = TextsWriter(), [], []
     for file in files:
         builder.watch(file)
         for line, (_, long, aspect, text, kind) in read_table(
-            file, [_PATH, _LONG, _ASPECT, _SHORT, _KIND]
+            file, [_PATH, _LONG, _ASPECT, _SHORT, _KIND], encoding
         ):
             if (number := as_number(aspect)) is None or number <= 0:
                 raise UsageError(f"{file}, line {line}, needs an h_div_w above 0, not {aspect!r}.")
@@ -124,6 +150,6 @@ def _index(files: Sequence[Path], images: str | None, builder: IndexBuilder) -> 
             aspects.append(number)
             by_model.append((kind or "user_prompt") != "user_prompt")
             builder.digest(number, text or "", by_model[-1])
-    columns, notes = index_tables(files, [_PATH, _LONG], images, builder)
+    columns, notes = index_tables(files, [_PATH, _LONG], images, builder, encoding)
     own = {"aspects": np.array(aspects, np.float32), "by_model": np.array(by_model)}
     return {**columns, **short.columns("short"), **own}, notes

@@ -66,6 +66,7 @@ class MaeResNet(Definition):
 
     knobs: ClassVar[Mapping[str, float]] = {"lambda_cls": 0.0}
     variants: ClassVar[tuple[str, ...]] = ("nomask",)
+    label_metrics: ClassVar[tuple[str, ...] | None] = ("accuracy", "cls_loss", "loss")
 
     def __post_init__(self) -> None:
         for key in ("mask_ratio", "eval_mask_ratio"):

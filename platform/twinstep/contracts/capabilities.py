@@ -24,6 +24,11 @@ class TrainingRules:
     """Lists patterns of tensors that no phase trains. They are still in checkpoints and exports."""
     limits: ClassVar[Mapping[str, tuple[float, float]]] = {}
     """Maps patterns to the ranges that those parameters are clamped to after every update."""
+    label_metrics: ClassVar[tuple[str, ...] | None] = None
+    """Names the metrics that rest on `label`, which are left out for pictures without labels.
+
+    With None, a model that has classes is not evaluated on such pictures.
+    """
     spans_batch: ClassVar[str | None] = None
     """Says what gradient accumulation would change, if the model's loss spans the batch.
 

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from twinstep import terminal
 from twinstep.errors import listing
+from twinstep.terminal import printable
 
 SplitName = Literal["train", "val", "test"]
 SPLITS: tuple[SplitName, ...] = ("train", "val", "test")
@@ -48,6 +49,12 @@ def split_named(name: str | PurePath) -> SplitName | None:
     return _read_path(name).split
 
 
+def is_only_a_split(name: str) -> bool:
+    """Says whether a name has no other meaning, as `Train_images` has none, unlike `seg_train`."""
+    split, rest = _read_path(name)
+    return bool(split and not rest)
+
+
 def splits_among(names: Iterable[str]) -> dict[str, SplitName | None]:
     """Maps each of a dataset's files to its split, or to None if it should be left out.
 
@@ -86,9 +93,9 @@ def report_splits(splits: Mapping[str, str | None]) -> None:
     if set(splits.values()) <= {"train"}:
         return
     for split in dict.fromkeys((*SPLITS, *filter(None, splits.values()))):
-        if names := [name for name, each in splits.items() if each == split]:
+        if names := [printable(name) for name, each in splits.items() if each == split]:
             terminal.say(f"{split}: {listing(names, 4)}")
-    if left := [name for name, each in splits.items() if not each]:
+    if left := [printable(name) for name, each in splits.items() if not each]:
         terminal.warn(
             f"Skipped {len(left):,} file(s) or folder(s) outside train, val and test: "
             f"{listing(left, 4)}."
@@ -116,7 +123,7 @@ def _read(name: str) -> _Reading:
 
 def _read_path(path: str | PurePath) -> _Reading:
     """Reads the outermost part that can only mean a split, or else the innermost that may."""
-    *folders, name = PurePath(path).parts or [""]
+    *folders, name = PurePath(path).parts or ("",)
     stem = _SUFFIX.sub("", name, count=1)
     is_suffix = not any(word in _WORDS for word in words(name[len(stem) :]))  # Not in `wiki.test`.
     parts = [_read(part) for part in (*folders, stem if is_suffix else name)]

@@ -1,10 +1,10 @@
-"""Reads columns from CSV, TSV and JSON Lines files, as programs and spreadsheets save them."""
+"""Reads columns from CSV, TSV and JSON files, as programs and spreadsheets save them."""
 
 import csv
 import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -17,6 +17,7 @@ _UTF8 = "utf-8-sig"
 _BYTES_EXAMINED = 32 * 2**20
 _DELIMITERS = ",\t;|"
 _ROWS_ABOVE_HEADER = 30
+MAX_JSON_BYTES = 2**30
 
 Row = tuple[int, list[Any]]
 """Holds the number of a row's first line in the file, and the row's values."""
@@ -69,12 +70,20 @@ def encoding_of(file: IO[bytes]) -> str:
     return _UTF8 if found in (None, "ascii", "utf-8") else str(found)
 
 
-def read_table(path: Path, columns: Sequence[Column], encoding: str | None = None) -> Iterator[Row]:
-    """Yields each row of a CSV, TSV or JSON Lines file, as its line number and its values.
+def read_table(
+    path: Path,
+    columns: Sequence[Column],
+    encoding: str | None = None,
+    records_in: Callable[[Any], Iterable[Any] | None] = lambda document: None,
+) -> Iterator[Row]:
+    """Yields each row of a CSV, TSV, JSON or JSON Lines file, as its line number and its values.
 
     The values are those of `columns`, in that order: strings from CSV and TSV, and any JSON
-    value from JSON Lines. The delimiter, the header's line and, unless it is given, the encoding
+    value from JSON. The delimiter, the header's line and, unless it is given, the encoding
     are detected. Empty rows are left out. A table that cannot be read raises `UsageError`.
+
+    A `.json` file may be one list of records, whose numbers then stand for lines. `records_in`
+    takes a document of another shape, and returns its records or None.
     """
     try:
         with path.open("rb") as raw:
@@ -83,13 +92,20 @@ def read_table(path: Path, columns: Sequence[Column], encoding: str | None = Non
             if not encoding and (encoding := encoding_of(raw)) != _UTF8:
                 terminal.warn(
                     f"{path} is not UTF-8, and is read as {encoding}. If that is wrong, save it "
-                    "as UTF-8."
+                    "as UTF-8, or add dataset.encoding=…"
                 )
         with path.open(encoding=encoding) as file:
-            is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
-            yield from (_json_rows if is_json else _delimited_rows)(path, file, columns)
+            if path.suffix.lower() == ".json":
+                yield from _json_rows(path, _json_records(path, file, records_in), columns)
+            elif path.suffix.lower() in (".jsonl", ".ndjson"):
+                yield from _json_rows(path, _json_lines(path, file), columns)
+            else:
+                yield from _delimited_rows(path, file, columns)
     except UnicodeError:
-        raise UsageError(f"{path} is in no known encoding. Save it as UTF-8.") from None
+        raise UsageError(
+            f"{path} is in no known encoding: it is not {encoding}. Save it as UTF-8, or name its "
+            "encoding with dataset.encoding=…"
+        ) from None
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
 
@@ -98,8 +114,32 @@ def _simplified(name: str) -> str:
     return re.sub(r"[\W_]", "", name).casefold()
 
 
-def _json_rows(path: Path, file: IO[str], columns: Sequence[Column]) -> Iterator[Row]:
-    places: dict[tuple[str, ...], list[int | None]] = {}
+def _json_records(
+    path: Path, file: IO[str], records_in: Callable[[Any], Iterable[Any] | None]
+) -> Iterable[tuple[int, Any]]:
+    """Reads a `.json` file, which is one document or else JSON Lines."""
+    lines = (text for text in file if text.strip("\ufeff \t\n"))
+    first, second = next(lines, "").lstrip("\ufeff").strip(), next(lines, "").lstrip()
+    file.seek(0)
+    if not first or (first.startswith("{") and first.endswith("}") and second.startswith("{")):
+        return _json_lines(path, file)
+    if (size := path.stat().st_size) > MAX_JSON_BYTES:
+        raise UsageError(
+            f"{path} has {size:,} bytes, above the {MAX_JSON_BYTES:,} that are loaded whole. "
+            "Save it as JSON Lines."
+        )
+    try:
+        document = json.loads(file.read().lstrip("\ufeff"))
+    except UnicodeError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not a whole JSON document ({error}).") from None
+    if (records := records_in(document)) is None:
+        records = document if isinstance(document, list) else [document]
+    return enumerate(records, 1)
+
+
+def _json_lines(path: Path, file: IO[str]) -> Iterator[tuple[int, Any]]:
     for line, text in enumerate(file, 1):
         if not (text := text.lstrip("\ufeff").strip()):
             continue
@@ -109,6 +149,16 @@ def _json_rows(path: Path, file: IO[str], columns: Sequence[Column]) -> Iterator
             record = None
         if not isinstance(record, Mapping):
             raise UsageError(f"{path}, line {line}, is not one whole JSON object: {text[:60]}")
+        yield line, record
+
+
+def _json_rows(
+    path: Path, records: Iterable[tuple[int, Any]], columns: Sequence[Column]
+) -> Iterator[Row]:
+    places: dict[tuple[str, ...], list[int | None]] = {}
+    for line, record in records:
+        if not isinstance(record, Mapping):
+            raise UsageError(f"{path}, entry {line}, is not a JSON object: {str(record)[:60]}")
         if (header := tuple(record)) not in places:
             found = [column.find(header) for column in columns]
             absent = [c for c, at in zip(columns, found, strict=True) if at is None and c.needed]

@@ -15,6 +15,7 @@ from twinstep.contracts.optimizer_config import MAIN
 from twinstep.contracts.ranks import World
 from twinstep.contracts.step import Phase, StepPlan
 from twinstep.contracts.tensors import Tensors, with_prefix
+from twinstep.data.images.splits import UNLABELLED
 from twinstep.errors import UsageError, listing, suggest
 from twinstep.experiment.held_out import splits_of, with_split
 from twinstep.experiment.stages import Experiment
@@ -70,6 +71,9 @@ class Trained(Experiment):
     @cached_property
     def _unprepared(self) -> Data:
         raw = self.raw_data
+        if not self.set_name and self.split == "val" and self._never_trained_on(raw):
+            terminal.say("The model was trained on other pictures, so all of these are evaluated.")
+            return with_split(raw, "all")
         if self.set_name or (self.split == "val" and raw.val):
             return replace(raw, only_held_out=True)
         if self.split == "val":
@@ -80,6 +84,11 @@ class Trained(Experiment):
             hint = suggest(self.split, [*splits_of(raw), *self.config.eval.sets])
             raise UsageError(f"The dataset has no split {self.split}. {hint}")
         return with_split(raw, self.split)
+
+    def _never_trained_on(self, raw: Data) -> bool:
+        """Says whether the data is an unsplit folder without the labels that training had."""
+        here, known = (tuple(each.get("class_names") or ()) for each in (raw.facts, self.facts))
+        return "all" in raw.further and here == UNLABELLED and known not in ((), UNLABELLED)
 
     @cached_property
     def data(self) -> Data:

@@ -1,5 +1,6 @@
 """Turns lists of overrides into checked trials, each with its folder."""
 
+import contextlib
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -13,6 +14,7 @@ from twinstep.config.validation import absolute_path
 from twinstep.errors import UsageError, listing, suggest
 from twinstep.experiment.needs import NEEDS
 from twinstep.experiment.stages import Experiment
+from twinstep.host.formats import FORMAT_VERSION
 from twinstep.runs import continuation, debug_runs, identity
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.weights import check_location
@@ -57,7 +59,7 @@ def make_trial(
         )
         config, respelled = earlier, {}
     absolute_path(f"./{config.run.experiment}", "run.experiment")
-    Experiment(config).check(inputs_here)
+    Experiment(config, format_version=_format_of(config)).check(inputs_here)
     needed, needs = [], _referenced_needs(config)
     for name, need in needs.items():
         if need.run:
@@ -79,6 +81,14 @@ def make_trial(
     return Trial(
         config, run, command, needs=tuple(needed), respelled=tuple(respelled), branch=branch
     )
+
+
+def _format_of(config: Config) -> int:
+    """Returns the format of the run that a command continues, by whose rules its data opens."""
+    with contextlib.suppress(UsageError, OSError):
+        if (run := identity.choose_folder(config)).exists():
+            return run.state().format_version
+    return FORMAT_VERSION
 
 
 def _begun_without_spelling(

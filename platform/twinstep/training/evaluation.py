@@ -121,11 +121,16 @@ def measure(evaluations: Sequence[Evaluation], mode: str, lasting: bool) -> list
                 hooks.begin_loader(number)
             for totals in rows.totals(_until_stopped(rows, first.should_stop), evaluate):
                 add_to(sums[number], totals)
-    return [
+    results = [
         first.definition.summarise(means(found) | own, mode)
         | {name: found[f"_{name}"][0] for name in ("examples", "damaged") if f"_{name}" in found}
         for found, own in zip(sums, logged, strict=True)
     ]
+    for each, metrics in zip(evaluations, results, strict=True):
+        if each.data.val_lacks_labels:
+            for name in first.definition.label_metrics or ():
+                metrics.pop(name, None)
+    return results
 
 
 def held_out_pass(evaluation: Evaluation, mode: str = "eval", samples: int | None = None) -> Pass:

@@ -78,7 +78,7 @@ def test_by_name_from_an_archive(datasets, root, cache, tmp_path):
         ({"image_column": "words"}, "not of the type datasets.Image"),
         ({"label_column": "kind"}, "no column kind"),
         ({"val_split": "valid"}, "Did you mean validation"),
-        ({"val_split": "test"}, "split test .* unknown class -1"),
+        ({"val_split": "test"}, "split test .* no labels .* only -1"),
         ({"subset": "small"}, "subset has no effect"),
         ({"name": "owner/name"}, "but not both"),
     ],

@@ -80,7 +80,7 @@ def test_pictures_that_are_left_out_are_mentioned(root, capsys, tmp_path):
     (root / "b").symlink_to(tmp_path / "unmounted")
     assert shades(opened(root).train) == [1]
     warnings = capsys.readouterr().err
-    assert all(each in warnings for each in ("1 .heic", "preview.png", "b is a link to nothing"))
+    assert all(each in warnings for each in ("1 .heic", "preview.png", "to nothing: b"))
     write(tmp_path / "unmounted", {"1.png": plain(3)})
     assert shades(opened(root).train) == [1, 3]
 
@@ -94,7 +94,6 @@ def test_pictures_that_are_left_out_are_mentioned(root, capsys, tmp_path):
         (["a/1.png", "b/notes.txt"], "no pictures in .*données/b"),
         (["train/a/1.png", "val/.keep"], "val holds no pictures"),
         (["train/cat/1.png", "val/cta/1.png"], "val has the unknown class 'cta'. Did you mean cat"),
-        (["train/a/1.png", "val/1.png"], "val has no class folders"),
         (["val/a/1.png"], "no folder train"),
         (["train/a/1.png", "val/a/1.png", "valid/a/1.png"], "val, valid"),
         (["1.png", "2.png", "thumbnails/1.png"], "2 pictures of its own"),

@@ -71,8 +71,10 @@ def test_an_interrupted_build_goes_on_where_it_was(opened, listed, root, cache, 
 @pytest.mark.parametrize("pattern", ["index.json", "names-*.npy"])
 def test_a_damaged_index_is_built_again(pattern, opened, cache):
     expected = shades(opened().train)
-    (path,) = cache.rglob(pattern)
-    path.write_bytes(path.read_bytes()[:-9])
+    paths = list(cache.rglob(pattern))
+    assert paths
+    for path in paths:
+        path.write_bytes(path.read_bytes()[:-9])
     assert shades(opened().train) == expected
 
 
@@ -99,6 +101,7 @@ def test_prepare_shows_progress_and_then_has_nothing_to_do(on_terminal, root, ca
     first = capsys.readouterr().out
     assert ("\x1b[" in first, "\n  17 files, 50%\n" in first) == (on_terminal, not on_terminal)
     assert run(command) == 0
-    (second,) = capsys.readouterr().out.splitlines()
+    *splits, second = capsys.readouterr().out.splitlines()
+    assert splits == ["train: train", "val: val"]
     assert "32 training and 10 held-out examples in 2 classes" in second and second in first
     assert run([*command, "dataset.image_size=16,32"]) == 2

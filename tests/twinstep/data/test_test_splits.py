@@ -58,7 +58,11 @@ def hub(folder, **settings):
     datasets = pytest.importorskip("datasets")
     tables = {
         split: datasets.Dataset.from_dict(
-            {"image": list(map(picture, values)), "label": list(map(label, values))}
+            {
+                # The sizes differ, since copies of one picture would stay in one split.
+                "image": [picture(v).resize((4 + n, 4)) for n, v in enumerate(values)],
+                "label": list(map(label, values)),
+            }
         )
         for split, values in SHADES.items()
     }

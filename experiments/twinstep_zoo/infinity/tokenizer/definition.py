@@ -61,6 +61,7 @@ class BitTokenizer(Definition):
         "lambda_adversarial": 0.3,
     }
     variants: ClassVar[tuple[str, ...]] = ("transformer",)
+    label_metrics: ClassVar[tuple[str, ...] | None] = ()
     spans_batch: ClassVar[str | None] = "shrinks the batch for bit entropy and critic statistics"
 
     def __post_init__(self) -> None:

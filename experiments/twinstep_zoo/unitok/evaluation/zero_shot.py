@@ -1,14 +1,16 @@
 """Classifies pictures zero-shot, by their similarity to prompts that name each class."""
 
+import io
 import re
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from twinstep import Data, Evaluation, Facts, UsageError
+from twinstep import Data, Evaluation, Facts, UsageError, terminal
 from twinstep.datasets import Arrays
-from twinstep.images import Damaged, ImageFolder, caption_in, read_bytes
+from twinstep.files import encoding_of
+from twinstep.images import Damaged, ImageFolder, read_bytes
 from twinstep_zoo import bpe
 from twinstep_zoo.unitok.settings import Scoring, Settings
 
@@ -40,9 +42,14 @@ def class_names(facts: Facts, scoring: Scoring) -> list[str]:
 
 def _lines(path: Path, key: str) -> list[str]:
     try:
-        text = caption_in(read_bytes(path), first_line=False)
+        encoding = encoding_of(io.BytesIO(content := read_bytes(path)))
+        text = content.decode(encoding)
     except Damaged as error:
         raise UsageError(f"model.scoring.{key}={path} {error}.") from None
+    except UnicodeError:
+        raise UsageError(f"model.scoring.{key}={path} is not text. Save it as UTF-8.") from None
+    if not encoding.startswith("utf"):
+        terminal.warn(f"{path} is read as {encoding}. If that is wrong, save it as UTF-8.")
     if not (lines := [line.strip() for line in text.splitlines() if line.strip()]):
         raise UsageError(f"model.scoring.{key}={path} is empty.")
     return lines

@@ -9,20 +9,25 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
+from twinstep import terminal
 from twinstep.contracts.data import Data
 from twinstep.contracts.settings import DataPath
 from twinstep.data.columns import MappedArray
+from twinstep.data.images.levels import PixelRange
 from twinstep.data.images.pixels import Pixels
 from twinstep.data.images.settings import ImageDataset, Size, check_present, sides, with_test
 from twinstep.data.images.source import Split
 from twinstep.data.images.splits import class_names, label_numbers, role_of, words
 from twinstep.data.images.transforms import Preprocessing
 from twinstep.data.in_memory import fingerprint
+from twinstep.data.skipped import Skipped
+from twinstep.data.split_names import report_splits
 from twinstep.data.tree import list_folder
 from twinstep.errors import UsageError, listing, suggest
 
@@ -67,6 +72,11 @@ class ArrayImages(ImageDataset):
     """Selects grey (1) or RGB (3). By default the pictures stay as they are stored."""
     augment: bool = False
     """Makes training crop and flip at random."""
+    pixel_range: tuple[float, float] | None = None
+    """Sets the values of black and white in arrays that are not uint8.
+
+    By default they are chosen from a sample of the pictures, and printed.
+    """
 
     @abstractmethod
     def loaders(self) -> Loaders:
@@ -85,22 +95,52 @@ class ArrayImages(ImageDataset):
             if labels:
                 where = f"{labels} in {self.root}"
                 columns.append((where, _label_column(loaders[labels](), len(stores[-1]), where)))
+        if columns[1:] and not self.val_images and _are_hidden(columns[1][1], columns[0][1]):
+            terminal.warn(
+                f"{columns[1][0]} are all -1, so their {len(stores[1]):,} images are skipped, and "
+                "a part of the training images is held out."
+            )
+            del stores[1], columns[1], names[1]
+        self._report(names, loaders)
+        given = bool(self.pixel_range)
+        pixel_range = self._pixel_range([x for each in stores for x in each.levels(given)])
         classes = class_names([each for _, each in columns], self.classes) if columns else ()
         numbers = [label_numbers(each, classes, where) for where, each in columns]
         splits = [
-            Split(store, store.digest() + fingerprint(*numbers), numbers[at] if numbers else None)
-            for at, store in enumerate(stores)
+            Split(store, store.digest(pixel_range) + fingerprint(*numbers), labels)
+            for store, labels in zip_longest(stores, numbers)
         ]
         height, width, depth = stores[0].shape
         height, width = sides(self.image_size or (height, width))
         channels = self.channels or min(depth, 3)
-        target = Preprocessing(height=height, width=width, channels=channels, resize=self.resize)
+        target = Preprocessing(
+            height=height,
+            width=width,
+            channels=channels,
+            resize=self.resize,
+            pixel_range=pixel_range,
+        )
         data = self.assemble(splits[0], splits[1] if splits[1:] else None, classes, target)
         has_test = any(_kind(name) == "images" and role_of(name) == "test" for name in loaders)
-        test = partial(self._test, loaders, classes) if has_test else None
+        test = partial(self._test, loaders, classes, pixel_range) if has_test else None
         return with_test(data, test, any(role_of(images) == "test" for images, _ in names[1:]))
 
-    def _test(self, loaders: Loaders, classes: Sequence[str]) -> Split:
+    def _report(self, names: Sequence[tuple[str, str | None]], loaders: Loaders) -> None:
+        """Prints which arrays went to which split, and warns of the other arrays and files."""
+        splits = {n: "test" for n in loaders if _kind(n) != "?" and role_of(n) == "test"}
+        for split, pair in zip(("train", "val"), names, strict=False):
+            splits |= dict.fromkeys(filter(None, pair), split)
+        report_splits(splits)
+        skipped, root = Skipped(), Path(self.root)
+        others = [n for n in list_folder(root).files if n not in loaders] if root.is_dir() else []
+        for name in [*loaders, *(n for n in others if Path(n).stem not in loaders)]:
+            if name not in splits:
+                skipped.add("array(s) or file(s) that belong to no split", name)
+        skipped.report(root)
+
+    def _test(
+        self, loaders: Loaders, classes: Sequence[str], pixel_range: PixelRange | None
+    ) -> Split:
         def named(kind: str) -> str:
             found = sorted(n for n in loaders if _kind(n) == kind and role_of(n) == "test")
             if len(found) != 1:
@@ -112,10 +152,12 @@ class ArrayImages(ImageDataset):
 
         store = Pixels(f"{named('images')} in {self.root}", loaders[named("images")]())
         if not classes:
-            return Split(store, store.digest())
+            return Split(store, store.digest(pixel_range))
         where = f"{named('labels')} in {self.root}"
         column = _label_column(loaders[named("labels")](), len(store), where)
-        return Split(store, store.digest(), label_numbers(column, classes, where))
+        if _are_hidden(column, np.zeros(1)):
+            raise UsageError(f"{where} are all -1, so they are hidden, and cannot be scored.")
+        return Split(store, store.digest(pixel_range), label_numbers(column, classes, where))
 
     def _names(self, known: Collection[str]) -> list[tuple[str, str | None]]:
         """Returns the names of the image and label arrays for training and, if any, evaluation."""
@@ -184,6 +226,12 @@ class Idx(ArrayImages):
 
 def _kind(name: str) -> str:
     return next((kind for kind in ("labels", "images") if _WORDS[kind] & set(words(name))), "?")
+
+
+def _are_hidden(labels: np.ndarray, training: np.ndarray) -> bool:
+    """Says whether held-out labels are all -1, which published test sets use for "not told"."""
+    numeric = labels.dtype.kind in "if" and training.dtype.kind in "biuf"
+    return bool(numeric and (labels == -1).all() and not (training == -1).any())
 
 
 def _label_column(stored: np.ndarray | MappedArray, count: int, where: str) -> np.ndarray:

@@ -3,12 +3,16 @@
 import contextlib
 import io
 import os
+import re
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from twinstep.data.images.levels import Levels, PixelRange, scaled
 from twinstep.errors import UsageError
 
 SUFFIXES = (
@@ -22,6 +26,8 @@ MAX_FILE_BYTES = 2**30
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
 _JPEGS = ("JPEG", "MPO")
 _QUARTER_TURNS = (5, 6, 7, 8)
+_DEEP_COLOUR = re.compile(r"RGB[AX]?;16[BLN]")
+_OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 
 class Damaged(Exception):
@@ -64,19 +70,57 @@ def decode(
     channels: int,
     max_pixels: int = MAX_PIXELS,
     surplus: Callable[[tuple[int, int]], int] | None = None,
+    pixel_range: PixelRange | None = None,
 ) -> Image.Image:
     """Decodes a picture, turns it upright and gives it `channels` channels, or raises `Damaged`.
 
     `surplus` takes the picture's size and returns the factor by which it may be shrunk. A JPEG is
-    then decoded at a reduced size.
+    then decoded at a reduced size. `pixel_range` is as in `with_channels`.
     """
     with _opened(content, max_pixels) as image:
         if surplus and image.format in _JPEGS and (times := surplus(_upright(image))) > 1:
             image.draft(None, (max(1, image.width // times), max(1, image.height // times)))
-        image.load()
-        with contextlib.suppress(Exception):  # Garbled EXIF data does not harm the pixels.
-            ImageOps.exif_transpose(image, in_place=True)
-        return with_channels(image, channels)
+        if pixel_range and (colours := _deep_colours(image, content)) is not None:
+            shades = scaled(colours[..., :3], pixel_range)
+            opacity = (colours[..., 3:] >> 8).astype(np.uint8)
+            return with_channels(Image.fromarray(np.dstack([shades, opacity])), channels)
+        return with_channels(_loaded(image), channels, pixel_range)
+
+
+def _loaded(image: Image.Image) -> Image.Image:
+    image.load()
+    with contextlib.suppress(Exception):  # Garbled EXIF data does not harm the pixels.
+        ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def stored_levels(content: bytes, max_pixels: int = MAX_PIXELS) -> Levels | None:
+    """Describes a picture's values if it has more than 8 bits. Any other is not decoded."""
+    with _opened(content, max_pixels) as image:
+        if (colours := _deep_colours(image, content)) is not None:
+            return Levels.of(colours[..., :3])
+        return Levels.of(np.asarray(image)) if _is_deep(image) else None
+
+
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith("I") or image.mode == "F"
+
+
+def _deep_colours(image: Any, content: bytes) -> np.ndarray | None:
+    """Returns the uint16 pixels of a colour PNG or TIFF of 16 bits, or None for any other picture.
+
+    Pillow keeps only the high bytes of those. Told the opposite byte order, it gives the low ones.
+    """
+    arguments = [(t.args,) if isinstance(t.args, str) else t.args or ("",) for t in image.tile]
+    if not arguments or not all(_DEEP_COLOUR.fullmatch(str(each[0])) for each in arguments):
+        return None
+    again: Any = Image.open(io.BytesIO(content), formats=[image.format])
+    again.tile = [
+        tile._replace(args=(raw[:-1] + _OTHER_BYTE[raw[-1]], *rest))
+        for tile, (raw, *rest) in zip(again.tile, arguments, strict=True)
+    ]
+    high, low = (np.asarray(_loaded(each)).astype(np.uint16) for each in (image, again))
+    return high << 8 | low
 
 
 def upright_size(content: bytes, max_pixels: int = MAX_PIXELS) -> tuple[int, int]:
@@ -115,9 +159,16 @@ def _opened(content: bytes, max_pixels: int) -> Iterator[Image.Image]:
         raise Damaged(f"is damaged ({error})") from None
 
 
-def with_channels(image: Image.Image, channels: int) -> Image.Image:
-    """Converts a picture to 8-bit grey or RGB, with a white background behind any transparency."""
-    if image.mode.startswith("I"):  # `convert` would clip 16 bits, not scale them.
+def with_channels(
+    image: Image.Image, channels: int, pixel_range: PixelRange | None = None
+) -> Image.Image:
+    """Converts a picture to 8-bit grey or RGB, with a white background behind any transparency.
+
+    One with more than 8 bits is scaled by `pixel_range`, or else by the range of its type.
+    """
+    if pixel_range and _is_deep(image):
+        image = Image.fromarray(scaled(np.asarray(image), pixel_range))
+    elif image.mode.startswith("I"):  # `convert` would clip 16 bits, not scale them.
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     elif image.mode == "F":
         image = Image.fromarray(from_unit_range(np.asarray(image)))
@@ -131,5 +182,8 @@ def with_channels(image: Image.Image, channels: int) -> Image.Image:
 def from_unit_range(pixels: np.ndarray) -> np.ndarray:
     low, high = pixels.min(), pixels.max()
     if not 0 <= low <= high <= 1:
-        raise Damaged(f"holds floats from {low:g} to {high:g}, which must lie between 0 and 1")
+        raise Damaged(
+            f"holds floats from {low:g} to {high:g}, which without dataset.pixel_range must lie "
+            "between 0 and 1"
+        )
     return np.round(pixels * np.float32(255)).astype(np.uint8)

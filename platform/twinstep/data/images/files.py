@@ -2,22 +2,22 @@
 
 import contextlib
 import functools
+import os
 import zlib
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from PIL import Image
 
-from twinstep import terminal
 from twinstep.data.columns import Texts
 from twinstep.data.images.decoding import SUFFIXES, is_image, read_bytes, upright_size
 from twinstep.data.images.source import Store
 from twinstep.data.images.transforms import Preprocessing
 from twinstep.data.index import IndexBuilder
+from twinstep.data.skipped import Skipped
 from twinstep.data.tree import Listing, list_folder, normalised_name, walk
-from twinstep.errors import UsageError, listing
+from twinstep.errors import UsageError
 
 SAMPLED = 1000
 """Sets how many files are read and watched, since doing so for all would make indexing slow."""
@@ -49,6 +49,15 @@ class Files(Store):
         """Returns the width and height of a row's picture, without decoding it."""
         return upright_size(read_bytes(self.root / self.names[row]), target.max_pixels)
 
+    def identity(self, row: int) -> bytes:
+        """Returns what all names of a row's file have in common, links included."""
+        path = self.root / self.names[row]
+        with contextlib.suppress(OSError, ValueError):
+            # A shared disk's device number differs between nodes, so size and time stand for it.
+            if (status := path.stat()).st_ino:
+                return f"{status.st_ino} {status.st_size} {status.st_mtime_ns}".encode()
+        return os.path.realpath(path).encode(errors="surrogateescape")
+
 
 def indexed_listing(builder: IndexBuilder, folder: Path) -> Listing:
     """Lists a folder for an index, which then goes stale when the folder's entries change.
@@ -59,30 +68,40 @@ def indexed_listing(builder: IndexBuilder, folder: Path) -> Listing:
     return Listing(*builder.part(folder, lambda _: list_folder(folder, builder.meter.tick)))
 
 
-def scan(builder: IndexBuilder, root: Path) -> Iterator[tuple[str, list[str], dict[str, int]]]:
-    """Yields each folder's prefix, the names of its pictures, and the sizes of all its files."""
-    meter, pictures, unread = builder.meter, 0, Counter[str]()
+def scan(
+    builder: IndexBuilder, root: Path, skipped: Skipped | None = None, used: tuple[str, ...] = ()
+) -> Iterator[tuple[str, list[str], dict[str, int]]]:
+    """Yields each folder's prefix, the names of its pictures, and the sizes of all its files.
+
+    The other files are counted in `skipped`, unless they have a suffix that the caller has `used`.
+    """
+    meter, pictures, skipped = builder.meter, 0, skipped or Skipped()
 
     for prefix, found in walk(root, functools.partial(indexed_listing, builder)):
         meter.total = meter.total or len(found.folders)
         meter.done += prefix.count("/") == 1
         sizes = dict(zip(found.files, found.sizes, strict=True))
         names = [name for name in found.files if is_image(name)]
-        for name in sizes.keys() - names:
-            if name.lower().endswith(_UNREAD):
-                unread[Path(name).suffix.lower()] += 1
-            elif not sizes[name] and not (link := root / prefix / name).exists():
+        for name in sorted(sizes.keys() - names):
+            if not sizes[name] and not (link := root / prefix / name).exists():
                 builder.watch(link)  # It may be a whole class, on a disk that is not mounted.
-                terminal.warn(f"{link} is a link to nothing, and is left out.")
+                skipped.add("link(s) to nothing", prefix + name)
+            elif not name.lower().endswith(used):
+                skipped.add(why_unread(name), prefix + name)
         if names:
             builder.digest([(normalised_name(prefix + name), sizes[name]) for name in names])
         pictures += len(names)
         yield prefix, names, sizes
-    if unread:
-        counts = listing(f"{count} {suffix}" for suffix, count in sorted(unread.items()))
-        terminal.warn(f"{root} has pictures that cannot be read and are left out: {counts}.")
     if not pictures:
+        skipped.report(root)
         raise UsageError(f"{root} holds no pictures ({', '.join(SUFFIXES)}).")
+
+
+def why_unread(name: str) -> str:
+    """Describes, for `Skipped`, a file without the suffix of a picture that can be read."""
+    if name.lower().endswith(_UNREAD):
+        return f"{Path(name).suffix.lower()} picture(s), which cannot be read"
+    return "file(s) without a picture's suffix"
 
 
 def sample(builder: IndexBuilder, paths: Iterable[Path]) -> None:

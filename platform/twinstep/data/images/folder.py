@@ -11,10 +11,13 @@ from twinstep.contracts.data import Data
 from twinstep.contracts.settings import DataPath
 from twinstep.data.columns import TextsWriter
 from twinstep.data.images.files import SAMPLED, Files, sample, scan
+from twinstep.data.images.layout import layout_of_folders
 from twinstep.data.images.settings import EncodedImages, check_present, with_test
 from twinstep.data.images.source import Split
-from twinstep.data.images.splits import folder_of_tests, is_test_folder, numbered, split_folders
+from twinstep.data.images.splits import is_test_folder, numbered
 from twinstep.data.index import Index, IndexBuilder, IndexContents, evenly_spaced, indexed
+from twinstep.data.skipped import Skipped
+from twinstep.data.split_names import splits_among_classes
 from twinstep.data.tree import normalised_name
 from twinstep.errors import UsageError, listing
 
@@ -32,7 +35,7 @@ class ImageFolder(EncodedImages):
     root: DataPath
     """Names the folder of pictures."""
     val_root: DataPath | None = None
-    """Names the folder of held-out pictures, unless `root` has `val`, `valid` or `validation`."""
+    """Names the folder of held-out pictures, unless `root` has one with a name like `val`."""
     classes: tuple[str, ...] = ()
     """Lists the class names, in the order of their labels.
 
@@ -50,23 +53,35 @@ class ImageFolder(EncodedImages):
     def open(self) -> Data:
         """Indexes the folders, or reuses their cached indexes, and returns the splits and facts."""
         self.check()
-        train, val = split_folders(Path(self.root))
-        val = Path(self.val_root) if self.val_root else val
+        layout = layout_of_folders(Path(self.root), self.cache)
+        held = [Path(self.val_root)] if self.val_root else layout.val
+        layout.report(Path(self.root), held)
+        train, val, tests = (next(iter(each), None) for each in (layout.train, held, layout.test))
+        assert train
         index = self._index(train)
         classes = self.classes or _classes(train, index)
         held_out = _split(val, self._index(val), classes) if val else None
-        data = self.from_files(_split(train, index, classes), held_out, classes)
-        tests = folder_of_tests(Path(self.root), train)
+        data = self.from_files(_split(train, index, classes, held_out=False), held_out, classes)
         test = (lambda: _split(tests, self._index(tests), classes)) if tests else None
         return with_test(data, test, is_test_folder(val))
 
     def _index(self, folder: Path) -> Index:
-        return indexed(self.cache, folder, functools.partial(_build, folder), "classes")
+        index = indexed(self.cache, folder, functools.partial(_build, folder), "class folders")
+        Skipped(index.notes["skipped"]).report(folder)
+        if inner := index.notes["inner splits"]:
+            terminal.warn(
+                f"The classes in {folder} have folders such as {listing(inner, 3)}, which are not "
+                "kept apart. To make them splits, lay the pictures out as <split>/<class>/*."
+            )
+        return index
 
 
 def _build(root: Path, builder: IndexBuilder) -> IndexContents:
     names, counts, loose = TextsWriter(), Counter[str](), []
-    for prefix, pictures, _ in scan(builder, root):
+    skipped, inner = Skipped(), set()
+    for prefix, pictures, _ in scan(builder, root, skipped):
+        if prefix.count("/") == 2:
+            inner.add(prefix.split("/")[1])
         if not prefix:
             loose = pictures
             continue
@@ -82,10 +97,13 @@ def _build(root: Path, builder: IndexBuilder) -> IndexContents:
             f"{root} has {len(loose)} pictures of its own and {len(names)} in the class folders "
             f"{listing(counts)}. Put all of them in class folders, or none."
         )
-    elif loose:
-        terminal.warn(f"{root} has pictures in no class folder, left out: {listing(loose)}.")
+    else:
+        for name in loose:
+            skipped.add("picture(s) in no class folder", name)
     sample(builder, (root / names[row] for row in evenly_spaced(len(names), SAMPLED)))
-    return names.columns("names"), {"counts": counts}
+    splits = splits_among_classes(sorted(inner))
+    notes = {"counts": counts, "skipped": skipped.notes}
+    return names.columns("names"), notes | {"inner splits": list(splits) * (len(splits) > 1)}
 
 
 def _classes(folder: Path, index: Index) -> list[str]:
@@ -101,13 +119,13 @@ def _classes(folder: Path, index: Index) -> list[str]:
     return sorted({normalised_name(name) for name in counts} - {_NO_CLASS})
 
 
-def _split(folder: Path, index: Index, classes: Sequence[str]) -> Split:
+def _split(folder: Path, index: Index, classes: Sequence[str], held_out: bool = True) -> Split:
     counts = {name: count for name, count in index.notes["counts"].items() if count}
     store = Files(folder, index.texts("names"))
     if _NO_CLASS not in counts:
         labels = numbered(counts, classes, folder).repeat(list(counts.values()))
         return Split(store, index.digest, labels)
-    if classes:
+    if classes and not held_out:
         raise UsageError(
             f"{folder} has no class folders. Sort its pictures into {listing(classes, 3)}."
         )

@@ -2,7 +2,7 @@
 
 import contextlib
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,10 +10,12 @@ from typing import Annotated, Any
 import numpy as np
 from PIL import Image
 
+from twinstep import terminal
 from twinstep.contracts.data import Data
 from twinstep.contracts.settings import OPERATIONAL, DataPath, Folder, SettingError
 from twinstep.data.images.captioned.listed import CAPTION_NAMES
 from twinstep.data.images.decoding import MAX_FILE_BYTES, Damaged, read_bytes
+from twinstep.data.images.library_losses import report_further_captions, report_unloaded_files
 from twinstep.data.images.settings import (
     CAPTION_BYTES,
     CaptionBytes,
@@ -26,6 +28,9 @@ from twinstep.data.images.splits import class_names, label_numbers, role_of
 from twinstep.data.images.transforms import Preprocessing
 from twinstep.data.in_memory import fingerprint
 from twinstep.data.index import evenly_spaced
+from twinstep.data.released import in_format_1
+from twinstep.data.skipped import Skipped
+from twinstep.data.split_names import report_splits
 from twinstep.data.tables import column
 from twinstep.errors import UsageError, import_extra, suggest
 
@@ -44,7 +49,7 @@ class HuggingFace(EncodedImages):
     revision: str | None = None
     """Selects a commit or a tag on the hub."""
     train_split: str | None = None
-    """Names the training split. The default is `train`, or the only split."""
+    """Names the training split. The default is the one named like `train`, or the only one."""
     val_split: str | None = None
     """Names the held-out split.
 
@@ -86,37 +91,66 @@ class HuggingFace(EncodedImages):
     def open(self) -> Data:
         self.check()
         splits = self._load()
-        tables = {self._where(name): splits[name] for name in self._chosen(splits)}
-        image, label, caption = self._columns(*next(iter(tables.items())))
+        chosen = self._chosen(splits)
+        image, label, caption = self._columns(self._where(chosen[0]), splits[chosen[0]])
         if not caption and self.changed("caption_bytes"):
             raise UsageError("dataset.caption_bytes needs dataset.caption_column=…")
-        stores = [Rows.of(where, table, image, caption) for where, table in tables.items()]
-        classes, labels = _labels(tables, label) if label else ((), [None] * len(tables))
-        train, *val = (
-            Split(store, store.digest() + ("" if each is None else fingerprint(each)), each)
-            for store, each in zip(stores, labels, strict=True)
-        )
+        usable = dict(splits)
+        while label and chosen[1:] and not self.val_split:
+            if _labelled(self._where(name := chosen[1]), splits[name], label).any():
+                break
+            terminal.warn(
+                f"The {self._where(name)} has no labels, only -1 or null, so its "
+                f"{len(splits[name]):,} examples are not used for validation."
+            )
+            del usable[name]
+            chosen = self._chosen(usable)
+        tests = sorted((n for n in splits if role_of(n) == "test" and n != chosen[0]), key=len)
+        self._report(splits, chosen, tests[:1], image)
+        tables = {self._where(name): splits[name] for name in chosen}
+        classes = _classes(tables, label) if label else ()
+
+        def opened(where: str, table: Any) -> Split:
+            store = Rows.of(where, table, image, caption)
+            if caption:
+                report_further_captions(where, store.table, caption)
+            if not label:
+                return Split(store, store.digest())
+            rows, values = _label_values(where, table, label)
+            labels = np.zeros(len(store), np.int32)
+            labels[rows] = label_numbers(values, classes, f"The {where}")
+            digest = store.digest() + fingerprint(labels)
+            if len(rows) == len(store):
+                return Split(store, digest, labels)
+            terminal.warn(
+                f"In {where}, skipped {len(store) - len(rows):,} row(s) whose label is -1 or null."
+            )
+            return Split(store, digest + fingerprint(rows), labels, rows)
+
+        train, *val = (opened(*each) for each in tables.items())
         caption_bytes = self.caption_bytes if caption else None
         data = self.from_files(train, val[0] if val else None, classes, caption_bytes)
-        trained, *held_out = self._chosen(splits)
-        tests = sorted((n for n in splits if role_of(n) == "test" and n != trained), key=len)
+        test = (lambda: opened(self._where(tests[0]), splits[tests[0]])) if tests else None
+        return with_test(data, test, any(name in tests for name in chosen[1:]))
 
-        def test() -> Split:
-            where, table = self._where(tests[0]), splits[tests[0]]
-            store, place = Rows.of(where, table, image, caption), f"The {where}"
-            known = (
-                label_numbers(_label_values(where, table, label), classes, place) if label else None
-            )
-            return Split(store, store.digest(), known)
-
-        return with_test(data, test if tests else None, any(n in tests for n in held_out))
+    def _report(
+        self, splits: Mapping[str, Any], chosen: Sequence[str], test: Sequence[str], image: str
+    ) -> None:
+        used = dict.fromkeys(test, "test") | dict(zip(chosen, ("train", "val"), strict=False))
+        report_splits({f"the split {name}": split for name, split in used.items()})
+        skipped = Skipped()
+        for name in (each for each in splits if each not in used):
+            skipped.add("further split(s)", f"{name} ({len(splits[name]):,} examples)")
+        skipped.report(origin := str(self.root or self.name))
+        if Path(origin).is_dir() and not _is_saved(origin):
+            report_unloaded_files(Path(origin), splits.values(), image)
 
     def _where(self, split: str) -> str:
         return f"split {split} of {self.root or self.name}"
 
     def _load(self) -> Mapping[str, Any]:
         library, origin = import_extra("datasets", "datasets"), str(self.root or self.name)
-        saved = any(Path(origin, name).exists() for name in ("state.json", "dataset_dict.json"))
+        saved = _is_saved(origin)
         if saved and (name := self.changed("subset", "revision", "cache")):
             raise UsageError(f"dataset.{name} has no effect on the saved dataset {origin}.")
         try:
@@ -132,7 +166,11 @@ class HuggingFace(EncodedImages):
     def _chosen(self, splits: Mapping[str, Any]) -> list[str]:
         """Names the training split, and then any held-out one."""
         origin, roles = self.root or self.name, {role_of(name): name for name in splits}
-        train = self.train_split or (next(iter(splits)) if len(splits) == 1 else "train")
+        named = [name for name in splits if role_of(name) == "train"]
+        only = list(splits) if len(splits) == 1 else named if len(named) == 1 else ["train"]
+        train = self.train_split or only[0]
+        if not in_format_1():  # Of `validation` and `validation_hard`, the plainer name is meant.
+            roles = {role_of(name): name for name in sorted(splits, key=len, reverse=True)}
         val = (
             self.val_split or roles.get("val") or (roles.get("test") if self.test_as_val else None)
         )
@@ -206,6 +244,10 @@ class Rows(Store):
         return cell["bytes"] or _read_path(cell["path"])
 
 
+def _is_saved(origin: str) -> bool:
+    return any(Path(origin, name).exists() for name in ("state.json", "dataset_dict.json"))
+
+
 def _read_path(path: str) -> bytes:
     if "://" not in path:
         return read_bytes(Path(path))
@@ -225,20 +267,34 @@ def _select(where: str, table: Any, *names: str) -> Any:
     return table.select_columns(list(names)).with_format("arrow")
 
 
-def _label_values(where: str, table: Any, name: str) -> np.ndarray:
+def _labelled(where: str, table: Any, name: str) -> np.ndarray:
+    """Says which rows have a label. The library marks a hidden one as -1, or as null."""
+    if name not in table.column_names:
+        return np.zeros(len(table), bool)
     values = _select(where, table, name)[:][name]
-    if values.null_count or values.type.num_fields:
+    if values.type.num_fields:
         raise UsageError(f"The column {name} of {where} should hold one label in every row.")
-    labels = np.array(values.to_pylist())
+    known = np.array([each not in (None, -1) for each in values.to_pylist()], bool)
+    # Among plain numbers, -1 may be a class, which is refused later and not skipped.
+    if hasattr(table.features[name], "names") or not known.any():
+        return known
+    return np.array(values.is_valid())
+
+
+def _label_values(where: str, table: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the rows that have a label, and their labels."""
+    if not len(rows := np.flatnonzero(_labelled(where, table, name))):
+        raise UsageError(
+            f"The {where} has no labels in the column {name}, only -1 or null, so it can be "
+            "neither trained on nor scored. Choose another split."
+        )
+    labels = np.array(_select(where, table, name)[:][name].take(rows).to_pylist())
     # Splits may number their classes differently, so they are matched by name.
     if names := getattr(table.features[name], "names", None):
-        return np.array(names)[label_numbers(labels, names, f"The {where}")]
-    return labels
+        labels = np.array(names)[label_numbers(labels, names, f"The {where}")]
+    return rows, labels
 
 
-def _labels(tables: Mapping[str, Any], name: str) -> tuple[Any, list[Any]]:
-    """Returns the class names, and each split's labels."""
-    columns = {f"The {where}": _label_values(where, each, name) for where, each in tables.items()}
+def _classes(tables: Mapping[str, Any], name: str) -> Sequence[str]:
     declared = getattr(next(iter(tables.values())).features[name], "names", ())
-    classes = class_names(list(columns.values()), declared)
-    return classes, [label_numbers(labels, classes, place) for place, labels in columns.items()]
+    return declared or class_names([_label_values(*each, name)[1] for each in tables.items()], ())

@@ -97,9 +97,16 @@ class ImageSource:
     """Groups the examples by aspect ratio, once `in_buckets` has set it."""
     sizes: tuple[tuple[int, int], ...] = ()
     """Holds, for each bucket, the height and width that replace the target's."""
+    measured_range: bool = False
+    """Says that the target's `pixel_range` was not given, and so yields to a trained model's."""
 
     def __len__(self) -> int:
         return len(self.split.store if self.split.rows is None else self.split.rows)
+
+    @property
+    def has_labels(self) -> bool:
+        """Says whether the column `label` holds classes, and not just zeros."""
+        return self.split.labels is not None
 
     def epoch_order(self, positions: np.ndarray, size: int, *seed: object) -> np.ndarray:
         """Shuffles like `shuffled`, but keeps reads close together if the store asks for that."""

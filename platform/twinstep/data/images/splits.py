@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from twinstep.contracts.draws import random_bits, stable_hash
+from twinstep.data import split_names
 from twinstep.data.images.decoding import is_image
 from twinstep.data.images.source import Split
+from twinstep.data.released import in_format_1
 from twinstep.data.tree import normalised_name, visible_entries
 from twinstep.errors import UsageError, listing, suggest
 
@@ -20,19 +22,22 @@ _ROLES = {
     "val": ("val", "valid", "validation"),
     "test": ("test", "testing", "t10k"),
 }
+"""Holds the fewer names that runs of format 1 know."""
 
 
 def words(name: str) -> list[str]:
-    return re.findall(r"t10k|[a-z]+", name.lower())
+    return re.findall(r"t10k|[a-z]+", name.lower()) if in_format_1() else split_names.words(name)
 
 
 def role_of(name: str) -> str | None:
     """Returns "train", "val" or "test" for a name such as `val-0003.tar` or `x_train`, or None."""
+    if not in_format_1():
+        return split_names.split_named(name)
     return next((role for role, names in _ROLES.items() if set(names) & set(words(name))), None)
 
 
 def is_test_folder(path: Path | None) -> bool:
-    return path is not None and path.name.lower() in _ROLES["test"]
+    return path is not None and split_names.split_named(path.name) == "test"
 
 
 def folder_of_tests(root: Path, train: Path) -> Path | None:
@@ -41,7 +46,7 @@ def folder_of_tests(root: Path, train: Path) -> Path | None:
 
 
 def split_folders(root: Path) -> tuple[Path, Path | None]:
-    """Returns the folder of training examples, and that of held-out examples if there is one."""
+    """Returns the training folder and any held-out one, as runs of format 1 find them."""
     train, val = _folder_for("train", root), _folder_for("val", root)
     if not train:
         if val:
@@ -68,10 +73,22 @@ def _folder_for(role: str, root: Path) -> Path | None:
     return next(iter(found), None)
 
 
-def hold_out(whole: Split, fraction: float, seed: int) -> tuple[Split, Split | None]:
-    """Splits off `fraction` of each class, but leaves every class at least one training example."""
-    size = len(whole.store)
-    labels = np.zeros(size, np.int32) if whole.labels is None else whole.labels
+def hold_out(
+    whole: Split, fraction: float, seed: int, ids: np.ndarray | None = None
+) -> tuple[Split, Split | None]:
+    """Splits off `fraction` of each class, but leaves every class at least one training example.
+
+    Rows that are equal in `ids` count as one, with the class of the first, and stay together.
+    """
+    rows = np.arange(len(whole.store)) if whole.rows is None else whole.rows
+    labels = np.zeros(len(rows), np.int32) if whole.labels is None else whole.labels[rows]
+    item_of = np.arange(len(rows))
+    if ids is not None:
+        # Items are numbered as they appear, since the ids of files change when they are copied.
+        _, firsts, inverse = np.unique(ids, return_index=True, return_inverse=True)
+        firsts, item_of = np.unique(firsts[inverse], return_inverse=True)
+        labels = labels[firsts]
+    size = len(labels)
     counts = np.bincount(labels)
     wanted = np.ceil(np.round(counts * fraction, 6)).astype(int)
     if not (taken := np.minimum(wanted, np.maximum(counts - 1, 0))).any():
@@ -79,8 +96,8 @@ def hold_out(whole: Split, fraction: float, seed: int) -> tuple[Split, Split | N
     lots = random_bits(np.array([stable_hash("held out", seed)], np.uint64), np.arange(size))
     lots = labels.astype(np.uint64) << np.uint64(44) | lots >> np.uint64(20)
     first_kept = np.sort(lots)[np.minimum(np.cumsum(counts) - counts + taken, size - 1)]
-    held = lots < first_kept[labels]
-    train, val = (replace(whole, rows=np.flatnonzero(x).astype(np.int32)) for x in (~held, held))
+    held = (lots < first_kept[labels])[item_of]
+    train, val = (replace(whole, rows=rows[x].astype(np.int32)) for x in (~held, held))
     return train, val
 
 

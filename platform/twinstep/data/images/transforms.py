@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -10,6 +10,7 @@ from PIL import Image
 
 from twinstep.contracts.draws import Draws
 from twinstep.data.images.decoding import MAX_PIXELS, decode
+from twinstep.data.images.levels import PixelRange
 
 Resize = Literal["box_bicubic", "bicubic", "lanczos"]
 """Names a resampling filter.
@@ -41,14 +42,26 @@ class Preprocessing:
     """Selects the resampling filter."""
     max_pixels: int = MAX_PIXELS
     """Limits a picture's pixels. A larger picture counts as damaged, and is never decoded."""
+    pixel_range: PixelRange | None = None
+    """Holds the values of black and white in pictures of more than 8 bits.
+
+    With None, whole numbers run up to 65,535 and floats up to 1.
+    """
 
     @classmethod
     def from_facts(cls, facts: Mapping[str, Any]) -> Self:
         """Reads the transform from the fact `preprocessing`, or `image_size` and `channels`."""
         if "preprocessing" in facts:
-            return cls(**facts["preprocessing"])
+            stored = facts["preprocessing"].items()
+            given: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in stored}
+            return cls(**given)
         height, width = facts["image_size"]
         return cls(height=height, width=width, channels=facts["channels"])
+
+    def as_fact(self) -> dict[str, Any]:
+        """Returns the fact `preprocessing`, from which `from_facts` reads."""
+        given = ((key, value) for key, value in asdict(self).items() if value is not None)
+        return {key: list(value) if isinstance(value, tuple) else value for key, value in given}
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -57,7 +70,7 @@ class Preprocessing:
 
     def decode(self, content: bytes) -> Image.Image:
         """Decodes a file's bytes into an upright picture with `channels`, or raises `Damaged`."""
-        return decode(content, self.channels, self.max_pixels)
+        return decode(content, self.channels, self.max_pixels, pixel_range=self.pixel_range)
 
     def centre_crop(self, image: Image.Image) -> Image.Image:
         """Resizes a picture until it just covers `height` × `width`, and crops the middle."""
@@ -142,7 +155,7 @@ class _BeforeCrop(Preprocessing):
     drawn: np.ndarray
 
     def decode(self, content: bytes) -> Image.Image:
-        return decode(content, self.channels, self.max_pixels, self._surplus)
+        return decode(content, self.channels, self.max_pixels, self._surplus, self.pixel_range)
 
     def _surplus(self, size: tuple[int, int]) -> int:
         left, top, right, bottom = self.augmentation.box(size, self.width / self.height, self.drawn)

@@ -2,17 +2,23 @@
 
 import functools
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from twinstep import terminal
 from twinstep.data.columns import Texts, TextsWriter
+from twinstep.data.images.captioned import coco
 from twinstep.data.images.captioned.text import suspects
+from twinstep.data.images.decoding import is_image
 from twinstep.data.images.files import SAMPLED, Files, indexed_listing, sample
-from twinstep.data.index import IndexBuilder, IndexContents, evenly_spaced
+from twinstep.data.index import Index, IndexBuilder, IndexContents, evenly_spaced
+from twinstep.data.skipped import Skipped
 from twinstep.data.tables import Column, read_table
 from twinstep.data.tree import normalised_name
-from twinstep.errors import UsageError
+from twinstep.errors import UsageError, listing
 
 IMAGE_NAMES = ("image", "file_name", "path", "image_path", "file_path", "file", "image_name", "img")
 CAPTION_NAMES = ("caption", "long_caption", "text", "captions", "prompt", "description", "title")
@@ -50,15 +56,17 @@ def index_tables(
 
     The index has the text columns `names` and `captions`. A name is relative to the first table's
     folder, or else absolute. The note `suspects` lists the rows that are most likely to be damaged.
+    `report_unused` tells the user what was left out.
     """
-    root, finder = tables[0].parent, _Finder(builder)
+    root, finder, skipped = tables[0].parent, _Finder(builder), Skipped()
     names, captions, lengths = TextsWriter(), TextsWriter(), []
     builder.meter.total = len(tables)
     for table in tables:
         builder.watch(table)
         folders = [images] if images else [f"{table.parent}{x}" for x in ("", "/images", "/Images")]
+        folders += [] if images else coco.picture_folders(table)
         first, found = len(names), 0
-        for name, caption in _pairs(table, columns, encoding):
+        for name, caption in _pairs(table, columns, encoding, skipped):
             path, size = finder.find(folders, name)
             builder.digest(normalised_name(posixpath.basename(path)), size, caption)
             names.append(path.removeprefix(f"{root}/"))
@@ -74,13 +82,31 @@ def index_tables(
             )
         builder.meter.done += 1
     sample(builder, (root / names[row] for row in evenly_spaced(len(names), SAMPLED)))
-    return names.columns("names") | captions.columns("captions"), suspects(lengths)
+    notes = {**suspects(lengths), "skipped": skipped.notes, "folders": finder.counts()}
+    return names.columns("names") | captions.columns("captions"), notes
+
+
+def report_unused(where: object, indexes: Iterable[Index]) -> None:
+    """Warns of what the indexes of a dataset's splits leave out, which may share their folders."""
+    unnamed = Counter[str]()
+    for index in indexes:
+        Skipped(index.notes.get("skipped")).report(where)
+        for folder, (pictures, named) in index.notes.get("folders", {}).items():
+            unnamed[folder] = unnamed.get(folder, pictures) - named
+    if unnamed := +unnamed:
+        terminal.warn(
+            f"In {listing(unnamed, 4)}, skipped {unnamed.total():,} picture(s) that no training "
+            "or held-out row names."
+        )
 
 
 def _pairs(
-    table: Path, columns: Sequence[Column], encoding: str | None
+    table: Path, columns: Sequence[Column], encoding: str | None, skipped: Skipped
 ) -> Iterator[tuple[str, str]]:
-    for line, (name, value) in read_table(table, columns, encoding):
+    def records_in(document: Any) -> Iterable[Any] | None:
+        return coco.records(table, document, skipped) if coco.is_coco(document) else None
+
+    for line, (name, value) in read_table(table, columns, encoding, records_in):
         if not (name and isinstance(name, str)) or "\0" in name:
             raise UsageError(f"{table}, line {line}, has no picture's path, but {name!r}.")
         for caption in value if value and isinstance(value, list) else [value or ""]:
@@ -94,12 +120,23 @@ class _Finder:
 
     def __init__(self, builder: IndexBuilder) -> None:
         self._files = functools.cache(functools.partial(_files_in, builder))
+        self._named: dict[str, set[str]] = defaultdict(set)
+
+    def counts(self) -> dict[str, tuple[int, int]]:
+        """Counts, for each folder that was used, its pictures and those that were looked up."""
+        named: dict[str, set[str]] = defaultdict(set)
+        pictures = {}
+        for parent, names in self._named.items():
+            named[folder := str(Path(parent).resolve())].update(filter(is_image, names))
+            pictures[folder] = sum(map(is_image, self._files(parent)))
+        return {folder: (count, len(named[folder])) for folder, count in pictures.items()}
 
     def find(self, folders: Sequence[str], name: str) -> tuple[str, int | None]:
         """Returns the file's path and size, or its expected path and None if it is missing."""
         for folder in folders:
             parent, base = posixpath.split(posixpath.join(folder, name))
             if found := self._files(parent).get(normalised_name(base)):
+                self._named[parent].add(found[0])
                 return posixpath.join(parent, found[0]), found[1]
         return posixpath.join(folders[0], name), None
 

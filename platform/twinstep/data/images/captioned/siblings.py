@@ -8,6 +8,7 @@ from twinstep.data.images.captioned.text import caption_in, suspects
 from twinstep.data.images.decoding import Damaged, read_bytes
 from twinstep.data.images.files import SAMPLED, Files, sample, scan
 from twinstep.data.index import IndexBuilder, IndexContents, evenly_spaced
+from twinstep.data.skipped import Skipped
 from twinstep.data.tree import normalised_name
 from twinstep.errors import UsageError
 
@@ -30,10 +31,12 @@ class Siblings(Files):
 
 def index_siblings(root: Path, builder: IndexBuilder) -> IndexContents:
     names, caption_files, lengths = TextsWriter(), TextsWriter(), []
-    for prefix, pictures, sizes in scan(builder, root):
+    skipped = Skipped()
+    for prefix, pictures, sizes in scan(builder, root, skipped, used=(".txt",)):
         texts = {
             normalised_name(name[:-4]): name for name in sizes if name.lower().endswith(".txt")
         }
+        unused = set(texts.values())
         for name in pictures:
             text = texts.get(normalised_name(name)) or texts.get(
                 normalised_name(name.rpartition(".")[0])
@@ -41,12 +44,17 @@ def index_siblings(root: Path, builder: IndexBuilder) -> IndexContents:
             names.append(prefix + name)
             caption_files.append(prefix + text if text else "")
             lengths.append(sizes[text] if text else 0)
+            unused.discard(text or "")
+        for name in sorted(unused):
+            skipped.add("caption file(s) that no picture uses", prefix + name)
     if not any(lengths):
         raise UsageError(
             f"{root} has pictures but no captions: no .txt files beside them, and no .csv, .tsv, "
-            ".jsonl or .tar file. For a table of another name, make dataset.root that file."
+            ".jsonl, .tar or captions*.json file. For a table of another name, make "
+            "dataset.root that file."
         )
     builder.digest(lengths)
     rows = evenly_spaced(len(names), SAMPLED)
     sample(builder, (root / name for r in rows for name in (names[r], caption_files[r]) if name))
-    return names.columns("names") | caption_files.columns("captions"), suspects(lengths)
+    notes = {**suspects(lengths), "skipped": skipped.notes}
+    return names.columns("names") | caption_files.columns("captions"), notes
