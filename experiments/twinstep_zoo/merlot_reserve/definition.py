@@ -55,6 +55,12 @@ class MerlotReserve(Pretraining):
 
     def prepare_data(self, data: Data, backend: str = "lightning") -> Data:
         assert isinstance(data.train, Segments)
+        if len(data.train) < self.num_segments and not data.only_held_out:
+            raise UsageError(
+                f"There is no training example: the training videos have {len(data.train)} "
+                f"segment(s), and an example takes model.num_segments={self.num_segments}. Add "
+                "videos, or lower that or dataset.segment_seconds."
+            )
         tokenizer, seconds = tokenizer_for(self, data, data.train), data.facts["segment_seconds"]
         val = None
         if isinstance(data.val, Segments) and not (
@@ -64,6 +70,10 @@ class MerlotReserve(Pretraining):
                 f"There is no validation: the held-out videos have {len(data.val)} segments, and "
                 f"an example takes model.num_segments={self.num_segments}."
             )
+        elif val and (left := len(data.val or ()) % self.num_segments):
+            terminal.say(f"{left} held-out segment(s) are skipped, as they fill no example.")
+        if not data.only_held_out and (left := len(data.train) % self.num_segments):
+            terminal.say(f"{left} training segment(s) are skipped, as they fill no example.")
         return replace(
             data,
             train=Records(self, data.train, tokenizer, seconds),

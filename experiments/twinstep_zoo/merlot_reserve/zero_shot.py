@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from twinstep import Predictor, UsageError
-from twinstep.files import encoding_of, walk
+from twinstep.files import walk
 from twinstep.settings import Amount, Count, SettingError
 from twinstep_zoo.merlot_reserve import reports, tokens
-from twinstep_zoo.merlot_reserve.data.siblings import is_video
+from twinstep_zoo.merlot_reserve.data.remarks import Account, Remarks
+from twinstep_zoo.merlot_reserve.data.siblings import Folder, is_video
 from twinstep_zoo.merlot_reserve.examples import prompts
 from twinstep_zoo.merlot_reserve.examples.records import padded_spans, stacked
 from twinstep_zoo.merlot_reserve.examples.routing import route_prompts
@@ -77,8 +78,7 @@ def _videos_and_labels(inputs: Sequence[str]) -> tuple[list[Path], list[str]]:
         if is_video(word):
             videos.append(Path(word))
         elif "/" in word and os.path.isdir(word):  # noqa: PTH112  (a label may be no valid path)
-            found = (Path(word, prefix, n) for prefix, each in walk(Path(word)) for n in each.files)
-            videos += [path for path in found if is_video(path.name)]
+            videos += _videos_in(Path(word))
         else:
             labels += _lines(Path(word)) if word.lower().endswith(".txt") else [word]
     labels = list(dict.fromkeys(filter(None, (" ".join(each.split()) for each in labels))))
@@ -90,9 +90,26 @@ def _videos_and_labels(inputs: Sequence[str]) -> tuple[list[Path], list[str]]:
     return videos, labels
 
 
+def _videos_in(root: Path) -> list[Path]:
+    videos, account = [], Account()
+    for prefix, listing in walk(root):
+        folder = Folder(root / prefix, listing.files)
+        found = [folder.video(name) for name in listing.files if is_video(name)]
+        videos += [each.path for each in found]
+        for what, name in folder.unused(found):
+            account.skipped.add(what, prefix + name)
+    account.report(root)
+    return videos
+
+
 def _lines(path: Path) -> list[str]:
-    with path.open("rb") as file:
-        return path.read_text(encoding_of(file)).splitlines()
+    remarks = Remarks()
+    try:
+        text = path.read_text(remarks.encoding(path, None))
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"The labels in {path} cannot be read: {error}") from None
+    remarks.report(path.parent)
+    return text.splitlines()
 
 
 def _spans(s: Pretraining, labels: list[str], tokenizer: tokens.Tokenizer) -> np.ndarray:

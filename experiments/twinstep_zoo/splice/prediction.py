@@ -119,5 +119,7 @@ def _unpacked(inputs: Sequence[str], scratch: Path) -> dict[str, Bases]:
         for name, record in unpack(Path(path), file).items():
             if name in sequences:
                 raise UsageError(f"{path}: an earlier input also has a sequence named {name}.")
+            if not record.length:
+                terminal.warn(f"Left out the sequence {name} of {path}, which has no bases.")
             sequences[name] = Bases(file, record.offset, record.length)
     return sequences

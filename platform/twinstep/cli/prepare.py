@@ -9,6 +9,7 @@ from twinstep.config.composer import Composer
 from twinstep.contracts.data import Source
 from twinstep.data.loaders.datamodules import Built
 from twinstep.data.plain import PlainDataset
+from twinstep.errors import UsageError
 from twinstep.experiment.stages import Experiment
 from twinstep.host.parts import Part, PartDone, as_part
 from twinstep.jobs.trials import Trial, make_trial, with_needs
@@ -70,6 +71,8 @@ def _prepare_share(trial: Trial, part: Part) -> None:
 
 def _prepare(experiment: Experiment) -> None:
     data = experiment.data
+    if not data.train:
+        raise UsageError(f"{experiment.config.run.experiment} has no training example to prepare.")
     classes = data.facts.get("num_classes", 1)
     train = f"{data.stream.description} for" if data.stream else _count(data.train)
     terminal.say(

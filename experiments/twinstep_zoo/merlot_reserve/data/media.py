@@ -13,10 +13,15 @@ from twinstep.errors import import_extra
 from twinstep_zoo.merlot_reserve.data.spectrogram import RATE
 from twinstep_zoo.merlot_reserve.data.subtitles import Unusable
 
-SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi")
+FORMAT_1_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi")
+SUFFIXES = (
+    *FORMAT_1_SUFFIXES,
+    *(".mpg", ".mpeg", ".vob", ".ts", ".mts", ".m2ts", ".flv", ".f4v", ".wmv", ".asf", ".ogv"),
+    *(".3gp", ".3g2", ".qt", ".mxf"),
+)
 MOST_HOURS = 100
 # Playlist formats are left out, so that a file cannot name other files or addresses to be read.
-_FORMATS = "mov,matroska,avi,image2,png_pipe,jpeg_pipe,webp_pipe"
+_FORMATS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,mxf,image2,png_pipe,jpeg_pipe,webp_pipe"
 _DRIFT = RATE // 20
 """Sets how many samples the sound may drift from its time stamps before it is realigned."""
 _MISSING_SECONDS = 1.5

@@ -1,9 +1,11 @@
 """Reads text that is unrelated to the videos, directly from its files and at random offsets."""
 
+import codecs
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +19,9 @@ from twinstep.caching import (
     indexed,
     indexed_listing,
 )
-from twinstep.files import encoding_of, walk
+from twinstep.datasets import in_format_1, report_splits, splits_among
+from twinstep.files import walk
+from twinstep_zoo.merlot_reserve.data.remarks import Account, Remarks
 
 _HELD_OUT = 0.05
 _PASSAGE = 2**14
@@ -55,35 +59,72 @@ class Prose:
         return (self.passage(number / count, _PASSAGE) for number in range(count))
 
 
-def open_prose(location: str, cache: str | None) -> tuple[Prose, Prose]:
-    """Returns the prose for training and the prose for validation, which is the last twentieth."""
-    path = Path(location)
-    index = indexed(cache, path, functools.partial(_build, path), "prose")
+def open_prose(
+    location: str, cache: str | None, encoding: str | None = None
+) -> tuple[Prose, Prose]:
+    """Returns the prose for training, and that for validation.
+
+    The latter is the files that are named so, and without any the last twentieth.
+    """
+    path, encoding = Path(location), encoding and codecs.lookup(encoding).name
+    build = functools.partial(_build, path, encoding, in_format_1())
+    index = indexed(cache, path, build, "prose", encoding, in_format_1())
+    Account(index.notes["account"]).report(path)
+    report_splits(index.notes["splits"])
     bounds = index.columns["bounds"]
     size = int(bounds.array[-1])
-    turn = int(size * (1 - _HELD_OUT))
+    turn = index.notes["first_held_out"] or int(size * (1 - _HELD_OUT))
     part = functools.partial(Prose, index.texts("paths"), index.texts("encodings"), bounds)
     return part(0, turn, index.digest), part(turn, size, index.digest)
 
 
-def _build(root: Path, builder: IndexBuilder) -> IndexContents:
-    found = [root]
+def _build(root: Path, given: str | None, format_1: bool, builder: IndexBuilder) -> IndexContents:
+    account = Account()
+    if not (found := _find(root, builder, account)):
+        raise UsageError(f"dataset.prose={root} holds no text. Name a .txt file, or their folder.")
+    splits = splits_among(found)
+    if format_1 or "train" not in splits.values():
+        splits = dict.fromkeys(found, "train")
+    paths, encodings, bounds, first_held_out = TextsWriter(), TextsWriter(), [0], 0
+    used = [name for split in ("train", "val") for name in found if splits[name] == split]
+    read = functools.partial(_encoding, given)
+    results = builder.parts([found[name] for name in used], read, lambda path: [path])
+    for name, (encoding, remarks) in zip(used, results, strict=True):
+        account.add(remarks, name[: name.rfind("/") + 1])
+        path = found[name]
+        if splits[name] == "val" and not first_held_out:
+            builder.digest("held out")
+            first_held_out = bounds[-1]
+        encodings.append(encoding)
+        paths.append(str(path))
+        bounds.append(bounds[-1] + (size := path.stat().st_size))
+        builder.digest(path.name, size)
+    if given:
+        builder.digest(given)
+    for name in (name for name in found if splits[name] == "test"):
+        account.skipped.add("file(s) of test prose", name)
+    named = {name: split for name, split in splits.items() if split != "test"}
+    notes = {"account": account.notes, "splits": named, "first_held_out": first_held_out}
+    columns = paths.columns("paths") | encodings.columns("encodings")
+    return columns | {"bounds": np.array(bounds)}, notes
+
+
+def _encoding(given: str | None, path: Path) -> tuple[str, dict[str, Any]]:
+    return (remarks := Remarks()).encoding(path, given), vars(remarks)
+
+
+def _find(root: Path, builder: IndexBuilder, account: Account) -> dict[str, Path]:
+    listed = {root.name: root}
     if root.is_dir():
         folders = walk(root, functools.partial(indexed_listing, builder))
-        found = [root / prefix / name for prefix, each in folders for name in each.files]
-    paths, encodings, bounds = TextsWriter(), TextsWriter(), [0]
-    for path in found:
-        if path.suffix.lower() == ".txt" and (size := path.stat().st_size):
-            encodings.append(builder.part(path, _encoding))
-            paths.append(str(path))
-            bounds.append(bounds[-1] + size)
-            builder.digest(path.name, size)
-    if not paths:
-        raise UsageError(f"dataset.prose={root} holds no text. Name a .txt file, or their folder.")
-    columns = paths.columns("paths") | encodings.columns("encodings")
-    return columns | {"bounds": np.array(bounds)}, {}
-
-
-def _encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        return encoding_of(file)
+        listed = {p + name: root / p / name for p, each in folders for name in each.files}
+    found = {}
+    for name, path in listed.items():
+        if path.suffix.lower() != ".txt":
+            account.skipped.add("file(s) that are not .txt", name)
+        elif path.is_file() and path.stat().st_size:
+            found[name] = path
+        else:
+            builder.watch(path)
+            account.skipped.add("empty or missing file(s)", name)
+    return found

@@ -5,16 +5,17 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
 from twinstep import Batch, Data, Draws, UsageError
 from twinstep.caching import IndexBuilder, IndexContents, TextsWriter, indexed
 from twinstep.datasets import stable_hash
-from twinstep.files import encoding_of, normalised_name
+from twinstep.files import normalised_name
 from twinstep.settings import Within, as_number
-from twinstep_zoo.merlot_reserve.data import media
+from twinstep_zoo.merlot_reserve.data import media, splits
+from twinstep_zoo.merlot_reserve.data.remarks import Account, Remarks
 from twinstep_zoo.merlot_reserve.data.segments import Cut, Format, Segment, extract
 from twinstep_zoo.merlot_reserve.data.settings import (
     BuiltIn,
@@ -24,8 +25,8 @@ from twinstep_zoo.merlot_reserve.data.settings import (
     facts_of,
 )
 from twinstep_zoo.merlot_reserve.data.siblings import Folder, Video
-from twinstep_zoo.merlot_reserve.data.store import LAYOUT, Store, StoreWriter, store_folder
-from twinstep_zoo.merlot_reserve.data.subtitles import Unusable
+from twinstep_zoo.merlot_reserve.data.store import LAYOUT, Shelf, Store, StoreWriter, store_folder
+from twinstep_zoo.merlot_reserve.data.subtitles import Reading, Unusable, Word
 from twinstep_zoo.merlot_reserve.settings import Reads
 
 MOST_ANSWERS = 64
@@ -42,13 +43,17 @@ class Question:
     """Names the file and the line that the question came from, for error messages."""
 
 
-def read_questions(path: Path, labelled: bool) -> Iterator[Question]:
+def read_questions(
+    path: Path, labelled: bool, encoding: str | None = None, remarks: Remarks | None = None
+) -> Iterator[Question]:
+    noted = remarks or Remarks()
     try:
-        with path.open("rb") as file:
-            encoding = encoding_of(file)
+        encoding = noted.encoding(path, encoding)
+        if not remarks:
+            noted.report(path.parent)
         with path.open(encoding=encoding) as lines:
             for number, line in enumerate(lines, 1):
-                if line.strip():
+                if (line := line.lstrip("\ufeff")).strip():
                     yield _question(line, labelled, f"{path.name}, line {number}")
     except (OSError, UnicodeError) as error:
         raise UsageError(f"The questions in {path} cannot be read: {error}") from None
@@ -79,7 +84,12 @@ def _question(line: str, labelled: bool, origin: str) -> Question:
 
 
 def watch(
-    video: Video, starts: Sequence[float], most: int, reads: Reads, form: Format
+    video: Video,
+    starts: Sequence[float],
+    most: int,
+    reads: Reads,
+    form: Format,
+    words: list[Word] | None = None,
 ) -> Iterator[tuple[int, Segment]]:
     """Yields up to `most` consecutive segments from each start, each with its number.
 
@@ -88,7 +98,7 @@ def watch(
     survey = media.survey(video.path)
     if reads == "sound" and not survey.peak:
         raise Unusable("has no sound. Set `reads` to subtitles or frames")
-    words = video.words() if reads == "subtitles" else []
+    words = words or (video.words() if reads == "subtitles" else [])
     wanted: dict[int, Cut] = {}
     for number, start in enumerate(starts):
         if start and start >= survey.seconds:
@@ -126,6 +136,14 @@ class Questions:
             yield " ".join(word.text for segment in self.segments(number) for word in segment.words)
 
 
+class _Watched(NamedTuple):
+    video: Video
+    starts: list[float]
+
+    def __str__(self) -> str:
+        return str(self.video.path)
+
+
 @dataclass(frozen=True, kw_only=True)
 class _Asked(VideoDataset):
     questions: str = "questions.jsonl"
@@ -144,62 +162,91 @@ class _Asked(VideoDataset):
         self.check()
         shaping = LAYOUT, self.format, self.segments, self.reads, self.language, self.skip_damaged
         path = self.folder / self.questions
-        index = indexed(self.cache, path, self._build, *shaping, task="Preparing")
+        index = indexed(
+            self.cache, path, self._build, *shaping, self.reading, task="Preparing", splits=True
+        )
         Problems(True, index.notes["left_out"]).warn(self.folder)
-        held_out = self.split(names := index.notes["videos"])
-        held = np.array([name in held_out for name in names])[index.columns["video"].array]
+        Account(index.notes["account"]).report(self.folder)
+        names = index.notes["videos"]
+        assigned = splits.assign(self, dict(zip(names, index.notes["marks"], strict=True)))
+        split_of = np.array([assigned[name] or "" for name in names])[index.columns["video"].array]
         store = Store(store_folder(self.cache), index)
-        train, val = (Questions(store, np.flatnonzero(rows)) for rows in (~held, held))
+        train, val, test = (
+            Questions(store, np.flatnonzero(split_of == each)) for each in ("train", "val", "test")
+        )
         facts = facts_of(self.format) | {"segments": self.segments, "reads": self.reads}
-        fingerprint = f"{stable_hash(index.digest, ascii(sorted(held_out))):016x}"
-        facts |= {"answers": index.notes["answers"]}
-        return Data(train, val or None, fingerprint, facts, val_is_test=self.holds_out_test)
+        return Data(
+            train,
+            val or None,
+            f"{stable_hash(index.digest, ascii(splits.identity(assigned))):016x}",
+            facts | {"answers": index.notes["answers"]},
+            further={"test": lambda: test} if test else {},
+            val_is_test=self.holds_out_test,
+        )
 
     def _build(self, builder: IndexBuilder) -> IndexContents:
         builder.watch(path := self.folder / self.questions)
         about: dict[str, list[Question]] = {}
-        for question in read_questions(path, labelled=True):
+        for question in read_questions(path, True, self.encoding, remarks := Remarks()):
             about.setdefault(question.video, []).append(question)
-        builder.meter.total = len(about)
-        problems, writer = Problems(self.skip_damaged), StoreWriter(builder, self.cache)
-        folders, texts, spans, videos = functools.cache(Folder.listed), TextsWriter(), [], []
+        problems, account = Problems(self.skip_damaged), Account()
+        account.add(vars(remarks))
+        watched, writer = self._find(about, builder, problems), StoreWriter(builder, self.cache)
+        prepare = functools.partial(self._prepare, writer.shelf, self.reading)
+        results = builder.parts(list(watched.values()), prepare, lambda each: each.video.files)
+        texts, spans, videos, marks = TextsWriter(), [], [], []
         names: list[str] = []
-        for name, questions in about.items():
-            with problems.noting(name):
-                video = self._video(self.folder / name, folders, builder)
-                starts = sorted({each.start for each in questions})
-                shaping = starts, self.segments, self.reads, self.format
-                row, numbers = writer.add(video, watch(video, *shaping), *shaping)
-                found = np.unique(np.array(numbers) // self.segments, True, False, True)
-                span_of = {
-                    start: (row + a, n) for start, _, a, n in zip(starts, *found, strict=True)
-                }
-                for each in questions:
-                    texts.append(json.dumps(vars(each)))
-                    builder.digest(vars(each) | {"origin": ""})
-                    spans.append(span_of[each.start])
-                    videos.append(len(names))
-                names.append(normalised_name(Path(name).as_posix()))
-            builder.meter.done += 1
-            builder.meter.tick()
+        for (name, (video, starts)), result in zip(watched.items(), results, strict=True):
+            result = prepare(watched[name]) if writer.has_lost(result.get("record")) else result
+            builder.digest(video.path.stat().st_size)
+            if "problem" in result:
+                problems.found[name] = result["problem"]
+                continue
+            row, numbers = writer.add(result["record"])
+            found = np.unique(np.array(numbers) // self.segments, True, False, True)
+            span_of = {start: (row + a, n) for start, _, a, n in zip(starts, *found, strict=True)}
+            for each in about[name]:
+                texts.append(json.dumps(vars(each)))
+                builder.digest(vars(each) | {"origin": ""})
+                spans.append(span_of[each.start])
+                videos.append(len(names))
+            names.append(normalised_name(Path(name).as_posix()))
+            marks.append(result["marks"])
+            account.add(result["remarks"], name[: name.rfind("/") + 1])
         problems.refuse(self.folder)
         if not names:
             problems.warn(self.folder)
             raise UsageError(f"{path} holds no question about a usable video.")
+        for each in (each for name in problems.found for each in about[name]):
+            account.skipped.add("question(s) about videos that are left out", each.origin)
         answers = max(len(each.answers) for questions in about.values() for each in questions)
         columns = writer.columns() | texts.columns("questions")
         columns |= {"segments": np.array(spans), "video": np.array(videos)}
-        return columns, {"left_out": problems.found, "videos": names, "answers": answers}
+        notes = {"left_out": problems.found, "videos": names, "marks": marks, "answers": answers}
+        return columns, notes | {"account": account.notes}
 
-    def _video(self, path: Path, folders: Any, builder: IndexBuilder) -> Video:
-        builder.watch(path.parent)
-        if not path.is_file():
-            raise Unusable("does not exist")
-        video: Video = folders(path.parent).video(path.name, self.language)
-        for each in video.files:
-            builder.watch(each)
-        builder.digest(path.stat().st_size)
-        return video
+    def _find(
+        self, about: dict[str, list[Question]], builder: IndexBuilder, problems: Problems
+    ) -> dict[str, _Watched]:
+        folders, watched = functools.cache(Folder.listed), {}
+        for name, questions in about.items():
+            builder.watch((path := self.folder / name).parent)
+            if path.is_file():
+                video = folders(path.parent).video(path.name, self.language)
+                watched[name] = _Watched(video, sorted({each.start for each in questions}))
+            else:
+                problems.found[name] = "does not exist"
+        return watched
+
+    def _prepare(self, shelf: Shelf, reading: Reading, each: _Watched) -> dict[str, Any]:
+        video, remarks = each.video, Remarks()
+        shaping = each.starts, self.segments, self.reads, self.format
+        try:
+            words = video.words(reading, remarks) if self.reads == "subtitles" else []
+            record = shelf.put(video, lambda _: watch(video, *shaping, words), reading, *shaping)
+            return {"record": record, "marks": video.marks(), "remarks": vars(remarks)}
+        except Unusable as error:
+            return {"problem": str(error)}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,19 +1,18 @@
 """Declares the keys that video datasets share, and reports the videos that cannot be used."""
 
-import contextlib
-from collections.abc import Iterator
+import re
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any
 
 from twinstep import Dataset, UsageError, terminal
-from twinstep.datasets import check_present, stable_hash
+from twinstep.datasets import check_present, in_format_1, split_named, stable_hash
 from twinstep.errors import import_extra
-from twinstep.settings import OPERATIONAL, DataPath, Folder, Within
+from twinstep.settings import OPERATIONAL, DataPath, Folder, SettingError, Within
 from twinstep_zoo.merlot_reserve.data.segments import Format
 from twinstep_zoo.merlot_reserve.data.spectrogram import frames_in
-from twinstep_zoo.merlot_reserve.data.subtitles import Unusable
+from twinstep_zoo.merlot_reserve.data.subtitles import Reading
 
 PUBLISHED = Format(5.0, (288, 512))
 _HELD_OUT = ("val/*", "valid/*", "validation/*")
@@ -30,17 +29,36 @@ class VideoDataset(Dataset):
     language: str | None = None
     """Prefers subtitles named like `talk.LANGUAGE.vtt`, and ignores other languages."""
     held_out: tuple[str, ...] = _HELD_OUT
-    """Lists patterns for the paths of the held-out videos, relative to the root."""
+    """Lists patterns for the held-out videos' paths. By default, the usual names of splits tell."""
     val_fraction: Annotated[float, Within(0, 0.9)] = 0.1
-    """Sets the share of videos that is held out if none matches `held_out`."""
+    """Sets the share of sources that is held out if no video is named as held out."""
+    source_pattern: str | None = None
+    """Gives a regular expression for the part of a path that clips of one recording share."""
+    encoding: str | None = None
+    """Names the text files' encoding, such as `cp1252`. By default it is detected for each file."""
     skip_damaged: Annotated[bool, OPERATIONAL] = False
     """Leaves out videos without sound or subtitles, or with a broken stream, and names them."""
     cache: Annotated[Folder | None, OPERATIONAL] = None
     """Names the folder for prepared segments. The default is `$XDG_CACHE_HOME/twinstep`."""
 
+    def __post_init__(self) -> None:
+        try:
+            "a".encode(self.encoding or "utf-8")
+            re.compile(self.source_pattern or "")
+        except LookupError:
+            raise SettingError(
+                f"encoding={self.encoding} is unknown. Use a name such as utf-8 or cp1252."
+            ) from None
+        except re.error as error:
+            raise SettingError(f"source_pattern is no regular expression: {error}.") from None
+
     @property
     def folder(self) -> Path:
         raise NotImplementedError
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(self.encoding, in_format_1())
 
     @property
     def format(self) -> Format:
@@ -49,7 +67,8 @@ class VideoDataset(Dataset):
     @property
     def holds_out_test(self) -> bool:
         """Says whether `held_out` names test videos, whose metrics must decide nothing."""
-        return any(each.lower().startswith("test") for each in self.held_out)
+        named = not in_format_1() and "test" in map(split_named, self.held_out)
+        return named or any(each.lower().startswith("test") for each in self.held_out)
 
     def check(self) -> None:
         check_present("root", str(self.folder))
@@ -58,17 +77,30 @@ class VideoDataset(Dataset):
         import_extra("av", "video")
 
     def split(self, names: list[str]) -> set[str]:
-        """Returns the held-out videos' names. `val_fraction` leaves at least one for training."""
+        """Returns the videos that a run of format 1 holds out."""
         if held := {n for n in names if any(fnmatchcase(n, each) for each in self.held_out)}:
-            if self.val_fraction != VideoDataset.val_fraction:
-                raise UsageError("dataset.val_fraction has no effect, as dataset.held_out matches.")
+            self.refuse_idle_fraction()
             return held
+        self.refuse_idle_patterns()
+        return self.drawn(names)
+
+    def drawn(self, names: list[str]) -> set[str]:
+        """Draws `val_fraction` of the names, but leaves at least one for training."""
+        count = min(len(names) - 1, -int(-round(len(names) * self.val_fraction, 6) // 1))
+        return set(sorted(names, key=lambda name: stable_hash("held out", name))[:count])
+
+    def refuse_idle_fraction(self) -> None:
+        if self.val_fraction != VideoDataset.val_fraction:
+            raise UsageError(
+                "dataset.val_fraction has no effect, as the videos' names or dataset.held_out say "
+                "which are held out. To draw them instead, add dataset.held_out=[]."
+            )
+
+    def refuse_idle_patterns(self) -> None:
         if self.held_out not in (_HELD_OUT, ()):
             raise UsageError(
                 f"dataset.held_out={list(self.held_out)} matches no usable video in {self.folder}."
             )
-        count = min(len(names) - 1, -int(-round(len(names) * self.val_fraction, 6) // 1))
-        return set(sorted(names, key=lambda name: stable_hash("held out", name))[:count])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,13 +134,6 @@ class Problems:
 
     skip: bool
     found: dict[str, str] = field(default_factory=dict)
-
-    @contextlib.contextmanager
-    def noting(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except Unusable as error:
-            self.found[name] = str(error)
 
     def refuse(self, root: Path) -> None:
         if self.found and not self.skip:

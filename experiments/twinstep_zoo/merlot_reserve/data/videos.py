@@ -5,7 +5,8 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
@@ -17,12 +18,14 @@ from twinstep.caching import (
     evenly_spaced,
     indexed,
     indexed_listing,
+    on_all_cores,
 )
 from twinstep.datasets import check_present, stable_hash
 from twinstep.files import normalised_name, walk
 from twinstep.settings import DataPath, Within
-from twinstep_zoo.merlot_reserve.data import media
+from twinstep_zoo.merlot_reserve.data import media, splits
 from twinstep_zoo.merlot_reserve.data.prose import Prose, open_prose
+from twinstep_zoo.merlot_reserve.data.remarks import Account, Remarks
 from twinstep_zoo.merlot_reserve.data.segments import Cut, Segment, cuts, extract
 from twinstep_zoo.merlot_reserve.data.settings import (
     BuiltIn,
@@ -32,8 +35,8 @@ from twinstep_zoo.merlot_reserve.data.settings import (
     facts_of,
 )
 from twinstep_zoo.merlot_reserve.data.siblings import Folder, Video, is_video
-from twinstep_zoo.merlot_reserve.data.store import LAYOUT, Store, StoreWriter, store_folder
-from twinstep_zoo.merlot_reserve.data.subtitles import Unusable
+from twinstep_zoo.merlot_reserve.data.store import LAYOUT, Shelf, Store, StoreWriter, store_folder
+from twinstep_zoo.merlot_reserve.data.subtitles import Reading, Unusable, Word
 
 _TAKE = 2**32
 """Spaces the segments' numbers: each is its take times this, plus its index in the take."""
@@ -76,6 +79,28 @@ class Segments:
         yield from self.prose.sample(_SAMPLED_PROSE) if self.prose else ()
 
 
+class _Named(NamedTuple):
+    name: str
+    video: Video
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def _read(video: Video, reading: Reading, remarks: Remarks) -> tuple[list[Word], dict[str, str]]:
+    if not media.has_sound_track(video.path):
+        raise Unusable("has no sound")
+    return video.words(reading, remarks), video.metadata(remarks)
+
+
+def _plain_problem(reading: Reading, each: _Named) -> str | None:
+    try:
+        _read(each.video, reading, Remarks())
+    except Unusable as error:
+        return str(error)
+    return None
+
+
 @dataclass(frozen=True, kw_only=True)
 class _Subtitled(VideoDataset):
     include: tuple[str, ...] = ("*",)
@@ -94,73 +119,119 @@ class _Subtitled(VideoDataset):
 
     def open(self) -> Data:
         self.check()
-        proses = open_prose(self.prose, self.cache) if self.prose else (None, None)
-        shaping = LAYOUT, self._cutting, self.language, self.include, self.skip_damaged
-        index = indexed(self.cache, self.folder, self._build, *shaping, task="Preparing")
+        proses = open_prose(self.prose, self.cache, self.encoding) if self.prose else (None, None)
+        shaping = LAYOUT, self._cutting, self.reading, self.language, self.include
+        index = indexed(
+            self.cache,
+            self.folder,
+            self._build,
+            *shaping,
+            self.skip_damaged,
+            task="Preparing",
+            splits=True,
+        )
         Problems(True, index.notes["left_out"]).warn(self.folder)
-        texts, takes = index.texts("names"), index.columns["takes"].array
+        Account(index.notes["account"]).report(self.folder)
+        texts, marks, takes = index.texts("names"), index.texts("marks"), index.columns["takes"]
         names = [texts[number] for number in range(len(texts))]
-        held_out = self.split(names)
-        held = np.array([name in held_out for name in names])[takes[:, 2]]
-        if held.all():
-            raise UsageError(f"dataset.held_out={list(self.held_out)} leaves nothing to train on.")
+        assigned = splits.assign(self, {name: json.loads(marks[n]) for n, name in enumerate(names)})
+        split_of = np.array([assigned[name] or "" for name in names])[takes.array[:, 2]]
         store = Store(store_folder(self.cache), index)
-        train, val = (Segments(store, takes[held == n], proses[n]) for n in (0, 1))
-        content = index.digest, sorted(held_out), proses[0] and proses[0].digest
-        facts = facts_of(self.format) | {"prose": bool(self.prose)}
-        fingerprint = f"{stable_hash(*map(ascii, content)):016x}"
-        return Data(train, val or None, fingerprint, facts, val_is_test=self.holds_out_test)
+        train, val, test = (
+            Segments(store, takes.array[split_of == split], proses[split != "train"])
+            for split in ("train", "val", "test")
+        )
+        content = index.digest, splits.identity(assigned), proses[0] and proses[0].digest
+        return Data(
+            train,
+            val or None,
+            f"{stable_hash(*map(ascii, content)):016x}",
+            facts_of(self.format) | {"prose": bool(self.prose)},
+            further={"test": lambda: test} if test else {},
+            val_is_test=self.holds_out_test,
+        )
 
     @property
     def _cutting(self) -> tuple[object, ...]:
         return self.segment_seconds, self.frame_size, self.max_speed, self.takes
 
     def _build(self, builder: IndexBuilder) -> IndexContents:
-        videos, problems = dict(self._find(builder)), Problems(self.skip_damaged)
-        builder.meter.count, builder.meter.total = 0, len(videos)
-        # First report the problems that show without decoding.
-        for name, video in videos.items():
-            for path in video.files:
-                builder.watch(path)
-            with problems.noting(name):
-                if not media.has_sound_track(video.path):
-                    raise Unusable("has no sound")
-                video.words()
-                video.metadata()
-        problems.refuse(self.folder)
-
-        writer, names, notes = StoreWriter(builder, self.cache), TextsWriter(), TextsWriter()
+        account, problems = Account(), Problems(self.skip_damaged)
+        videos, writer = list(self._find(builder, account)), StoreWriter(builder, self.cache)
+        prepare = functools.partial(self._prepare, writer.shelf, self.reading)
+        names, notes, marks = TextsWriter(), TextsWriter(), TextsWriter()
         takes: list[tuple[int, int, int]] = []
-        for name, video in videos.items():
-            if name not in problems.found:
-                with problems.noting(name):
-                    row, numbers = writer.add(video, self._cut(name, video), self._cutting, name)
-                    found = np.unique(np.array(numbers) // _TAKE, True, False, True)
-                    takes += [(row + a, n, len(names)) for a, n in zip(*found[1:], strict=True)]
-                    names.append(name)
-                    notes.append(json.dumps(metadata := video.metadata()))
-                    builder.digest(name, video.path.stat().st_size, metadata)
-            builder.meter.done += 1
-            builder.meter.tick()
+        results = builder.parts(videos, prepare, lambda each: each.video.files, self._refuse_early)
+        for each, result in zip(videos, results, strict=True):
+            result = prepare(each) if writer.has_lost(result.get("record")) else result
+            if "problem" in result:
+                problems.found[each.name] = result["problem"]
+                continue
+            row, numbers = writer.add(result["record"])
+            found = np.unique(np.array(numbers) // _TAKE, True, False, True)
+            takes += [(row + a, n, len(names)) for a, n in zip(*found[1:], strict=True)]
+            names.append(each.name)
+            notes.append(json.dumps(result["metadata"]))
+            marks.append(json.dumps(result["marks"]))
+            account.add(result["remarks"], each.name[: each.name.rfind("/") + 1])
+            builder.digest(each.name, each.video.path.stat().st_size, result["metadata"])
         problems.refuse(self.folder)
         if not takes:
             problems.warn(self.folder)
+            account.report(self.folder)
             raise UsageError(
                 f"{self.folder} holds no usable video ({', '.join(media.SUFFIXES)})"
                 + ("." if self.include == ("*",) else f" among {list(self.include)}.")
             )
         columns = writer.columns() | names.columns("names") | notes.columns("metadata")
-        return columns | {"takes": np.array(takes)}, {"left_out": problems.found}
+        columns |= marks.columns("marks") | {"takes": np.array(takes)}
+        return columns, {"left_out": problems.found, "account": account.notes}
 
-    def _find(self, builder: IndexBuilder) -> Iterator[tuple[str, Video]]:
+    def _find(self, builder: IndexBuilder, account: Account) -> Iterator[_Named]:
+        suffixes = media.FORMAT_1_SUFFIXES if self.reading.format_1 else media.SUFFIXES
         for prefix, listing in walk(self.folder, functools.partial(indexed_listing, builder)):
-            folder = Folder(self.folder / prefix, listing.files)
-            for name in filter(is_video, listing.files):
-                if any(fnmatchcase(normalised_name(prefix + name), each) for each in self.include):
-                    yield normalised_name(prefix + name), folder.video(name, self.language)
+            folder, found = Folder(self.folder / prefix, listing.files), []
+            for file in filter(is_video, listing.files):
+                name = normalised_name(prefix + file)
+                if not any(fnmatchcase(name, each) for each in self.include):
+                    account.skipped.add("video(s) that dataset.include leaves out", name)
+                elif not file.lower().endswith(suffixes):
+                    account.skipped.add("video(s) in formats that this run began without", name)
+                else:
+                    found.append(_Named(name, folder.video(file, self.language)))
+            if not isinstance(self, BuiltIn):
+                for what, file in folder.unused([each.video for each in found]):
+                    if self.folder / prefix / file != Path(self.prose or ""):
+                        account.skipped.add(what, prefix + file)
+            yield from found
 
-    def _cut(self, name: str, video: Video) -> Iterator[tuple[int, Segment]]:
-        words, survey = video.words(), media.survey(video.path)
+    def _refuse_early(self, videos: list[_Named]) -> None:
+        """Reports the problems that show without decoding, before hours go into the others."""
+        if not self.skip_damaged:
+            found = on_all_cores(functools.partial(_plain_problem, self.reading), videos)
+            named = {each.name: why for each, why in zip(videos, found, strict=True) if why}
+            Problems(False, named).refuse(self.folder)
+
+    def _prepare(self, shelf: Shelf, reading: Reading, each: _Named) -> dict[str, Any]:
+        (name, video), remarks = each, Remarks()
+        try:
+            words, metadata = _read(video, reading, remarks)
+            cut = functools.partial(self._cut, name, video, words)
+            record, marks = shelf.put(video, cut, reading, self._cutting, name), video.marks()
+        except Unusable as error:
+            return {"problem": str(error)}
+        remarks.skipped += record["skipped"]
+        return {"record": record, "metadata": metadata, "marks": marks, "remarks": vars(remarks)}
+
+    def _cut(
+        self, name: str, video: Video, words: list[Word], remarks: Remarks
+    ) -> Iterator[tuple[int, Segment]]:
+        survey = media.survey(video.path)
+        remarks.skipped += [
+            ("word(s) that are timed after their video's end", f"{video.path.name} {word.text}")
+            for word in words
+            if word.start > survey.seconds
+        ]
         if not survey.peak:
             raise Unusable("has no sound: its track is silent")
         wanted: dict[int, Cut] = {}

@@ -7,36 +7,38 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from twinstep import UsageError
-from twinstep_zoo.splice.data import gff, table
+from twinstep_zoo.splice.data import gff, gff_rows, table
 from twinstep_zoo.splice.data.genes import Gene
 from twinstep_zoo.splice.data.rows import Row
 from twinstep_zoo.splice.data.text import open_text
 
 
-def read_genes(path: Path) -> tuple[list[Gene], list[str]]:
+def read_genes(
+    path: Path, encoding: str | None = None, format_1: bool = False
+) -> tuple[list[Gene], list[str]]:
     """Returns the genes, and a warning for each kind of row that was left out."""
-    rows = _rows(path)
+    rows = _rows(path, encoding)
     if (first := next(rows, None)) and not any(cell[:1].isdigit() for cell in first.cells):
         first = next(rows, None)  # The first row was a header.
     if first is None:
         raise UsageError(f"{path} holds no annotation.")
     rows = itertools.chain([first], rows)
-    if first.has_strand(gff.STRAND):
-        return gff.genes(rows)
+    if first.has_strand(gff_rows.STRAND):
+        return gff.genes(rows, format_1)
     if first.has_strand(table.TRAINING_STRAND):
-        return [table.training_gene(row) for row in rows], []
+        return table.with_notes([table.training_gene(row) for row in rows])
     if first.has_strand(table.PACKAGE_STRAND):
-        return [table.package_gene(row) for row in rows], []
+        return table.with_notes([table.package_gene(row) for row in rows])
     raise first.error(
         "this is not GTF, GFF3 or a SpliceAI table, whose tab-separated columns have the strand "
         f"in seventh, fourth or third place. It starts with {' '.join(first.cells)[:60]!r}."
     )
 
 
-def _rows(path: Path) -> Iterator[Row]:
-    with open_text(path) as file:
+def _rows(path: Path, encoding: str | None) -> Iterator[Row]:
+    with open_text(path, encoding) as file:
         for number, line in enumerate(file, 1):
-            line = line.strip()
+            line = line.lstrip("\ufeff").strip()
             if line.startswith((">", "##FASTA")):
                 return
             if line and not re.match(r'"?#|(track|browser) ', line):

@@ -58,11 +58,11 @@ class Record:
     digest: str
 
 
-def unpack(fasta: Path, target: Path) -> dict[str, Record]:
+def unpack(fasta: Path, target: Path, encoding: str | None = None) -> dict[str, Record]:
     """Writes the codes of all sequences to `target`, and returns each one's record by name."""
     records = {}
     with target.open("wb") as file:
-        for name, blocks in itertools.groupby(_blocks(fasta), key=lambda each: each[0]):
+        for name, blocks in itertools.groupby(_blocks(fasta, encoding), key=lambda each: each[0]):
             offset, digest = file.tell(), hashlib.sha256()
             for _, text in blocks:
                 letters = "".join(text.split())
@@ -80,16 +80,16 @@ def unpack(fasta: Path, target: Path) -> dict[str, Record]:
     return records
 
 
-def _blocks(fasta: Path) -> Iterator[tuple[str, str]]:
+def _blocks(fasta: Path, encoding: str | None) -> Iterator[tuple[str, str]]:
     """Yields (sequence name, text) in pieces of bounded size, even if a chromosome is one line."""
     name, seen, size = "", set(), 0
     lines: list[str] = []
-    with open_text(fasta) as file:
+    with open_text(fasta, encoding) as file:
         line = file.readline(_BLOCK)
         if line.startswith("##gff-version"):
             line = next((each for each in file if each.startswith(">")), "")
         while line:
-            line = line.lstrip()
+            line = line.lstrip("\ufeff").lstrip()
             if line.startswith((">", ";", "#")) and not line.endswith("\n"):
                 line += file.readline()
             if line.startswith(">"):

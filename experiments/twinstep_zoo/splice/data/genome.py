@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Annotated
 
 from twinstep import Data, UsageError, terminal
+from twinstep.datasets import in_format_1
+from twinstep.errors import listing
 from twinstep.settings import OPERATIONAL, Count, DataPath, Folder, Fraction, Positive, SettingError
 from twinstep_zoo.splice.data.genes import Gene
 from twinstep_zoo.splice.data.prepared import Prepared, prepared
-from twinstep_zoo.splice.data.splits import ThreeWay, by_region, loci
+from twinstep_zoo.splice.data.splits import ThreeWay, by_region, copies_of, loci
 from twinstep_zoo.splice.data.windows import GeneWindows, Thinned
 
 FLY = Path(__file__).with_name("fly")
@@ -30,10 +32,18 @@ class AnnotatedGenome(ThreeWay):
     """Sets the share of the training windows without a site that each epoch draws."""
     min_canonical: Annotated[Fraction, OPERATIONAL] = 0.5
     """An annotation is refused if a smaller share of its introns reads GT..AG."""
+    encoding: str | None = None
+    """Names the files' encoding, such as `cp1252`. By default it is detected for each."""
     cache: Annotated[Folder | None, OPERATIONAL] = None
     """Names the folder for prepared data. The default is `$XDG_CACHE_HOME/twinstep`."""
 
     def __post_init__(self) -> None:
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise SettingError(
+                f"encoding={self.encoding} is unknown. Use a name such as utf-8 or cp1252."
+            ) from None
         if self.max_context % 2:
             raise SettingError(f"max_context={self.max_context} should be even.")
         for key in ("validation_fraction", "split_seed"):
@@ -48,7 +58,7 @@ class AnnotatedGenome(ThreeWay):
 
     def open(self) -> Data:
         self.check()
-        genome = prepared(*self.files(), self.min_canonical, self.cache)
+        genome = prepared(*self.files(), self.min_canonical, self.cache, self.encoding)
         splits = self._split(genome)
         windows = {
             name: GeneWindows(genes, genome.file, genome.records, self.window, self.max_context)
@@ -60,6 +70,8 @@ class AnnotatedGenome(ThreeWay):
                 "No gene with an intron is left for training. Hold out less, with dataset.test, "
                 "dataset.validation or dataset.validation_fraction."
             )
+        if (self.test, self.validation)[self.evaluate != "test"] and not splits[self.evaluate]:
+            raise UsageError(f"No gene is left in dataset.{self.evaluate}. Name other sequences.")
         digests = "".join(genome.digest(genes) for genes in splits.values())
         return Data(
             train=Thinned.of(windows["train"], self.background),
@@ -76,12 +88,26 @@ class AnnotatedGenome(ThreeWay):
             train, held = by_region(rest, self.validation, genome.records, "dataset.validation")
         else:
             train, held = self.by_chance(rest)
-        return {
-            "train": [gene for locus in train for gene in locus],
-            "validation": [gene for locus in held for gene in locus],
-            # A paralog may resemble a training gene, which would inflate the test scores.
-            "test": [gene for locus in test for gene in locus if not gene.paralog],
+        splits = {
+            name: [gene for locus in groups for gene in locus]
+            for name, groups in {"train": train, "validation": held, "test": test}.items()
         }
+        # A paralog may resemble a training gene, which would inflate the test scores.
+        if paralogs := [gene.name for gene in splits["test"] if gene.paralog]:
+            terminal.warn(
+                f"Left out {len(paralogs):,} paralogs of the test: {listing(paralogs, 4)}."
+            )
+            splits["test"] = [gene for gene in splits["test"] if not gene.paralog]
+        for name in ("validation", "test"):
+            copies = copies_of(splits["train"], splits[name], genome.file, genome.records)
+            names = listing((gene.name for gene in splits[name] if gene in copies), 4)
+            what = f"{len(copies):,} {name} genes that are copies of training genes: {names}."
+            if copies and in_format_1():
+                terminal.warn(f"This run keeps the split that it began with, and so its {what}")
+            elif copies:
+                terminal.warn(f"Left out {what}")
+                splits[name] = [gene for gene in splits[name] if gene not in copies]
+        return splits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,6 +141,13 @@ def _report(genome: Prepared, windows: dict[str, GeneWindows]) -> None:
     terminal.say(f"{counted(genome.genes)}, {genome.canonical:.2%} GT..AG")
     for name, source in windows.items():
         if source:
-            terminal.say(f"  {name}: {counted(list(source.genes))}, {len(source):,} windows")
+            where = listing(dict.fromkeys(gene.sequence for gene in source.genes), 4)
+            size = f"{counted(list(source.genes))}, {len(source):,} windows"
+            terminal.say(f"  {name}: {size}, on {where}")
+    if bare := sum(not gene.introns for gene in genome.genes):
+        terminal.say(f"  {bare:,} of the genes have no intron, and so no labels.")
+    annotated = {gene.sequence for gene in genome.genes}
+    if unused := [name for name in genome.records if name not in annotated]:
+        terminal.say(f"  {len(unused):,} sequences have no gene: {listing(unused, 4)}.")
     for note in genome.left_out:
         terminal.warn(note)

@@ -1,4 +1,4 @@
-"""Reads GTF and GFF3.
+"""Reads GTF, GFF2 and GFF3.
 
 Transcripts that overlap on one strand become one gene with the introns of them all.
 """
@@ -10,92 +10,138 @@ import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from twinstep import UsageError
 from twinstep.errors import listing
 from twinstep_zoo.splice.data.genes import Gene
+from twinstep_zoo.splice.data.gff_rows import CODING, STRAND, WHOLE, Dialect
 from twinstep_zoo.splice.data.rows import Row
 
-STRAND = 6
-
-_EXON, _CODING, _MATCH_PART, _MATCH = range(4)
-_RANKS = {
-    _EXON: r"(pseudogenic_|noncoding_)?exon",
-    _CODING: r"cds|.*utr|(start|stop)_codon",
-    _MATCH_PART: r"match_part|hsp",
-    _MATCH: r"(.*_)?match",
-}
-"""Ranks the row types that can represent exons. A transcript uses only the best rank it has."""
-_KIND = re.compile("|".join(f"(?P<rank{rank}>{kinds})" for rank, kinds in _RANKS.items()), re.I)
-_ATTRIBUTE = re.compile(r'(\w+)(?:\s*=\s*|\s+)(?:"([^"]*)"|([^;]*))')
-_TRANSCRIPT_KEYS = ("Parent", "transcript_id", "transcriptId", "ID", "gene_id", "Target", "name")
 _LEFT_OUT = {
     "rows that name no transcript": "transcript = ''",
     "rows without a strand": "strand NOT IN ('+', '-')",
     "alignment rows, as there are gene models": (
-        f"rank > {_CODING} AND (SELECT min(rank) FROM parts) <= {_CODING}"
+        f"rank > {CODING} AND (SELECT min(rank) FROM parts WHERE rank != {WHOLE}) <= {CODING}"
     ),
 }
+_NO_EXONS = "Left out {:,} transcripts that have no exon or CDS rows"
+_REUSED = "Kept apart the separate loci that share each of {:,} transcript names"
+_IMPLIED = re.compile(r"(?i).*gene|intron|region|chromosome|contig|scaffold")
+"""Matches the row types that say nothing which the sequences and exons do not."""
 
 
-def genes(rows: Iterable[Row]) -> tuple[list[Gene], list[str]]:
+class _Part(NamedTuple):
+    sequence: str
+    strand: str
+    transcript: str
+    rank: int
+    low: int
+    high: int
+    name: str
+    gene: str
+    number: str
+    """Holds the exon's number in its transcript, if the row gives it."""
+
+
+def genes(rows: Iterable[Row], format_1: bool = False) -> tuple[list[Gene], list[str]]:
+    others: Counter[str] = Counter()
+    notes = []
     # Rows come in any order and by the million, so a temporary database sorts them on disk.
     with contextlib.closing(sqlite3.connect("")) as database:
-        database.execute("CREATE TABLE parts (sequence, strand, transcript, rank, low, high, name)")
-        database.executemany("INSERT INTO parts VALUES (?, ?, ?, ?, ?, ?, ?)", _parts(rows))
-        notes = []
+        database.execute(f"CREATE TABLE parts ({', '.join(_Part._fields)})")
+        insert = f"INSERT INTO parts VALUES ({', '.join('?' * len(_Part._fields))})"
+        database.executemany(insert, _parts(rows, Dialect(format_1), others))
         for what, condition in _LEFT_OUT.items():
-            if count := database.execute(f"DELETE FROM parts WHERE {condition}").rowcount:
+            delete = f"DELETE FROM parts WHERE rank != {WHOLE} AND {condition}"
+            if count := database.execute(delete).rowcount:
                 notes.append(f"Left out {count:,} {what}.")
-        parts = database.execute("SELECT * FROM parts ORDER BY 1, 2, 3, 4, 5")
-        strands = itertools.groupby(_transcripts(parts), lambda each: (each.sequence, each.strand))
-        return [gene for _, transcripts in strands for gene in _merged(transcripts)], notes
+        parts = map(_Part._make, database.execute("SELECT * FROM parts ORDER BY 1, 2, 3, 4, 5"))
+        odd: dict[str, list[str]] = {_NO_EXONS: [], _REUSED: []}
+        transcripts = _transcripts(parts, odd)
+        strands = itertools.groupby(transcripts, lambda each: (each.sequence, each.strand))
+        found = [gene for _, transcripts in strands for gene in _merged(transcripts)]
+    notes += [f"{what.format(len(n))}: {listing(n, 4)}." for what, n in odd.items() if n]
+    if unused := {kind: n for kind, n in others.most_common() if not _IMPLIED.fullmatch(kind)}:
+        counts = listing(f"{n:,} {kind}" for kind, n in unused.items())
+        notes.append(f"Left out {sum(unused.values()):,} rows that are not exons: {counts}.")
+    return found, notes
 
 
-def _parts(rows: Iterable[Row]) -> Iterator[tuple[str, str, str, int, int, int, str]]:
-    others: Counter[str] = Counter()
-    found = False
+def _parts(rows: Iterable[Row], dialect: Dialect, others: Counter[str]) -> Iterator[_Part]:
+    found, wholes = False, set()
     for row in rows:
         if not row.has_strand(STRAND):
             raise row.error("a row should have nine columns, with the strand in the seventh.")
-        if not (kind := _KIND.fullmatch(row.cell(2))):
+        rank = dialect.rank(row.cell(2))
+        if rank is None or (rank == WHOLE and not row.has_span(3)):
             others[row.cell(2)] += 1
             continue
-        found, rank = True, int(str(kind.lastgroup).removeprefix("rank"))
-        text = " ".join(row.cells[8:])
-        attributes = {key: (a or b).strip() for key, a, b in _ATTRIBUTE.findall(text)}
+        if rank == WHOLE:
+            wholes.add(row.cell(2))
+        found |= rank != WHOLE
+        attributes = dialect.attributes(row)
         name = attributes.get("gene_name") or attributes.get("gene") or attributes.get("gene_id")
-        sequence, span = unquote(row.cell(0)), row.span(3)
-        for transcript in _transcript_names(row, attributes, rank):
-            yield sequence, row.cell(STRAND), transcript, rank, *span, name or transcript
+        place, span = (unquote(row.cell(0)), row.cell(STRAND)), row.span(3)
+        identity = dialect.identity(row, attributes, rank)
+        for transcript in dialect.transcripts(row, attributes, rank):
+            yield _Part(*place, transcript, rank, *span, name or transcript, *identity)
     if not found:
-        raise UsageError(
-            f"{row.path} has no exon, CDS or alignment match rows, only {listing(others)}."
-        )
+        kinds = listing([*others, *sorted(wholes)])
+        raise UsageError(f"{row.path} has no exon, CDS or alignment match rows, only {kinds}.")
 
 
-def _transcript_names(row: Row, attributes: dict[str, str], rank: int) -> list[str]:
-    # The rows of one alignment share their ID, while a parent may hold several alignments.
-    for key in ("ID", *_TRANSCRIPT_KEYS) if rank == _MATCH else _TRANSCRIPT_KEYS:
-        if value := attributes.get(key):
-            if key == "Parent":
-                return [each.strip() for each in value.split(",")]
-            return [value.split()[0] if key == "Target" else value]
-    # In the oldest GFF version, the ninth column holds only a group's name.
-    return [row.cell(8) if re.fullmatch(r"\w[^\s=]*", row.cell(8)) else ""]
+def _transcripts(parts: Iterable[_Part], odd: dict[str, list[str]]) -> Iterator[Gene]:
+    for (_, _, name), group in itertools.groupby(parts, lambda part: part[:3]):
+        rows = list(group)
+        wholes, pieces = ([p for p in rows if (p.rank == WHOLE) == is_] for is_ in (True, False))
+        if not pieces:
+            odd[_NO_EXONS] += [name or "one without a name"]
+            continue
+        loci = [locus for gene in _by_gene(pieces) for locus in _copies(gene, wholes)]
+        odd[_REUSED] += [name] * (len(loci) > 1)
+        yield from map(_joined, loci)
 
 
-def _transcripts(parts: Iterable[tuple]) -> Iterator[Gene]:
-    for (sequence, strand, _), group in itertools.groupby(parts, lambda part: part[:3]):
-        (*_, best, start, end, name), *others = group
-        introns = []
-        for *_, rank, low, high, _ in others:
-            if rank == best:
-                if low > end + 1:
-                    introns.append((end, low))
-                end = max(end, high)
-        yield Gene(name, sequence, strand, start, end, tuple(introns))
+def _by_gene(pieces: list[_Part]) -> list[list[_Part]]:
+    """Parts the rows of different genes, which a placeholder such as `unknown_1` would join."""
+    found: dict[str, list[_Part]] = {}
+    first = next((each.gene for each in pieces if each.gene), "")
+    for each in pieces:
+        found.setdefault(each.gene or first, []).append(each)
+    return list(found.values())
+
+
+def _copies(pieces: list[_Part], wholes: list[_Part]) -> list[list[_Part]]:
+    """Parts the best rows of a transcript that the file places several times on one strand.
+
+    That shows in several rows for the whole transcript, or in exon numbers that start again.
+    """
+    best = [each for each in pieces if each.rank == pieces[0].rank]
+    is_numbered = len({each.number for each in best} - {""}) > 1
+    copies, numbers, end = [best[:1]], {best[0].number}, best[0].high
+    for each in best[1:]:
+        bridged = any(whole.low <= end and each.low <= whole.high for whole in wholes)
+        apart = len(wholes) > 1 and not bridged and any(w.low > end for w in wholes)
+        again = is_numbered and each.number and each.number in numbers
+        if each.low > end + 1 and (apart or again):
+            copies.append([])
+            numbers.clear()
+        copies[-1].append(each)
+        numbers.add(each.number)
+        end = max(end, each.high)
+    return copies
+
+
+def _joined(pieces: list[_Part]) -> Gene:
+    first, introns = pieces[0], []
+    end = first.high
+    for each in pieces[1:]:
+        if each.low > end + 1:
+            introns.append((end, each.low))
+        end = max(end, each.high)
+    return Gene(first.name, first.sequence, first.strand, first.low, end, tuple(introns))
 
 
 def _merged(transcripts: Iterable[Gene]) -> list[Gene]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from twinstep import Batch, Data, Draws, UsageError, terminal
-from twinstep.datasets import fingerprint
+from twinstep.datasets import fingerprint, split_named
 from twinstep.errors import import_extra, listing
 from twinstep.settings import DataPath, SettingError
 from twinstep_zoo.splice.data.splits import ThreeWay
@@ -41,8 +41,15 @@ class Hdf5Windows(ThreeWay):
             if path and not Path(path).is_file():
                 raise UsageError(f"dataset.{key}={path} is not a file.")
 
+    def _warn_of_leaks(self) -> None:
+        if self.test_file and Path(self.test_file).samefile(self.file):
+            terminal.warn("dataset.test_file is dataset.file, so the test data is trained on.")
+        if (split := split_named(Path(self.file).name)) in ("val", "test"):
+            terminal.warn(f"dataset.file={self.file} is named as {split} data, and is trained on.")
+
     def open(self) -> Data:
         self.check()
+        self._warn_of_leaks()
         path = Path(self.file)
         sizes, facts = _layout(path)
         train, validation = self.by_chance(list(sizes.items()))
@@ -58,7 +65,8 @@ class Hdf5Windows(ThreeWay):
             if test_facts != facts:
                 raise UsageError(f"{self.test_file} has {test_facts}, but {path} has {facts}.")
             splits["test"] = Chunks(Path(self.test_file), list(sizes.items()))
-        terminal.say(", ".join(f"{name}: {len(each):,} windows" for name, each in splits.items()))
+        for name, each in splits.items():
+            terminal.say(f"{name}: {each}")
         # The file has gigabytes, so only the chunks' sizes and first windows are fingerprinted.
         firsts = splits["train"].firsts
         content = fingerprint(firsts, *splits["train"].read(firsts[:-1]).values())
@@ -81,6 +89,10 @@ class Chunks:
     def __init__(self, path: Path, sizes: Sequence[tuple[int, int]]) -> None:
         self._path, self._numbers = path, [number for number, _ in sizes]
         self.firsts = np.cumsum([0, *(size for _, size in sizes)])
+
+    def __str__(self) -> str:
+        chunks = listing((f"X{number}" for number in self._numbers), 4)
+        return f"{len(self):,} windows" + f", in {chunks} of {self._path.name}" * bool(chunks)
 
     def __len__(self) -> int:
         return int(self.firsts[-1])
@@ -122,6 +134,11 @@ def _layout(path: Path) -> tuple[dict[int, int], dict[str, int]]:
             raise UsageError(
                 f"{path} has no windows in X0, Y0, X1…; it holds {listing(file) or 'nothing'}. "
                 "dataset=genome reads a FASTA and its annotation directly."
+            )
+        if unused := sorted(set(file) - {f"{kind}{j}" for j in sizes for kind in "XY"}):
+            terminal.warn(
+                f"Left out {len(unused):,} arrays of {path} that are empty, or are not named as "
+                f"X0 and Y0 are: {listing(unused, 4)}."
             )
     if len(lengths) > 1:
         raise UsageError(f"{path}: chunks differ in length and context: {listing(lengths)}.")

@@ -8,13 +8,14 @@ from pathlib import Path
 
 from twinstep import UsageError
 from twinstep.caching import IndexBuilder, IndexContents, cache_folder, indexed
+from twinstep.datasets import in_format_1
 from twinstep.files import sync
 from twinstep_zoo.splice.data.annotation import read_genes
 from twinstep_zoo.splice.data.fasta import Record, unpack
 from twinstep_zoo.splice.data.fit import canonical_share, placed
 from twinstep_zoo.splice.data.genes import Gene
 
-_VERSION = 1
+_VERSION = 2
 """Raise this when the same files would be prepared differently."""
 
 
@@ -36,10 +37,17 @@ class Prepared:
         return digest.hexdigest()
 
 
-def prepared(fasta: Path, annotation: Path, min_canonical: float, cache: str | None) -> Prepared:
+def prepared(
+    fasta: Path,
+    annotation: Path,
+    min_canonical: float,
+    cache: str | None,
+    encoding: str | None = None,
+) -> Prepared:
     store = cache_folder(cache) / "genomes"
-    build = functools.partial(_build, fasta, annotation, min_canonical, store)
-    notes = indexed(cache, annotation, build, fasta, min_canonical, store, _VERSION).notes
+    settings = fasta, annotation, encoding, min_canonical, store
+    build = functools.partial(_build, *settings)
+    notes = indexed(cache, annotation, build, *settings, in_format_1(), _VERSION).notes
     records = {name: Record(*fields) for name, fields in notes["records"].items()}
     genes = [
         Gene(name, sequence, strand, start, end, tuple(map(tuple, introns)), paralog)
@@ -49,16 +57,21 @@ def prepared(fasta: Path, annotation: Path, min_canonical: float, cache: str | N
 
 
 def _build(
-    fasta: Path, annotation: Path, least: float, store: Path, builder: IndexBuilder
+    fasta: Path,
+    annotation: Path,
+    encoding: str | None,
+    least: float,
+    store: Path,
+    builder: IndexBuilder,
 ) -> IndexContents:
     builder.watch(fasta)
     builder.watch(annotation)
-    genes, unread = read_genes(annotation)
+    genes, unread = read_genes(annotation, encoding, in_format_1())
     builder.meter.tick()
     store.mkdir(exist_ok=True)
     partial = store / f".{secrets.token_hex(4)}"
     try:
-        records = unpack(fasta, partial)
+        records = unpack(fasta, partial, encoding)
         builder.meter.tick()
         try:
             genes, unplaced = placed(genes, records)

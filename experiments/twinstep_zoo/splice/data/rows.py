@@ -25,6 +25,12 @@ class Row(NamedTuple):
     def has_strand(self, column: int) -> bool:
         return self.cell(column) in ("+", "-", ".", "?")
 
+    def has_span(self, column: int) -> bool:
+        try:
+            return bool(self.span(column))
+        except UsageError:
+            return False
+
     def sequence(self, column: int) -> str:
         if not self.cell(column):
             raise self.error(f"column {column + 1} should name a sequence, but is empty.")

@@ -1,9 +1,11 @@
 """Decides which genes are trained on and which are held out. Overlapping genes stay together."""
 
+import hashlib
 import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
 import numpy as np
@@ -86,6 +88,24 @@ def by_region(
         if not any(map(region.holds, groups)):
             raise UsageError(f"{key}: no gene starts in {text}, or all are already held out.")
     return _divided(groups, [any(each.holds(locus) for each in regions) for locus in groups])
+
+
+def copies_of(
+    trained: Sequence[Gene], held: Sequence[Gene], file: Path, records: Mapping[str, Record]
+) -> set[Gene]:
+    """Returns the held-out genes that have introns, and the very bases of a training gene.
+
+    Assemblies repeat genes on alternative contigs, and on X and Y.
+    """
+
+    def digest(gene: Gene) -> bytes:
+        bases = gene.bases(file, records[gene.sequence])
+        return hashlib.sha256(bases.read(0, gene.length).tobytes()).digest()
+
+    trained, held = ([gene for gene in genes if gene.introns] for genes in (trained, held))
+    lengths = {gene.length for gene in trained} & {gene.length for gene in held}
+    known = {digest(gene) for gene in trained if gene.length in lengths}
+    return {gene for gene in held if gene.length in lengths and digest(gene) in known}
 
 
 def _divided(items: Sequence[T], held_out: Sequence[bool]) -> tuple[list[T], list[T]]:

@@ -2,10 +2,18 @@
 
 import itertools
 
+from twinstep.errors import listing
 from twinstep_zoo.splice.data.genes import Gene
 from twinstep_zoo.splice.data.rows import Row
 
 TRAINING_STRAND, PACKAGE_STRAND = 3, 2
+
+
+def with_notes(genes: list[Gene]) -> tuple[list[Gene], list[str]]:
+    """Returns the genes, and a warning of the sites that no window will show."""
+    stray = [g.name for g in genes for i in g.introns for at in i if not g.start <= at <= g.end]
+    names = listing(dict.fromkeys(stray), 4)
+    return genes, [f"Left out {len(stray):,} sites outside their gene: {names}."] * bool(stray)
 
 
 def training_gene(row: Row) -> Gene:

@@ -1,6 +1,5 @@
 """Opens text files as they were downloaded or saved: compressed or not, with any line ending."""
 
-import codecs
 import contextlib
 import gzip
 import io
@@ -9,8 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from twinstep import UsageError
+from twinstep import UsageError, terminal
+from twinstep.files import encoding_of
 
+_BYTES_EXAMINED = 2**16
+"""Limits the detection to a file's start. Only names and remarks can be other than ASCII."""
 _OTHER_PACKINGS = {
     b"PK\x03\x04": "a zip archive or a workbook",
     b"BZh9": "bzip2",
@@ -22,23 +24,32 @@ _OTHER_PACKINGS = {
 
 
 @contextlib.contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
+def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
     """Opens a text file, and detects gzip (which includes bgzip) by content, not by name."""
     try:
-        raw = path.open("rb")
+        raw = path.open("rb", _BYTES_EXAMINED)
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
     with raw:
         try:
-            stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-            start = stream.peek(8)
+            stream = raw
+            if raw.peek(2).startswith(b"\x1f\x8b"):
+                stream = io.BufferedReader(gzip.GzipFile(fileobj=raw), _BYTES_EXAMINED)  # type: ignore[assignment,arg-type]
+            start = stream.peek(_BYTES_EXAMINED)
             for magic, packing in _OTHER_PACKINGS.items():
                 if start.startswith(magic):
                     raise UsageError(
                         f"{path} is {packing}. Save it as uncompressed text, gzip or bgzip."
                     )
-            wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            with io.TextIOWrapper(stream, "utf-16" if wide else "utf-8-sig", "replace") as text:
+            if not encoding and (encoding := encoding_of(io.BytesIO(start))) != "utf-8-sig":
+                terminal.warn(
+                    f"{path} is not UTF-8, and is read as {encoding}. If that is wrong, save it as "
+                    "UTF-8, or add dataset.encoding=…"
+                )
+            # Escapes keep names apart that differ only in a byte which cannot be decoded.
+            with io.TextIOWrapper(stream, encoding, "backslashreplace") as text:
                 yield text
+        except UnicodeError as error:
+            raise UsageError(f"{path} is not {encoding} ({error}). Set dataset.encoding.") from None
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise UsageError(f"{path} is damaged or cut short ({error}). Fetch it again.") from None
