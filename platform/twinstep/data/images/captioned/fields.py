@@ -138,5 +138,6 @@ def _chosen(names: Sequence[str], usual: Sequence[str], key: str, shard: object)
             return found[0]
     raise UsageError(
         f"The sample {key_of(names[0])} in {shard} has the fields "
-        f"{listing(map(_field_of, names))}. Name the one to use, as in dataset.{key}={_field_of(names[0])}"
+        f"{listing(map(_field_of, names))}. Name the one to use, as in "
+        f"dataset.{key}={_field_of(names[0])}"
     )
