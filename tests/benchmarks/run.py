@@ -11,6 +11,7 @@ from pathlib import Path
 
 import loader
 import memory
+import preparing
 import saving
 import sharded_memory
 import step
@@ -25,6 +26,7 @@ BENCHMARKS = {
         step.bridge,
         saving.save_stall,
         loader.loader,
+        preparing.prepare,
         saving.warm_start,
         memory.memory,
         memory.flat_memory,

@@ -7,6 +7,8 @@ import av
 import numpy as np
 
 CODECS = {".mp4": ("libx264", "aac"), ".webm": ("libvpx", "libopus"), ".mkv": ("mpeg4", "flac")}
+CODECS |= dict.fromkeys([".mpeg", ".ts"], ("mpeg2video", "mp2"))
+CODECS |= {".flv": ("flv", "aac"), ".wmv": ("wmv2", "mp2"), ".ogv": ("libvpx", "libopus")}
 TONE_FROM, TONE_TO = 2.0, 3.0
 """The only loud second."""
 

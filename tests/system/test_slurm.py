@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from commands import CHECKOUT, PROJECT, Command, Run, assert_same, toy, wait_until
+from films import write_subtitled
 from twinstep.launch.process import thread_share
 
 SLURM = "hydra/launcher=slurm"
@@ -42,6 +43,10 @@ def state(job):
 
 def wait_for_end(job):
     wait_until(lambda: job not in slurm("squeue", "-hro", "%i").split())
+
+
+def wait_for_array(job):
+    wait_until(lambda: job not in slurm("squeue", "-ho", "%F").split())
 
 
 def runs(root):
@@ -228,3 +233,23 @@ def test_ranks_that_a_user_starts_with_srun_share_one_run(trained, tmp_path):
     Command(*toy("backend.sharding=fsdp"), cwd=tmp_path, prefix=launcher).wait()
     (run,) = runs(tmp_path)
     assert_same(run, trained(*toy("backend=jax")), 1e-5)
+
+
+def test_an_array_prepares_videos_as_one_command_does(twinstep, tmp_path):
+    for number in range(6):
+        write_subtitled(tmp_path / f"videos/{number}.mkv", 8, fps=1, rate=8000)
+    prepare = ["prepare", "+experiment=merlot_reserve", "dataset=videos", "dataset.root=videos"]
+    command = shlex.join([sys.executable, "-m", "twinstep", *prepare, "+dataset.cache=array"])
+    submit = "sbatch", "--parsable", f"--chdir={tmp_path}", "--array=1-3", "--output=%a.out"
+    wait_for_array(slurm(*submit, "--mem=1G", f"--wrap={command}"))
+    logs = [(tmp_path / f"{task}.out").read_text() for task in (1, 2, 3)]
+    assert all(f"part {n}/3\n  2 files" in log for n, log in enumerate(logs)), logs
+
+    joined, whole = (twinstep(*prepare, f"+dataset.cache={each}") for each in ("array", "whole"))
+    assert "Preparing" not in joined and "6 files" in whole
+    assert joined.splitlines()[-1] == whole.splitlines()[-1]
+    array, alone = (
+        {path.name: path.read_bytes() for path in tmp_path.glob(f"{each}/videos/*")}
+        for each in ("array", "whole")
+    )
+    assert array == alone and len(array) == 12

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from twinstep_zoo.merlot_reserve.data.subtitles import Unusable, read_words
+from twinstep_zoo.merlot_reserve.data.subtitles import Reading, Unusable, read_words
 
 VTT = """WEBVTT - a title
 Kind: captions
@@ -96,21 +96,125 @@ def test_a_rolling_caption_is_said_once_and_a_repeat_after_a_pause_twice(read):
     assert [word.start for word in words[:6]] == pytest.approx([0, 1, 2, 3, 4, 6])
 
 
+def srt(*cues):
+    """Takes each cue's start, end and text."""
+    stamped = (f"00:00:{a:06.3f} --> 00:00:{b:06.3f}\n{text}\n" for a, b, text in cues)
+    return "\n".join(f"{n}\n{cue}" for n, cue in enumerate(stamped, 1))
+
+
+def in_a_row(*texts):
+    return srt(*((2 * n, 2 * n + 2, text) for n, text in enumerate(texts)))
+
+
+def text_of(words):
+    return " ".join(word.text for word in words)
+
+
+@pytest.mark.parametrize(
+    "timing",
+    [
+        "00:00:02,000 -> 00:00:04,000",
+        "00:00:02,000 —> 00:00:04,000",
+        "00:00:02,000 --&gt; 00:00:04,000",
+        "00: 00: 02,000 - -> 00: 00: 04,000",
+        "00\uff1a00\uff1a02\uff0c000 --> 00\uff1a00\uff1a04\uff0c000",
+        "00:00:02:000 --> 00:00:04:000",
+        "00.00.02.000 --> 00.00.04.000",
+        "0:0:2 --> 0:0:4",
+        "00:00:01,1000 --> 00:00:04,000",
+        "0:00:02.000,0:00:04.000",
+        "\ufeff2 00:00:02,000 --> 00:00:04,000",
+    ],
+)
+def test_times_are_read_as_people_and_translators_type_them(read, timing):
+    clean = in_a_row("a", "b c", "d")
+    assert read(clean.replace("2\n00:00:02.000 --> 00:00:04.000", timing)) == read(clean)
+
+
+@pytest.mark.parametrize(
+    ("timing", "fault"),
+    [
+        ("00:00:0x.000 --> 00:00:04.000", "have times that cannot be read"),
+        ("00:00:02.000 --> later", "have times that cannot be read"),
+        ("00:00:02.000 -->", "have times that cannot be read"),
+        ("--> 00:00:04.000", "have times that cannot be read"),
+        ("00:00:09.000 --> 00:00:04.000", "end before they start"),
+        ("-00:00:09.000 --> -00:00:04.000", "end before the video starts"),
+    ],
+)
+def test_an_odd_cue_costs_only_itself_and_is_named(read, timing, fault, capsys):
+    words = read(in_a_row("a", "b", "c").replace("00:00:02.000 --> 00:00:04.000", timing))
+    assert words == [(0, 2, "a"), (4, 6, "c")]
+    assert f"skipped 1 cue(s) that {fault}: a.vtt line 6" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("text", "problem"),
     [
-        (SRT.replace("02,500", "0x,500"), "times that cannot be read: a.vtt, line 7"),
-        (SRT.replace("02,500 -->", "02,500 ->"), "times that cannot be read: a.vtt, line 7"),
-        (SRT.replace("02,800", "02,400"), "ends before it starts: a.vtt, line 7"),
+        (srt((2, 1, "a"), (4, 3, "b"), (5, 6, "c")), "2 of 3 cues that end before.*line 2"),
         ("WEBVTT\n", "without a word"),
     ],
 )
-def test_damage_is_named_with_its_line(read, text, problem):
+def test_a_file_that_is_mostly_odd_is_refused(read, text, problem):
     with pytest.raises(Unusable, match=problem):
         read(text)
 
 
+SAID = {
+    "lingering": (srt((0, 5, "a b c"), (2, 7, "d e f"), (4, 9, "g h")), "a b c d e f g h"),
+    "at once": (srt((1, 9, "a b c"), (1, 8, "d e f")), "a b c d e f"),
+    "out of order": (srt((4, 6, "c"), (0, 2, "a"), (2, 4, "b")), "a b c"),
+    "mistyped end": (srt((0, 59, "a b c"), (2, 4, "d"), (4, 6, "e")), "a b c d e"),
+    "duplicate": (srt((0, 2, "a"), (0, 2, "a"), (2, 4, "b")), "a b"),
+    "before the start": ("-00:00:01,000 --> 00:00:01,000\na b\n", "a b"),
+    "text beside the times": ("00:01.000 --> 00:02.000 line:0 a b\n", "a b"),
+    "times in the text": (
+        in_a_row("from 9:30 --> lunch", "at 10:45"),
+        "from 9:30 --> lunch at 10:45",
+    ),
+    "joined files": (f"WEBVTT\n\n{srt((0, 1, 'a'))}\nWEBVTT\nKind: x\n\n{srt((1, 2, 'b'))}", "a b"),
+    "said twice": (in_a_row("No.", "No.", "Why?", "So"), "No. No. Why? So"),
+    "rolled up": (in_a_row("a b", "a b\nc d", "", "c d\ne"), "a b c d e"),
+    "painted on": (in_a_row("a", "a b", "a b c"), "a b c"),
+    "sliding": (in_a_row("a b c", "b c d", "c d e"), "a b c d e"),
+    "dialogue": (in_a_row("- Yes?\n-No, -5.", "&gt;&gt; Well >> so"), "Yes? No, -5. Well so"),
+    "speakers": (in_a_row("[SPEAKER_00]: a", "b", "c", "d", "MR. LEE: e"), "a b c d e"),
+    "meeting": (in_a_row("Ann Lee: a", "Bo: b"), "a b"),
+    "colon": (
+        in_a_row("Remember: a", "HE SAID: GO", "b", "c", "d"),
+        "Remember: a HE SAID: GO b c d",
+    ),
+    "sounds": (in_a_row("[Music]", "(sighs) a (or b)", "♪ c ♪ [door\nslams]"), "a (or b) c"),
+    "curly quotes": (in_a_row("it\u2019s\u00a0so"), "it's so"),
+    "styling": (in_a_row("{y:i}a &lt;i&gt;b&lt;/i&gt; < i >c< /i >\x00"), "a b c"),
+}
+
+
+@pytest.mark.parametrize(("text", "said"), SAID.values(), ids=SAID)
+def test_the_words_are_those_that_are_said_in_their_order(read, text, said):
+    assert text_of(read(text)) == said
+
+
+def test_a_lingering_cue_ends_with_the_next_and_cues_at_once_share_their_time(read):
+    words = read(srt((0, 9, "a"), (2, 6, "b"), (2, 4, "ccc")))
+    assert words == [(0, 2, "a"), (2, 3, "b"), (3, 6, "ccc")]
+
+
+@given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 29)), min_size=1, max_size=6))
+def test_cues_never_interleave_however_they_overlap(tmp_path_factory, spans):
+    cues = [(a / 8, (a + b) / 8, f"a{n} b{n} c{n}") for n, (a, b) in enumerate(spans)]
+    (path := tmp_path_factory.getbasetemp() / "overlapping.srt").write_text(srt(*cues))
+    in_order = sorted(cues, key=lambda cue: cue[0])
+    assert text_of(read_words(path)) == " ".join(text for _, _, text in in_order)
+
+
+def test_a_run_of_format_1_gets_the_words_that_it_began_with(tmp_path):
+    (path := tmp_path / "a.srt").write_text(srt((0, 4, "a b"), (0, 4, "c d"), (5, 6, "[Music]")))
+    assert text_of(read_words(path, Reading(format_1=True))) == "a c b d [Music]"
+
+
 PIECES = ["a", "b", "7", " ", "\n", "\n\n", "<i>", "<00:01.500>", "&nbsp;", "&#32;", "<", "NOTE"]
+PIECES += ["[", "]", "A:", "- "]
 
 
 @given(st.lists(st.lists(st.sampled_from(PIECES), max_size=8).map("".join), max_size=4))

@@ -44,6 +44,7 @@ def segments_of(path, *wanted, words=()):
         ("a.webm", {"fps": 60, "rate": 48000, "layout": "stereo"}),
         ("a.mkv", {"fps": 10, "rate": 8000, "sound_from": 1}),
         ("a.mkv", {"fps": 10, "rate": 96000, "layout": "7.1", "origin": 3}),
+        *((f"a.{s}", {"fps": 25, "rate": 48000}) for s in ("mpeg", "ts", "flv", "wmv", "ogv")),
     ],
     ids=str,
 )

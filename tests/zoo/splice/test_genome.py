@@ -12,7 +12,9 @@ import numpy as np
 import pytest
 
 from twinstep import Draws, UsageError
+from twinstep.data.released import format_1_rules
 from twinstep_zoo.splice import FruitFly, Genome
+from twinstep_zoo.splice.data.annotation import read_genes
 
 GENES = {
     "a": ("chr1", "+", [(11, 40), (71, 100), (141, 160)]),
@@ -100,12 +102,18 @@ ANNOTATIONS = {
     + gff("match_part", "ID={1};Parent={0}"),
     "alignments beside genes": GFF3 + gff("cDNA_match", "ID=m{0}", shift=(2, 2)),
     "hints beside genes": gff() + gff(attributes="grp=gi|27;pri=4", shift=(2, 2)),
+    "gff2": gff(attributes='Transcript "{0}.1" ; Note "x"'),
+    "gff2 sequences": gff("coding_exon", "Sequence {0}"),
+    "exons with their own ids": gff(attributes="ID=e{1};gene_id={0}"),
+    "placeholders": gff(attributes='gene_id "{0}"; transcript_id "NA";'),
+    "snap": re.sub(r"exon(?=\t(11|201|5)\t)", "Einit", gff(attributes="snap.{0}")),
     "shared exons": gff(attributes="Parent={0}.1,{0}.2"),
     "1 for chr1": gff().replace("chr", ""),
     "numbers from R and pandas": gff().replace("\t100\t", "\t1e+02\t").replace("1\t4", "1.0\t4"),
     "spaces": gff().replace("\t", " "),
     "table": table(),
     "quoted table": "name\tparalog\n" + re.sub(r"(\d[\d,]*,)", r'"\1"', table()),
+    "table from pandas": table().replace("\t0\t", "\t0.0\t"),
     "package table": table(package=True),
 }
 FASTAS = {
@@ -253,3 +261,55 @@ def test_memory_does_not_grow_with_the_genome(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 4_000_000
     finally:
         tracemalloc.stop()
+
+
+def introns_in(folder, text, **options):
+    (path := folder / "genes").write_text(text)
+    genes, notes = read_genes(path, **options)
+    return sorted(intron for gene in genes for intron in gene.introns), " ".join(notes)
+
+
+TWO = {"a": ("c", "+", [(1, 10), (21, 30)]), "b": ("c", "+", [(101, 110), (121, 130)])}
+TWO_SPANS = {"a": ("c", "+", [(1, 30)]), "b": ("c", "+", [(101, 130)])}
+NUMBERED = re.sub(r"#(1|101)\b", "#A", gff(attributes='transcript_id "t"; #{1}', genes=TWO))
+ONE_NAME = {
+    "placeholder": gff("CDS", 'gene_id "{0}"; transcript_id "unknown_transcript_1"', genes=TWO),
+    "numbers start again": re.sub(r"#\d+", "exon_number 2", NUMBERED).replace(
+        "#A", "exon_number 1"
+    ),
+    "joined files": gff("mRNA", "ID=t", genes=TWO_SPANS) + gff(attributes="Parent=t", genes=TWO),
+}
+
+
+@pytest.mark.parametrize("text", ONE_NAME.values(), ids=ONE_NAME)
+def test_loci_that_share_a_name_have_no_intron_between_them(text, tmp_path):
+    introns, notes = introns_in(tmp_path, text)
+    assert introns == [(10, 21), (110, 121)] and "Kept apart" in notes
+    assert (30, 101) in introns_in(tmp_path, text, format_1=True)[0]
+
+
+def test_rows_that_give_no_exon_are_counted(tmp_path):
+    text = GFF3 + gff("tRNA", "ID=x{0}", genes=TWO_SPANS) + gff("repeat") + gff("gene", genes=SPANS)
+    _, notes = introns_in(tmp_path, text)
+    assert "2 transcripts that have no exon or CDS rows: xa, xb" in notes
+    assert "9 rows that are not exons: 9 repeat." in notes
+    assert "1 sites outside their gene: a" in introns_in(tmp_path, "a\t0\tc\t+\t1\t20\t10\t31")[1]
+
+
+def test_a_copy_of_a_training_gene_is_not_held_out(tmp_path, capsys):
+    twice = fasta() + fasta().partition(">chr2")[0].replace("chr1", "alt")
+    genes = gff(genes=GENES | {"copy": ("alt", *GENES["a"][1:]), "own": ("alt", "+", [(300, 320)])})
+    dataset = genome(tmp_path, twice, genes, test=("alt",), evaluate="test")
+    assert [gene.name for gene in dataset.open().val.genes] == ["own"]
+    assert "Left out 1 test genes that are copies of training" in capsys.readouterr().err
+    with format_1_rules():
+        assert [gene.name for gene in dataset.open().val.genes] == ["copy", "own"]
+    assert "keeps the split that it began with" in capsys.readouterr().err
+
+
+def test_an_encoding_is_reported_and_can_be_named(tmp_path, capsys):
+    annotation = gff(attributes='gene_id "łódź{0}"').encode("cp1250")
+    genome(tmp_path, annotation=annotation).open()
+    assert "genes is not UTF-8" in capsys.readouterr().err
+    named = genome(tmp_path, annotation=annotation, encoding="cp1250").open()
+    assert named.train.genes[0].name == "łódźa"

@@ -36,6 +36,7 @@ _RARER_STYLING = re.compile(
     r"|[\x00\x1a\u200b\u202a-\u202e]"
 )
 _NOT_A_CUE = re.compile(r"(NOTE|STYLE|REGION)(\s|$)")
+_TYPED = str.maketrans("\u2018\u2019\u201c\u201d\u00a0\u202f", "''\"\"  ")
 _HEADER = re.compile(r"(?m)^\ufeff?WEBVTT\b.*(\n.+)*")
 
 
@@ -59,6 +60,11 @@ class _Timing(NamedTuple):
     end: float
     text: str = ""
     """Holds what was typed after the times, on the same line."""
+
+
+def as_typed(text: str) -> str:
+    """Undoes a word processor's quotation marks and spaces, which would make other tokens."""
+    return text.translate(_TYPED)
 
 
 def said(line: str) -> list[str]:
@@ -86,7 +92,7 @@ def parse(lines: list[str], format_1: bool = False) -> Iterator[Cue | OddCue]:
             body = [timing.text] * bool(timing.text) + lines[number + 1 : following]
             text = "\n".join(_without_identifier(body) if following < len(lines) else body)
             if not format_1:  # Files that were joined repeat their header.
-                text = _RARER_STYLING.sub("", _HEADER.sub("", text))
+                text = _RARER_STYLING.sub("", _HEADER.sub("", as_typed(text)))
             yield Cue(max(0.0, timing.start), timing.end, list(_text_in(text)))
 
 

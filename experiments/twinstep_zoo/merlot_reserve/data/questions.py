@@ -11,10 +11,11 @@ import numpy as np
 
 from twinstep import Batch, Data, Draws, UsageError
 from twinstep.caching import IndexBuilder, IndexContents, TextsWriter, indexed
-from twinstep.datasets import stable_hash
+from twinstep.datasets import in_format_1, stable_hash
 from twinstep.files import normalised_name
 from twinstep.settings import Within, as_number
 from twinstep_zoo.merlot_reserve.data import media, splits
+from twinstep_zoo.merlot_reserve.data.cues import as_typed
 from twinstep_zoo.merlot_reserve.data.remarks import Account, Remarks
 from twinstep_zoo.merlot_reserve.data.segments import Cut, Format, Segment, extract
 from twinstep_zoo.merlot_reserve.data.settings import (
@@ -78,9 +79,10 @@ def _question(line: str, labelled: bool, origin: str) -> Question:
     }
     if broken := next((rule for rule, holds in rules.items() if not holds), None):
         raise UsageError(f"{origin} needs {broken}.")
-    video, texts = row["video"].replace("\\", "/"), [str(each) for each in row["answers"]]
+    video, texts = row["video"].replace("\\", "/"), [row["question"], *row["answers"]]
     right = int(label or 0) if labelled else None
-    return Question(video, row["question"], texts, right, float(start or 0), origin)
+    question, *texts = (str(each) if in_format_1() else as_typed(str(each)) for each in texts)
+    return Question(video, question, texts, right, float(start or 0), origin)
 
 
 def watch(

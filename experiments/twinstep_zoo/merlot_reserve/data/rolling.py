@@ -18,16 +18,16 @@ def without_repeats(cues: list[Cue], format_1: bool = False) -> list[Cue]:
     the whole file rolls. Runs of format 1 drop them all.
     """
     pairs = list(itertools.pairwise(cues))
-    shown = [_lines_again(*pair) * _adjoin(*pair) for pair in pairs]
-    if not format_1:
+    shown = [_repeated(*pair, rolls=True) for pair in pairs]
+    if format_1:
+        shown = [count * _adjoin(*pair) for count, pair in zip(shown, pairs, strict=True)]
+    else:
         slid = [_words_again(*pair) * _adjoin(*pair) for pair in pairs]
-        rolls = sum(map(bool, shown)) >= max(2, _ROLLING_SHARE * len(pairs))
-        if sum(n > max(1, m) for n, m in zip(slid, shown, strict=True)) >= max(
-            2, _SLIDING_SHARE * len(pairs)
-        ):
+        sliding = sum(n > max(1, m) for n, m in zip(slid, shown, strict=True))
+        if sliding >= max(2, _SLIDING_SHARE * len(pairs)):
             shown = slid
-        else:
-            shown = [_repeated(*pair, rolls) for pair in pairs]
+        elif sum(map(bool, shown)) < max(2, _ROLLING_SHARE * len(pairs)):
+            shown = [_repeated(*pair, rolls=False) for pair in pairs]
     return cues[:1] + [_after(cue, count) for cue, count in zip(cues[1:], shown, strict=True)]
 
 

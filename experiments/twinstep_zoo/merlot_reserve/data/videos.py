@@ -24,6 +24,7 @@ from twinstep.datasets import check_present, stable_hash
 from twinstep.files import normalised_name, walk
 from twinstep.settings import DataPath, Within
 from twinstep_zoo.merlot_reserve.data import media, splits
+from twinstep_zoo.merlot_reserve.data.cues import as_typed
 from twinstep_zoo.merlot_reserve.data.prose import Prose, open_prose
 from twinstep_zoo.merlot_reserve.data.remarks import Account, Remarks
 from twinstep_zoo.merlot_reserve.data.segments import Cut, Segment, cuts, extract
@@ -90,7 +91,8 @@ class _Named(NamedTuple):
 def _read(video: Video, reading: Reading, remarks: Remarks) -> tuple[list[Word], dict[str, str]]:
     if not media.has_sound_track(video.path):
         raise Unusable("has no sound")
-    return video.words(reading, remarks), video.metadata(remarks)
+    words, metadata = video.words(reading, remarks), video.metadata(remarks)
+    return words, metadata if reading.format_1 else {k: as_typed(v) for k, v in metadata.items()}
 
 
 def _plain_problem(reading: Reading, each: _Named) -> str | None:

@@ -3,6 +3,7 @@
 import itertools
 
 from twinstep.errors import listing
+from twinstep.settings import as_number
 from twinstep_zoo.splice.data.genes import Gene
 from twinstep_zoo.splice.data.rows import Row
 
@@ -22,10 +23,10 @@ def training_gene(row: Row) -> Gene:
     The columns are name, paralog flag, chromosome, strand, start, end, and the introns' left and
     right boundaries.
     """
-    if row.cell(1) not in ("0", "1"):
+    if (flag := as_number(row.cell(1))) not in (0, 1):
         raise row.error(f"column 2, the paralog flag, should be 0 or 1, not {row.cell(1)!r}.")
     strand, introns = row.strand(TRAINING_STRAND), tuple(sorted(row.pairs(6)))
-    return Gene(row.cell(0), row.sequence(2), strand, *row.span(4), introns, row.cell(1) == "1")
+    return Gene(row.cell(0), row.sequence(2), strand, *row.span(4), introns, flag == 1)
 
 
 def package_gene(row: Row) -> Gene:

@@ -27,14 +27,13 @@ _OTHER_PACKINGS = {
 def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
     """Opens a text file, and detects gzip (which includes bgzip) by content, not by name."""
     try:
-        raw = path.open("rb", _BYTES_EXAMINED)
+        raw = path.open("rb")
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
     with raw:
         try:
-            stream = raw
-            if raw.peek(2).startswith(b"\x1f\x8b"):
-                stream = io.BufferedReader(gzip.GzipFile(fileobj=raw), _BYTES_EXAMINED)  # type: ignore[assignment,arg-type]
+            unpacked = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+            stream = io.BufferedReader(unpacked, _BYTES_EXAMINED)
             start = stream.peek(_BYTES_EXAMINED)
             for magic, packing in _OTHER_PACKINGS.items():
                 if start.startswith(magic):
