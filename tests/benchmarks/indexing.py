@@ -23,13 +23,15 @@ FILES_IN_A_CLASS = 1000
 
 
 def fill(root, files):
-    """With hard links, which take no space."""
+    """With hard links, which take no space, to ten pictures in each class."""
     for number in range(files // FILES_IN_A_CLASS):
         folder = root / f"n{number:08}"
         folder.mkdir(parents=True)
-        Image.new("RGB", (8, 8)).save(first := folder / f"{folder.name}_0.JPEG")
-        for each in range(1, FILES_IN_A_CLASS):
-            os.link(first, folder / f"{folder.name}_{each}.JPEG")
+        paths = [folder / f"{folder.name}_{each}.JPEG" for each in range(FILES_IN_A_CLASS)]
+        for path in paths[:10]:
+            Image.new("RGB", (8, 8)).save(path)
+        for each, path in enumerate(paths[10:]):
+            os.link(paths[each % 10], path)
 
 
 def peak_megabytes():

@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 from commands import CHECKOUT, Command, Run, assert_same, train
+from pictures import noise, write
 from released import SYSTEMS
 
 pytestmark = pytest.mark.system
@@ -51,6 +52,22 @@ def test_the_same_command_continues_a_stopped_run(release, backend, tmp_path):
     run = only_run_in(tmp_path)
     assert source_files(run, 0) != source_files(run, 1), "Both attempts ran the same code."
     assert_same(run, train(tmp_path / "unbroken", *command))
+
+
+def test_a_run_whose_split_leaks_keeps_it_and_is_warned(release, tmp_path):
+    rows = "".join(f"{n}.png,wording {k}\n" for n in range(20) for k in range(3))
+    write(tmp_path / "set", {f"{n}.png": noise(n) for n in range(20)})
+    write(tmp_path / "set", {"captions.csv": "image,caption\n" + rows})
+    command = ["+experiment=mae_resnet", "backend=lightning", "model.base_channels=8"]
+    command += ["model.layers=[1,1,1,1]", "schedule.steps=10", "schedule.batch_size=8"]
+    command += ["dataset=captioned", "dataset.root=set", "dataset.image_size=16"]
+    command += [f"dataset.cache={tmp_path}/cache"]
+    old = with_packages_of(release, "platform", "backends", "experiments")
+    Command(*command, "run.stop_at=4", cwd=tmp_path, **old).wait()
+    data = only_run_in(tmp_path).summary["data"]
+    output = Command(*command, cwd=tmp_path).wait().output
+    assert "from step 4" in output and "keeps the split that it began with" in output
+    assert only_run_in(tmp_path).summary["data"] == data
 
 
 def test_the_tutorial_runs_unchanged(release, tmp_path):

@@ -24,6 +24,10 @@ def lacks_labels(data: Data, trained: Facts, model: Definition) -> bool:
     known = tuple(trained.get("class_names") or UNLABELLED)
     if not isinstance(data.val, ImageSource) or data.val.has_labels or known == UNLABELLED:
         return False
+    if tuple(data.facts.get("class_names") or ()) == known and not getattr(
+        data.train, "has_labels", False
+    ):
+        return False  # The dataset names classes, and gives its labels in a way of its own.
     if model.label_metrics is None:
         raise UsageError(
             "The held-out pictures have no labels, which the model's metrics may need. Sort them "

@@ -82,7 +82,7 @@ def read_table(
     value from JSON. The delimiter, the header's line and, unless it is given, the encoding
     are detected. Empty rows are left out. A table that cannot be read raises `UsageError`.
 
-    A `.json` file may be one list of records, whose numbers then stand for lines. `records_in`
+    A JSON file may be one list of records, whose numbers then stand for lines. `records_in`
     takes a document of another shape, and returns its records or None.
     """
     try:
@@ -95,10 +95,8 @@ def read_table(
                     "as UTF-8, or add dataset.encoding=…"
                 )
         with path.open(encoding=encoding) as file:
-            if path.suffix.lower() == ".json":
+            if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
                 yield from _json_rows(path, _json_records(path, file, records_in), columns)
-            elif path.suffix.lower() in (".jsonl", ".ndjson"):
-                yield from _json_rows(path, _json_lines(path, file), columns)
             else:
                 yield from _delimited_rows(path, file, columns)
     except UnicodeError:
@@ -117,11 +115,15 @@ def _simplified(name: str) -> str:
 def _json_records(
     path: Path, file: IO[str], records_in: Callable[[Any], Iterable[Any] | None]
 ) -> Iterable[tuple[int, Any]]:
-    """Reads a `.json` file, which is one document or else JSON Lines."""
+    """Reads one JSON document or JSON Lines, since people save either under both suffixes."""
     lines = (text for text in file if text.strip("\ufeff \t\n"))
     first, second = next(lines, "").lstrip("\ufeff").strip(), next(lines, "").lstrip()
     file.seek(0)
-    if not first or (first.startswith("{") and first.endswith("}") and second.startswith("{")):
+    if path.suffix.lower() == ".json":
+        is_lines = first.startswith("{") and first.endswith("}") and second.startswith("{")
+    else:
+        is_lines = not first.startswith("[")
+    if is_lines or not first:
         return _json_lines(path, file)
     if (size := path.stat().st_size) > MAX_JSON_BYTES:
         raise UsageError(

@@ -122,10 +122,19 @@ def test_coco_as_it_is_published(root, capsys):
         opened(Captioned, root / "annotations/instances_val2017.json")
 
 
+def test_spaces_at_the_ends_of_lines_are_dropped_except_in_format_1(root):
+    write(root, {"a.png": plain(1), "a.txt": "one \ntwo "})
+    assert pairs(opened(Captioned, root).train) == [(1, "one\ntwo")]
+    with format_1_rules():
+        old = opened(Captioned, root)
+    assert pairs(old.train) == [(1, "one \ntwo")]
+
+
+@pytest.mark.parametrize("name", ["c.json", "c.jsonl"])
 @pytest.mark.parametrize("form", ["[{0},\n{0}]", "{0}\n\n{0}\n"])
-def test_a_json_file_is_a_list_or_lines(form, root):
-    write(root, {"a.png": plain(1), "c.json": form.format('{"image": "a.png", "text": "é"}')})
-    assert pairs(opened(Captioned, root / "c.json").train) == [(1, "é")] * 2
+def test_a_json_file_is_a_list_or_lines(form, name, root):
+    write(root, {"a.png": plain(1), name: form.format('{"image": "a.png", "text": "é"}')})
+    assert pairs(opened(Captioned, root / name).train) == [(1, "é")] * 2
 
 
 @pytest.mark.parametrize("form", ["{}.jsonl", "{}/1.000_1.jsonl"])

@@ -43,7 +43,7 @@ def class_names(facts: Facts, scoring: Scoring) -> list[str]:
 def _lines(path: Path, key: str) -> list[str]:
     try:
         encoding = encoding_of(io.BytesIO(content := read_bytes(path)))
-        text = content.decode(encoding)
+        text = content.decode(encoding).replace("\N{NO-BREAK SPACE}", " ")
     except Damaged as error:
         raise UsageError(f"model.scoring.{key}={path} {error}.") from None
     except UnicodeError:

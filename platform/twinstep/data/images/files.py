@@ -51,10 +51,10 @@ class Files(Store):
 
     def identity(self, row: int) -> bytes:
         """Returns what all names of a row's file have in common, links included."""
-        path = self.root / self.names[row]
+        path = os.path.join(self.root, self.names[row])  # noqa: PTH118
         with contextlib.suppress(OSError, ValueError):
             # A shared disk's device number differs between nodes, so size and time stand for it.
-            if (status := path.stat()).st_ino:
+            if (status := os.stat(path)).st_ino:  # noqa: PTH116
                 return f"{status.st_ino} {status.st_size} {status.st_mtime_ns}".encode()
         return os.path.realpath(path).encode(errors="surrogateescape")
 

@@ -1,8 +1,9 @@
 """Reads batches from one split of any dataset of pictures."""
 
 import contextlib
+import re
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from PIL import Image
@@ -13,6 +14,7 @@ from twinstep.data.buckets import Buckets
 from twinstep.data.captions import encode_captions
 from twinstep.data.images.decoding import Damaged
 from twinstep.data.images.transforms import Augmentation, Preprocessing
+from twinstep.data.released import in_format_1
 from twinstep.data.shuffling import shuffled, shuffled_locally
 from twinstep.errors import UsageError
 
@@ -99,6 +101,8 @@ class ImageSource:
     """Holds, for each bucket, the height and width that replace the target's."""
     measured_range: bool = False
     """Says that the target's `pixel_range` was not given, and so yields to a trained model's."""
+    keeps_line_end_spaces: bool = field(default_factory=in_format_1)
+    """Leaves the spaces at the ends of a caption's inner lines, as runs of format 1 do."""
 
     def __len__(self) -> int:
         return len(self.split.store if self.split.rows is None else self.split.rows)
@@ -185,7 +189,8 @@ class ImageSource:
     def _caption(self, row: int, drawn: np.ndarray) -> str:
         if not self.caption_bytes:
             return ""
-        return checked_caption(self.split.store.drawn_caption(row, drawn), self.caption_bytes)
+        caption = checked_caption(self.split.store.drawn_caption(row, drawn), self.caption_bytes)
+        return caption if self.keeps_line_end_spaces else re.sub(r"[ \t]+\n", "\n", caption)
 
 
 def checked_caption(text: str, most_bytes: int) -> str:

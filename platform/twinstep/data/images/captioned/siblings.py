@@ -49,8 +49,8 @@ def index_siblings(root: Path, builder: IndexBuilder) -> IndexContents:
             skipped.add("caption file(s) that no picture uses", prefix + name)
     if not any(lengths):
         raise UsageError(
-            f"{root} has pictures but no captions: no .txt files beside them, and no .csv, .tsv, "
-            ".jsonl, .tar or captions*.json file. For a table of another name, make "
+            f"{root} has pictures but no captions: no .txt files with text beside them, and no "
+            ".csv, .tsv, .jsonl, .tar or captions*.json file. For a table of another name, make "
             "dataset.root that file."
         )
     builder.digest(lengths)
