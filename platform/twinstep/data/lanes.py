@@ -106,6 +106,22 @@ class LaneReading:
             number: _Lane(number, Cursor(*saved.get(str(number), ())), *shared)
             for number in np.unique(rows // self._width).tolist()
         }
+        if rows[0] == 0:
+            self._warn_of_few_lanes(lanes, count, batch_size)
+
+    def _warn_of_few_lanes(self, lanes: Lanes, count: int, batch_size: int) -> None:
+        if 4 * count <= (most := min(lanes.most, len(lanes.shards), batch_size)):
+            terminal.warn(
+                f"The lanes must divide the batch, so schedule.batch_size={batch_size} draws on "
+                f"{count} shard(s) at a time, and not on {most}. A rounder size would mix better."
+            )
+        elif (
+            times := len(self._lanes) * self._width / len(self._rows)
+        ) >= 2 and count == lanes.most:
+            terminal.warn(
+                f"The ranks share {count} lanes, so each shard is read {times:.0f} times over. A "
+                f"new run with dataset.lanes={round(count * times)} would read it once."
+            )
 
     def take(self, step: int, phase: str, wanted: np.ndarray) -> np.ndarray:
         for lane in self._lanes.values():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -109,6 +110,20 @@ def test_splits_follow_the_shared_names(names, pattern, root, capsys):
     assert f"val: {names[1].removeprefix('a/')}" in capsys.readouterr().out
 
 
+def test_a_pattern_over_split_folders_keeps_them_apart_in_an_index_too(root):
+    write(root, {"train/0.tar": shard(0, 1), "val/0.tar": shard(1, 1)})
+    data = opened(root / "*/*.tar", stream=None, val_fraction=0.1)
+    assert captions([read_all(data.train), read_all(data.val)]) == ["0/0", "1/0"]
+
+
+def test_too_few_lanes_are_warned_of(root, capsys):
+    shard_set(root, [1] * 4)
+    take(opened(root), 1, Share(5))
+    assert "batch_size=5 draws on 1 shard(s) at a time, and not on 4" in capsys.readouterr().err
+    take(opened(root, lanes=2), 1, Share(4, ranks=4))
+    assert "read 2 times over. A new run with dataset.lanes=4" in capsys.readouterr().err
+
+
 def test_a_val_root_inside_the_root_is_left_out_of_training(root):
     data = opened(shard_set(root, [2, 2]), val_root=str(root / "s-001.tar"), val_fraction=0.1)
     assert set(captions(on_layout(data, 3, 2)[0])) == {"0/0", "0/1"}
@@ -150,7 +165,12 @@ def test_damaged_samples_keep_their_rows_without_weight(root):
     write(root, {"0.tar": tar(members | {"d.txt": "d"})})
     with pytest.raises(UsageError, match=r" in .*0\.tar (has no|is not a) .*skip_damaged"):
         on_layout(opened(root), 1, 4)
-    (batch,), _ = on_layout(opened(root, skip_damaged=True), 1, 4)
+    with pytest.warns(UserWarning, match="It is skipped") as said:
+        (batch,), _ = on_layout(opened(root, skip_damaged=True), 1, 4)
+    reasons = " ".join(sorted(str(each.message) for each in said))
+    assert re.search(
+        r"b\.png.* is not a picture.*c\.png.* no caption.*d\.txt.* no picture", reasons
+    )
     assert (batch["damaged"].sum(), batch["weight"].sum()) == (3, 1)
 
 

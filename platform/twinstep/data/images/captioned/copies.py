@@ -16,6 +16,7 @@ from twinstep.data.images.captioned.windows import TarShards
 from twinstep.data.images.source import Split
 from twinstep.data.index import Index, IndexBuilder, IndexContents, indexed
 from twinstep.data.lanes import report_damage
+from twinstep.errors import UsageError
 from twinstep.host import files
 from twinstep.host.cache import cache_folder
 
@@ -63,8 +64,10 @@ def _copy(shards: TarShards, folder: Path, builder: IndexBuilder) -> IndexConten
             builder.meter.done += 1
     table = np.array(spans, np.int64).reshape(-1, 2, 2)
     if not (lengths := np.where(table[:, 0, 1], table[:, 1, 1], 0)).any():
-        for each in damage[:1]:
-            report_damage(each, skip=False)
+        if damage:
+            raise UsageError(
+                f"{damage[0]} That leaves its split empty. Fetch it again or remove it."
+            )
         raise has_no_samples(shards.locations[0])
     folder.mkdir(exist_ok=True)
     files.sync(partial_copy)

@@ -48,6 +48,7 @@ from twinstep.data.images.splits import is_test_folder, role_of
 from twinstep.data.index import Index, IndexBuilder, IndexContents, indexed
 from twinstep.data.released import in_format_1
 from twinstep.data.skipped import Skipped
+from twinstep.data.split_names import SPLITS
 from twinstep.data.tree import normalised_name, visible_entries
 from twinstep.errors import UsageError, listing
 
@@ -179,6 +180,9 @@ class Captioned(EncodedImages):
         paths = _expanded(key, root)
         if not paths[0].is_dir():
             is_glob = len(paths) > 1 and key == "root" and not in_format_1()
+            if is_glob and len({path.parent for path in paths}) > 1:  # Folders may name the splits.
+                named = places.splits_of([str(path) for path in paths])
+                return Layout(*([p for p in paths if named[str(p)] == s] for s in (*SPLITS, None)))
             return layout_of_files(paths) if is_glob else Layout(paths)
         found = self._files_in(paths[0])
         if not (found or in_format_1()) and self.format in ("auto", "table"):

@@ -6,7 +6,7 @@ import math
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from braceexpand import braceexpand
@@ -51,12 +51,13 @@ def find_shards(key: str, pattern: str, skipped: Skipped) -> Sizes:
         remote.check_url(f"dataset.{key}", pattern)
     is_literal = not is_url(pattern) and Path(pattern).exists()
     names = [pattern] if is_literal else names_in_braces(key, pattern.rstrip("/"))
-    finder, found = _Finder(skipped, singly=len(names) <= _ASKED_SINGLY), {}
+    finder = _Finder(skipped, singly=len(names) <= _ASKED_SINGLY)
+    found: Sizes = {}
     for name in names:
         if not (shards := dict(finder.shards(name, is_literal))):
             raise UsageError(
-                f"dataset.{key}={pattern} names {name}, but there is no tar shard there. Only "
-                ".tar, .tar.gz and .tgz files are streamed, or read from a URL."
+                f"dataset.{key}={pattern} names {name}, but there is no tar shard there that "
+                "this machine may see. Only .tar, .tar.gz and .tgz files are read without an index."
             )
         found |= shards
         if len(found) > MAX_SHARDS:
@@ -64,13 +65,13 @@ def find_shards(key: str, pattern: str, skipped: Skipped) -> Sizes:
     return found
 
 
-def relative_names(shards: Sizes) -> list[str]:
+def relative_names(shards: Collection[str]) -> list[str]:
     """Returns the shards' paths from the folder that holds them all, which stay when that moves."""
     start = os.path.commonprefix(list(shards)).rfind("/") + 1  # noqa: RUF071
     return [location[start:] for location in shards]
 
 
-def splits_of(shards: Sizes) -> dict[str, str | None]:
+def splits_of(shards: Collection[str]) -> dict[str, str | None]:
     """Maps each shard to its split. If none would be for training, all are."""
     # Shards that differ only in their numbers are judged once, as there may be a million.
     kinds = [re.sub(r"\d{3,}", "000", name) for name in relative_names(shards)]

@@ -2,6 +2,7 @@
 
 import math
 import threading
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
@@ -20,7 +21,7 @@ from twinstep.data.images.captioned.shards import drawn_from, has_no_samples
 from twinstep.data.images.captioned.windows import Sample, TarShards
 from twinstep.data.images.decoding import Damaged
 from twinstep.data.images.settings import with_test
-from twinstep.data.images.source import ImageSource, Split, Store
+from twinstep.data.images.source import SKIP_ADVICE, ImageSource, Split, Store
 from twinstep.data.images.transforms import Preprocessing
 from twinstep.data.index import evenly_spaced
 from twinstep.data.lanes import Lanes, report_damage
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
 MAX_HELD_OUT_BYTES = 64 * 2**30
 _HELD_OUT_BY_DEFAULT = 4
 _SAMPLED_SHARDS, _SAMPLED_IN_EACH = 4, 32
+_MOST_EXPLAINED = 20
+_explained: set[str] = set()
 _APART = "next to it (a stream needs a sample's members side by side, as tar --sort=name puts them)"
 
 
@@ -85,7 +88,23 @@ class StreamedImages(ImageSource):
         split = Split(_InMemory(indices.tolist(), store.fields), self.split.digest)
         target = self._target(np.arange(1))
         given = replace(self, split=split, target=target, buckets=None, sizes=())
-        return given.read(np.arange(len(indices)), draws)
+        batch = given.read(np.arange(len(indices)), draws)
+        for row in np.flatnonzero(batch.get("damaged", ())):
+            given._explain(np.array([row]), draws)
+        return batch
+
+    def _explain(self, row: np.ndarray, draws: Draws) -> None:
+        """Says why a sample is skipped. Web data has too many such for all to be named."""
+        name = self.split.store.name(int(row[0]))
+        if len(_explained) >= _MOST_EXPLAINED or name in _explained:
+            return
+        _explained.add(name)
+        own = replace(draws, positions=draws.positions[row])
+        try:
+            replace(self, skip_damaged=False).read(row, own)
+        except UsageError as error:
+            reason = str(error).removesuffix(SKIP_ADVICE)
+            warnings.warn(f"{reason}It is skipped, and counted in train/damaged.", stacklevel=1)
 
 
 def open_without_index(settings: "Captioned") -> Data:
