@@ -11,6 +11,7 @@ from twinstep.data.loaders.datamodules import Built
 from twinstep.data.plain import PlainDataset
 from twinstep.errors import UsageError
 from twinstep.experiment.stages import Experiment
+from twinstep.host.formats import FORMAT_VERSION
 from twinstep.host.parts import Part, PartDone, as_part
 from twinstep.jobs.trials import Trial, make_trial, with_needs
 
@@ -36,12 +37,18 @@ def main(arguments: Sequence[str]) -> int:
         if part:
             _prepare_share(trial, part)
         else:
-            _prepare(Experiment(trial.config))
+            _prepare(_experiment(trial))
     return 0
 
 
+def _experiment(trial: Trial) -> Experiment:
+    """Reads the data by the rules of the run that the command would continue, if there is one."""
+    version = trial.run.state().format_version if trial.run.exists() else FORMAT_VERSION
+    return Experiment(trial.config, format_version=version)
+
+
 def _prepare_share(trial: Trial, part: Part) -> None:
-    experiment, name = Experiment(trial.config), trial.config.run.experiment
+    experiment, name = _experiment(trial), trial.config.run.experiment
     # A user's own class takes no lock, so several tasks would download or write over each other.
     if isinstance(experiment.dataset, Built | PlainDataset):
         first = f"{part.count}/{part.count}, which is 0/{part.count},"
