@@ -157,7 +157,7 @@ def test_the_zoo_trains_on_streamed_shards(experiment, tmp_path, twinstep):
     if experiment == "infinity":
         arguments += [
             "model.ratios=[1]",
-            "needs.tokenizer.overrides=[backend=lightning,schedule.steps=10]",
+            "needs.tokenizer.overrides=['backend=lightning','schedule.steps=10']",
         ]
     twinstep(*arguments, "backend=lightning", "run.dir=run")
     assert Run(tmp_path / "run").summary["metrics"]["eval/examples"] == 20

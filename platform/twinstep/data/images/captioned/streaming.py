@@ -82,7 +82,10 @@ class StreamedImages(ImageSource):
         if indices.dtype != object:
             return super().read(indices, draws)
         if not all(isinstance(each, Sample) for each in indices):
-            raise TypeError("A stream's keys were mixed with indices.")
+            raise UsageError(
+                "The model picks further examples by index, which a stream does not allow. Add "
+                "dataset.stream=false to index the shards."
+            )
         store = self.split.store
         assert isinstance(store, _InMemory)
         split = Split(_InMemory(indices.tolist(), store.fields), self.split.digest)
@@ -90,10 +93,10 @@ class StreamedImages(ImageSource):
         given = replace(self, split=split, target=target, buckets=None, sizes=())
         batch = given.read(np.arange(len(indices)), draws)
         for row in np.flatnonzero(batch.get("damaged", ())):
-            given._explain(np.array([row]), draws)
+            given.explain(np.array([row]), draws)
         return batch
 
-    def _explain(self, row: np.ndarray, draws: Draws) -> None:
+    def explain(self, row: np.ndarray, draws: Draws) -> None:
         """Says why a sample is skipped. Web data has too many such for all to be named."""
         name = self.split.store.name(int(row[0]))
         if len(_explained) >= _MOST_EXPLAINED or name in _explained:
