@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from commands import Command, Run, assert_same, toy, train, wait_until
-from pictures import noise_folder, write
+from pictures import noise, noise_folder, write
 
 pytestmark = pytest.mark.system
 FOLDER_CLASS = "twinstep.data.images.folder.ImageFolder"
@@ -57,12 +57,18 @@ def test_kills_change_nothing_and_leave_nothing(backend, folder, tmp_path):
     assert_same(train(run.path, *arguments, "dataset.workers=2"), reference)
 
 
-def test_mae_resnet_trains_on_a_folder_and_exports_its_classes(folder, tmp_path):
+def test_mae_resnet_trains_on_class_folders_and_is_evaluated_on_a_flat_one(folder, tmp_path):
     choices = "+experiment=mae_resnet", "dataset=image_folder", "backend=lightning"
     run = train(tmp_path / "run", *choices, *folder, "schedule.steps=10")
     card = json.loads((run.path / "export/model.json").read_text())
     assert card["facts"]["class_names"] == ["cat", "dog"]
     assert run.summary["metrics"]["eval/examples"] == 10
+
+    flat = write(tmp_path / "flat", {f"{n}.png": noise(n) for n in range(13)})
+    Command("eval", run.path, f"dataset.root={flat}", "-o", "out", cwd=tmp_path).wait()
+    (found,) = (each["metrics"] for each in json.loads((tmp_path / "out/results.json").read_text()))
+    assert found["eval/examples"] == 13 and found["eval/recon_loss"] > 0
+    assert not {name.partition("/")[2] for name in found} & {"accuracy", "cls_loss", "loss"}
 
 
 def test_damage_stops_all_ranks_until_it_is_skipped(folder, tmp_path):

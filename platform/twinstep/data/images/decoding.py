@@ -1,6 +1,7 @@
 """Decodes the bytes of any ordinary picture into upright, opaque 8-bit pixels."""
 
 import contextlib
+import functools
 import io
 import os
 import re
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from twinstep import terminal
 from twinstep.data.images.levels import Levels, PixelRange, scaled
 from twinstep.errors import UsageError
 
@@ -80,6 +82,8 @@ def decode(
     with _opened(content, max_pixels) as image:
         if surplus and image.format in _JPEGS and (times := surplus(_upright(image))) > 1:
             image.draft(None, (max(1, image.width // times), max(1, image.height // times)))
+        if _has_deep_planes(image):
+            _report_planes()
         if pixel_range and (colours := _deep_colours(image, content)) is not None:
             shades = scaled(colours[..., :3], pixel_range)
             opacity = (colours[..., 3:] >> 8).astype(np.uint8)
@@ -106,11 +110,27 @@ def _is_deep(image: Image.Image) -> bool:
     return image.mode.startswith("I") or image.mode == "F"
 
 
+def _has_deep_planes(image: Any) -> bool:
+    if image.format != "TIFF" or image.tag_v2.get(ExifTags.Base.PlanarConfiguration) != 2:
+        return False
+    return len(bits := image.tag_v2.get(ExifTags.Base.BitsPerSample, ())) > 1 and bits[0] > 8
+
+
+@functools.cache
+def _report_planes() -> None:
+    terminal.warn(
+        "Some TIFFs hold each 16-bit colour in a plane of its own, which comes out garbled or "
+        "without its low bits. Save them with interleaved colours, or as PNG."
+    )
+
+
 def _deep_colours(image: Any, content: bytes) -> np.ndarray | None:
     """Returns the uint16 pixels of a colour PNG or TIFF of 16 bits, or None for any other picture.
 
     Pillow keeps only the high bytes of those. Told the opposite byte order, it gives the low ones.
     """
+    if _has_deep_planes(image):
+        return None
     arguments = [(t.args,) if isinstance(t.args, str) else t.args or ("",) for t in image.tile]
     if not arguments or not all(_DEEP_COLOUR.fullmatch(str(each[0])) for each in arguments):
         return None
