@@ -35,13 +35,17 @@ class Survey:
     """Holds the sound's largest absolute sample, or 0 if there is no sound."""
 
 
+def _major(av: Any) -> int:
+    return int(av.__version__.split(".")[0])
+
+
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     av = import_extra("av", "video")
     try:
         options = {"format_whitelist": _FORMATS, "pattern_type": "none"}
         # Before PyAV 19, a title that is not UTF-8 is an error by default.
-        lenient = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+        lenient = {"metadata_errors": "ignore"} if _major(av) < 19 else {}
         with av.open(f"file:{path}", container_options=options, **lenient) as file:
             yield file
     except (av.FFmpegError, OSError) as error:
@@ -140,6 +144,7 @@ def _resampled(frames: Iterator[Any]) -> Iterator[Any]:
 def _decoded(file: Any, stream: Any) -> Iterator[Any]:
     if stream.codec_context is None:
         raise Unusable(f"has {stream.type} in a format that PyAV cannot decode")
+    stream.codec_context.thread_count = 1  # Each core has its own video.
     for frame in file.decode(stream):
         if frame.is_corrupt:
             raise Unusable(f"has a broken stream: its {stream.type} at {frame.time or 0:.1f} s")
@@ -158,12 +163,13 @@ def frames(path: Path, times: Iterable[float], size: tuple[int, int]) -> Iterato
             raise Unusable("has no picture")
         coming = next(decoded, None)
         # All frames share one converter: setting it up takes longer than converting a small frame.
-        converter = import_extra("av", "video").video.reformatter.VideoReformatter()
+        converter = (av := import_extra("av", "video")).video.reformatter.VideoReformatter()
+        options = {"format": "rgb24"} | ({"threads": 1} if _major(av) >= 18 else {})
         for time in times:
             while coming is not None and (coming.time or 0) - origin <= time:
                 shown, coming = coming, next(decoded, None)
             width = max(1, round(shown.width * (stream.sample_aspect_ratio or 1)))
-            image = Image.fromarray(converter.reformat(shown, width, format="rgb24").to_ndarray())
+            image = Image.fromarray(converter.reformat(shown, width, **options).to_ndarray())
             yield _shrunk(_trimmed(image.rotate(shown.rotation, expand=True)), size)
 
 
