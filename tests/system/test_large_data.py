@@ -53,6 +53,22 @@ def test_s3_with_dropped_connections_and_a_kill_ends_like_local_shards(place, s3
     assert_same(run, local)
 
 
+@pytest.mark.system
+def test_folders_on_s3_are_split_copied_or_refused(place, twinstep, tmp_path):
+    names = "train/0.tar", "train/1.tar", "val/0.tar"
+    for number, name in enumerate(names):
+        place.fs.pipe_file(f"{place.url}/{name}", shard(number, 3))
+
+    def prepare(root, *keys, **options):
+        return twinstep("prepare", *toy_on_shards(root, *keys), **options)
+
+    assert "a stream of 2 shard(s) for training and 3 held-out" in prepare(place.url)
+    assert "6 training and 3 held-out" in prepare(f"{place.url}/*/*.tar", "dataset.stream=false")
+    assert "no tar shard there" in prepare(f"{place.url}/absent", expect=2)
+    wrong = {"AWS_SECRET_ACCESS_KEY": "wrong"}
+    assert "cannot be listed: PermissionError" in prepare(place.url, env=wrong, expect=2)
+
+
 _READ_AT_URLS = """
 import json, sys
 
