@@ -8,6 +8,7 @@ from twinstep.config.validation import from_dict
 from twinstep.contracts.data import Data
 from twinstep.data.captions import encode_captions
 from twinstep.data.in_memory import Arrays
+from twinstep.host.parts import Part, PartDone, as_part
 from twinstep_zoo.infinity import Infinity
 from twinstep_zoo.infinity.sampling import check_prompts
 from twinstep_zoo.infinity.text import padded, t5
@@ -66,6 +67,19 @@ def test_a_filled_cache_spares_the_encoder_and_mends_a_damaged_file(folder, tmp_
     again.prepare_data(data)
     np.testing.assert_array_equal(padded(again.cached_encoder, CAPTIONS, 6)[0], expected)
     assert model_with(folder, text_length=5).encoder.identity != model.encoder.identity
+
+
+def test_tasks_share_the_captions(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("twinstep_zoo.infinity.text.cache._AT_ONCE", 1)
+    source = Arrays({"caption": encode_captions(CAPTIONS, 32)})
+    data = Data(source, None, "abc", {"image_size": [16, 16]})
+    model = model_with(folder, text_cache_dir=str(tmp_path))
+    with pytest.raises(PartDone), as_part(Part(0, 2)):
+        model.prepare_data(data)
+    assert len(list(tmp_path.glob("text/*/*/*.npy"))) == 2
+    with as_part(Part(1, 2)):
+        model.prepare_data(data)
+    assert [len(list(tmp_path.glob(f"text/*/{p}"))) for p in ("*/*.npy", "*.done")] == [3, 1]
 
 
 @pytest.mark.parametrize(

@@ -116,6 +116,8 @@ def test_latents_train_online_and_from_a_cache(vae, pictures, twinstep, tmp_path
     assert online.weights()["encoder.conv1.weight"].shape[1] == 4
 
     cache = "model.input=cached_latent", "model.latent_cache=cache"
+    assert "Part 1/2 of" in twinstep("prepare", *latent, *cache, "--part=1/2")
+    assert not list(tmp_path.glob("cache/latents/*/*/*.npy"))  # The only chunk falls to part 0.
     assert "Encoding" in twinstep("prepare", *latent, *cache)
     cached = train(tmp_path / "cached", *latent, *cache)
     assert "Encoding" not in cached.output
