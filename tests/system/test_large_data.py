@@ -209,19 +209,19 @@ def first_step(arguments, folder):
 def test_100_000_shards_start_in_under_a_gigabyte(where, tmp_path, request):
     """Prints the seconds that the first step takes to come, which `pytest -s` shows."""
     root, names = tmp_path / "shards", [f"s-{n:06}.tar" for n in range(100_000)]
-    contents = [shard(n, 3) for n in range(1000)]
-    if where == "disk":
-        originals = write(tmp_path / "originals", {str(n): each for n, each in enumerate(contents)})
+    if where == "disk":  # Hard links cost nothing, so these shards can fill the lanes' windows.
+        originals = shard_set(tmp_path / "originals", [120] * 40, padding=100_000)
         root.mkdir()
         for number, name in enumerate(names):
-            os.link(originals / str(number % 1000), root / name)
+            os.link(originals / f"s-{number % 40:03}.tar", root / name)
     else:
         place = request.getfixturevalue("place")
-        root = place.url
+        root, contents = place.url, [shard(n, 3) for n in range(1000)]
         with ThreadPoolExecutor(8) as threads:
             put = lambda n: place.fs.pipe_file(f"{root}/{names[n]}", contents[n % 1000])  # noqa: E731
             list(threads.map(put, range(len(names))))
     arguments = toy_on_shards(f"{root}/s-{{000000..099999}}.tar", "dataset.stream=true")
+    arguments += ["schedule.batch_size=32"] * (where == "disk")
     seconds, memory = first_step(arguments, tmp_path)
     print(f"\n{where}: the first step after {seconds:.0f} s, in {memory / 1e6:.0f} MB")
     assert memory < 1e9
