@@ -1,7 +1,8 @@
 # @package _global_
 # UniTok as published: 820,298,692 parameters and a discriminator, on one epoch of DataComp-1B.
 #   python -m platform -m +experiment=unitok_large 'dataset.root="/data/datacomp/*.tar"' \
-#       backend.nodes=32 backend.devices=8 hydra/launcher=slurm
+#       dataset.stream=true dataset.lanes=1024 backend.nodes=32 backend.devices=8 \
+#       hydra/launcher=slurm
 # Not run at this size. It downloads DINOv2 and VGG-16, unless folders are named for them.
 defaults:
   - override /model: unitok_large

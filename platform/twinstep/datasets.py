@@ -3,7 +3,7 @@
 from twinstep.contracts.draws import stable_hash
 from twinstep.data.buckets import Buckets, buckets_of
 from twinstep.data.captions import decode_captions, encode_captions
-from twinstep.data.images.settings import check_present
+from twinstep.data.images.settings import check_encoding, check_present
 from twinstep.data.in_memory import Arrays, fingerprint
 from twinstep.data.loaders.splits import Splits
 from twinstep.data.released import in_format_1
@@ -22,6 +22,7 @@ __all__ = [
     "Skipped",
     "Splits",
     "buckets_of",
+    "check_encoding",
     "check_present",
     "decode_captions",
     "encode_captions",

@@ -7,7 +7,7 @@ from twinstep.data.images.decoding import Damaged, is_image, read_bytes
 from twinstep.data.images.folder import ImageFolder
 from twinstep.data.images.layout import Layout, layout_of_tables
 from twinstep.data.images.prediction import find_images, read_for_prediction
-from twinstep.data.images.settings import CaptionBytes, EncodedImages, check_encoding, with_test
+from twinstep.data.images.settings import CaptionBytes, EncodedImages, with_test
 from twinstep.data.images.source import ImageSource, Split, Store
 from twinstep.data.images.transforms import Augmentation, Preprocessing, Resize
 from twinstep.data.twemoji import twemoji_pictures
@@ -27,7 +27,6 @@ __all__ = [
     "Split",
     "Store",
     "caption_in",
-    "check_encoding",
     "find_images",
     "in_buckets",
     "index_tables",

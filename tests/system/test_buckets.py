@@ -1,4 +1,4 @@
-"""Checkpoints on a real S3 server. No test may name gs://, whose client would look for Google."""
+"""Checkpoints on a real S3 server. None here names gs://, whose client would look for Google."""
 
 import filecmp
 import json

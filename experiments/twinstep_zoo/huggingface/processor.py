@@ -57,5 +57,7 @@ def save_processor(facts: Facts, normalisation: Normalisation, folder: Path) -> 
         "image_std": normalisation["std"],
     }
     (folder / _FILE).write_text(json.dumps(settings, indent=2))
+    if target.pixel_range:
+        terminal.warn("Pictures have more than 8 bits, which an export's processor will not scale.")
     if target.height != target.width:
         terminal.warn("Pictures are not square, so an export's processor will crop more closely.")

@@ -18,7 +18,7 @@ from twinstep.caching import (
     TextsWriter,
     indexed,
 )
-from twinstep.datasets import check_present, split_named
+from twinstep.datasets import check_encoding, check_present, split_named
 from twinstep.files import Column, read_table
 from twinstep.images import (
     CaptionBytes,
@@ -28,7 +28,6 @@ from twinstep.images import (
     Preprocessing,
     Resize,
     Split,
-    check_encoding,
     index_tables,
     layout_of_tables,
     nearest_ratio,

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from twinstep import UsageError
+from twinstep.datasets import split_named
 from twinstep_zoo.table.numbers import Numbers, parsed, sampled
 from twinstep_zoo.table.settings import COLUMN_LISTS, Settings
 from twinstep_zoo.table.sheet import Sheet
-from twinstep_zoo.table.splits import ROLES
 from twinstep_zoo.table.values import UNSPACED, blanked, flags, present
 
 LEFT_OUT = "left out"
@@ -75,7 +75,7 @@ def _inferred(numbers: Numbers, name: str, alone: bool) -> Kind:
         return identifier if varied or distinct > _FEW else Kind("category")
     if _share(sample, _DATE) > 0.5:
         return Kind(LEFT_OUT, "dates")
-    if _share(sample, f"(?i)^({'|'.join(ROLES)})$") == 1:
+    if distinct <= _FEW and all(map(_is_split, pc.unique(cells).to_pylist())):
         return Kind(LEFT_OUT, "names splits: see dataset.split_column")
     if numbers.is_numeric(name):
         return identifier if distinct == len(cells) and _counts_rows(cells) else Kind("number")
@@ -95,3 +95,7 @@ def _counts_rows(cells: pa.Array) -> bool:
     if len(values) <= _FEW or not (values == np.round(values)).all():
         return False
     return bool((np.diff(values) > 0).all() or np.ptp(values) < 2 * len(values))
+
+
+def _is_split(value: str) -> bool:
+    return value.isalpha() and split_named(value) is not None

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from twinstep import Data, UsageError, terminal
-from twinstep.datasets import fingerprint
+from twinstep.datasets import fingerprint, report_splits, splits_among
 from twinstep.errors import listing
 from twinstep.settings import to_dict
 from twinstep_zoo.table import splits
@@ -105,19 +105,17 @@ def _read(settings: Settings) -> tuple[Sheet, np.ndarray | None]:
     if settings.root is None:
         return built_in_sheet(), None
     root = Path(settings.root)
-    roles = {path: splits.role_of(path.relative_to(root)) for path in find_tables(root)}
-    by_name = not settings.split_column and any(role is not None for role in roles.values())
-    if by_name and splits.TRAIN not in roles.values():
-        roles = {path: splits.TRAIN if role is None else role for path, role in roles.items()}
+    names = [str(path.relative_to(root)) for path in find_tables(root)]
+    by_name = root.is_dir() and not settings.split_column
+    named = splits_among(names) if by_name else dict.fromkeys(names, "train")
+    report_splits(named)
+    roles = {root / name: splits.ROLES[split] for name, split in named.items() if split}
     wanted = [name for name in (settings.target, settings.group, settings.split_column) if name]
     sheets, kept = [], []
     for path, role in roles.items():
-        if by_name and role is None:
-            terminal.warn(f"{path} is left out, as it is not named train, val or test.")
-            continue
         sheet = read_sheet(path, wanted, settings.encoding)
         target = _target(settings, sheet)
-        if by_name and role == splits.TEST and sheet.find(target) is None:
+        if role == splits.TEST and sheet.find(target) is None:
             terminal.warn(f"{path} is left out, as it has no column {target}. Give it to predict.")
             continue
         sheet.require(target, "target")
@@ -126,7 +124,7 @@ def _read(settings: Settings) -> tuple[Sheet, np.ndarray | None]:
         check_size(root, rows=sum(map(len, sheets)), columns=len(sheet.columns))
     if not sheets:
         raise UsageError(f"dataset.root={root} holds no table to train on. Add a train.csv.")
-    return joined(str(root), sheets), np.array(kept) if by_name and any(kept) else None
+    return joined(str(root), sheets), np.array(kept) if any(kept) else None
 
 
 def _usable(numbers: Numbers, names: dict[str, str], settings: Settings) -> Numbers:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+from twinstep.datasets import check_encoding
 from twinstep.settings import DataPath, Fraction, SettingError, Within
 
 COLUMN_LISTS = ("numbers", "categories", "texts", "ignore")
@@ -59,12 +60,7 @@ class Settings:
         for key in ("encoding", "decimal"):
             if self.root is None and getattr(self, key):
                 raise SettingError(f"{key} has no effect on the built-in table. Add dataset.root=…")
-        try:
-            "a".encode(self.encoding or "utf-8")
-        except LookupError:
-            raise SettingError(
-                f"encoding={self.encoding} is unknown. Use a name such as utf-8 or cp1252."
-            ) from None
+        check_encoding(self.encoding)
 
     def changed(self, key: str) -> bool:
         """Says whether a key differs from its default."""

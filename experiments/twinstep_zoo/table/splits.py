@@ -1,38 +1,28 @@
 """Assigns each row to training, validation or test."""
 
-import re
-from pathlib import Path
-
 import numpy as np
 
 from twinstep import UsageError, terminal
+from twinstep.datasets import split_named
 from twinstep_zoo.table.settings import Settings
 from twinstep_zoo.table.sheet import Sheet
 from twinstep_zoo.table.values import coded
 
 TRAIN, VAL, TEST = range(3)
-ROLES = {
-    **dict.fromkeys(("train", "training"), TRAIN),
-    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), VAL),
-    **dict.fromkeys(("test", "testing"), TEST),
-}
-
-
-def role_of(path: Path) -> int | None:
-    """Returns the split that a path such as `train.csv` or `val/part-0.parquet` names last."""
-    words = re.findall("[a-z]+", str(path).lower())
-    return next((ROLES[word] for word in reversed(words) if word in ROLES), None)
+ROLES = {"train": TRAIN, "val": VAL, "test": TEST}
 
 
 def roles_in(sheet: Sheet, column: str) -> np.ndarray:
     names, codes = coded(sheet.columns[column])
+    roles = []
     for code, name in enumerate(names):
-        if name not in ROLES:
+        if not (split := split_named(name)):
             raise UsageError(
                 f"{sheet.where(int(np.argmax(codes == code)))}: {name[:40]!r} in "
                 f"dataset.split_column={column} is no split. Use one of: {', '.join(ROLES)}."
             )
-    return np.asarray(np.array([ROLES[name] for name in names])[codes])
+        roles.append(ROLES[split])
+    return np.asarray(np.array(roles)[codes])
 
 
 def assigned(

@@ -1,6 +1,5 @@
 """Declares the keys of `dataset=text` and `dataset=prose`, and assembles their splits."""
 
-import codecs
 import importlib.util
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import Annotated
 
 from twinstep import Data, Dataset, UsageError, terminal
-from twinstep.datasets import check_present, stable_hash
+from twinstep.datasets import check_encoding, check_present, stable_hash
 from twinstep.errors import import_extra
 from twinstep.settings import (
     OPERATIONAL,
@@ -59,12 +58,7 @@ class Tokenised(Dataset):
         """Returns the file or the folder to read."""
 
     def __post_init__(self) -> None:
-        try:
-            "".encode(codecs.lookup(self.encoding or "utf-8").name)
-        except LookupError:
-            raise SettingError(
-                f"encoding={self.encoding} is unknown. Use a name such as utf-8 or cp1252."
-            ) from None
+        check_encoding(self.encoding)
         if self.split_seed and not self.val_fraction:
             raise SettingError("split_seed has no effect with dataset.val_fraction=0.")
 

@@ -1,7 +1,6 @@
 """Finds the text files under a root, and the split that each belongs to."""
 
 import hashlib
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from pathlib import Path, PurePath
 
 from twinstep import UsageError, terminal
 from twinstep.caching import IndexBuilder, IndexContents, indexed
+from twinstep.datasets import splits_among
 from twinstep.errors import listing
 from twinstep.files import walk
 
@@ -19,11 +19,6 @@ _FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst", ".raw", ".tokens"), PLAIN),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), JSON),
     **dict.fromkeys((".parquet", ".pq"), PARQUET),
-}
-_SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    "test": "test",
 }
 _ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")
 
@@ -96,7 +91,7 @@ def _survey(root: Path, patterns: Sequence[str], named_splits: bool, builder: In
             + "".join(f"{_skipped(*each)} " for each in skipped.items())
             + "Choose files by name, as in: dataset.files='[*.py]'"
         )
-    assigned = _splits_of(names) if named_splits else dict.fromkeys(names, "train")
+    assigned = splits_among(names) if named_splits else dict.fromkeys(names, "train")
     if "train" not in assigned.values():
         raise UsageError(
             f"dataset.root={root} has only held-out files: {listing(names, 4)}. Add training "
@@ -129,28 +124,3 @@ def _why_not(name: str, patterns: Sequence[str]) -> str | None:
     if str((path := _uncompressed(name)).with_suffix("")) in _ABOUT_THE_DATA:
         return "about the data"
     return None if path.suffix in _FORMATS else "without the suffix of a text file"
-
-
-def _splits_of(names: Sequence[str]) -> dict[str, str | None]:
-    """Maps each file to its split, or to None if it lies beside files that are named `train`.
-
-    One word of a longer name, as in `wiki.valid.txt`, counts only if every file then has a split.
-    So a shelf of books keeps its `the_test_of_time.txt`.
-    """
-    loose = {name: _split_in(name, whole=True) or _split_in(name, whole=False) for name in names}
-    if all(loose.values()):
-        return loose
-    exact = {name: _split_in(name, whole=True) for name in names}
-    if "train" in exact.values():
-        return exact
-    return {name: split or "train" for name, split in exact.items()}
-
-
-def _split_in(name: str, whole: bool) -> str | None:
-    """Returns the split that a path names first. A shard's numbers are no part of its name."""
-    for part in _uncompressed(name).with_suffix("").parts:
-        words = re.findall(r"[^\W\d_]+", re.sub(r"\d+-of-\d+(-[\da-f]+)?", "", part))
-        named = [_SPLITS[word] for word in words if word in _SPLITS]
-        if named and (len(words) == 1 or not whole):
-            return named[-1]
-    return None

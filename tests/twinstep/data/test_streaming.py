@@ -206,11 +206,11 @@ def test_a_model_may_wrap_a_stream_but_not_index_it(root):
     assert batch["image"].shape == (4, 4, 8, 3)
 
 
-def test_too_many_shards_to_index_name_the_key(root, monkeypatch):
+def test_too_many_shards_to_index_name_the_key(root, monkeypatch, capsys):
     monkeypatch.setattr(dataset, "MOST_INDEXED_SHARDS", 2)
-    with pytest.raises(UsageError, match=r"has 3 shards.*dataset\.stream=true"):
-        opened(shard_set(root, [1] * 3), stream=None)
-    assert len(opened(root, stream=False).train) == 3
+    for stream in (None, False):
+        assert len(opened(shard_set(root / str(stream), [1] * 3), stream=stream).train) == 3
+        assert ("dataset.stream=true" in capsys.readouterr().err) == (stream is None)
 
 
 @pytest.mark.parametrize(

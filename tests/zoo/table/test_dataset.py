@@ -179,7 +179,7 @@ def test_files_name_the_splits_and_validation_comes_out_of_training(tmp_path, ca
     data = Table(root=str(tmp_path), target="y").open()
     assert [len(each) for each in sources(data)] == [68, 12, 20]
     assert list(map(float, sources(data)[2].cells("x"))) == X[80:]
-    assert "submission.csv is left out" in capsys.readouterr().err
+    assert "outside train, val and test: submission.csv" in capsys.readouterr().err
 
 
 def test_another_table_is_evaluated_with_the_trained_scales_and_classes(opened, batch):

@@ -118,13 +118,13 @@ def test_whatever_csv_writes_is_read_back(tmp_path_factory, texts, delimiter):
     path, texts = tmp_path_factory.getbasetemp() / "cells.csv", [text.strip() for text in texts]
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file, delimiter=delimiter).writerows([("k", "v"), *(("x", t) for t in texts)])
-    assert read_cells(path, ["v"]) == {"v": texts}
+    assert read_cells(path, ["v"])["v"] == texts
 
 
 def test_quotes_in_an_unquoted_tsv_are_text(tmp_path):
     texts = ['"open', "plain", '"Hi" she said', 'a 12"']
     (path := tmp_path / "t.tsv").write_text("k\tv\n" + "".join(f"x\t{t}\n" for t in texts))
-    assert read_cells(path, ["v"]) == {"v": texts}
+    assert read_cells(path, ["v"])["v"] == texts
 
 
 def test_a_stray_word_is_named_by_its_line_past_titles_gaps_and_line_breaks(opened):

@@ -35,7 +35,8 @@ def saved(folder, style, **tokens):
 
 
 def all_tokens(source):
-    labels = source.read(np.arange(len(source)), None)["labels"]
+    batch = source.read(np.arange(len(source)), None)
+    labels = np.hstack([batch["input_ids"][:, :1], batch["labels"][:, 1:]])
     return labels[labels != -100].tolist()
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from twinstep import Dataset, UsageError, terminal
-from twinstep.datasets import check_present, in_format_1, split_named, stable_hash
+from twinstep.datasets import check_encoding, check_present, in_format_1, split_named, stable_hash
 from twinstep.errors import import_extra
 from twinstep.settings import OPERATIONAL, DataPath, Folder, SettingError, Within
 from twinstep_zoo.merlot_reserve.data.segments import Format
@@ -42,13 +42,9 @@ class VideoDataset(Dataset):
     """Names the folder for prepared segments. The default is `$XDG_CACHE_HOME/twinstep`."""
 
     def __post_init__(self) -> None:
+        check_encoding(self.encoding)
         try:
-            "a".encode(self.encoding or "utf-8")
             re.compile(self.source_pattern or "")
-        except LookupError:
-            raise SettingError(
-                f"encoding={self.encoding} is unknown. Use a name such as utf-8 or cp1252."
-            ) from None
         except re.error as error:
             raise SettingError(f"source_pattern is no regular expression: {error}.") from None
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated
 
 from twinstep import Data, UsageError, terminal
-from twinstep.datasets import in_format_1
+from twinstep.datasets import check_encoding, in_format_1
 from twinstep.errors import listing
 from twinstep.settings import OPERATIONAL, Count, DataPath, Folder, Fraction, Positive, SettingError
 from twinstep_zoo.splice.data.genes import Gene
@@ -38,12 +38,7 @@ class AnnotatedGenome(ThreeWay):
     """Names the folder for prepared data. The default is `$XDG_CACHE_HOME/twinstep`."""
 
     def __post_init__(self) -> None:
-        try:
-            "a".encode(self.encoding or "utf-8")
-        except LookupError:
-            raise SettingError(
-                f"encoding={self.encoding} is unknown. Use a name such as utf-8 or cp1252."
-            ) from None
+        check_encoding(self.encoding)
         if self.max_context % 2:
             raise SettingError(f"max_context={self.max_context} should be even.")
         for key in ("validation_fraction", "split_seed"):

@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 
 import numpy as np
 
+from twinstep import terminal
 from twinstep.config.validation import is_url
 from twinstep.contracts.data import Data
 from twinstep.contracts.draws import Draws
@@ -40,6 +41,7 @@ from twinstep.data.images.settings import (
     CAPTION_BYTES,
     CaptionBytes,
     EncodedImages,
+    check_encoding,
     check_present,
     with_test,
 )
@@ -53,7 +55,7 @@ from twinstep.data.tree import normalised_name, visible_entries
 from twinstep.errors import UsageError, listing
 
 MOST_INDEXED_SHARDS, MOST_INDEXED_BYTES = 10_000, 2**42
-"""Limits the shards that are indexed unasked, as more would take hours and gigabytes."""
+"""Limits the shards that are indexed without a warning."""
 _LOOKING = "Looking for shards and tables in"
 _SUFFIXES = {"shards": places.SUFFIXES, "table": tables.SUFFIXES}
 
@@ -109,12 +111,7 @@ class Captioned(EncodedImages):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        try:
-            "a".encode(self.encoding or "utf-8")
-        except LookupError:
-            raise SettingError(
-                f"encoding={self.encoding} is unknown. Use a name such as utf-8 or cp1252."
-            ) from None
+        check_encoding(self.encoding)
         if not self.streams and (idle := self.changed("lanes", "shuffle_mb")):
             raise SettingError(f"{idle} has no effect without dataset.stream=true.")
         if self._has_no_index and self.format not in ("auto", "shards"):
@@ -226,7 +223,7 @@ class Captioned(EncodedImages):
             names, captions = index.texts("names"), index.texts("captions")
             store = Siblings(first, names, captions, self.first_line, self.encoding)
         elif form == "shards":
-            self._check_size(paths)
+            self._warn_of_size(paths)
             fields = self.fields
             settings: tuple[object, ...] = *paths, fields.image, fields.caption, fields.only_stems
             build = partial(index_shards, paths, fields)
@@ -245,16 +242,15 @@ class Captioned(EncodedImages):
             store = Listed(first.parent, index.texts("names"), index.texts("captions"))
         return Split(store, index.digest), index
 
-    def _check_size(self, paths: Sequence[Path]) -> None:
+    def _warn_of_size(self, paths: Sequence[Path]) -> None:
         if self.stream is False or in_format_1():
             return
         size = sum(path.stat().st_size for path in paths if path.exists())
         if len(paths) > MOST_INDEXED_SHARDS or size > MOST_INDEXED_BYTES:
-            raise UsageError(
-                f"{paths[0].parent} has {len(paths):,} shards of {size / 2**30:,.0f} GiB, and only "
-                f"{MOST_INDEXED_SHARDS:,} shards or {MOST_INDEXED_BYTES // 2**30:,} GiB are "
-                "indexed unasked. Add dataset.stream=true to train without an index, or "
-                "dataset.stream=false to wait for one."
+            terminal.warn(
+                f"{paths[0].parent} has {len(paths):,} shards of {size / 2**30:,.0f} GiB, whose "
+                "index MAY TAKE HOURS and gigabytes. Add dataset.stream=true to train without "
+                "one, or dataset.stream=false to silence this."
             )
 
 
