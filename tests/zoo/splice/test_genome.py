@@ -296,15 +296,23 @@ def test_rows_that_give_no_exon_are_counted(tmp_path):
     assert "1 sites outside their gene: a" in introns_in(tmp_path, "a\t0\tc\t+\t1\t20\t10\t31")[1]
 
 
-def test_a_copy_of_a_training_gene_is_not_held_out(tmp_path, capsys):
+def test_a_copy_of_a_training_gene_is_held_out_only_by_name(tmp_path, capsys):
     twice = fasta() + fasta().partition(">chr2")[0].replace("chr1", "alt")
     genes = gff(genes=GENES | {"copy": ("alt", *GENES["a"][1:]), "own": ("alt", "+", [(300, 320)])})
     dataset = genome(tmp_path, twice, genes, test=("alt",), evaluate="test")
-    assert [gene.name for gene in dataset.open().val.genes] == ["own"]
-    assert "Left out 1 test genes that are copies of training" in capsys.readouterr().err
+    assert [gene.name for gene in dataset.open().val.genes] == ["copy", "own"]
+    assert "has 1 test genes that are copies" in " ".join(capsys.readouterr().err.split())
+
+    def leaks(seed):
+        data = genome(tmp_path, twice, genes, validation_fraction=0.4, split_seed=seed).open()
+        held = {gene.name for gene in data.val.genes} if data.val else set()
+        return len(held & {"a", "copy"}) == 1
+
     with format_1_rules():
-        assert [gene.name for gene in dataset.open().val.genes] == ["copy", "own"]
+        assert any(map(leaks, range(6)))
     assert "keeps the split that it began with" in capsys.readouterr().err
+    assert not any(map(leaks, range(6)))
+    assert "Left out 1 validation genes" in capsys.readouterr().err
 
 
 def test_an_encoding_is_reported_and_can_be_named(tmp_path, capsys):

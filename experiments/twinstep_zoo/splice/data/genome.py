@@ -97,7 +97,9 @@ class AnnotatedGenome(ThreeWay):
             copies = copies_of(splits["train"], splits[name], genome.file, genome.records)
             names = listing((gene.name for gene in splits[name] if gene in copies), 4)
             what = f"{len(copies):,} {name} genes that are copies of training genes: {names}."
-            if copies and in_format_1():
+            if copies and (name == "test" or self.validation):  # The user chose these sequences.
+                terminal.warn(f"Scores may be too good, as dataset.{name} has {what}")
+            elif copies and in_format_1():
                 terminal.warn(f"This run keeps the split that it began with, and so its {what}")
             elif copies:
                 terminal.warn(f"Left out {what}")
