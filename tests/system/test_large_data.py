@@ -69,6 +69,16 @@ def test_folders_on_s3_are_split_copied_or_refused(place, twinstep, tmp_path):
     assert "cannot be listed: PermissionError" in prepare(place.url, env=wrong, expect=2)
 
 
+@pytest.mark.system
+def test_a_held_out_shard_that_is_replaced_on_s3_is_copied_again(place, twinstep):
+    for number, name in enumerate(["train/0.tar", "val/0.tar", "val/1.tar"]):
+        place.fs.pipe_file(f"{place.url}/{name}", shard(number, 3))
+    assert "and 6 held-out" in twinstep("prepare", *toy_on_shards(place.url))
+    assert len(shard(9, 4)) == len(shard(2, 3))
+    place.fs.pipe_file(f"{place.url}/val/1.tar", shard(9, 4))
+    assert "and 7 held-out" in twinstep("prepare", *toy_on_shards(place.url))
+
+
 _READ_AT_URLS = """
 import json, sys
 

@@ -5,6 +5,8 @@ at it. A lane reads its shards from start to end, and shuffles them one window a
 of the global batch belongs to one lane, so a rank reads only the lanes of its own rows.
 """
 
+import functools
+import math
 import threading
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,6 +21,9 @@ from twinstep.errors import UsageError
 
 _THREADS = 16
 _MOST_BARREN = 1000
+_FEW_SHARDS = 3
+_MOST_UNREAD = 0.1
+"""Limits the share of the data that an epoch may miss without a warning."""
 
 
 class Window(NamedTuple):
@@ -26,6 +31,10 @@ class Window(NamedTuple):
 
     start: int
     samples: Sequence[Any]
+    size: int = 0
+    """Counts its bytes, which add up to the shard's size."""
+    no_picture: Sequence[str] = ()
+    """Names the keys that gave no sample."""
     left_out: int = 0
     """Counts the samples that were dropped because they repeat held-out ones."""
     damage: str | None = None
@@ -33,6 +42,12 @@ class Window(NamedTuple):
 
 
 class ShardReader(Protocol):
+    @property
+    def sizes(self) -> Sequence[int]: ...
+
+    @property
+    def window_bytes(self) -> int: ...
+
     def __len__(self) -> int: ...
 
     def windows(
@@ -50,6 +65,9 @@ class Cursor(NamedTuple):
     taken: int = 0
     damaged: int = 0
     left_out: int = 0
+    no_picture: int = 0
+    used: float = 0.0
+    """Counts the bytes that were trained on, with an equal share of a window for each sample."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +86,10 @@ class Lanes:
     def description(self) -> str:
         return f"a stream of {len(self.shards):,} shard(s)"
 
+    @functools.cached_property
+    def size(self) -> int:
+        return sum(self.shards.sizes)
+
     def count_for(self, batch_size: int) -> int:
         """Returns the number of lanes. It divides the batch, so that all lanes keep one pace."""
         most = min(self.most, len(self.shards), batch_size)
@@ -82,8 +104,11 @@ class Lanes:
 
     def counts(self, position: Any) -> dict[str, float]:
         cursors = [Cursor(*each) for each in position["cursors"].values()]
-        finished = sum(each.turn for each in cursors)
-        counts = {"shards": finished, "epoch": finished / len(self.shards)}
+        counts = {
+            "shards": sum(each.turn for each in cursors),
+            "epoch": math.fsum(each.used for each in cursors) / self.size,
+            "keys_without_picture": sum(each.no_picture for each in cursors),
+        }
         if self.skip_damaged:
             counts["damaged_shards"] = sum(each.damaged for each in cursors)
         return counts | {"held_out_repeats": sum(each.left_out for each in cursors)}
@@ -108,6 +133,7 @@ class LaneReading:
         }
         if rows[0] == 0:
             self._warn_of_few_lanes(lanes, count, batch_size)
+            _warn_of_poor_order(lanes, count)
 
     def _warn_of_few_lanes(self, lanes: Lanes, count: int, batch_size: int) -> None:
         if 4 * count <= (most := min(lanes.most, len(lanes.shards), batch_size)):
@@ -159,6 +185,7 @@ class _Lane:
         self.windows = self._windows(cursor.turn, cursor.start, closing)
         self._next: Future[tuple[int, Window]] | None = None
         self._samples: list[Any] | None = None
+        self._bytes_each = 0.0
 
     def read_ahead(self) -> Future[tuple[int, Window]]:
         self._next = self._next or self._threads.submit(self.windows.__next__)
@@ -172,8 +199,9 @@ class _Lane:
                 raise UsageError(
                     f"{_MOST_BARREN:,} shards in a row had no sample to train on. Check the data."
                 )
-        self.cursor = self.cursor._replace(taken=self.cursor.taken + 1)
-        return self._samples[self.cursor.taken - 1]
+        at = self.cursor
+        self.cursor = at._replace(taken=at.taken + 1, used=at.used + self._bytes_each)
+        return self._samples[at.taken]
 
     def _enter_next_window(self) -> None:
         (turn, window), self._next, at = self.read_ahead().result(), None, self.cursor
@@ -182,10 +210,13 @@ class _Lane:
             if window.damage:
                 report_damage(window.damage, self._lanes.skip_damaged)
             damaged, left_out = at.damaged + bool(window.damage), at.left_out + window.left_out
-            self.cursor = Cursor(turn, window.start, 0, damaged, left_out)
+            no_picture = at.no_picture + len(window.no_picture)
+            used = at.used + (0 if window.samples else window.size)
+            self.cursor = Cursor(turn, window.start, 0, damaged, left_out, no_picture, used)
         size, place = len(window.samples), (self._number, turn, window.start)
         order = shuffled(np.arange(size), size, self._seed, "window", *place)
         self._samples = [window.samples[each] for each in order]
+        self._bytes_each = window.size / (size or 1)
 
     def _windows(
         self, turn: int, start: int, closing: threading.Event
@@ -197,6 +228,25 @@ class _Lane:
             for window in shards.windows(int(shard), start, closing):
                 yield turn, window
             turn, start = turn + 1, 0
+
+
+def _warn_of_poor_order(lanes: Lanes, count: int) -> None:
+    sizes, window = np.array(lanes.shards.sizes), lanes.shards.window_bytes
+    # In an epoch, a lane gets through only its own share of the bytes.
+    unread = np.maximum(sizes - lanes.size / count, 0).sum() / lanes.size
+    if unread > _MOST_UNREAD:
+        terminal.warn(
+            f"The shards have from {sizes.min():,} to {sizes.max():,} bytes, so with {count} lanes "
+            f"the first epoch misses at least {unread:.0%} of the data and repeats small shards. "
+            f"Use shards of one size, dataset.lanes={lanes.size // sizes.max()} or "
+            "dataset.stream=false."
+        )
+    if len(sizes) <= _FEW_SHARDS and sizes.max() > 2 * window:
+        terminal.warn(
+            f"The stream has only {len(sizes)} shard(s) and shuffles {window / 2**20:,.0f} MiB of "
+            f"up to {sizes.max() / 2**20:,.0f} MiB at a time, so samples come nearly in the files' "
+            "order. Add dataset.stream=false, or raise dataset.shuffle_mb."
+        )
 
 
 def report_damage(damage: str, skip: bool) -> None:

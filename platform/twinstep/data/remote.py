@@ -6,8 +6,9 @@ endpoints are the libraries' own affair.
 
 import functools
 import io
+import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import IO, Any, TypeVar
 
 from twinstep.config import buckets
@@ -16,6 +17,9 @@ from twinstep.errors import RunError, UsageError, import_extra, listing
 T = TypeVar("T")
 
 RETRIES = 10
+ASKED_SINGLY = 16
+"""Sets for how many names a request each is quicker than listing their folder."""
+_STAMPS = "ETag", "etag", "blob_id", "LastModified", "updated"
 _LIBRARIES = buckets.LIBRARIES | {"hf": ("huggingface_hub", "hub")}
 _BLOCK = 2 * 2**20
 _FIRST_WAIT, _LONGEST_WAIT = 0.1, 30.0
@@ -26,6 +30,12 @@ _LISTING_RETRIES = 2
 def check_url(key: str, url: str) -> None:
     """Raises `UsageError` unless a library for the URL is installed. It makes no request."""
     scheme, _, path = url.partition("://")
+    # A secret may have slashes. On the Hub, a name without a colon is followed by its revision.
+    if secret := re.match(r"[^/]*:.*@" if scheme == "hf" else r"[^/]*(:.*)?@", path):
+        raise UsageError(
+            f"{key}={scheme}://***@{path[secret.end() :]} has credentials in it, which would be "
+            "saved with the run. Give them in the environment, such as in AWS_PROFILE or HF_TOKEN."
+        )
     if scheme not in _LIBRARIES:
         known = listing(f"{each}://" for each in _LIBRARIES)
         raise UsageError(f"{key}={url} is a URL, but not one of {known}. Download the data.")
@@ -36,10 +46,14 @@ def check_url(key: str, url: str) -> None:
 
 def entries(url: str) -> dict[str, int | None]:
     """Returns the sizes of a folder's files by name, and None for each folder in it."""
+    return {name: _size(info) for name, info in _infos_in(url).items()}
+
+
+def _infos_in(url: str) -> dict[str, dict[str, Any]]:
     path = url.partition("://")[2].rstrip("/")
     found = _listed(url, lambda: _file_system(url).ls(path, detail=True))
     return {
-        each["name"].rstrip("/").rpartition("/")[2]: _size(each)
+        each["name"].rstrip("/").rpartition("/")[2]: each
         for each in found
         # A file lists itself, and so does the marker that some tools leave for a folder.
         if each["name"].rstrip("/").count("/") > path.count("/")
@@ -48,7 +62,26 @@ def entries(url: str) -> dict[str, int | None]:
 
 def size_of(url: str) -> int | None:
     """Returns a file's size, or None for a folder. Raises `FileNotFoundError` for neither."""
-    return _size(_listed(url, lambda: _file_system(url).info(url.partition("://")[2].rstrip("/"))))
+    return _size(_info(url))
+
+
+def stamps(urls: Sequence[str]) -> list[str]:
+    """Returns each file's ETag, hash or time, which changes when the file is replaced."""
+    infos_in = functools.cache(_infos_in)
+
+    def stamp(url: str) -> str:
+        folder, _, name = url.rpartition("/")
+        try:
+            info = _info(url) if len(urls) <= ASKED_SINGLY else infos_in(folder)[name]
+        except (KeyError, FileNotFoundError):
+            raise UsageError(f"{url} is gone since the run started.") from None
+        return next((str(info[key]) for key in _STAMPS if info.get(key)), "")
+
+    return [stamp(url) for url in urls]
+
+
+def _info(url: str) -> dict[str, Any]:
+    return _listed(url, lambda: _file_system(url).info(url.partition("://")[2].rstrip("/")))
 
 
 def _size(info: dict[str, Any]) -> int | None:

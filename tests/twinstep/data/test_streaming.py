@@ -13,6 +13,7 @@ import pytest
 from pictures import configured, encoded, noise, plain, read_all, tar, write
 from shard_sets import assert_equal_batches, captions, on_layout, shard, shard_set, take
 from twinstep import UsageError
+from twinstep.data import remote
 from twinstep.data.batches import Share
 from twinstep.data.images.aspects import in_buckets
 from twinstep.data.images.captioned import dataset
@@ -76,10 +77,11 @@ def test_moved_and_compressed_shards_give_the_same_stream(root, tmp_path):
     assert opened(root).fingerprint != data.fingerprint
 
 
-def test_held_out_shards_and_their_pictures_are_never_trained_on(root):
+def test_held_out_shards_and_their_pictures_are_never_trained_on(root, capsys):
     shard_set(root, [2] * 50)
     held = captions([read_all(opened(root, val_fraction=0.1).val)])
     assert len(held) == 8, "By default, four whole shards are held out."
+    assert "Holding out 4 shards, not 5" in capsys.readouterr().out
     number, n = map(int, held[0].split("/"))
     other = next(each for each in range(50) if f"{each}/0" not in held)
     again = {"x.png": encoded(noise(1000 * number + n, 8, 8)), "x.txt": "again"}
@@ -132,6 +134,8 @@ def test_a_val_root_inside_the_root_is_left_out_of_training(root):
 DAMAGE = {
     "cut in a header": (shard(1, 4)[:4200], 2, "breaks off at byte 4,096"),
     "cut in a member": (shard(1, 4)[:4700], 2, "breaks off in 0002.png"),
+    "zeroed": (shard(1, 2)[:4096] + bytes(4096) + shard(1, 6)[8192:], 2, "follows its end marker"),
+    "joined with cat": (shard(1, 2) + shard(1, 3), 2, "follows its end marker"),
     "no tar file": (b"<html>" * 100, 0, "not a whole tar file"),
     "empty": (b"", 0, "not a whole tar file"),
     "without samples": (tar({"notes.md": "x"}), 0, "holds no picture and no caption"),
@@ -176,10 +180,70 @@ def test_damaged_samples_keep_their_rows_without_weight(root):
 
 def test_names_with_dots_still_come_in_small_windows(root):
     members = {}
-    for n in range(8):
-        members |= {f"2024.01.{n}.png": encoded(plain(n)) + bytes(BIG), f"2024.01.{n}.txt": f"{n}"}
-    batches, position = on_layout(opened(write(root, {"0.tar": tar(members)}), shuffle_mb=1), 1, 8)
-    assert sorted(captions(batches)) == list("01234567") and position["cursors"]["0"][1] > 0
+    for n in range(24):
+        picture = encoded(plain(n)) + bytes(BIG // 4)
+        members |= {f"2024.01.{n}.png": picture, f"2024.01.{n}.txt": f"{n}"}
+    batches, position = on_layout(opened(write(root, {"0.tar": tar(members)}), shuffle_mb=1), 1, 24)
+    assert sorted(map(int, captions(batches))) == [*range(24)] and position["cursors"]["0"][1] > 0
+
+
+def test_a_window_never_ends_inside_a_sample(root):
+    members = {}
+    for n in range(7):
+        picture = encoded(plain(n)) + bytes(BIG)
+        members |= {f"{n}.left.json": "{}", f"{n}.left.png": picture, f"{n}.txt": f"{n}"}
+    batches, position = on_layout(opened(write(root, {"0.tar": tar(members)}), shuffle_mb=1), 1, 7)
+    assert sorted(captions(batches)) == list("0123456") and position["cursors"]["0"][1] > 0
+
+
+@pytest.mark.parametrize("keys", ["000111", "012012"])
+def test_a_repeated_name_begins_a_new_sample(keys, root):
+    parts = [tar({f"{key}.png": plain(n), f"{key}.txt": f"{n}"}) for n, key in enumerate(keys)]
+    write(root, {"0.tar": b"".join(each[:2048] for each in parts) + bytes(1024)})
+    (batch,), _ = on_layout(opened(root), 1, 6)
+    found = zip(batch["image"][:, 0, 0, 0].tolist(), captions([batch]), strict=True)
+    assert sorted(found) == [(n, f"{n}") for n in range(6)]
+
+
+def test_keys_and_files_that_give_no_sample_are_counted(root, capsys):
+    members = {"0.png": plain(0), "0.txt": "a", "1.json": "{}", "2.jxl": "x", "2.json": "{}"}
+    others = dict.fromkeys(["5.zip", "val.csv", "0.parquet", "0_stats.json"], b"x")
+    write(root, {"0.tar": tar(members), "val.tar": tar(members | {"0.png": plain(1)})} | others)
+    data = opened(root, val_fraction=0.1)
+    assert data.stream.counts(on_layout(data, 1, 1)[1])["keys_without_picture"] == 2
+    said = capsys.readouterr().err
+    assert said.count("skipped 2 key(s) without a picture") == 2
+    assert re.search(r"skipped 2 file\(s\) that are not \.tar.*5\.zip.*val\.csv", said)
+
+
+def test_the_epoch_counts_bytes_and_a_poor_order_is_warned_of(root, capsys):
+    data = opened(shard_set(root / "unequal", [44, 4, 4, 4]))
+    counts = data.stream.counts(on_layout(data, 5, 4)[1])
+    assert counts["shards"] >= 3 and counts["epoch"] == pytest.approx(20 / 56, abs=0.06)
+    assert re.search(r"misses at least \d\d%.*dataset.lanes=1 ", capsys.readouterr().err)
+    data = opened(shard_set(root / "few", [7, 7], BIG), shuffle_mb=1)
+    assert data.stream.counts(on_layout(data, 7, 2)[1])["epoch"] == pytest.approx(1)
+    said = capsys.readouterr().err
+    assert "nearly in the files' order" in said and "misses" not in said
+
+
+def test_a_test_split_is_said_to_be_uncompared_and_a_lost_copy_is_made_again(
+    root, tmp_path, capsys
+):
+    write(root, {f"{name}/0.tar": shard(n, 1) for n, name in enumerate(["train", "val", "test"])})
+    opened(root, val_fraction=0.1, cache=str(tmp_path / "own"))
+    assert "test split is not compared" in capsys.readouterr().out
+    shutil.rmtree(next((tmp_path / "own").rglob("shards")))
+    data = opened(root, val_fraction=0.1, cache=str(tmp_path / "own"))
+    assert captions([read_all(data.val), read_all(data.further["test"]())]) == ["1/0", "2/0"]
+    assert "test split is not compared" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("start", ["s3://KEY:SE/CRET", "https://SECRET", "hf://me:SECRET"])
+def test_credentials_in_a_url_are_refused_and_masked(start):
+    with pytest.raises(UsageError, match=r"://\*\*\*@bucket/a has credentials") as raised:
+        remote.check_url("dataset.root", f"{start}@bucket/a")
+    assert "CRET" not in str(raised.value)
 
 
 @dataclass

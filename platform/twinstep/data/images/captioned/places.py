@@ -21,8 +21,6 @@ from twinstep.errors import UsageError
 MAX_SHARDS = 1_000_000
 SUFFIXES = (".tar", ".tar.gz", ".tgz")
 _DEEPEST = 3
-_ASKED_SINGLY = 16
-"""Sets for how many names a request each is quicker than listing their folder."""
 
 Sizes = dict[str, int]
 """Holds the sizes of shards by their paths or URLs, in order."""
@@ -51,7 +49,7 @@ def find_shards(key: str, pattern: str, skipped: Skipped) -> Sizes:
         remote.check_url(f"dataset.{key}", pattern)
     is_literal = not is_url(pattern) and Path(pattern).exists()
     names = [pattern] if is_literal else names_in_braces(key, pattern.rstrip("/"))
-    finder = _Finder(skipped, singly=len(names) <= _ASKED_SINGLY)
+    finder = _Finder(skipped, singly=len(names) <= remote.ASKED_SINGLY)
     found: Sizes = {}
     for name in names:
         if not (shards := dict(finder.shards(name, is_literal))):
@@ -123,8 +121,14 @@ class _Finder:
                 yield from self._at(f"{location}/{name}", own, depth - 1)
         elif location.lower().endswith(SUFFIXES):
             yield location, size
-        elif ".tar." in posixpath.basename(location).lower():
+        elif not self._describes_shard(location):
             self._skipped.add("file(s) that are not .tar, .tar.gz or .tgz", location)
+
+    def _describes_shard(self, location: str) -> bool:
+        """Recognises `0.parquet` and `0_stats.json` beside `0.tar`, as img2dataset writes them."""
+        folder, name = posixpath.split(location)
+        stem = re.sub(r"(\.parquet|(_stats)?\.json|\.idx)$", "", name)
+        return any(stem + each in self._entries(folder) for each in SUFFIXES)
 
 
 def _entries(folder: str) -> dict[str, int | None]:

@@ -18,7 +18,7 @@ from twinstep.data.images.captioned.copies import copied
 from twinstep.data.images.captioned.fields import Fields
 from twinstep.data.images.captioned.places import Sizes, find_shards, relative_names, splits_of
 from twinstep.data.images.captioned.shards import drawn_from, has_no_samples
-from twinstep.data.images.captioned.windows import Sample, TarShards
+from twinstep.data.images.captioned.windows import NO_PICTURE, Sample, TarShards
 from twinstep.data.images.decoding import Damaged
 from twinstep.data.images.settings import with_test
 from twinstep.data.images.source import SKIP_ADVICE, ImageSource, Split, Store
@@ -38,6 +38,10 @@ _HELD_OUT_BY_DEFAULT = 4
 _SAMPLED_SHARDS, _SAMPLED_IN_EACH = 4, 32
 _MOST_EXPLAINED = 20
 _explained: set[str] = set()
+_NOT_COMPARED = (
+    "The test split is not compared with the whole stream, so a picture that is in both is "
+    "trained on."
+)
 _APART = "next to it (a stream needs a sample's members side by side, as tar --sort=name puts them)"
 
 
@@ -135,7 +139,15 @@ def open_without_index(settings: "Captioned") -> Data:
         data = _streamed(settings, reader, held_out, has_own)
     else:
         data = settings.from_files(copy(train)[0], held_out, (), settings.caption_bytes)
-    return with_test(data, (lambda: copy(test)[0]) if test else None, on_test)
+
+    def test_split() -> Split:
+        if settings.streams:
+            terminal.warn(_NOT_COMPARED)
+        return copy(test)[0]
+
+    if test and settings.streams:
+        terminal.say(_NOT_COMPARED)
+    return with_test(data, test_split if test else None, on_test)
 
 
 def _splits(settings: "Captioned") -> tuple[Sizes, Sizes, Sizes, bool]:
@@ -177,8 +189,13 @@ def _held_out(shards: Sizes, settings: "Captioned") -> Sizes:
             "dataset.val_root=…, dataset.val_fraction=0, or dataset.stream=false."
         )
     count = min(math.ceil(round(len(shards) * settings.val_fraction, 6)) or 1, len(shards) - 1)
-    if not settings.changed("val_fraction"):
-        count = min(count, _HELD_OUT_BY_DEFAULT)
+    if count > _HELD_OUT_BY_DEFAULT and not settings.changed("val_fraction"):
+        terminal.say(
+            f"Holding out {_HELD_OUT_BY_DEFAULT} shards, not {count:,}, since "
+            f"dataset.val_fraction is at its default. Any value but {settings.val_fraction} is "
+            "taken as it is."
+        )
+        count = _HELD_OUT_BY_DEFAULT
     chosen = np.sort(shuffled(np.arange(count), len(shards), "held out", settings.split_seed))
     locations, names = list(shards), relative_names(shards)
     report_splits({names[each]: "val" for each in chosen})
@@ -212,7 +229,7 @@ def _streamed(settings: "Captioned", reader: TarShards, val: Split | None, has_o
 def _first_samples(reader: TarShards, skip_damaged: bool) -> list[Sample]:
     """Reads the first whole samples of a few shards, so that a wrong layout shows at once."""
     found: list[Sample] = []
-    left_out = 0
+    left_out, skipped = 0, Skipped()
     for shard in evenly_spaced(len(reader), _SAMPLED_SHARDS):
         window = next(reader.windows(shard, 0, threading.Event()))
         if window.damage and not skip_damaged:
@@ -221,6 +238,9 @@ def _first_samples(reader: TarShards, skip_damaged: bool) -> list[Sample]:
             :_SAMPLED_IN_EACH
         ]
         left_out += window.left_out
+        for key in window.no_picture:
+            skipped.add(NO_PICTURE, key)
+    skipped.report("the stream's first windows")
     if left_out and not found:
         raise UsageError(
             f"The first pictures of {reader.locations[0]} and of the other shards that were tried "
