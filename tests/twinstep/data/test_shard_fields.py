@@ -5,7 +5,7 @@ import json
 import pytest
 
 from pictures import pairs, plain, tar, write
-from shard_sets import captions, on_layout
+from shard_sets import captions, on_layout, shard_set
 from twinstep import UsageError
 from twinstep.data.images.captioned.dataset import Captioned
 from twinstep.data.released import format_1_rules
@@ -20,6 +20,17 @@ LAYOUTS = {
     "usual names": (
         {"mask.png": WRONG, "image.png": RIGHT, "caption.txt": TEXT, "url.txt": "u"},
         {},
+    ),
+    "usual names before a pair": (
+        {"image.png": RIGHT, "caption.txt": TEXT, "mask.png": WRONG, "mask.txt": "no"},
+        {},
+    ),
+    "JSON before another text": ({"png": RIGHT, "url.txt": "no", "json": {"caption": TEXT}}, {}),
+    "JSON without a caption": ({"png": RIGHT, "label.txt": TEXT, "json": {"width": 8}}, {}),
+    "a chosen suffix": ({"jpg": RIGHT, "png": WRONG, "txt": TEXT}, {"image_column": "jpg"}),
+    "a chosen name that a text shares": (
+        {"left.png": RIGHT, "left.txt": TEXT, "right.png": WRONG, "right.txt": "no"},
+        {"image_column": "left", "caption_column": "left.txt"},
     ),
     "another suffix": ({"png": RIGHT, "caption": TEXT}, {}),
     "JSON": ({"png": RIGHT, "json": {"width": 8, "Caption": TEXT}}, {}),
@@ -68,6 +79,7 @@ def test_each_picture_gets_its_caption(fields, settings, stream, root):
     ("fields", "message"),
     [
         ({"l.png": RIGHT, "r.png": WRONG, "txt": TEXT}, r"l\.png, r\.png.*image_column=l\.png"),
+        ({"jpg": RIGHT, "png": WRONG, "txt": TEXT}, "fields jpg, png.*image_column=jpg"),
         ({"png": RIGHT, "de.txt": "x", "en.txt": TEXT}, r"de\.txt, en\.txt.*caption_column="),
         ({"png": RIGHT, "json": {"blip": TEXT}}, "no caption in its .json member, but blip"),
         ({"png": RIGHT, "json": "{"}, "is not JSON"),
@@ -77,6 +89,23 @@ def test_each_picture_gets_its_caption(fields, settings, stream, root):
 def test_an_unclear_sample_is_named(fields, message, stream, root):
     with pytest.raises(UsageError, match=message):
         found(shard_of(fields, root), stream)
+
+
+@pytest.mark.parametrize("stream", [None, True])
+@pytest.mark.parametrize(("absent", "kind"), [("1.png", "picture"), ("1.txt", "caption")])
+def test_a_further_field_does_not_stand_in_for_a_missing_one(absent, kind, stream, root):
+    fields = {"png": plain(1), "depth.png": plain(99), "txt": "a", "de.txt": "b"}
+    members = {f"{n}.{field}": each for n in range(3) for field, each in fields.items()}
+    del members[absent]
+    with pytest.raises(UsageError, match=f"has no {kind}"):
+        found(write(root, {"0.tar": tar(members)}), stream)
+
+
+def test_an_indexed_val_root_inside_the_root_is_trained_on_only_in_format_1(root):
+    settings = Captioned(root=str(shard_set(root, [2, 3])), val_root=str(root / "s-001.tar"))
+    assert len(settings.open().train) == 2
+    with format_1_rules():
+        assert len(settings.open().train) == 5
 
 
 def test_a_run_of_format_1_keeps_its_rows(root):

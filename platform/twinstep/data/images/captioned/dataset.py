@@ -154,6 +154,9 @@ class Captioned(EncodedImages):
         if self.val_root:
             others = self._layout("val_root", self.val_root)
             val = others.val or others.train
+            if not in_format_1():
+                held_out = {path.resolve() for path in val}
+                train = [path for path in train if path.resolve() not in held_out] or train
         layout.report(Path(self.root), val)
         splits = [train, val] if val else [train]
         self._check_settings_apply({self._form(paths) for paths in splits})

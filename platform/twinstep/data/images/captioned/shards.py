@@ -120,7 +120,7 @@ def _read_shard(fields: Fields, path: Path) -> tuple[list[tuple[str, bool, Span,
                     "gzip add dataset.stream=true."
                 )
             members, checksum = _members(file, fields)
-            pairs = fields.paired(members, path)
+            pairs = fields.paired(members, path, lambda name: read_bytes(path, *members[name]))
             for name in (n for pair in pairs for n in pair if n and not _is_usual(n)):
                 checksum = _digested(file, name, members[name], checksum)
     except (tarfile.TarError, ValueError, OverflowError) as error:

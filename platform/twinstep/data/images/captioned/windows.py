@@ -132,7 +132,7 @@ class TarShards:
         location, size = self.locations[shard], self.sizes[shard]
         samples, no_picture = [], []
         for members in _without_repeats(groups):
-            pairs = self.fields.paired(filter(self.fields.wants, members), location)
+            pairs = self.fields.paired(filter(self.fields.wants, members), location, members.get)
             samples += [
                 Sample(f"{a or b} in {location}", members.get(a), members.get(b), is_json(b))
                 for a, b in pairs
