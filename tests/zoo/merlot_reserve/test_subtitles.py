@@ -121,6 +121,7 @@ def text_of(words):
         "00:00:02:000 --> 00:00:04:000",
         "00.00.02.000 --> 00.00.04.000",
         "0:0:2 --> 0:0:4",
+        "2.000 --> 4.000",
         "00:00:01,1000 --> 00:00:04,000",
         "0:00:02.000,0:00:04.000",
         "\ufeff2 00:00:02,000 --> 00:00:04,000",
@@ -137,6 +138,8 @@ def test_times_are_read_as_people_and_translators_type_them(read, timing):
         ("00:00:0x.000 --> 00:00:04.000", "have times that cannot be read"),
         ("00:00:02.000 --> later", "have times that cannot be read"),
         ("00:00:02.000 -->", "have times that cannot be read"),
+        ("50 --> 100", "have times that cannot be read"),
+        ("start --> end", "have times that cannot be read"),
         ("--> 00:00:04.000", "have times that cannot be read"),
         ("00:00:09.000 --> 00:00:04.000", "end before they start"),
         ("-00:00:09.000 --> -00:00:04.000", "end before the video starts"),
@@ -185,6 +188,13 @@ SAID = {
         "Remember: a HE SAID: GO b c d",
     ),
     "sounds": (in_a_row("[Music]", "(sighs) a (or b)", "♪ c ♪ [door\nslams]"), "a (or b) c"),
+    "comparisons": (in_a_row("x <y and z> 3", "a <b or c> d"), "x <y and z> 3 a <b or c> d"),
+    "tags": (in_a_row('<SPAN id="x">a</SPAN> <v.loud Bo Li><c.x.y>b</c> <laughter>'), "a b"),
+    "terminal colours": (in_a_row("\x1b[32ma\x1b[0m b"), "a b"),
+    "chorus": (in_a_row(*["row row your boat"] * 3), " ".join(["row row your boat"] * 3)),
+    "blank after the times": ("".join(f"0:0{n} --> 0:0{n + 1}\n\n{n}a\n" for n in (1, 2)), "1a 2a"),
+    "empty and named": ("one\n0:01 --> 0:02\n\ntwo\n0:02 --> 0:03\na\n", "a"),
+    "numbers in the text": (in_a_row("a\n2\nb", "c\n\nd\n\n1984", "e"), "a 2 b c d 1984 e"),
     "curly quotes": (in_a_row("it\u2019s\u00a0so"), "it's so"),
     "styling": (in_a_row("{y:i}a &lt;i&gt;b&lt;/i&gt; < i >c< /i >\x00"), "a b c"),
 }
@@ -193,6 +203,35 @@ SAID = {
 @pytest.mark.parametrize(("text", "said"), SAID.values(), ids=SAID)
 def test_the_words_are_those_that_are_said_in_their_order(read, text, said):
     assert text_of(read(text)) == said
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("1\nlost\n\n2\n0:00 --> 0:02\na\n\n3\n0:04 --> 0:06\nc\n", 1),
+        ("1\n0:00 --> 0:02\na\n\n2\nlost\n\n3\n0:04 --> 0:06\nc\n", 5),
+        ("1\n0:00 --> 0:02\na\n2\nlost\n3\n0:04 --> 0:06\nc\n", 4),
+        ("1\n0:00 --> 0:02\na\n\n2\n0:04 --> 0:06\nc\n\n3\nlost\n", 9),
+        ("WEBVTT\n\n0:00 --> 0:02\na\n\nlost\n\n0:04 --> 0:06\nc\n", 6),
+    ],
+)
+def test_a_cue_without_times_joins_no_other_and_is_named(read, text, line, capsys):
+    assert read(text) == [(0, 2, "a"), (4, 6, "c")]
+    assert f"skipped 1 cue(s) that have no times: a.vtt line {line}" in capsys.readouterr().err
+
+
+def test_an_interjection_follows_the_cue_around_it_which_keeps_its_time(read, capsys):
+    turn = " ".join(f"word{n}" for n in range(12))
+    words = read(srt((0, 10, turn), (2, 2.5, "yeah"), (5, 6, "hm"), (10, 12, "next")))
+    assert text_of(words) == f"{turn} yeah hm next"
+    assert (words[0].start, words[11].end) == pytest.approx((0, 10 * 73 / 79))
+    assert words[-1] == (10, 12, "next")
+    assert "skipped 2 time(s) of cues inside a longer cue" in capsys.readouterr().err
+
+
+def test_words_that_are_dropped_as_shown_again_are_counted(read, capsys):
+    assert text_of(read(in_a_row("a b c d", "a b c d e", "f"))) == "a b c d e f"
+    assert "1 repeat(s) of words that the cue before shows: a.vtt a b c" in capsys.readouterr().err
 
 
 def test_a_lingering_cue_ends_with_the_next_and_cues_at_once_share_their_time(read):

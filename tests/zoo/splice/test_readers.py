@@ -58,3 +58,33 @@ def test_exons_in_any_order_give_their_introns(saved, lengths, strand, rng, end,
     (gene,), _ = read_genes(saved(rows, end, zipped))
     assert (gene.start, gene.end, gene.strand) == (edges[0], edges[-1], strand)
     assert list(gene.introns) == list(zip(edges[1::2], edges[2::2], strict=False))
+
+
+def gff(*rows):
+    return [f"c\tx\t{kind}\t{a}\t{b}\t.\t+\t.\t{text}" for kind, a, b, text in rows]
+
+
+@pytest.mark.parametrize(
+    ("name", "introns", "note"),
+    [
+        (";Name=tx1", [((150, 200),)], "by their Name, into 1 transcripts: tx1"),
+        (";Name=exon1", [(), ()], "joins 2 exon or CDS rows to others"),
+        ("", [(), ()], "joins 2 exon or CDS rows to others"),
+    ],
+)
+def test_exons_without_a_parent_are_joined_by_name_or_reported(saved, name, introns, note):
+    rows = gff(*(("exon", at, at + 50, f"ID=e{at}{name}") for at in (100, 200)))
+    genes, (found,) = read_genes(saved(rows, "\n", False))
+    assert [gene.introns for gene in genes] == introns
+    assert note in found
+
+
+@pytest.mark.parametrize("spanned", [False, True])
+def test_a_long_intron_is_kept_and_reported_unless_a_transcript_row_spans_it(saved, spanned):
+    rows = gff(*(("exon", at, at + 50, "Parent=t1") for at in (100, 900_000)))
+    rows += gff(("mRNA", 100, 900_050, "ID=t1")) * spanned
+    (gene,), notes = read_genes(saved(rows, "\n", False))
+    assert gene.introns == ((150, 900_000),)
+    assert ["over 100,000 bases" in note and "t1" in note for note in notes] == [True] * (
+        not spanned
+    )

@@ -10,6 +10,8 @@ import unicodedata
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from twinstep_zoo.merlot_reserve.data import blocks
+
 _TIME = r"(?:\d+:)?\d{1,2}:\d{1,2}(?:[.,]\d+)?"
 WORD_TIME = re.compile(rf"<({_TIME})>")
 _TIMING = re.compile(rf"\s*({_TIME})\s*-->\s*({_TIME})(?:\s.*)?")
@@ -22,22 +24,30 @@ _TYPED_TIME = rf"-?(?:{_FULL_TIME}(?!\d)|\d+(?: ?: ?\d{{1,2}}){{1,2}}(?: ?[.,] ?
 _TYPED_TIMINGS = (
     re.compile(rf"(?:\d+\s+)?\[?({_TYPED_TIME})\s*{_ARROW}\s*({_TYPED_TIME})\]?(\s.*)?"),
     re.compile(rf"({_FULL_TIME})[\s,–—>-]+({_FULL_TIME})(\s.*)?"),
+    re.compile(rf"(\d+[.,]\d{{3}})\s*{_ARROW}\s*(\d+[.,]\d{{3}})(\s.*)?"),
 )
 _MEANT_AS_TIMING = re.compile(
     rf"(?:\d+\s+)?\W*(?:\w{{1,3}}:\S+:\S+|\d\S*:\S+)?\s*{_ARROW}\s*(?:\S*\d:\S*|$)"
     rf"|-?{_FULL_TIME}\s*(?:{_ARROW}|$)|[\W\dO]*-->.*\d:\d|[\W\dO]*\d:\d[\W\dO]*-->\s*\S*$"
+    r"|\d\S*\s*-->\s*\d\S*$"
 )
 _SETTING = re.compile(r"(?i)\b(align|line|position|size|vertical|region|[xy][12]|[adlst]):\S+")
 
 _BREAK = re.compile(r"<br\s*/?>|\\[Nnh]", re.IGNORECASE)
-_STYLING = re.compile(r"<rt>.*?</rt>|</?[a-zA-Z][^<>]*>|\{\\[^{}]*\}|[\u200e\u200f\ufeff]")
+_MARKUP = r"<rt>.*?</rt>|\{\\[^{}]*\}|[\u200e\u200f\ufeff]"
+_FORMAT_1_STYLING = re.compile(rf"{_MARKUP}|</?[a-zA-Z][^<>]*>")
+_STYLING = re.compile(
+    rf"(?i){_MARKUP}|</[a-z][\w.:-]*\s*>|<(?:v|lang|font)(?:[.\s][^<>]*)?>"
+    r"|<(?:[abcipsu]|ruby|r[bpt]|span|div|em|strong|strike|su[bp]|big|small)(?:\.[^\s<>]*)?"
+    r"(?:\s+[\w:-]+=[^<>]*)?\s*/?>"
+)
 _RARER_STYLING = re.compile(
     r"(?i)&lt;/?(?:[ibu]|font\b.*?)&gt;|< ?/? ?[ibu] ?>|\{/?[ibu]\}|\{[a-z]:[^{}]*\}|&lrm;|&rlm;"
-    r"|[\x00\x1a\u200b\u202a-\u202e]"
+    r"|\x1b\[[\d;]*m|[\x00\x1a\u200b\u202a-\u202e]"
 )
-_NOT_A_CUE = re.compile(r"(NOTE|STYLE|REGION)(\s|$)")
 _TYPED = str.maketrans("\u2018\u2019\u201c\u201d\u00a0\u202f", "''\"\"  ")
 _HEADER = re.compile(r"(?m)^\ufeff?WEBVTT\b.*(\n.+)*")
+_UNREADABLE, _UNTIMED = "have times that cannot be read", "have no times"
 
 
 class Cue(NamedTuple):
@@ -79,27 +89,57 @@ def seconds(time: str) -> float:
 def parse(lines: list[str], format_1: bool = False) -> Iterator[Cue | OddCue]:
     """Yields the cues in the file's order. Runs of format 1 know only well-formed times."""
     timing_in = _exact_timing if format_1 else _typed_timing
-    timings = [(number, found) for number, line in enumerate(lines) if (found := timing_in(line))]
+    timings = [
+        (number, found)
+        for number, line in enumerate(lines)
+        if (found := timing_in(line) or (not format_1 and _misplaced_arrow(lines, number)))
+    ]
     ends = [number for number, _ in timings[1:]] + [len(lines)]
+    identifier = ""
+    if timings and not format_1:
+        untimed, identifier = blocks.split_preamble(lines[: timings[0][0]])
+        yield from (OddCue(n + 1, _UNTIMED) for n in untimed)
     for (number, timing), following in zip(timings, ends, strict=False):
-        if isinstance(timing, str):
-            yield OddCue(number + 1, timing)
-        elif timing.end < timing.start:
-            yield OddCue(number + 1, "end before they start")
-        elif timing.end < 0:
-            yield OddCue(number + 1, "end before the video starts")
+        beside = [timing.text] if isinstance(timing, _Timing) and timing.text else []
+        body, own, untimed = beside + lines[number + 1 : following], identifier, []
+        if format_1:
+            body = blocks.without_identifier(body) if following < len(lines) else body
         else:
-            body = [timing.text] * bool(timing.text) + lines[number + 1 : following]
-            text = "\n".join(_without_identifier(body) if following < len(lines) else body)
-            if not format_1:  # Files that were joined repeat their header.
-                text = _RARER_STYLING.sub("", _HEADER.sub("", as_typed(text)))
-            yield Cue(max(0.0, timing.start), timing.end, list(_text_in(text)))
+            is_last = following == len(lines)
+            body, identifier = (body, "") if is_last else blocks.split_off_identifier(body, own)
+            untimed = blocks.untimed(body, own, identifier)
+        yield _cue(number + 1, timing, body[: min(untimed, default=None)], format_1)
+        yield from (OddCue(number + 2 + n - len(beside), _UNTIMED) for n in untimed)
+
+
+def _cue(line: int, timing: _Timing | str, body: list[str], format_1: bool) -> Cue | OddCue:
+    if isinstance(timing, str):
+        return OddCue(line, timing)
+    if timing.end < timing.start:
+        return OddCue(line, "end before they start")
+    if timing.end < 0:
+        return OddCue(line, "end before the video starts")
+    text = "\n".join(body)
+    if not format_1:  # Files that were joined repeat their header.
+        text = _RARER_STYLING.sub("", _HEADER.sub("", as_typed(text)))
+    styling = _FORMAT_1_STYLING if format_1 else _STYLING
+    return Cue(max(0.0, timing.start), timing.end, list(_text_in(text, styling)))
+
+
+def _misplaced_arrow(lines: list[str], number: int) -> str | None:
+    """Finds fault with an arrow that opens a block, as only a timing does. Text may hold one."""
+    if "-->" not in lines[number] or blocks.NOT_A_CUE.match(lines[number]):
+        return None
+    before = ["", "", *(line.strip() for line in lines[max(0, number - 2) : number])]
+    if before[-1].isdecimal():
+        return None if before[-2] else _UNREADABLE
+    return None if before[-1] or _typed_timing(before[-2]) else _UNREADABLE
 
 
 def _exact_timing(line: str) -> _Timing | str | None:
     if found := _TIMING.fullmatch(line):
         return _Timing(seconds(found[1]), seconds(found[2]))
-    return "have times that cannot be read" if _LOOKS_TIMED.search(line) else None
+    return _UNREADABLE if _LOOKS_TIMED.search(line) else None
 
 
 def _typed_timing(line: str) -> _Timing | str | None:
@@ -111,7 +151,7 @@ def _typed_timing(line: str) -> _Timing | str | None:
         if found := pattern.fullmatch(plain):
             text = _SETTING.sub("", found[3] or "").strip()
             return _Timing(_typed_seconds(found[1]), _typed_seconds(found[2]), text)
-    return "have times that cannot be read" if _MEANT_AS_TIMING.match(plain) else None
+    return _UNREADABLE if _MEANT_AS_TIMING.match(plain) else None
 
 
 def _typed_seconds(time: str) -> float:
@@ -124,23 +164,9 @@ def _typed_seconds(time: str) -> float:
     return seconds(time[:-5]) + 1 if time.endswith(",1000") else seconds(time)
 
 
-def _without_identifier(body: list[str]) -> list[str]:
-    """Drops the next cue's identifier from the end of this cue's lines.
-
-    An identifier has a blank line before it and none after it. A number needs to meet only one of
-    these two conditions.
-    """
-    filled = [number for number, line in enumerate(body) if line.strip()]
-    if not filled or not (last := filled[-1]):
-        return body
-    apart, adjoining = not body[last - 1].strip(), last == len(body) - 1
-    is_number = len(filled) > 1 and body[last].strip().isdecimal()
-    return body[:last] if apart + adjoining + is_number >= 2 else body
-
-
-def _text_in(text: str) -> Iterator[str]:
+def _text_in(text: str, styling: re.Pattern[str]) -> Iterator[str]:
     """Yields a cue's lines of text, without styling and without the comment blocks after it."""
     for number, block in enumerate(re.split(r"\n\s*\n", text)):
-        if not (number and _NOT_A_CUE.match(block)):
-            lines = _STYLING.sub("", _BREAK.sub(" ", block)).split("\n")
+        if not (number and blocks.NOT_A_CUE.match(block)):
+            lines = styling.sub("", _BREAK.sub(" ", block)).split("\n")
             yield from (line for line in lines if said(line))

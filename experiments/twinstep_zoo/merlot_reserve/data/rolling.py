@@ -1,8 +1,10 @@
 """Drops the words that captions show again although they are said only once."""
 
 import itertools
+from collections.abc import Callable
 
 from twinstep_zoo.merlot_reserve.data.cues import Cue, said
+from twinstep_zoo.merlot_reserve.data.speech import FASTEST
 
 _ROLLS_WITHIN = 0.1
 """Sets the longest pause, in seconds, after which a repeated line counts as a rolling caption."""
@@ -11,11 +13,13 @@ _ROLLING_SHARE, _SLIDING_SHARE = 0.2, 0.5
 _SELDOM_SAID_TWICE = 4
 
 
-def without_repeats(cues: list[Cue], format_1: bool = False) -> list[Cue]:
+def without_repeats(
+    cues: list[Cue], format_1: bool = False, dropped: Callable[[str], object] | None = None
+) -> list[Cue]:
     """Returns the cues, which must be sorted, each without what the one before it has shown.
 
-    People also repeat themselves, as in "No." and "No way." So a few repeated words stay, unless
-    the whole file rolls. Runs of format 1 drop them all.
+    People also repeat themselves, as in "No." and "No way." So a few repeated words stay, and so
+    does a whole cue that comes again, unless the file rolls. Runs of format 1 drop them all.
     """
     pairs = list(itertools.pairwise(cues))
     shown = [_repeated(*pair, rolls=True) for pair in pairs]
@@ -24,10 +28,14 @@ def without_repeats(cues: list[Cue], format_1: bool = False) -> list[Cue]:
     else:
         slid = [_words_again(*pair) * _adjoin(*pair) for pair in pairs]
         sliding = sum(n > max(1, m) for n, m in zip(slid, shown, strict=True))
+        rolled = sum(n > 0 and not _said_again(*p) for n, p in zip(shown, pairs, strict=True))
         if sliding >= max(2, _SLIDING_SHARE * len(pairs)):
             shown = slid
-        elif sum(map(bool, shown)) < max(2, _ROLLING_SHARE * len(pairs)):
+        elif rolled < max(2, _ROLLING_SHARE * len(pairs)):
             shown = [_repeated(*pair, rolls=False) for pair in pairs]
+    for cue, count in zip(cues[1:], shown, strict=True):
+        if count and dropped:
+            dropped(" ".join(cue.words[:count]))
     return cues[:1] + [_after(cue, count) for cue, count in zip(cues[1:], shown, strict=True)]
 
 
@@ -35,7 +43,15 @@ def _adjoin(before: Cue, cue: Cue) -> bool:
     return cue.start - before.end < _ROLLS_WITHIN
 
 
+def _said_again(before: Cue, cue: Cue) -> bool:
+    """Says whether a cue has the words of the one before it, and time of its own to say them."""
+    has_time = cue.end - cue.start >= len(" ".join(cue.words)) / FASTEST
+    return cue.words == before.words and cue.start >= before.end and has_time
+
+
 def _repeated(before: Cue, cue: Cue, rolls: bool) -> int:
+    if not rolls and _said_again(before, cue):
+        return 0
     count = _lines_again(before, cue)
     moved_up = count in itertools.accumulate(len(said(line)) for line in cue.lines[:-1])
     if not _adjoin(before, cue):

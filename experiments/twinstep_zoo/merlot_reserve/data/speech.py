@@ -9,9 +9,13 @@ from twinstep_zoo.merlot_reserve.data.cues import WORD_TIME, Cue, said, seconds
 _TURN = re.compile(r"^\s*(?:(?:>|&gt;){2,}|[-‐–—](?![-\d]))\s*|(?<=\s)(?:>|&gt;){2,}|[♪♫♬]")
 _NAME = re.compile(r"\s*((?:[^\W\d_][\w.'’-]*)(?: [\w.'’#-]+){0,3}):(?:\s+|$)")
 _NUMBERED = re.compile(r"(?i)(speaker|spk)[ _-]?(\d+|[a-z])")
-_DESCRIPTION = re.compile(r"\[[^\[\]<]*\]:?|^\s*\([^()<]*\):?|\([^()<a-z]*[A-Z]{3}[^()<a-z]*\):?")
-_FASTEST = 40
+_DESCRIPTION = re.compile(
+    r"\[[^\[\]<]*\]:?|^\s*\([^()<]*\):?|\([^()<a-z]*[A-Z]{3}[^()<a-z]*\):?|<[a-zA-Z][\w-]+/?>"
+)
+FASTEST = 40
 """Sets how many characters a second can hold. A cue is never squeezed into less time."""
+_SLOWEST = 2
+"""Sets the characters a second below which a cue is on screen for longer than it is said."""
 
 
 def only_speech(cues: list[Cue], dropped: Callable[[str], object]) -> list[Cue]:
@@ -41,6 +45,29 @@ def only_speech(cues: list[Cue], dropped: Callable[[str], object]) -> list[Cue]:
     return [cue._replace(lines=lines) for cue in cues if (lines := lines_of(cue))]
 
 
+def after_interrupted(cues: list[Cue], moved: Callable[[str], object]) -> Iterator[Cue]:
+    """Gives each interjection the times of the cue around it, so that `in_turn` puts it after that.
+
+    A cue only lingers, and is not interrupted, if it has too few words for its time or if the cues
+    inside it fill half of that time.
+    """
+    number = 0
+    while number < len(cues):
+        yield (cue := cues[number])
+        number = last = number + 1
+        length = cue.end - cue.start
+        if _letters(cue) < _SLOWEST * length or any(map(WORD_TIME.search, cue.lines)):
+            continue
+        while last < len(cues) and cues[last].end < cue.end:
+            last += 1
+        if 2 * sum(each.end - each.start for each in cues[number:last]) < length:
+            for each in cues[number:last]:
+                if each.start > cue.start:
+                    moved(" ".join(each.words))
+                yield cue._replace(lines=[WORD_TIME.sub("", line) for line in each.lines])
+            number = last
+
+
 def in_turn(cues: list[Cue]) -> Iterator[Cue]:
     """Yields sorted cues with times that do not overlap, so that their words do not interleave.
 
@@ -56,7 +83,7 @@ def in_turn(cues: list[Cue]) -> Iterator[Cue]:
         word_times = [seconds(time) for line in cue.lines for time in WORD_TIME.findall(line)]
         if word_times and len(together) == 1:
             yield cue._replace(end=min(cue.end, max(stop, *word_times)))
-        elif stop < end and stop - start < letters / _FASTEST:
+        elif stop < end and stop - start < letters / FASTEST:
             continue
         else:
             counts = itertools.accumulate(map(_letters, together[:-1]))

@@ -4,7 +4,7 @@ import html
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +16,8 @@ from twinstep_zoo.merlot_reserve.data.remarks import Remarks
 SUFFIXES = (".vtt", ".srt")
 MOST_BYTES = 2**26
 _NOT_SPEECH = "speaker name(s) and description(s) of sounds, which are not said"
+_SHOWN_AGAIN = "repeat(s) of words that the cue before shows"
+_INTERJECTED = "time(s) of cues inside a longer cue, whose words are put after it"
 
 
 class Unusable(Exception):
@@ -49,15 +51,18 @@ def read_words(
     What is left out is added to `remarks`, and without them is reported at once.
     """
     reading, noted = reading or Reading(), remarks or Remarks()
+
+    def count(what: str) -> Callable[[str], None]:
+        return lambda text: noted.skipped.append((what, f"{path.name} {text[:40]}"))
+
     cues = sorted(_sound_cues(path, reading, noted), key=lambda cue: cue.start)
     if reading.format_1:
         cues = rolling.without_repeats(cues, format_1=True)
     else:
-        cues = speech.only_speech(
-            rolling.without_repeats([cue for cue in cues if cue.lines]),
-            lambda text: noted.skipped.append((_NOT_SPEECH, f"{path.name} {text[:40]}")),
-        )
-        cues = list(speech.in_turn(cues))
+        cues = [cue for cue in cues if cue.lines]
+        cues = rolling.without_repeats(cues, dropped=count(_SHOWN_AGAIN))
+        cues = speech.only_speech(cues, count(_NOT_SPEECH))
+        cues = list(speech.in_turn(list(speech.after_interrupted(cues, count(_INTERJECTED)))))
     if not (words := [word for cue in cues for word in _words(cue)]):
         raise Unusable(f"has subtitles without a word: {path.name}")
     if not remarks:

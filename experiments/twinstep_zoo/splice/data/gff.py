@@ -28,6 +28,16 @@ _LEFT_OUT = {
 }
 _NO_EXONS = "Left out {:,} transcripts that have no exon or CDS rows"
 _REUSED = "Kept apart the separate loci that share each of {:,} transcript names"
+_LONG_INTRON = 100_000
+_UNBRIDGED = (
+    f"Kept an intron of over {_LONG_INTRON:,} bases that no transcript row spans. If separate loci "
+    "share a name, rename them or add mRNA rows. That concerns {:,} transcripts"
+)
+_BY_NAME = "Joined exons without a Parent by their Name, into {:,} transcripts"
+_ALONE = (
+    "Found no Parent or transcript_id that joins {:,} exon or CDS rows to others, so each is a "
+    "transcript without introns"
+)
 _IMPLIED = re.compile(r"(?i).*gene|intron|region|chromosome|contig|scaffold")
 """Matches the row types that say nothing which the sequences and exons do not."""
 
@@ -43,6 +53,8 @@ class _Part(NamedTuple):
     gene: str
     number: str
     """Holds the exon's number in its transcript, if the row gives it."""
+    key: str
+    """Holds the attribute that names the transcript."""
 
 
 def genes(rows: Iterable[Row], format_1: bool = False) -> tuple[list[Gene], list[str]]:
@@ -58,7 +70,9 @@ def genes(rows: Iterable[Row], format_1: bool = False) -> tuple[list[Gene], list
             if count := database.execute(delete).rowcount:
                 notes.append(f"Left out {count:,} {what}.")
         parts = map(_Part._make, database.execute("SELECT * FROM parts ORDER BY 1, 2, 3, 4, 5"))
-        odd: dict[str, list[str]] = {_NO_EXONS: [], _REUSED: []}
+        odd: dict[str, list[str]] = {
+            what: [] for what in (_NO_EXONS, _REUSED, _UNBRIDGED, _BY_NAME, _ALONE)
+        }
         transcripts = _transcripts(parts, odd)
         strands = itertools.groupby(transcripts, lambda each: (each.sequence, each.strand))
         found = [gene for _, transcripts in strands for gene in _merged(transcripts)]
@@ -85,8 +99,9 @@ def _parts(rows: Iterable[Row], dialect: Dialect, others: Counter[str]) -> Itera
         name = attributes.get("gene_name") or attributes.get("gene") or attributes.get("gene_id")
         place, span = (unquote(row.cell(0)), row.cell(STRAND)), row.span(3)
         identity = dialect.identity(row, attributes, rank)
-        for transcript in dialect.transcripts(row, attributes, rank):
-            yield _Part(*place, transcript, rank, *span, name or transcript, *identity)
+        transcripts, key = dialect.transcripts(row, attributes, rank)
+        for transcript in transcripts:
+            yield _Part(*place, transcript, rank, *span, name or transcript, *identity, key)
     if not found:
         kinds = listing([*others, *sorted(wholes)])
         raise UsageError(f"{row.path} has no exon, CDS or alignment match rows, only {kinds}.")
@@ -101,7 +116,19 @@ def _transcripts(parts: Iterable[_Part], odd: dict[str, list[str]]) -> Iterator[
             continue
         loci = [locus for gene in _by_gene(pieces) for locus in _copies(gene, wholes)]
         odd[_REUSED] += [name] * (len(loci) > 1)
-        yield from map(_joined, loci)
+        found, first = list(map(_joined, loci)), pieces[0]
+        odd[_UNBRIDGED] += [name] * any(_has_doubtful_intron(each, wholes) for each in found)
+        if first.key in ("ID", "Name") and first.rank <= CODING and not wholes:
+            odd[_ALONE] += [name] * (len(pieces) == 1)
+            odd[_BY_NAME] += [name] * (len(pieces) > 1 and first.key == "Name")
+        yield from found
+
+
+def _has_doubtful_intron(transcript: Gene, wholes: list[_Part]) -> bool:
+    return any(
+        high - low - 1 > _LONG_INTRON and not any(w.low <= low and high <= w.high for w in wholes)
+        for low, high in transcript.introns
+    )
 
 
 def _by_gene(pieces: list[_Part]) -> list[list[_Part]]:

@@ -33,10 +33,12 @@ _GROUP_KEYS = ("Sequence", "CDS", "GenePrediction", "Gene", "gene", "gene_name",
 _KEYS = {
     WHOLE: ("ID", *_TRANSCRIPT_KEYS[2:], "gene_id", "name", *_GROUP_KEYS),
     # An exon's ID is its own, while the rows of one CDS or one alignment share theirs.
-    EXON: (*_TRANSCRIPT_KEYS, "gene_id", "Target", "name", *_GROUP_KEYS, "ID"),
+    EXON: (*_TRANSCRIPT_KEYS, "gene_id", "Target", "name", *_GROUP_KEYS, "Name", "ID"),
 }
 _OTHER_KEYS = (*_TRANSCRIPT_KEYS, "ID", "gene_id", "Target", "name", *_GROUP_KEYS)
 _GENE_KEYS = ("gene_id", "geneID", "locus_tag", "Gene", "gene", "gene_name")
+_EXON_NAME = re.compile(r"(?i)(e|ex|exon|cds)?[\W_]*\d*")
+"""Matches a `Name` that exons of any transcript may have."""
 _PLACEHOLDERS = frozenset(("", ".", "-", "na", "n/a", "nan", "none", "null", "unknown"))
 
 
@@ -52,18 +54,21 @@ class Dialect:
         pairs = ((k, (a or b).strip()) for k, a, b in _ATTRIBUTE.findall(" ".join(row.cells[8:])))
         return {k: text for k, text in pairs if self.format_1 or text.lower() not in _PLACEHOLDERS}
 
-    def transcripts(self, row: Row, attributes: dict[str, str], rank: int) -> list[str]:
+    def transcripts(self, row: Row, attributes: dict[str, str], rank: int) -> tuple[list[str], str]:
+        """Returns the row's transcripts, and the key that names them."""
         keys = _FORMAT_1_KEYS if self.format_1 else _KEYS.get(rank, _OTHER_KEYS)
         if rank == WHOLE and "=" not in row.cell(8).partition(" ")[0]:
             keys = *keys[1:], "ID"  # In GTF, exons name their transcript_id, and never its ID.
         # The rows of one alignment share their ID, while a parent may hold several alignments.
         for key in ("ID", *keys) if rank == MATCH else keys:
-            if value := attributes.get(key):
+            if (value := attributes.get(key)) and not (
+                key == "Name" and _EXON_NAME.fullmatch(value)
+            ):
                 if key.lower() == "parent":
-                    return [each.strip() for each in value.split(",")]
-                return [value.split()[0] if key == "Target" else value]
+                    return [each.strip() for each in value.split(",")], key
+                return [value.split()[0] if key == "Target" else value], key
         # In the oldest GFF version, the ninth column holds only a group's name.
-        return [row.cell(8) if re.fullmatch(r"\w[^\s=]*", row.cell(8)) else ""]
+        return [row.cell(8) if re.fullmatch(r"\w[^\s=]*", row.cell(8)) else ""], ""
 
     def identity(self, row: Row, attributes: dict[str, str], rank: int) -> tuple[str, str]:
         """Returns the row's gene and its exon's number, as far as they are given."""
