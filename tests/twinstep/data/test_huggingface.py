@@ -95,7 +95,8 @@ def test_reading_imports_no_framework(saved):
         "print({'jax', 'torch'} & set(sys.modules))"
     )
     env = os.environ | {"PYTHONPATH": str(CHECKOUT / "tests/support"), "HF_HUB_OFFLINE": "1"}
-    assert subprocess.check_output([sys.executable, "-P", "-c", script], env=env) == b"set()\n"
+    said = subprocess.check_output([sys.executable, "-P", "-c", script], env=env)
+    assert said.splitlines()[-1] == b"set()"
 
 
 def test_without_the_library_the_install_command_is_given(monkeypatch):
