@@ -21,6 +21,7 @@ from twinstep_lightning.lightning_module.calls import Caller
 from twinstep_lightning.lightning_module.logs import loader_of
 from twinstep_lightning.lightning_module.optimizer import OwnOptimizer, missing_monitor
 from twinstep_lightning.lightning_module.predictions import write_predictions
+from twinstep_lightning.lightning_module.refusals import refuse_epoch_schedulers
 from twinstep_lightning.lightning_module.trainer import StandIn
 from twinstep_lightning.sharding import fill
 
@@ -43,6 +44,8 @@ class Course:
             saving.load_card(self, situation.card)
 
     def adopt(self, optimizer: OwnOptimizer) -> None:
+        if not self.situation.ends_epochs:
+            refuse_epoch_schedulers(optimizer.schedulers)
         self.optimizer = optimizer
         self.trainer.strategy.optimizers.append(optimizer.native)
         self.trainer.lr_scheduler_configs = optimizer.schedulers

@@ -1,6 +1,7 @@
 """Refuses, by name, the hooks and modes of a `LightningModule` that would not take effect."""
 
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
 from twinstep.config.kinds import overrides
@@ -44,6 +45,16 @@ def check_module(module: Any) -> None:
         raise Unsupported(f"{name}'s automatic_optimization=False", _UPDATES)
     if module.configure_callbacks():
         raise Unsupported(f"{name}.configure_callbacks", "Lightning's callbacks do not run.")
+
+
+def refuse_epoch_schedulers(configs: Iterable[Any]) -> None:
+    for config in (each for each in configs if each.interval == "epoch"):
+        raise UsageError(
+            f"{type(config.scheduler).__name__} has the interval 'epoch', which is Lightning's "
+            "default, so it would never step: streamed shards and mixtures end no epoch. In "
+            "configure_optimizers, give it as {'scheduler': …, 'interval': 'step'}, with its "
+            "lengths in steps."
+        )
 
 
 def several_optimizers(count: int) -> Unsupported:

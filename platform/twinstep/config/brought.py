@@ -29,6 +29,7 @@ from twinstep.contracts.optimizer_config import OWN
 from twinstep.errors import UsageError
 
 _SPLITS = "twinstep.datasets.Splits"
+_MIXTURE = "twinstep.data.mixture.dataset.Mixture"
 _SUPERVISED = "twinstep.supervised.definition.Supervised"
 _OURS = ("lr", "weight_decay", "betas", "eps", "momentum", "no_decay", "lr_scales")
 
@@ -44,12 +45,18 @@ def defer_to_users_code(values: dict[str, Any]) -> None:
         backend.setdefault("name", "lightning")
     if is_for_trainer(kind) and not derives_from(_target_in(values, "model"), _SUPERVISED):
         _defer_to_module(values, optimizer, kind)
-    dataset = values.get("dataset")
-    if isinstance(dataset, dict) and "_target_" not in dataset and "train" in dataset:
-        dataset["_target_"] = _SPLITS
-    if (target := _target_in(values, "dataset")) and _may_bring_loaders(target):
+    _choose_splits(values.get("dataset"))
+    if derives_from(target := _target_in(values, "dataset"), _MIXTURE):
+        for source in _group(values["dataset"], "sources").values():
+            _choose_splits(source)
+    if target and _may_bring_loaders(target):
         _group(values, "dataset").setdefault("workers", _default_workers(target))
         _group(values, "schedule").setdefault("batch_size", 0)
+
+
+def _choose_splits(dataset: Any) -> None:
+    if isinstance(dataset, dict) and "_target_" not in dataset and "train" in dataset:
+        dataset["_target_"] = _SPLITS
 
 
 def _has_only_a_torch_twin(kind: type | None) -> bool:

@@ -22,6 +22,8 @@ class Situation:
     """Holds Lightning's name for the command: `fit`, `validate`, `test` or `predict`."""
     steps: int | None = None
     steps_per_epoch: int | None = None
+    ends_epochs: bool = True
+    """Is false for streamed shards and a mixture, where the whole run is one epoch."""
     loader_batches: int = 1
     """Counts the batches of the loader's own size that a step holds."""
     datamodule: Any = None

@@ -17,6 +17,7 @@ from twinstep.data.loaders import indexed, streams
 from twinstep.data.loaders.batching import Batching, Gather
 from twinstep.data.loaders.indexed import Placed
 from twinstep.data.loaders.loader import Loader
+from twinstep.data.mixture.source import Mixed
 from twinstep.data.prefetch import prefetched
 from twinstep.errors import UsageError
 
@@ -78,7 +79,8 @@ def repeating_first(feed: Stream, start: int, per_epoch: int | None) -> Feed:
 
 def needs_equal_shapes(source: Source | None, backend: str, ranks: int) -> bool:
     """Says whether JAX's processes each collate their own batch, and might differ in shape."""
-    return backend == "jax" and ranks > 1 and isinstance(source, Loader)
+    collates = isinstance(source, Loader) or (isinstance(source, Mixed) and bool(source.collation))
+    return backend == "jax" and ranks > 1 and collates
 
 
 def with_equal_shapes(feed: Stream, gather: Gather) -> Feed:

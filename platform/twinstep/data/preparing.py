@@ -66,6 +66,12 @@ def _of_mixture(data: Data, mixing: Mixing, prepare: Prepare) -> Data:
         parts |= found[name].parts
     train = Mixed({name: each.train for name, each in found.items()})
     val = Mixed({name: each.val for name, each in found.items() if each.val})
+    for before, after in [(data.val, val)] + [(mixing.mixed, train)] * (not data.only_held_out):
+        if isinstance(before, Mixed) and before.collation and not after.collation:
+            raise UsageError(
+                "The model's prepare_data wraps each source, so their collate_fn cannot be called "
+                "on a whole batch. Move its work to the dataset."
+            )
     _ = (val if data.only_held_out else train).optional_columns  # A misfit shows now.
     return replace(
         data,

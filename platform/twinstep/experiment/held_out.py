@@ -17,6 +17,7 @@ from twinstep.contracts.model import Definition
 from twinstep.contracts.seeding import built_with_seed, seeded
 from twinstep.data.classes import lacks_labels, with_trained_classes
 from twinstep.data.loaders.loader import Loader
+from twinstep.data.mixture.order import Mixing
 from twinstep.data.plain import as_dataset
 from twinstep.data.preparing import prepared
 from twinstep.data.sample import sample_digest
@@ -177,7 +178,9 @@ class HeldOut:
             data = self.prepared(replace(data, val_is_test=on_test, val_sets={}))
             if not data.val:
                 raise UsageError("It has no examples that the model can use.")
-        return OpenSet(name, data, settings, with_val=name in raw.val_sets)
+        # A mixture's `val` holds its sources' examples already, so theirs are passes of their own.
+        with_val = name in raw.val_sets and not isinstance(raw.stream, Mixing)
+        return OpenSet(name, data, settings, with_val)
 
     def _is_whole(self, settings: EvalSet, data: Data, name: str) -> bool:
         """Says whether a set is other files than the run's, with no held-out split of their own."""

@@ -191,7 +191,8 @@ class Experiment:
         lengths = {"steps": self.timeline.steps, "steps_per_epoch": self.steps_per_epoch}
         own = getattr(self.data.train, "batch_size", None) or self.batch_size
         lengths["loader_batches"] = max(1, self.batch_size // own)
-        return self._situation(**lengths, datamodule=self.data.datamodule)
+        data = self.data
+        return self._situation(**lengths, ends_epochs=not data.stream, datamodule=data.datamodule)
 
     def _situation(self, **known: Any) -> Situation:
         config, world = self.config, self.world

@@ -1,6 +1,8 @@
 """Weighted sources."""
 
+import functools
 import json
+import warnings
 from collections import Counter
 from dataclasses import dataclass, replace
 
@@ -52,12 +54,47 @@ class Pairs:
         return np.full(2, self.first + index), self.first + index
 
 
+class Ragged(Pairs):
+    def __getitem__(self, index):
+        return np.full(1 + index, self.first + index), self.first + index
+
+
+class Labelled(Pairs):
+    def __init__(self, split, first, classes=None, labels=None):
+        super().__init__(split, first)
+        self.classes = classes and list(classes)
+        self.class_to_idx = labels and {name: n for n, name in enumerate(labels)}
+
+
+def bare(first):
+    return Pairs("train", first), Pairs("val", first)
+
+
+def pad(examples, value):
+    most = max(len(row) for row, _ in examples)
+    rows = [np.pad(row, (0, most - len(row)), constant_values=value) for row, _ in examples]
+    return {"rows": np.stack(rows), "n": np.array([[n] for _, n in examples])}
+
+
+def loader(first, padding=None, replacement=False, processes=0):
+    from torch.utils.data import DataLoader, RandomSampler
+
+    items = Ragged("train", first)
+    collate = None if padding is None else functools.partial(pad, value=padding)
+    sampler = RandomSampler(items, replacement=True) if replacement else None
+    return DataLoader(items, 2, sampler=sampler, collate_fn=collate, num_workers=processes)
+
+
 def source(name, target=f"{__name__}.Numbers", **keys):
     entries = ",".join(f"{key}:{value}" for key, value in keys.items())
     return f"sources.{name}={{_target_:{target},{entries}}}"
 
 
 TWO = source("a", first=0), source("b", first=100, size=7)
+LOADER, LABELLED = f"{__name__}.loader", f"{__name__}.Labelled"
+PADDED = source("a", LOADER, first=0, padding=-1), source("b", LOADER, first=100, padding=-1)
+CLASSES = source("a", LABELLED, first=0, classes="xy"), source("b", LABELLED, first=100)
+pytestmark = pytest.mark.filterwarnings("ignore:The source .* have no effect")
 
 
 def mixture(*keys, prepare=lambda data: data):
@@ -76,6 +113,7 @@ def test_each_batch_follows_the_weights_and_each_source_its_epochs():
     counts = data.stream.counts(position)
     assert counts["examples_a"] == (seen < 100).sum() == pytest.approx(280, abs=2)
     assert (counts["examples_b"], counts["examples_c"]) == ((seen >= 100).sum(), 0)
+    assert counts["epoch"] == counts["epoch_b"] > 0
     epochs = seen[seen < 100][:200].reshape(20, 10)
     assert (np.sort(epochs) == np.arange(10)).all() and len(np.unique(epochs, axis=0)) == 20
     assert (seen < 100).mean(0).min() > 0.4 and (seen < 100).mean(0).max() < 0.95
@@ -116,6 +154,7 @@ def test_a_phase_that_ends_early_changes_the_weights_at_once():
     assert (numbers(found) < 100).sum(1).tolist() == [2, 2, 0, 0, 0, 0]
     assert sorted(numbers(found)[numbers(found) >= 100][:7]) == list(range(100, 107))
     assert (feed.place.counts["examples_a"], feed.place.counts["examples_b"]) == (4, 20)
+    assert feed.place.counts["epoch"] == 20 / 7
 
 
 def test_held_out_data_keeps_its_sources_names():
@@ -171,6 +210,35 @@ def test_a_users_own_classes_keep_the_form_of_their_batches():
     assert inputs[:, 0].tolist() == targets.tolist() == [0, 1, 2, 3, 100, 101, 102, 103]
 
 
+def test_plain_datasets_mix_from_a_factory_and_by_split_without_a_warning():
+    node = f"{{_target_:{__name__}.Pairs,split:train,first:100}}"
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The source")
+        data = mixture(source("a", f"{__name__}.bare", first=0), f"sources.b.train={node}")
+    assert sorted(read_all(data.train)[1]) == [0, 1, 2, 3, 100, 101, 102, 103]
+    assert read_all(data.val)[1].tolist() == [50, 51, 52, 53]
+
+
+def test_a_loaders_lost_settings_are_named():
+    with pytest.warns(match="The source a: .*batch_size=2.*shuffle=False.*num_workers=1"):
+        mixture(source("a", LOADER, first=0, padding=0, processes=1))
+
+
+def test_a_shared_collate_fn_pads_the_whole_batch():
+    batches, _ = on_layout(mixture(*PADDED), 8, 4)
+    assert (numbers(batches) < 100).sum(1).tolist() == [2] * 8
+    for batch in batches:
+        ns = batch["n"][:, 0].tolist()
+        most = max(n % 100 for n in ns)
+        assert batch["rows"].tolist() == [[n] * (1 + n % 100) + [-1] * (most - n % 100) for n in ns]
+    with pytest.raises(UsageError, match="prepare_data wraps each source"):
+        mixture(*PADDED, prepare=lambda data: replace(data, train=ByParity(data.train, None)))
+
+
+def test_classes_that_agree_mix():
+    assert len(mixture(*CLASSES, "sources.b.classes=xy", "sources.b.labels=xy").train) == 8
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
@@ -180,6 +248,11 @@ def test_a_users_own_classes_keep_the_form_of_their_batches():
         ([*TWO, "weights.a=0", "phases.end.b=0"], "dataset.phases.end leaves every source at 0"),
         ([*TWO, "sources.b.vocabulary=6"], "vocab_size is 5 in a, and 6 in b"),
         ([*TWO, "sources.b.width=2"], r"'n' is int64 of shape \(1,\) in a, and .*\(2,\) in b"),
+        ([*CLASSES, "sources.b.classes=yx"], r"classes is \[x, y\] in a, and \[y, x\] in b"),
+        ([*CLASSES, "sources.b.labels=yx"], "class_to_idx.x is 0 in a, and 1 in b"),
+        ([*PADDED, "sources.b.padding=0"], "a has a collate_fn, and b has another"),
+        ([*PADDED, "sources.b.padding=null"], "a has a collate_fn, and b has none"),
+        ([*PADDED, "sources.b.replacement=true"], "The source b: .* or a sampler"),
         ([*TWO, "sources.b.size=0"], "The source b: It has no training examples"),
         ([*TWO, "sources.b.workers=2"], "dataset.sources.b.workers has no effect"),
         ([source("val", first=0)], "dataset.sources.val has the name of the validation split"),

@@ -12,13 +12,11 @@ from twinstep.contracts.data import Data, Dataset, Source
 from twinstep.contracts.draws import stable_hash
 from twinstep.contracts.settings import Amount, SettingError
 from twinstep.data.facts import storable
-from twinstep.data.loaders.loader import Loader
 from twinstep.data.mixture.order import Mixing
 from twinstep.data.mixture.source import Mixed, naming, shared_facts
+from twinstep.data.mixture.users_data import check_order, labelling, warn_of_lost_settings
 from twinstep.data.plain import as_dataset
 from twinstep.errors import UsageError, suggest
-
-_PLAIN_SAMPLERS = ("NoneType", "SequentialSampler", "RandomSampler")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +68,7 @@ class Mixture(Dataset):
     def open(self) -> Data:
         opened = {name: self._open(name) for name in self.sources}
         facts = shared_facts({name: storable(each.facts) for name, each in opened.items()})
+        shared_facts({name: labelling(each) for name, each in opened.items()})
         train = Mixed({name: each.train for name, each in opened.items()})
         val = {name: each.val for name, each in opened.items() if each.val}
         sets, parts = dict(val), {}
@@ -99,11 +98,7 @@ class Mixture(Dataset):
         terminal.say(f"Opening the source {name}")
         with naming(name):
             data = as_dataset(self.sources[name]).open()
-            if data.datamodule or any(map(_has_own_order, (data.train, data.val))):
-                raise UsageError(
-                    "A mixture orders the examples itself, so it cannot take a datamodule, an "
-                    "iterable dataset or a sampler. Use a dataset with __len__ and __getitem__."
-                )
+            check_order(data)
             if not len(data.train):
                 raise UsageError("It has no training examples.")
             if data.val_is_test:
@@ -111,15 +106,8 @@ class Mixture(Dataset):
                     "Its held-out data is the test split, which would become part of eval/. Give "
                     "it a validation split, for arrays and tables with dataset.test_as_val=false."
                 )
+        warn_of_lost_settings(name, data.train)
         return data
-
-
-def _has_own_order(source: Source | None) -> bool:
-    return isinstance(source, Loader) and (
-        source.is_stream
-        or source.order.batch_sampler is not None
-        or type(source.order.sampler).__name__ not in _PLAIN_SAMPLERS
-    )
 
 
 def _further(opened: Mapping[str, Data], split: str) -> dict[str, Source]:

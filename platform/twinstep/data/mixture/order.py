@@ -55,7 +55,11 @@ class Mixing:
             if name in self.streams:
                 own |= self.streams[name].counts(position["streams"][name])
             counts |= {f"{key}_{name}": value for key, value in own.items()}
-        return counts | {"epoch": min(counts[f"epoch_{name}"] for name in position["given"])}
+        weights = self.weights_in(position["phase"])
+        return counts | {"epoch": min(counts[f"epoch_{name}"] for name in weights if weights[name])}
+
+    def weights_in(self, phase: str) -> Mapping[str, float]:
+        return self.phases.get(phase, self.weights)
 
 
 class _MixedReading:
@@ -65,13 +69,14 @@ class _MixedReading:
         self._mixing, self._rows, self._size, self._seed = mixing, rows, batch_size, seed
         given, streams = position.get("given", {}), position.get("streams", {})
         self._given = {name: given.get(name, 0) for name in mixing.mixed.sources}
+        self._phase = position.get("phase", "")
         self._streams = {
             name: stream.reading(rows, batch_size, self._seed_of(name), streams.get(name))
             for name, stream in mixing.streams.items()
         }
 
     def take(self, step: int, phase: str, wanted: np.ndarray) -> Drawn:
-        of, keys = self._dealt(step, phase), {}
+        of, keys, self._phase = self._dealt(step, phase), {}, phase
         for number, (name, source) in enumerate(self._mixing.mixed.sources.items()):
             if not (own := of == number).any():
                 continue
@@ -88,7 +93,7 @@ class _MixedReading:
 
     def position(self) -> Any:
         streams = {name: each.position() for name, each in self._streams.items()}
-        return {"given": dict(self._given), "streams": streams}
+        return {"given": dict(self._given), "streams": streams, "phase": self._phase}
 
     def close(self) -> None:
         for each in self._streams.values():
@@ -99,7 +104,7 @@ class _MixedReading:
 
     def _dealt(self, step: int, phase: str) -> np.ndarray:
         """Returns the source of each row. Each source gets its share to within one row."""
-        weights = self._mixing.phases.get(phase, self._mixing.weights)
+        weights = self._mixing.weights_in(phase)
         ends = np.cumsum([weights[name] for name in self._given])
         # Multiples of the golden ratio spread evenly, so the roundings cancel over a few steps.
         offset = (stable_hash(self._seed, "mixture") / 2**64 + step * _GOLDEN) % 1

@@ -14,6 +14,7 @@ from twinstep.contracts.draws import Draws
 from twinstep.contracts.trees import readable, rebuilt
 from twinstep.data.batches import as_columns
 from twinstep.data.buckets import Buckets, buckets_of
+from twinstep.data.mixture.collation import SharedCollation, shared_collation
 from twinstep.errors import RunError, UsageError, listing
 
 _OPTIONAL = {"weight": np.float32(1), "damaged": np.False_}
@@ -64,15 +65,26 @@ class Mixed:
             first = numbers[-1].max() + 1
         return Buckets(np.concatenate(numbers))
 
+    @functools.cached_property
+    def collation(self) -> SharedCollation | None:
+        return shared_collation(self.sources)
+
     def read(self, indices: np.ndarray | Drawn, draws: Draws) -> Any:
         of, keys = indices if isinstance(indices, Drawn) else self._drawn(indices)
         names, parts = list(self.sources), {}
+        back = np.argsort(np.argsort(of, kind="stable"))
+        if collation := self.collation:
+            examples = []
+            for number, own in keys.items():
+                rows = replace(draws, positions=draws.positions[of == number])
+                with naming(names[number]):
+                    examples += collation.examples(names[number], own, rows)
+            return rebuilt(as_columns(collation.batch([examples[n] for n in back], draws), len(of)))
         for number, own in keys.items():
             rows = replace(draws, positions=draws.positions[of == number])
             lacking = {name: np.full(len(own), _OPTIONAL[name]) for name in self.optional_columns}
             parts[names[number]] = lacking | self._read(names[number], own, rows)
         _check_columns(parts, shapes=True)
-        back = np.argsort(np.argsort(of, kind="stable"))
         columns = next(iter(parts.values()))
         return rebuilt({n: np.concatenate([e[n] for e in parts.values()])[back] for n in columns})
 
@@ -81,7 +93,7 @@ class Mixed:
         """Names those that some source has. It reads an example of each, and checks the fit."""
         row = np.arange(1)
         parts = {name: self._read(name, row, Draws(0, "sample", 0, row)) for name in self.sources}
-        _check_columns(parts, shapes=not self.buckets)
+        _check_columns(parts, shapes=not (self.collation or self.buckets))
         return [name for name in _OPTIONAL if any(name in each for each in parts.values())]
 
     @functools.cached_property
