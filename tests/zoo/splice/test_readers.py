@@ -85,6 +85,6 @@ def test_a_long_intron_is_kept_and_reported_unless_a_transcript_row_spans_it(sav
     rows += gff(("mRNA", 100, 900_050, "ID=t1")) * spanned
     (gene,), notes = read_genes(saved(rows, "\n", False))
     assert gene.introns == ((150, 900_000),)
-    assert ["over 100,000 bases" in note and "t1" in note for note in notes] == [True] * (
+    assert ["over 200,000 bases" in note and "t1" in note for note in notes] == [True] * (
         not spanned
     )

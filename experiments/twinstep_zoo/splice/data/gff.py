@@ -28,7 +28,8 @@ _LEFT_OUT = {
 }
 _NO_EXONS = "Left out {:,} transcripts that have no exon or CDS rows"
 _REUSED = "Kept apart the separate loci that share each of {:,} transcript names"
-_LONG_INTRON = 100_000
+_LONG_INTRON = 200_000
+"""Sets the length past which an intron is doubted. The built-in fly genes reach about 110,000."""
 _UNBRIDGED = (
     f"Kept an intron of over {_LONG_INTRON:,} bases that no transcript row spans. If separate loci "
     "share a name, rename them or add mRNA rows. That concerns {:,} transcripts"

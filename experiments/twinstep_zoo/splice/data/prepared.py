@@ -15,7 +15,7 @@ from twinstep_zoo.splice.data.fasta import Record, unpack
 from twinstep_zoo.splice.data.fit import canonical_share, placed
 from twinstep_zoo.splice.data.genes import Gene
 
-_VERSION = 3
+_VERSION = 4
 """Raise this when the same files would be prepared differently."""
 
 
