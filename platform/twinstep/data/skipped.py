@@ -20,6 +20,12 @@ class Skipped:
         count, names = self.notes.get(what, (0, []))
         self.notes[what] = count + 1, [*names, str(name)][:_EXAMPLES]
 
+    def merge(self, notes: Mapping[str, Any]) -> None:
+        """Adds the counts and names in the `notes` of another."""
+        for what, (more, others) in notes.items():
+            count, names = self.notes.get(what, (0, []))
+            self.notes[what] = count + more, [*names, *others][:_EXAMPLES]
+
     def report(self, where: object) -> None:
         """Warns of each kind, with its count."""
         for what, (count, names) in self.notes.items():

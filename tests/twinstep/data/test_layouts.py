@@ -184,6 +184,16 @@ def test_what_the_library_drops_is_counted(datasets, root, capsys):
     assert "metadata lacks: train/b.png." in said and "skipped 2 caption(s)" in said
 
 
+def test_splits_that_the_library_would_merge_are_kept_apart(datasets, root, capsys):
+    data = opened(HuggingFace, classes_in(root, "Train", "Test"))
+    assert (shades(data.train), shades(data.val), data.val_is_test) == ([0, 1], [2, 3], True)
+    with format_1_rules():
+        assert len(opened(HuggingFace, root, val_fraction=0).train) == 4
+    assert "does not take Test, Train" in capsys.readouterr().err.replace(
+        "Train, Test", "Test, Train"
+    )
+
+
 def test_hidden_labels_and_spare_arrays(tmp_path, capsys):
     x = np.zeros((10, 4, 4), np.uint8)
     arrays = {"xTrain": x, "yTrain": [0] * 10, "xTest": x[:3], "yTest": [-1] * 3, "ids": [1]}

@@ -93,6 +93,24 @@ def test_pictures_that_come_out_black_are_named(root, capsys):
     assert "nearly black" in capsys.readouterr().err
     read_for_prediction([root / "0.tif"], old.facts)
     assert "nearly black: " in capsys.readouterr().err
-    ramp[0, 0] = 65535
+    ramp[0, :2] = 65535, 60000
     folder(root, [ramp])
     assert "dataset.pixel_range=[BLACK,WHITE]" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("make", [folder, array])
+@pytest.mark.parametrize(("kind", "white", "far"), [("f4", 1, -9999), ("u2", 4095, 65535)])
+def test_a_no_data_value_or_a_hot_pixel_does_not_set_the_scale(
+    kind, white, far, make, root, capsys
+):
+    ramp = np.linspace(0, white, 16).reshape(4, 4).astype(kind)
+    spoilt = ramp.copy()
+    spoilt[1, 1] = far
+    data = make(root, np.stack([ramp, spoilt, np.full_like(ramp, far)]))
+    assert read_all(data.train)["image"][0, ..., 0].ravel().tolist() == list(range(0, 256, 17))
+    assert f"far from all others, such as {far}" in capsys.readouterr().err
+
+
+def test_pictures_that_come_out_in_few_shades_are_named(root, capsys):
+    folder(root, [np.linspace(32768, 33068, 16).reshape(4, 4).astype("u2")])
+    assert "spans only 32768 to 33068" in capsys.readouterr().err

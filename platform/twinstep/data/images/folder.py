@@ -14,8 +14,10 @@ from twinstep.data.images.files import SAMPLED, Files, sample, scan
 from twinstep.data.images.layout import layout_of_folders
 from twinstep.data.images.settings import EncodedImages, check_present, with_test
 from twinstep.data.images.source import Split
+from twinstep.data.images.split_folders import warn_of_doubtful_classes
 from twinstep.data.images.splits import is_test_folder, numbered
 from twinstep.data.index import Index, IndexBuilder, IndexContents, evenly_spaced, indexed
+from twinstep.data.released import in_format_1
 from twinstep.data.skipped import Skipped
 from twinstep.data.split_names import splits_among_classes
 from twinstep.data.tree import normalised_name
@@ -53,13 +55,15 @@ class ImageFolder(EncodedImages):
     def open(self) -> Data:
         """Indexes the folders, or reuses their cached indexes, and returns the splits and facts."""
         self.check()
-        layout = layout_of_folders(Path(self.root), self.cache)
+        layout = layout_of_folders(Path(self.root), self.cache, self.classes)
         held = [Path(self.val_root)] if self.val_root else layout.val
         layout.report(Path(self.root), held)
         train, val, tests = (next(iter(each), None) for each in (layout.train, held, layout.test))
         assert train
         index = self._index(train)
         classes = self.classes or _classes(train, index)
+        if train == Path(self.root) and not (self.classes or val or in_format_1()):
+            warn_of_doubtful_classes(train, classes)
         held_out = _split(val, self._index(val), classes) if val else None
         data = self.from_files(_split(train, index, classes, held_out=False), held_out, classes)
         test = (lambda: _split(tests, self._index(tests), classes)) if tests else None

@@ -1,6 +1,7 @@
 """Reads a dataset of Hugging Face's `datasets` library, from disk or by its name on the hub."""
 
 import contextlib
+import glob
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from twinstep.contracts.data import Data
 from twinstep.contracts.settings import OPERATIONAL, DataPath, Folder, SettingError
 from twinstep.data.images.captioned.listed import CAPTION_NAMES
 from twinstep.data.images.decoding import MAX_FILE_BYTES, Damaged, read_bytes
+from twinstep.data.images.layout import layout_of_folders
 from twinstep.data.images.library_losses import report_further_captions, report_unloaded_files
 from twinstep.data.images.settings import (
     CAPTION_BYTES,
@@ -24,15 +26,16 @@ from twinstep.data.images.settings import (
     with_test,
 )
 from twinstep.data.images.source import Split, Store
+from twinstep.data.images.split_folders import holds_pictures
 from twinstep.data.images.splits import class_names, label_numbers, role_of
 from twinstep.data.images.transforms import Preprocessing
 from twinstep.data.in_memory import fingerprint
 from twinstep.data.index import evenly_spaced
-from twinstep.data.released import in_format_1
+from twinstep.data.released import format_1_rules, in_format_1
 from twinstep.data.skipped import Skipped
 from twinstep.data.split_names import report_splits
 from twinstep.data.tables import column
-from twinstep.errors import UsageError, import_extra, suggest
+from twinstep.errors import UsageError, import_extra, listing, suggest
 
 _LABEL_NAMES = ("label", "labels", "fine_label", "class", "category")
 _SAMPLED = 64
@@ -91,6 +94,8 @@ class HuggingFace(EncodedImages):
     def open(self) -> Data:
         self.check()
         splits = self._load()
+        if patterns := self._missed_splits(splits):
+            splits = self._load(data_files=patterns)
         chosen = self._chosen(splits)
         image, label, caption = self._columns(self._where(chosen[0]), splits[chosen[0]])
         if not caption and self.changed("caption_bytes"):
@@ -148,7 +153,7 @@ class HuggingFace(EncodedImages):
     def _where(self, split: str) -> str:
         return f"split {split} of {self.root or self.name}"
 
-    def _load(self) -> Mapping[str, Any]:
+    def _load(self, **options: Any) -> Mapping[str, Any]:
         library, origin = import_extra("datasets", "datasets"), str(self.root or self.name)
         saved = _is_saved(origin)
         if saved and (name := self.changed("subset", "revision", "cache")):
@@ -157,11 +162,46 @@ class HuggingFace(EncodedImages):
             if saved:
                 loaded = library.load_from_disk(origin)
             else:
-                options = {"revision": self.revision, "cache_dir": self.cache}
+                options |= {"revision": self.revision, "cache_dir": self.cache}
                 loaded = library.load_dataset(origin, self.subset, **options)
         except Exception as error:  # The library, Arrow and the network each raise their own kinds.
             raise UsageError(f"{origin} cannot be loaded: {error.__cause__ or error}") from None
         return loaded if isinstance(loaded, Mapping) else {"train": loaded}
+
+    def _missed_splits(self, loaded: Mapping[str, Any]) -> dict[str, str]:
+        """Returns patterns for folders such as `Train` and `Test`, if the library missed any."""
+        if not self.root or not (root := Path(self.root)).is_dir() or _is_saved(self.root):
+            return {}
+        if {"train"} < {role_of(name) for name in loaded}:
+            return {}
+        try:
+            with format_1_rules(False):
+                layout = layout_of_folders(root, self.cache, ())
+        except UsageError as error:
+            terminal.warn(str(error))
+            return {}
+        named = {"train": layout.train, "validation": layout.val, "test": layout.test}
+        folders = {
+            split: paths[0].relative_to(root).as_posix()
+            for split, paths in named.items()
+            if paths and holds_pictures(paths[0])
+        }
+        if len(folders) < 2 or "train" not in folders:
+            return {}
+        card = root / "README.md"
+        is_declared = self.subset or (card.is_file() and b"data_files" in card.read_bytes())
+        if in_format_1() or is_declared or any(root.glob("metadata.*")):
+            way = (
+                "start anew with run.fresh=true"
+                if in_format_1()
+                else "name the folders train, val and test, or use dataset=captioned"
+            )
+            terminal.warn(
+                f"The library does not take {listing(folders.values())} in {root} for splits, and "
+                f"may train on all of them. To keep them apart, {way}."
+            )
+            return {}
+        return {split: f"{glob.escape(folder)}/**" for split, folder in folders.items()}
 
     def _chosen(self, splits: Mapping[str, Any]) -> list[str]:
         """Names the training split, and then any held-out one."""

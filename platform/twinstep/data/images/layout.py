@@ -1,18 +1,25 @@
 """Finds the folders or the files of each split under a dataset's root."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from twinstep import terminal
 from twinstep.data.images.decoding import is_image
-from twinstep.data.images.splits import folder_of_tests, role_of, split_folders
+from twinstep.data.images.split_folders import holds_pictures, splits_in
+from twinstep.data.images.splits import (
+    folder_of_tests,
+    is_plain_name,
+    role_of,
+    split_folders,
+    words,
+)
 from twinstep.data.index import IndexBuilder, IndexContents, indexed
 from twinstep.data.released import in_format_1
 from twinstep.data.split_names import (
     SPLITS,
-    is_only_a_split,
     report_splits,
     split_named,
     splits_among,
@@ -20,6 +27,8 @@ from twinstep.data.split_names import (
 )
 from twinstep.data.tree import normalised_name, visible_entries
 from twinstep.errors import UsageError, listing
+
+_MOST_WRAPPERS = 8
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,13 @@ class Layout:
 
     def report(self, root: Path, val: Sequence[Path]) -> None:
         """Prints each split's paths. `val` is what is held out, which `val_root` may have named."""
+        named = {path.name: split_named(path.name) for path in self.train}
+        held = [name for name, split in named.items() if split in ("val", "test")]
+        if held and len(set(named.values())) > 1 and not in_format_1():
+            terminal.warn(
+                f"In {root}, the training files include {listing(held, 4)}. To hold a file out, "
+                "name the splits with dataset.root=… and dataset.val_root=…"
+            )
         splits: dict[Path, str | None] = dict.fromkeys([*self.left_out, *self.val])
         for split, paths in zip(SPLITS, (self.train, [], self.test), strict=True):
             splits |= dict.fromkeys(paths, split)
@@ -50,12 +66,17 @@ class Layout:
 def layout_of_files(files: Sequence[Path]) -> Layout:
     """Sorts a folder's tables or shards into splits. Without a training file, all are training."""
     roles = {path: role_of(path.stem) for path in files}
-    unnamed: str | None = "train"
+    splits: dict[Path, str | None] = {path: role or "train" for path, role in roles.items()}
     if not in_format_1() and len(set(roles.values())) > 1:
         # Beside `train.csv`, a file such as `classes.csv` holds no examples.
         named = splits_among(path.name for path in files)
-        unnamed = next((named[path.name] for path in files if not roles[path]), None)
-    splits = {path: role or unnamed for path, role in roles.items()}
+        for path, role in roles.items():
+            # `blood_test` may be a subject, but `laion_val` is hardly one.
+            is_val = role == "val" and any(map(is_plain_name, words(path.stem)))
+            splits[path] = role if is_val else named[path.name] or role
+        both = [p for p in files if roles[p] == "train" and "trainval" in "".join(words(p.stem))]
+        if {"train", "val"} <= {roles[path] for path in files if path not in both}:
+            splits |= dict.fromkeys(both)  # `trainval.csv` repeats the held-out examples.
     if "train" not in splits.values():
         return Layout(list(files))
     return Layout(*([p for p in files if splits[p] == split] for split in (*SPLITS, None)))
@@ -83,10 +104,15 @@ def layout_of_tables(root: Path, suffix: str, cache: str | None) -> Layout:
     return Layout(files)
 
 
-def layout_of_folders(root: Path, cache: str | None) -> Layout:
-    """Finds at most one folder for each split. Without any, `root` itself is for training."""
+def layout_of_folders(
+    root: Path, cache: str | None, classes: Collection[str] | None = None
+) -> Layout:
+    """Finds at most one folder for each split. Without any, `root` itself is for training.
+
+    Where folders may be classes, `classes` holds those that the user has listed, if any.
+    """
     if not in_format_1():
-        return _by_names(root, cache)
+        return _by_names(root, cache, classes) or _wrapped(root, cache, classes) or Layout([root])
     train, val = split_folders(root)
     if train == root and len(named := splits_among_classes(_entries(root, cache)[0])) > 1:
         terminal.warn(
@@ -97,29 +123,22 @@ def layout_of_folders(root: Path, cache: str | None) -> Layout:
     return Layout([train], [val] if val else [], [test] if test else [])
 
 
-def _by_names(root: Path, cache: str | None) -> Layout:
+def _by_names(root: Path, cache: str | None, classes: Collection[str] | None) -> Layout | None:
     folders, loose = _entries(root, cache)
-    splits = splits_among_classes(folders) or {
-        # A class has pictures of its own, and a split has classes.
-        name: split
-        for name in folders
-        if is_only_a_split(name) and (split := split_named(name)) and _has_classes(root / name)
-    }
-    train, val, test = ([root / n for n in splits if splits[n] == split] for split in SPLITS)
+    splits = splits_in(root, folders, classes)
+    train, val, test = (
+        _plainest([root / name for name in splits if splits[name] == split]) for split in SPLITS
+    )
     if val and not train:
         raise UsageError(
             f"{root} has the folder {val[0].name}, but no folder train beside it. To use that "
             "folder alone, make it dataset.root."
         )
     if not train:
-        if len(folders) == 1 and not loose:  # An archive often unpacks into one more folder.
-            inner = root / folders[0]
-            if test:
-                return Layout([_unwrapped(inner)])
-            below = _entries(inner, cache)[0] if inner.name.isprintable() else []
-            if len(splits_among_classes(below)) > 1:
-                return _by_names(inner, cache)
-        return Layout([root])
+        is_alone = test and len(folders) == 1 and not loose
+        return Layout([_unwrapped(test[0])]) if is_alone else None
+    if len(val) > 1 and not is_plain_name(val[0].name):
+        val = []  # Neither of `val1` and `val2` has the better claim, so both are reported.
     chosen = _only(train), _only(val), test[:1]
     left_out = [root / name for name in folders if not any(root / name in c for c in chosen)]
     if loose:
@@ -128,8 +147,30 @@ def _by_names(root: Path, cache: str | None) -> Layout:
     return Layout(train, val, test, left_out)
 
 
+def _wrapped(root: Path, cache: str | None, classes: Collection[str] | None) -> Layout | None:
+    """Looks for the splits further down, as an archive often unpacks into more folders."""
+    beside: list[Path] = []
+    for _ in range(_MOST_WRAPPERS):
+        folders, loose = _entries(root, cache)
+        filled = (name for name in folders if len(folders) == 1 or holds_pictures(root / name))
+        if loose or len(inner := list(islice(filled, 2))) != 1:
+            break
+        if not inner[0].isprintable() or inner[0] in (classes or ()):
+            break
+        beside += [root / name for name in folders if name != inner[0]]
+        root /= inner[0]
+        splits = set(splits_in(root, _entries(root, cache)[0], classes).values())
+        if len(splits) > 1 and (found := _by_names(root, cache, classes)):
+            return replace(found, left_out=[*beside, *found.left_out])
+    return None
+
+
+def _plainest(folders: list[Path]) -> list[Path]:
+    folders = [each for each in folders if is_plain_name(each.name)] or folders
+    return list({folder.resolve(): folder for folder in folders}.values())
+
+
 def _only(folders: list[Path]) -> list[Path]:
-    folders = list({folder.resolve(): folder for folder in folders}.values())
     if len(folders) > 1:
         raise UsageError(
             f"{folders[0].parent} has several folders for one split: "
@@ -137,10 +178,6 @@ def _only(folders: list[Path]) -> list[Path]:
             "dataset.val_root=…"
         )
     return folders
-
-
-def _has_classes(folder: Path) -> bool:
-    return not any(is_image(entry.name) for entry in visible_entries(folder))
 
 
 def _unwrapped(folder: Path) -> Path:

@@ -69,7 +69,8 @@ class Pixels(Store):
         found = [Levels.of(self.array[row, ..., :3]) for row in evenly_spaced(len(self), most)]
         kind = self.array.dtype
         may_be_bytes = not of_bytes and kind.kind != "f" and (kind.kind, kind.itemsize) != ("u", 2)
-        return [] if may_be_bytes and all(0 <= e.low <= e.high <= 255 for e in found) else found
+        ends = (value for each in found for value in (each.low, each.high, *each.outliers))
+        return [] if may_be_bytes and all(0 <= value <= 255 for value in ends) else found
 
     @property
     def _is_deep(self) -> bool:

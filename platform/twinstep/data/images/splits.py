@@ -36,6 +36,11 @@ def role_of(name: str) -> str | None:
     return next((role for role, names in _ROLES.items() if set(names) & set(words(name))), None)
 
 
+def is_plain_name(name: str) -> bool:
+    """Says whether a name is just `train`, `val` or the like, which outranks `trainval`."""
+    return any(name.lower() in names for names in _ROLES.values())
+
+
 def is_test_folder(path: Path | None) -> bool:
     return path is not None and split_names.split_named(path.name) == "test"
 

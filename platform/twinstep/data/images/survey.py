@@ -91,5 +91,5 @@ def sampled_levels(split: Split, max_pixels: int, cache: str | None) -> list[Lev
         return {}, {"levels": list(filter(None, found))}
 
     place, task = _place(store), "Sampling the pictures, from"
-    index = indexed(cache, place, build, "levels", split.digest, max_pixels, task=task)
+    index = indexed(cache, place, build, "levels", 2, split.digest, max_pixels, task=task)
     return [Levels(*each) for each in index.notes["levels"]]

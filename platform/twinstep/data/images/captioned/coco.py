@@ -1,12 +1,13 @@
 """Reads COCO's captions, whose `annotations` refer to its `images` by their ids."""
 
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from twinstep.data.skipped import Skipped
 from twinstep.data.split_names import split_named
-from twinstep.errors import UsageError
+from twinstep.errors import UsageError, listing
 
 
 def is_coco(document: Any) -> bool:
@@ -18,7 +19,14 @@ def is_coco(document: Any) -> bool:
 def caption_files(root: Path) -> list[Path]:
     """Finds files such as `captions_train2017.json`, in `root` or in its folder `annotations`."""
     named = (sorted(each.glob("captions*.json")) for each in (root / "annotations", root))
-    return next(filter(None, named), [])
+    files: list[Path] = next(filter(None, named), [])
+    if len({year for path in files for year in re.findall(r"20\d\d$", path.stem)}) > 1:
+        raise UsageError(
+            f"{files[0].parent} has COCO's captions of several years, which split the same "
+            f"pictures differently: {listing(path.name for path in files)}. Name the files of one "
+            "year with dataset.root=… and dataset.val_root=…"
+        )
+    return files
 
 
 def picture_folders(path: Path) -> list[str]:

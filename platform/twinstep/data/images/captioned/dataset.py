@@ -33,9 +33,12 @@ from twinstep.data.images.captioned.listed import (
     index_tables,
     report_unused,
 )
+from twinstep.data.images.captioned.row_splits import parted, warn_of_pooled_splits
 from twinstep.data.images.captioned.shards import Shards, index_shards
 from twinstep.data.images.captioned.siblings import Siblings, index_siblings
+from twinstep.data.images.captioned.strays import SUFFIXES, files_below, report_strays
 from twinstep.data.images.captioned.streaming import open_without_index
+from twinstep.data.images.captioned.text import Excerpt, shared_encoding
 from twinstep.data.images.layout import Layout, layout_of_files, layout_of_folders
 from twinstep.data.images.settings import (
     CAPTION_BYTES,
@@ -46,18 +49,20 @@ from twinstep.data.images.settings import (
     with_test,
 )
 from twinstep.data.images.source import ImageSource, Split, Store
+from twinstep.data.images.split_folders import holds_pictures
 from twinstep.data.images.splits import is_test_folder, role_of
 from twinstep.data.index import Index, IndexBuilder, IndexContents, indexed
 from twinstep.data.released import in_format_1
 from twinstep.data.skipped import Skipped
-from twinstep.data.split_names import SPLITS
+from twinstep.data.split_names import SPLITS, is_only_a_split, split_named
 from twinstep.data.tree import normalised_name, visible_entries
 from twinstep.errors import UsageError, listing
 
 MOST_INDEXED_SHARDS, MOST_INDEXED_BYTES = 10_000, 2**42
 """Limits the shards that are indexed without a warning."""
 _LOOKING = "Looking for shards and tables in"
-_SUFFIXES = {"shards": places.SUFFIXES, "table": tables.SUFFIXES}
+_NOTES = 2
+"""Versions the notes of the indexes, so that one that lacks some is built again."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,9 +165,22 @@ class Captioned(EncodedImages):
         layout.report(Path(self.root), val)
         splits = [train, val] if val else [train]
         self._check_settings_apply({self._form(paths) for paths in splits})
-        opened = [self._open(paths) for paths in splits]
+        if (root := Path(self.root)).is_dir() and not train[0].is_dir():
+            known = [*train, *val, *layout.val, *self._within(layout.test), *layout.left_out]
+            report_strays(root, known, self.format, self.cache)
+        undecoded: list[Excerpt] = []
+        opened = [self._open(paths, undecoded) for paths in splits]
         report_unused(self.root, (index for _, index in opened))
-        data = self.from_files(opened[0][0], opened[1][0] if val else None, (), self.caption_bytes)
+        whole, index = opened[0]
+        parts = [whole, opened[1][0] if val else None, None]
+        # A table such as `train.csv` may rightly draw on the folders of several splits.
+        is_named = val or layout.test or any(split_named(path.name) for path in train)
+        is_random = in_format_1() or self.changed("val_fraction", "split_seed")
+        if index.notes.get("rows are split") and not (is_named or is_random):
+            parts = parted(whole, index)
+        else:
+            warn_of_pooled_splits(self.root, index)
+        data = self.from_files(parts[0] or whole, parts[1], (), self.caption_bytes)
         # What the index shows to be wrong should stop a run now, not hours into it.
         assert isinstance(data.train, ImageSource)
         for split, index in opened:
@@ -171,9 +189,9 @@ class Captioned(EncodedImages):
         on_test = any(_is_test(path, train[0]) for path in val)
 
         def test() -> Split:
-            return self._open(self._within(layout.test))[0]
+            return parts[2] or self._open(self._within(layout.test), undecoded)[0]
 
-        return with_test(data, test if layout.test else None, on_test)
+        return with_test(data, test if layout.test or parts[2] else None, on_test)
 
     def _layout(self, key: str, root: str) -> Layout:
         """Returns each split's paths: shards, tables, or a folder of siblings."""
@@ -188,9 +206,20 @@ class Captioned(EncodedImages):
         if not (found or in_format_1()) and self.format in ("auto", "table"):
             found = coco.caption_files(paths[0])
         if found:
-            return layout_of_files(found)
+            layout = layout_of_files(found)
+            return layout if in_format_1() or key != "root" else self._completed(layout, paths[0])
         folders = layout_of_folders(paths[0], self.cache)
         return replace(folders, train=self._within(folders.train), val=self._within(folders.val))
+
+    def _completed(self, layout: Layout, root: Path) -> Layout:
+        """Adds the shards or tables in a folder such as `val` to the training files beside it."""
+        tops = {name.split("/")[0] for name in files_below(root, self.format, self.cache)}
+        folders = sorted(name for name in tops if is_only_a_split(name) and (root / name).is_dir())
+        named = {split_named(name): self._files_in(root / name) for name in reversed(folders)}
+        if "train" in named:
+            return layout
+        val, test = layout.val or named.get("val", []), layout.test or named.get("test", [])
+        return replace(layout, val=val, test=test)
 
     def _within(self, paths: list[Path]) -> list[Path]:
         """Replaces a split's folder with the shards or tables in it, if it has any."""
@@ -205,7 +234,7 @@ class Captioned(EncodedImages):
         return [folder / name for name in names]
 
     def _form(self, paths: Sequence[Path]) -> str:
-        is_shard = paths[0].name.lower().endswith(_SUFFIXES["shards"])
+        is_shard = paths[0].name.lower().endswith(SUFFIXES["shards"])
         form = "txt" if paths[0].is_dir() else "shards" if is_shard else "table"
         if self.format not in ("auto", form):
             raise UsageError(f"dataset.format={self.format}, but {paths[0]} has no such files.")
@@ -218,20 +247,32 @@ class Captioned(EncodedImages):
         if name := self.changed(*idle, *([] if forms - {"table"} else ["first_line"])):
             raise UsageError(f"dataset.{name} has no effect on captions in {listing(forms)}.")
 
-    def _open(self, paths: Sequence[Path]) -> tuple[Split, Index]:
+    def _open(self, paths: Sequence[Path], undecoded: list[Excerpt]) -> tuple[Split, Index]:
+        """Opens a split. `undecoded` gathers the captions of all splits that are not UTF-8."""
         first, form = paths[0], self._form(paths)
         store: Store
+
+        def guess(index: Index) -> str | None:
+            undecoded[:0] = (own := index.notes["excerpts"])
+            return shared_encoding(undecoded) if own and not self.encoding else None
+
         if form == "txt":
-            index = indexed(self.cache, first, partial(index_siblings, first), "siblings")
+            scan = partial(index_siblings, first)
+            try:
+                index = indexed(self.cache, first, scan, "siblings", _NOTES)
+            except UsageError:
+                self._check_for_deeper_shards(first)
+                raise
             names, captions = index.texts("names"), index.texts("captions")
-            store = Siblings(first, names, captions, self.first_line, self.encoding)
+            store = Siblings(first, names, captions, self.first_line, self.encoding, guess(index))
         elif form == "shards":
             self._warn_of_size(paths)
             fields = self.fields
             settings: tuple[object, ...] = *paths, fields.image, fields.caption, fields.only_stems
             build = partial(index_shards, paths, fields)
-            index = indexed(self.cache, first.parent, build, *settings, splits=True)
-            Skipped(index.notes["empty"]).report(first.parent)
+            index = indexed(self.cache, first.parent, build, *settings, _NOTES, splits=True)
+            Skipped(index.notes["left out"]).report(first.parent)
+            fields = replace(fields, shared_encoding=guess(index))
             spans, in_json = index.columns["spans"], index.columns["in_json"]
             store = Shards(paths, index.notes["ends"], index.texts("names"), spans, fields, in_json)
         else:
@@ -241,9 +282,18 @@ class Captioned(EncodedImages):
             ]
             build = partial(index_tables, paths, columns, self.images, encoding=self.encoding)
             settings = "tables", *paths, columns, self.images, self.encoding
-            index = indexed(self.cache, first, build, *settings)
+            index = indexed(self.cache, first, build, *settings, _NOTES)
             store = Listed(first.parent, index.texts("names"), index.texts("captions"))
         return Split(store, index.digest), index
+
+    def _check_for_deeper_shards(self, folder: Path) -> None:
+        if not holds_pictures(folder) and (found := files_below(folder, "shards", self.cache)):
+            pattern = folder / ("*/" * found[0].count("/") + "*.tar")
+            raise UsageError(
+                f"{folder} holds no pictures, but shards such as {found[0]}. Name them with a "
+                f"pattern, as in \"dataset.root='{pattern}'\", and held-out ones in "
+                "dataset.val_root."
+            )
 
     def _warn_of_size(self, paths: Sequence[Path]) -> None:
         if self.stream is False or in_format_1():
@@ -271,7 +321,7 @@ def _look(folder: Path, builder: IndexBuilder) -> IndexContents:
         (entry.name for entry in visible_entries(folder) if not entry.is_dir()), key=normalised_name
     )
     builder.meter.tick(len(names))
-    return {}, {form: [n for n in names if n.lower().endswith(x)] for form, x in _SUFFIXES.items()}
+    return {}, {form: [n for n in names if n.lower().endswith(x)] for form, x in SUFFIXES.items()}
 
 
 def _expanded(key: str, pattern: str) -> list[Path]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from twinstep.data.images.captioned.listed import CAPTION_NAMES, IMAGE_NAMES
-from twinstep.data.images.captioned.text import caption_in
+from twinstep.data.images.captioned.text import caption_in, encoding_for
 from twinstep.data.images.decoding import Damaged, is_image
 from twinstep.data.tree import is_hidden
 from twinstep.errors import UsageError, listing
@@ -43,6 +43,8 @@ class Fields:
     encoding: str | None = None
     only_stems: bool = False
     """Pairs only `NAME.jpg` with `NAME.txt`, as a run of format 1 does."""
+    shared_encoding: str | None = None
+    """Holds the guess for all captions that are not UTF-8, if an index has made one."""
 
     def wants(self, name: str) -> bool:
         if is_hidden(posixpath.basename(name)):
@@ -114,10 +116,11 @@ class Fields:
 
     def captions(self, content: bytes, in_json: bool) -> list[str]:
         """Returns the caption in a member, or the several that a JSON member may list."""
+        encoding = encoding_for(content, self.encoding, self.shared_encoding)
         if not in_json:
-            return [caption_in(content, self.first_line, self.encoding)]
+            return [caption_in(content, self.first_line, encoding)]
         try:
-            found = json.loads(caption_in(content, False, self.encoding))
+            found = json.loads(caption_in(content, False, encoding))
         except (ValueError, RecursionError):
             raise Damaged("has a .json member that is not JSON") from None
         if isinstance(found, dict):

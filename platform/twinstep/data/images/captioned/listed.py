@@ -2,6 +2,7 @@
 
 import functools
 import posixpath
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,17 +12,19 @@ from typing import Any
 from twinstep import terminal
 from twinstep.data.columns import Texts, TextsWriter
 from twinstep.data.images.captioned import coco
+from twinstep.data.images.captioned.row_splits import splits_of_rows
 from twinstep.data.images.captioned.text import suspects
 from twinstep.data.images.decoding import is_image
 from twinstep.data.images.files import SAMPLED, Files, indexed_listing, sample
 from twinstep.data.index import Index, IndexBuilder, IndexContents, evenly_spaced
 from twinstep.data.skipped import Skipped
-from twinstep.data.tables import Column, read_table
+from twinstep.data.tables import Column, encoding_of, read_table
 from twinstep.data.tree import normalised_name
 from twinstep.errors import UsageError, listing
 
 IMAGE_NAMES = ("image", "file_name", "path", "image_path", "file_path", "file", "image_name", "img")
 CAPTION_NAMES = ("caption", "long_caption", "text", "captions", "prompt", "description", "title")
+_SPLIT = Column("", ("split", "subset", "set", "partition"))
 
 
 @dataclass(frozen=True)
@@ -60,13 +63,17 @@ def index_tables(
     """
     root, finder, skipped = tables[0].parent, _Finder(builder), Skipped()
     names, captions, lengths = TextsWriter(), TextsWriter(), []
+    parents, stated = [], []
     builder.meter.total = len(tables)
     for table in tables:
         builder.watch(table)
         folders = [images] if images else [f"{table.parent}{x}" for x in ("", "/images", "/Images")]
         folders += [] if images else coco.picture_folders(table)
         first, found = len(names), 0
-        for name, caption in _pairs(table, columns, encoding, skipped):
+        splits = _stated_splits(table, encoding)
+        for line, name, caption in _pairs(table, columns, encoding, skipped):
+            parents.append(sys.intern(posixpath.dirname(name)))
+            stated.append(splits.get(line, ""))
             path, size = finder.find(folders, name)
             builder.digest(normalised_name(posixpath.basename(path)), size, caption)
             names.append(path.removeprefix(f"{root}/"))
@@ -83,7 +90,8 @@ def index_tables(
         builder.meter.done += 1
     sample(builder, (root / names[row] for row in evenly_spaced(len(names), SAMPLED)))
     notes = {**suspects(lengths), "skipped": skipped.notes, "folders": finder.counts()}
-    return names.columns("names") | captions.columns("captions"), notes
+    places, named = splits_of_rows(parents, stated)
+    return names.columns("names") | captions.columns("captions") | {"splits": places}, notes | named
 
 
 def report_unused(where: object, indexes: Iterable[Index]) -> None:
@@ -100,9 +108,20 @@ def report_unused(where: object, indexes: Iterable[Index]) -> None:
         )
 
 
+def _stated_splits(table: Path, encoding: str | None) -> dict[int, str]:
+    """Returns the value of the column `split` by line, or nothing if there is no such column."""
+    try:
+        with table.open("rb") as file:
+            encoding = encoding or encoding_of(file)
+        rows = read_table(table, [_SPLIT], encoding)
+        return {line: sys.intern(str(value)) for line, (value,) in rows}
+    except (UsageError, OSError):  # Any other fault shows when the captions are read.
+        return {}
+
+
 def _pairs(
     table: Path, columns: Sequence[Column], encoding: str | None, skipped: Skipped
-) -> Iterator[tuple[str, str]]:
+) -> Iterator[tuple[int, str, str]]:
     def records_in(document: Any) -> Iterable[Any] | None:
         return coco.records(table, document, skipped) if coco.is_coco(document) else None
 
@@ -112,7 +131,8 @@ def _pairs(
         for caption in value if value and isinstance(value, list) else [value or ""]:
             if not isinstance(caption, str | int | float):
                 raise UsageError(f"{table}, line {line}, has a caption that is not text: {caption}")
-            yield name.strip().replace("\\", "/"), str(caption).encode(errors="replace").decode()
+            text = str(caption).encode(errors="replace").decode()
+            yield line, name.strip().replace("\\", "/"), text
 
 
 class _Finder:

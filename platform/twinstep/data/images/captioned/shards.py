@@ -8,22 +8,30 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image
 
 from twinstep.data.columns import MappedArray, Texts, TextsWriter
-from twinstep.data.images.captioned.fields import Fields, is_json
-from twinstep.data.images.captioned.text import suspects
+from twinstep.data.images.captioned.fields import Fields, Pair, is_json, key_of
+from twinstep.data.images.captioned.text import (
+    EXCERPT_BYTES,
+    MOST_EXCERPTS,
+    Excerpt,
+    excerpts,
+    suspects,
+)
 from twinstep.data.images.decoding import Damaged, is_image, read_bytes, upright_size
 from twinstep.data.images.source import Store
 from twinstep.data.images.transforms import Preprocessing
-from twinstep.data.index import IndexBuilder, IndexContents
+from twinstep.data.index import IndexBuilder, IndexContents, evenly_spaced
 from twinstep.data.skipped import Skipped
+from twinstep.data.tree import is_hidden
 from twinstep.errors import UsageError
 
 _DIGESTED_BYTES = 1024
+_CAPTIONS_READ, _BYTES_AFTER_END = 256, 2**16
 
 Span = tuple[int, int]
 """Holds a tar member's offset and length."""
@@ -92,26 +100,34 @@ def has_no_samples(first: object) -> UsageError:
 
 def index_shards(paths: Sequence[Path], fields: Fields, builder: IndexBuilder) -> IndexContents:
     names, tables, in_json = TextsWriter(), [], []
-    for samples, checksum in builder.parts(
+    skipped = Skipped()
+    undecoded: list[Excerpt] = []
+    for samples, checksum, left_out, found in builder.parts(
         paths, partial(_read_shard, fields), lambda path: [path]
     ):
         builder.digest(checksum)
+        skipped.merge(left_out)
+        undecoded += found[: MOST_EXCERPTS - len(undecoded)]
         for name, *_ in samples:
             names.append(name)
         tables.append(np.array([each[2:] for each in samples], np.int64).reshape(-1, 2, 2))
         in_json.append(np.array([each[1] for each in samples], bool))
     spans = np.concatenate(tables)
     if not (lengths := np.where(spans[:, 0, 1], spans[:, 1, 1], 0)).any():
+        skipped.report(paths[0].parent)
         raise has_no_samples(paths[0])
-    empty = Skipped()
     for path in (path for path, table in zip(paths, tables, strict=True) if not len(table)):
-        empty.add("shard(s) with no picture and no caption", path.name)
-    notes = {"ends": list(itertools.accumulate(map(len, tables))), "empty": empty.notes}
+        skipped.add("shard(s) with no picture and no caption", path.name)
+    ends = list(itertools.accumulate(map(len, tables)))
+    notes: dict[str, Any] = {"ends": ends, "left out": skipped.notes, "excerpts": undecoded}
     columns = {"spans": spans, "in_json": np.concatenate(in_json)}
     return names.columns("names") | columns, suspects(lengths) | notes
 
 
-def _read_shard(fields: Fields, path: Path) -> tuple[list[tuple[str, bool, Span, Span]], int]:
+def _read_shard(
+    fields: Fields, path: Path
+) -> tuple[list[tuple[str, bool, Span, Span]], int, dict[str, Any], list[Excerpt]]:
+    skipped = Skipped()
     try:
         with path.open("rb") as file:
             if file.peek(4).startswith((b"\x1f\x8b", b"BZh9", b"\xfd7zX", b"\x28\xb5\x2f\xfd")):
@@ -119,27 +135,66 @@ def _read_shard(fields: Fields, path: Path) -> tuple[list[tuple[str, bool, Span,
                     f"{path} is compressed, so it has no offsets. Decompress it to a .tar, or for "
                     "gzip add dataset.stream=true."
                 )
-            members, checksum = _members(file, fields)
+            members, others, checksum = _members(file, fields, path.name, skipped)
             pairs = fields.paired(members, path, lambda name: read_bytes(path, *members[name]))
             for name in (n for pair in pairs for n in pair if n and not _is_usual(n)):
                 checksum = _digested(file, name, members[name], checksum)
+            texts = [text for _, text in pairs if text]
+            some = (texts[at] for at in evenly_spaced(len(texts), _CAPTIONS_READ))
+            found = excerpts(
+                (f"{name} in {path.name}", _start(file, members[name], EXCERPT_BYTES))
+                for name in some
+            )
     except (tarfile.TarError, ValueError, OverflowError) as error:
         raise UsageError(f"{path} is not a whole tar file ({error}). Fetch it again.") from None
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
-    return [
-        (picture or text, is_json(text), members.get(picture, _ABSENT), members.get(text, _ABSENT))
-        for picture, text in pairs
-    ], checksum
+    _count_unused([*others, *members], pairs, fields, path.name, skipped)
+    return (
+        [
+            (
+                picture or text,
+                is_json(text),
+                members.get(picture, _ABSENT),
+                members.get(text, _ABSENT),
+            )
+            for picture, text in pairs
+        ],
+        checksum,
+        skipped.notes,
+        found,
+    )
 
 
-def _members(file: IO[bytes], fields: Fields) -> tuple[dict[str, Span], int]:
+def _count_unused(
+    names: Sequence[str], pairs: Sequence[Pair], fields: Fields, shard: str, skipped: Skipped
+) -> None:
+    used = {name for pair in pairs for name in pair if name}
+    keys, lost = set(map(key_of, used)), set()
+    for name in (each for each in names if each not in used):
+        if (key := key_of(name)) not in keys and key not in lost:
+            lost.add(key)
+            skipped.add("sample(s) without a picture that can be read", f"{name} in {shard}")
+        elif key in keys and not fields.caption and name.lower().endswith(".txt"):
+            skipped.add("further caption(s) of a sample", f"{name} in {shard}")
+
+
+def _members(
+    file: IO[bytes], fields: Fields, shard: str, skipped: Skipped
+) -> tuple[dict[str, Span], list[str], int]:
+    """Returns the members that `fields` wants, the names of the other files, and a checksum."""
     members: dict[str, Span] = {}
+    others = []
     checksum = 0
     with tarfile.open(fileobj=file, mode="r:") as archive:
         for member in archive:
             if not fields.wants(name := member.name):
+                if member.isreg() and not is_hidden(name.rpartition("/")[2]):
+                    others.append(name)
                 continue
+            if name in members:
+                what = "member(s) that a later one of the same name replaces"
+                skipped.add(what, f"{name} in {shard}")
             if member.isreg() and not member.issparse():
                 members[name] = member.offset_data, member.size
             else:  # A link leads to an earlier member or nowhere, never out of the shard.
@@ -150,7 +205,9 @@ def _members(file: IO[bytes], fields: Fields) -> tuple[dict[str, Span], int]:
         file.seek(archive.offset)
         if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
             raise tarfile.ReadError(f"it breaks off at byte {archive.offset:,}")
-    return members, checksum
+        if file.read(_BYTES_AFTER_END).strip(b"\0"):
+            skipped.add("rest(s) of a shard after its end mark, as `cat` of tars leaves", shard)
+    return members, others, checksum
 
 
 def _is_usual(name: str) -> bool:
@@ -158,8 +215,11 @@ def _is_usual(name: str) -> bool:
     return is_image(name) or name.lower().endswith(".txt")
 
 
+def _start(file: IO[bytes], span: Span, most: int) -> bytes:
+    file.seek(span[0])
+    return file.read(min(span[1], most))
+
+
 def _digested(file: IO[bytes], name: str, span: Span, checksum: int) -> int:
-    start, length = span
-    file.seek(start)
-    content = file.read(min(length, _DIGESTED_BYTES))
+    length, content = span[1], _start(file, span, _DIGESTED_BYTES)
     return zlib.crc32(f"{name!a}{length}".encode() + content, checksum)
