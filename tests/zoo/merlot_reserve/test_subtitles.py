@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from twinstep_zoo.merlot_reserve.data.cues import parse
 from twinstep_zoo.merlot_reserve.data.subtitles import Reading, Unusable, read_words
 
 VTT = """WEBVTT - a title
@@ -274,3 +275,8 @@ def test_accents_take_no_time_however_they_are_stored(tmp_path):
     for name, word in {"a.srt": "caf\u00e9", "b.srt": "cafe\u0301"}.items():
         (tmp_path / name).write_text(f"00:01,000 --> 00:02,000\n{word} noir\n", "utf-8")
     assert read_words(tmp_path / "a.srt") == read_words(tmp_path / "b.srt")
+
+
+def test_a_drawing_has_no_words():
+    (cue,) = parse(["00:01.000 --> 00:02.000", r"{\p1}m 0 0 l 9 0{\p0}hello"])
+    assert cue.words == ["hello"]

@@ -321,3 +321,11 @@ def test_an_encoding_is_reported_and_can_be_named(tmp_path, capsys):
     assert "genes is not UTF-8" in capsys.readouterr().err
     named = genome(tmp_path, annotation=annotation, encoding="cp1250").open()
     assert named.train.genes[0].name == "łódźa"
+
+
+def test_the_key_of_a_transcript_may_be_in_any_case(tmp_path):
+    usual, other = (
+        introns_in(tmp_path, gff(attributes=f'gene_id "g"; {key} "{{0}}";', genes=TWO))[0]
+        for key in ("transcript_id", "Transcript_ID")
+    )
+    assert len(usual) == 2 and other == usual

@@ -44,6 +44,7 @@ _STYLING = re.compile(
 _RARER_STYLING = re.compile(
     r"(?i)&lt;/?(?:[ibu]|font\b.*?)&gt;|< ?/? ?[ibu] ?>|\{/?[ibu]\}|\{[a-z]:[^{}]*\}|&lrm;|&rlm;"
     r"|\x1b\[[\d;]*m|[\x00\x1a\u200b\u202a-\u202e]"
+    r"|\{[^{}]*\\p[1-9][^{}]*\}[^{}]*"  # What follows \p1 is a drawing's path.
 )
 _TYPED = str.maketrans("\u2018\u2019\u201c\u201d\u00a0\u202f", "''\"\"  ")
 _HEADER = re.compile(r"(?m)^\ufeff?WEBVTT\b.*(\n.+)*")

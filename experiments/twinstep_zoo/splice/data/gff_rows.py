@@ -25,6 +25,7 @@ _RANKS = _FORMAT_1_RANKS | {
 }
 _ATTRIBUTE = re.compile(r'(\w+)(?:\s*=\s*|\s+)(?:"([^"]*)"|([^;]*))')
 _FORMAT_1_KEYS = ("Parent", "transcript_id", "transcriptId", "ID", "gene_id", "Target", "name")
+_IN_ANY_CASE = ("transcript_id", "gene_id")
 _TRANSCRIPT_KEYS = (
     *("Parent", "parent", "transcript_id", "transcriptId", "transcriptID", "Transcript"),
     *("transcript", "mRNA", "transcript_name"),
@@ -52,7 +53,10 @@ class Dialect:
 
     def attributes(self, row: Row) -> dict[str, str]:
         pairs = ((k, (a or b).strip()) for k, a, b in _ATTRIBUTE.findall(" ".join(row.cells[8:])))
-        return {k: text for k, text in pairs if self.format_1 or text.lower() not in _PLACEHOLDERS}
+        if self.format_1:
+            return dict(pairs)
+        given = ((key, text) for key, text in pairs if text.lower() not in _PLACEHOLDERS)
+        return {k.lower() if k.lower() in _IN_ANY_CASE else k: text for k, text in given}
 
     def transcripts(self, row: Row, attributes: dict[str, str], rank: int) -> tuple[list[str], str]:
         """Returns the row's transcripts, and the key that names them."""
