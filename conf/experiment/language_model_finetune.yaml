@@ -1,6 +1,7 @@
 # @package _global_
 # Finetunes a pretrained language model on documents or chats. For LoRA, add model.lora.rank=16.
 #   python -m platform +experiment=language_model_finetune dataset.root=TEXT
+# Each step of this model takes seconds on a CPU. docs/huggingface.md has measured results.
 defaults:
   - override /model: causal_lm
   - override /dataset: text

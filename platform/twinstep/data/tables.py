@@ -10,11 +10,14 @@ from pathlib import Path
 from typing import IO, Any
 
 from twinstep import terminal
+from twinstep.data.released import in_format_1
 from twinstep.errors import UsageError, listing
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
 _UTF8 = "utf-8-sig"
 _BYTES_EXAMINED = 32 * 2**20
+_IN_FORMAT_1 = ("ascii", "utf-8", "utf-8-sig", "utf-16", "cp1252")
+"""Lists the only encodings that a run of format 1 can have been reading."""
 _DELIMITERS = ",\t;|"
 _ROWS_ABOVE_HEADER = 30
 MAX_JSON_BYTES = 2**30
@@ -65,6 +68,7 @@ def encoding_of(file: IO[bytes]) -> str:
         file.read(_BYTES_EXAMINED + 1),
         max_bytes=_BYTES_EXAMINED,
         encoding_era=chardet.EncodingEra.MODERN_WEB,
+        include_encodings=_IN_FORMAT_1 if in_format_1() else None,
         compat_names=False,
     )["encoding"]
     return _UTF8 if found in (None, "ascii", "utf-8") else str(found)

@@ -1,5 +1,6 @@
 """No picture is both trained on and held out, and a run of format 1 keeps its split."""
 
+import io
 import json
 import shutil
 
@@ -15,6 +16,7 @@ from twinstep.data.images.huggingface import HuggingFace
 from twinstep.data.images.splits import hold_out
 from twinstep.data.released import format_1_rules
 from twinstep.experiment.stages import Experiment
+from twinstep.files import encoding_of
 from twinstep_zoo.infinity.records import Records
 
 PICTURES = {f"{n}.png": plain(n) for n in range(20)}
@@ -131,3 +133,11 @@ def test_a_set_too_large_to_compare_says_so(root, capsys, monkeypatch):
 def test_a_file_name_that_is_not_utf8_can_be_compared(root):
     write(root, {"a/0\udce9.png": plain(1), "a/1.png": plain(2)})
     assert len(ImageFolder(root=str(root), image_size=4).open().val) == 1
+
+
+def test_a_run_of_format_1_reads_any_eight_bit_text_as_it_did():
+    with format_1_rules():
+        for text in ("un été à Paris", "a £5 note", "crème brûlée on a plate"):
+            assert encoding_of(io.BytesIO(text.encode("cp1252"))) == "cp1252"
+        assert encoding_of(io.BytesIO("été".encode("utf-16"))) == "utf-16"
+        assert encoding_of(io.BytesIO("été".encode())) == "utf-8-sig"
