@@ -18,7 +18,7 @@ DECODER = TEXT | {"bos_token_id": None, "eos_token_id": 256, "pad_token_id": Non
 GATED = DECODER | {"intermediate_size": 32, "num_key_value_heads": 1}
 TINY = {
     "gpt2": ("CausalLM", DECODER),
-    "llama": ("CausalLM", GATED | {"tie_word_embeddings": True}),
+    "llama": ("CausalLM", GATED | {"tie_word_embeddings": True, "is_llama_config": True}),
     "mixtral": ("CausalLM", GATED | {"num_local_experts": 11}),
     "gpt_neox": ("CausalLM", DECODER | {"intermediate_size": 32}),
     "falcon": ("CausalLM", DECODER),

@@ -81,10 +81,14 @@ def _merged(settings: Settings, overrides: Mapping[str, Any], config: Any, key: 
 
 def _without_ignored(settings: Mapping[str, Any]) -> Settings:
     return {
-        key: _without_ignored(value) if key.endswith("_config") and value else value
+        key: _without_ignored(value) if _is_config(key, value) else value
         for key, value in settings.items()
         if not _IGNORED.fullmatch(key)
     }
+
+
+def _is_config(key: str, value: Any) -> bool:
+    return key.endswith("_config") and isinstance(value, Mapping)
 
 
 def _set_dropout(settings: Settings, rate: float) -> int:
