@@ -8,6 +8,8 @@ defaults:
   - override /dataset: table
   - override /schedule: warmup_cosine
 
+# Classes and regression share only the loss. Add eval/accuracy or eval/rmse to suit the target.
+main_metrics: [eval/loss]
 dataset: {root: null, target: null}
 schedule: {steps: 30epochs, batch_size: 32}
 optimizer: {lr: 2e-3, weight_decay: 0.1}

@@ -6,6 +6,8 @@ defaults:
   - override /dataset: table
   - override /schedule: warmup_cosine
 
+# Classes and regression share only the loss. Add eval/accuracy or eval/rmse to suit the target.
+main_metrics: [eval/loss]
 model: {pretrained: distilbert/distilbert-base-uncased}
 schedule: {steps: 3epochs, batch_size: 16}
 optimizer: {lr: 5e-5, weight_decay: 0.01, decay_min_axes: 2, clip: 1.0}
