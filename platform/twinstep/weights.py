@@ -4,7 +4,7 @@ from twinstep.contracts.tensors import Lazy, Shape, Slices, Tensors, require_fit
 from twinstep.model.initial import lecun_normal, truncated_normal
 from twinstep.model.names import name_matches
 from twinstep.model.tensor_files import open_safetensors, write_safetensors
-from twinstep.runs.weights import HUB, Weights, check_location, download, open_weights
+from twinstep.runs.weights import HUB, Weights, check_location, digest_of, download, open_weights
 
 __all__ = [
     "HUB",
@@ -14,6 +14,7 @@ __all__ = [
     "Tensors",
     "Weights",
     "check_location",
+    "digest_of",
     "download",
     "lecun_normal",
     "name_matches",

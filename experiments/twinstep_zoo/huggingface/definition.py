@@ -8,13 +8,13 @@ from typing import Any, ClassVar
 
 from twinstep import Data, Definition, Facts, UsageError
 from twinstep.settings import to_dict
-from twinstep.weights import Tensors
+from twinstep.weights import Tensors, digest_of
 from twinstep_zoo.huggingface import configuration
 from twinstep_zoo.huggingface.bundle import bundled
 from twinstep_zoo.huggingface.hub import located, pinned, settings_in
 from twinstep_zoo.huggingface.labels import classes_in
 from twinstep_zoo.huggingface.settings import Settings
-from twinstep_zoo.huggingface.stored import KEY, digest_of, stored_tensors
+from twinstep_zoo.huggingface.stored import KEY, stored_tensors
 
 NETWORK = "network"
 """Names the fact from which the network is built, with no need of the pretrained model's files.

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from twinstep import Definition, Facts, UsageError, terminal
 from twinstep.errors import listing
-from twinstep.weights import Lazy, Shape, Tensors, name_matches
+from twinstep.weights import Lazy, Shape, Tensors, digest_of, name_matches
 from twinstep_lightning.modules import with_methods
 from twinstep_zoo.huggingface import internals, lora
 from twinstep_zoo.huggingface.configuration import as_config
@@ -18,7 +18,7 @@ from twinstep_zoo.huggingface.hub import pinned
 from twinstep_zoo.huggingface.labels import in_order_of_classes
 from twinstep_zoo.huggingface.library import refused_as, transformers
 from twinstep_zoo.huggingface.settings import Lora, Settings
-from twinstep_zoo.huggingface.stored import KEY, digest_of, stored_tensors
+from twinstep_zoo.huggingface.stored import KEY, stored_tensors
 
 
 class Network(Definition):

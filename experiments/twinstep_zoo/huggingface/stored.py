@@ -3,16 +3,12 @@
 import json
 from pathlib import Path
 
-import numpy as np
-
 from twinstep import UsageError
-from twinstep.datasets import fingerprint
 from twinstep.weights import Tensors, open_weights
 from twinstep_zoo.huggingface.hub import located
 
 KEY = "model.pretrained"
 _FILES = ("model.safetensors", "pytorch_model.bin")
-_VALUES_PER_AXIS = 16
 
 
 def stored_tensors(name: str) -> Tensors:
@@ -27,15 +23,6 @@ def stored_tensors(name: str) -> Tensors:
             continue
         return {n: each for path in paths for n, each in open_weights(str(path)).raw.items()}
     raise UsageError(f"{KEY}={name} has no weights: neither {' nor '.join(_FILES)}, nor shards.")
-
-
-def digest_of(tensors: Tensors) -> str:
-    """Fingerprints weights by a corner of each tensor, since all of them may be many gigabytes."""
-    corners = (
-        each.read([slice(_VALUES_PER_AXIS)] * len(each.shape)).astype(np.float32)
-        for _, each in sorted(tensors.items())
-    )
-    return fingerprint(*corners)
 
 
 def _shards_in(index: Path) -> tuple[str, ...]:

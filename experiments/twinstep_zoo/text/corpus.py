@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from twinstep import UsageError, terminal
+from twinstep.caching import usable_cores
 from twinstep.errors import listing
 from twinstep_zoo.text.chats import Rendered
 from twinstep_zoo.text.encoder import Encoder
@@ -95,7 +95,7 @@ def tokenised(
 
 
 def _batches(texts: Iterable[Piece | Rendered]) -> Iterator[list[Any]]:
-    batch, size, most = [], 0, _CHARACTERS_A_CORE * _cores()
+    batch, size, most = [], 0, _CHARACTERS_A_CORE * usable_cores()
     for each in texts:
         batch.append(each)
         size += len(each.text) + _OVERHEAD
@@ -104,10 +104,6 @@ def _batches(texts: Iterable[Piece | Rendered]) -> Iterator[list[Any]]:
             batch, size = [], 0
     if batch:
         yield batch
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass

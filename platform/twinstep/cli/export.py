@@ -35,8 +35,9 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _as_our_own(flags: argparse.Namespace) -> str:
-    if flags.overrides or flags.weights != "auto" or flags.config_dir:
-        raise UsageError("Overrides, --weights and --config-dir have no effect without --format.")
+    names_config = flags.config_dir or flags.config_name != "config"
+    if flags.overrides or flags.weights != "auto" or names_config:
+        raise UsageError("Overrides, --weights and --config-… have no effect without --format.")
     check_location(flags.run, "RUN")
     weights = open_weights(flags.run, flags.step)
     write_export(flags.output.absolute(), weights.card, weights.raw, weights.ema)

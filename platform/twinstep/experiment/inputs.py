@@ -3,27 +3,23 @@
 import os
 from pathlib import Path
 
-import numpy as np
-
 from twinstep import terminal
 from twinstep.config.schema import Config
 from twinstep.config.serialization import flatten, location_keys, to_dict
 from twinstep.contracts.data import Data
 from twinstep.contracts.model import is_overridden
-from twinstep.data.in_memory import fingerprint
 from twinstep.errors import UsageError, listing
 from twinstep.experiment.needs import with_exports
 from twinstep.experiment.stages import Experiment
 from twinstep.host.opened_files import file_digest
 from twinstep.runs.folder import RunFolder
 from twinstep.runs.state import RunState
-from twinstep.runs.weights import open_weights
+from twinstep.runs.weights import digest_of, open_weights
 
 Fingerprints = dict[str, str]
 """Holds a fingerprint for each input, by a name that suits a message."""
 
 _TRAINING_DATA = "the training data"
-_VALUES_PER_AXIS = 16
 
 
 def describe(data: Data) -> str:
@@ -54,11 +50,7 @@ def _of_location(path: Path) -> str | None:
         tensors = open_weights(str(path)).raw
     except UsageError:
         return None
-    corners = (
-        each.read([slice(_VALUES_PER_AXIS)] * len(each.shape)).astype(np.float32)
-        for _, each in sorted(tensors.items())
-    )
-    return fingerprint(*corners)
+    return digest_of(tensors)
 
 
 def changed(state: RunState, now: Fingerprints) -> list[str]:

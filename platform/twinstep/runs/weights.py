@@ -5,11 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from twinstep import terminal
 from twinstep.config.buckets import in_bucket
 from twinstep.config.validation import is_url
 from twinstep.contracts.backend import backend_module
 from twinstep.contracts.tensors import Tensors
+from twinstep.data.in_memory import fingerprint
 from twinstep.errors import UsageError, import_extra, listing
 from twinstep.host import files, formats
 from twinstep.model.tensor_files import open_safetensors
@@ -21,6 +24,7 @@ from twinstep.runs.folder import RunFolder
 
 HUB = "hf://"
 """Begins a location on the Hugging Face Hub, as in `hf://owner/repo[/folder]`."""
+_VALUES_PER_AXIS = 16
 _PICKLES = (".ckpt", ".pt", ".pth", ".pth.tar", ".bin")
 
 
@@ -60,6 +64,15 @@ class Weights:
             raise UsageError(f"{key}=ema, but {self.origin} has no EMA. Use {key}=raw.")
         averaged = self.ema if kind != "raw" else None
         return averaged or self.raw, f"the {'EMA' if averaged else 'raw'} weights of {self.origin}"
+
+
+def digest_of(tensors: Tensors) -> str:
+    """Fingerprints weights by a corner of each tensor, since all of them may be many gigabytes."""
+    corners = (
+        each.read([slice(_VALUES_PER_AXIS)] * len(each.shape)).astype(np.float32)
+        for _, each in sorted(tensors.items())
+    )
+    return fingerprint(*corners)
 
 
 def check_location(location: str, key: str) -> None:
