@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from twinstep import UsageError, terminal
 from twinstep.errors import import_extra
 from twinstep.weights import HUB
-from twinstep_zoo.pickles import find_file, read_weights
 from twinstep_zoo.fid.inception import Inception
+from twinstep_zoo.pickles import find_file, read_weights
 
 Forward = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 
