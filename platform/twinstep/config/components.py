@@ -47,6 +47,11 @@ class Component:
         return _call(node, more, convert="none", kept=kept)
 
     @classmethod
+    def schema_for(cls, target: Any) -> type["Component"]:
+        """Returns the class that has Twinstep's own keys beside those of `target`."""
+        return cls
+
+    @classmethod
     def supplied_to(cls, target: Any) -> tuple[str, ...]:
         """Names the arguments of `target` that Twinstep gives it, and that are not settings."""
         return ()

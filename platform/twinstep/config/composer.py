@@ -278,7 +278,7 @@ class Composer(ConfigLoader):
         known = {
             *fields_of(target),
             *(field.name for field in fields_of(target).values()),
-            *fields_of(DatasetConfig),
+            *fields_of(DatasetConfig.schema_for(target)),
             "_target_",
             *DIRECTIVES,
         }

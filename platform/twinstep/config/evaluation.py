@@ -30,6 +30,10 @@ class EvalSet:
     during_training: bool = True
     """Evaluates the set whenever the run is. With false, only `eval --split NAME` does."""
 
+    def __post_init__(self) -> None:
+        if self.dataset and self.dataset.keeps_order:
+            raise SettingError("dataset.shuffle has no effect, since nothing trains on this set.")
+
 
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig:

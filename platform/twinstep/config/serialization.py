@@ -87,7 +87,8 @@ def add_defaults(schema: Any, values: dict[str, Any]) -> None:
         target = values.get("_target_")
         if not isinstance(target, str) or "${" in target:
             return
-        supplied = schema.supplied_to(found := locate(target))
+        schema = schema.schema_for(found := locate(target))
+        known, supplied = fields_of(schema), schema.supplied_to(found)
         known = {k: field for k, field in known.items() if k not in schema.shared_with(found)}
         known = {k: field for k, field in fields_of(found).items() if k not in supplied} | known
     for key, field in known.items():

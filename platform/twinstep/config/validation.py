@@ -280,6 +280,7 @@ def _component(kind: Any, value: Any) -> Any:
             "primary config with --config-name.".format
         )
     target = locate(name)
+    kind = kind.schema_for(target)
     directives = _directives(target, values)
     supplied = [each for each in kind.supplied_to(target) if each in fields_of(target)]
     if given := next((each for each in supplied if each in values), None):

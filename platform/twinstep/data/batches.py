@@ -84,6 +84,18 @@ def epoch_indices(
     return members[order(positions, len(members), seed, "order", epoch, bucket)]
 
 
+class OrderedBatches(TrainBatches):
+    """Gives training batches in the source's own order, which is the same in every epoch."""
+
+    def __getitem__(self, step: int) -> Batch:
+        size, rows = self.share.batch_size, self.share.rows
+        number = step % steps_per_epoch(self.source, size)
+        if not (buckets := buckets_of(self.source)):
+            return self.read(step, number * size + rows)
+        bucket, number = buckets.turn_in_order(number, size)
+        return self.read(step, buckets.members[bucket].take(number * size + rows, mode="wrap"))
+
+
 @dataclass(frozen=True)
 class EvalBatches:
     """Gives the evaluation batches, which hold the first `samples` examples of a fixed shuffle.

@@ -38,6 +38,20 @@ class Buckets:
         buckets, earlier = _turns(self.batches(batch_size), *seed)
         return int(buckets[number]), int(earlier[number])
 
+    def turn_in_order(self, number: int, batch_size: int) -> tuple[int, int]:
+        """Does as `turn`, but takes the batches in the order of their first examples."""
+        buckets, earlier = _turns_in_order(self, batch_size)
+        return int(buckets[number]), int(earlier[number])
+
+
+@functools.lru_cache(maxsize=1)
+def _turns_in_order(buckets: Buckets, batch_size: int) -> tuple[np.ndarray, np.ndarray]:
+    owed = buckets.batches(batch_size)
+    firsts = [each[::batch_size][:n] for each, n in zip(buckets.members, owed, strict=True)]
+    order = np.argsort(np.concatenate(firsts))
+    earlier = np.concatenate([np.arange(n) for n in owed])
+    return np.repeat(np.arange(len(owed)), owed)[order], earlier[order]
+
 
 @functools.lru_cache(maxsize=4)
 def _turns(owed: tuple[int, ...], *seed: object) -> tuple[np.ndarray, np.ndarray]:

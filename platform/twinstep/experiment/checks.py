@@ -1,8 +1,11 @@
 """Finds the mistakes in a config that can be known before any framework is imported."""
 
+import warnings
+
+from twinstep.config.dataset import DatasetConfig
 from twinstep.config.schema import Config, ScheduleConfig
 from twinstep.contracts.backend import home_of_twin
-from twinstep.contracts.data import Source
+from twinstep.contracts.data import Data, Source
 from twinstep.contracts.hooks import HookedModel
 from twinstep.contracts.model import Definition
 from twinstep.contracts.optimizer_config import OWN
@@ -116,3 +119,21 @@ def _check_hooked(config: Config, definition: Definition) -> None:
     has_sets = any(each.during_training for each in config.eval.sets.values())
     if is_hooked and (asked or has_sets) and not has("validation_step"):
         raise UsageError(f"{config.model.target} has no validation_step to be evaluated with.")
+
+
+def check_order(dataset: DatasetConfig, data: Data) -> None:
+    """Refuses `dataset.shuffle=false` where it cannot act, and warns where it is not Twinstep's."""
+    if dataset.keeps_order and data.stream:
+        raise UsageError(
+            f"dataset.shuffle=false cannot keep the order of {data.stream.description}. It needs "
+            "one dataset with an index, which for shards is dataset.stream=false."
+        )
+    if dataset.keeps_order and isinstance(data.train, Loader):
+        raise UsageError("dataset.shuffle=false has no effect on data that orders itself.")
+    if dataset.settings.get("shuffle") is False and not isinstance(data.train, Loader):
+        warnings.warn(
+            f"dataset.shuffle=false goes to {dataset.target}, which takes that argument, and "
+            "Twinstep still shuffles its examples. To keep their order, name each of its "
+            "arguments, and none of them `shuffle`.",
+            stacklevel=1,
+        )

@@ -20,7 +20,7 @@ from twinstep.contracts.seeding import built_with_seed, seeded
 from twinstep.contracts.step import StepPlan
 from twinstep.contracts.tensors import Tensors
 from twinstep.contracts.trainer import Trainer
-from twinstep.data.batches import Share, TrainBatches
+from twinstep.data.batches import OrderedBatches, Share, TrainBatches
 from twinstep.data.classes import lacks_labels
 from twinstep.data.facts import storable
 from twinstep.data.feeds import batches_in_epoch
@@ -101,6 +101,7 @@ class Experiment:
     @cached_property
     def data(self) -> Data:
         """Returns the data, once the model has checked and prepared it."""
+        checks.check_order(self.config.dataset, self.raw_data)
         self.model.check(self.raw_data.facts)
         home = home_of_twin(self.model, self.config.backend)
         with seeded(self.data_seed):
@@ -266,7 +267,7 @@ class Experiment:
         seed = Format1Seed(config.seed) if self._format == 1 else Format2Seed(config.seed)
         parts = self.data.train, prepare, self.share, seed, self.timeline.steps
         if not (stream := self.data.stream):
-            return TrainBatches(*parts)
+            return (OrderedBatches if config.dataset.keeps_order else TrainBatches)(*parts)
         return StreamedBatches(*parts, stream, lambda step: self.timeline.at(step).phase.name)
 
     @property

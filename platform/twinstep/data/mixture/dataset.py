@@ -42,6 +42,8 @@ class Mixture(Dataset):
                 raise SettingError(f"sources.{name} {problem} Rename the source.")
             if source.workers:
                 raise SettingError(f"sources.{name}.workers has no effect. Use dataset.workers.")
+            if source.keeps_order:
+                raise SettingError(f"sources.{name}.shuffle has no effect: a mixture is shuffled.")
             if locate(source.target) is Mixture:
                 raise SettingError(f"sources.{name} is a mixture. List its sources here instead.")
         tables = {"weights": self.weights} | {f"phases.{n}": e for n, e in self.phases.items()}
