@@ -1,11 +1,13 @@
 """Prints what the user reads. Text is never parsed as markup, and paths are never wrapped."""
 
+import contextlib
 import functools
 import logging
 import os
 import shlex
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from itertools import zip_longest
 from pathlib import Path
 
@@ -18,6 +20,7 @@ _log = logging.getLogger("twinstep")
 _log.addHandler(logging.NullHandler())
 _log.setLevel(logging.INFO)
 _log.propagate = False  # a library's handler on the root logger would say everything twice
+_stdout_is_taken = ContextVar("stdout_is_taken", default=False)
 
 
 def console(stderr: bool = False) -> Console:
@@ -25,8 +28,20 @@ def console(stderr: bool = False) -> Console:
 
     On a terminal everything shares one console, which keeps messages above the progress bar.
     """
+    if _stdout_is_taken.get():
+        return _new_console(stderr=True)
     on_terminal = sys.stdout.isatty() and (not stderr or sys.stderr.isatty())
     return _shared_console() if on_terminal else _new_console(stderr)
+
+
+@contextlib.contextmanager
+def only_on_stderr() -> Iterator[None]:
+    """Moves all messages to the standard error, for a command whose result goes to a pipe."""
+    token = _stdout_is_taken.set(True)
+    try:
+        yield
+    finally:
+        _stdout_is_taken.reset(token)
 
 
 class _Console(Console):

@@ -25,6 +25,7 @@ class ImageClassifier(Transformer):
     """Trains an image classifier on a dataset of labelled pictures."""
 
     task = "ImageClassification"
+    ensemble_methods = ("predict",)
     small: ClassVar[Mapping[str, Any]] = {
         "model_type": "resnet",
         "layer_type": "basic",

@@ -42,6 +42,7 @@ class TextClassifier(Transformer):
     """Names the tokenizer. The default is `pretrained`'s, or else has a token for each byte."""
 
     task = "SequenceClassification"
+    ensemble_methods = ("predict",)
     settled = (*Transformer.settled, "columns", "tokenizer")
     small: ClassVar[Mapping[str, Any]] = {
         "model_type": "bert",

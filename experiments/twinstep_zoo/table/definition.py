@@ -21,6 +21,8 @@ class TableMlp(Definition):
     dropout: Fraction = 0.0
     """Sets the dropout rate after each hidden layer."""
 
+    ensemble_methods = ("predict",)
+
     def __post_init__(self) -> None:
         if self.dropout and not self.hidden:
             raise SettingError("dropout has no effect without model.hidden layers.")

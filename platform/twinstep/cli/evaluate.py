@@ -9,7 +9,7 @@ from twinstep.cli import options
 from twinstep.config.composer import Composer
 from twinstep.errors import UsageError
 from twinstep.inference.launch import submit
-from twinstep.inference.request import Request, member
+from twinstep.inference.request import Request, members
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -26,12 +26,8 @@ def main(arguments: Sequence[str]) -> int:
     if not (locations := [word for word in flags.words if word not in overrides]):
         raise UsageError("Name a run, a checkpoint or an export to evaluate.")
     composer = Composer(flags.config_dir, flags.config_name)
-    configs, members = zip(
-        *(member(composer, each, flags.step, overrides, evaluating=True) for each in locations),
-        strict=True,
-    )
-    for each in members:
+    config, chosen = members(composer, locations, flags.step, overrides, evaluating=True)
+    for each in chosen:
         each.split = flags.split
-        each.config["backend"]["name"] = configs[0].backend.name  # A process has one framework.
     output = flags.output and flags.output.absolute()
-    return submit(configs[0], Request(members=list(members), output=output, weights=flags.weights))
+    return submit(config, Request(members=chosen, output=output, weights=flags.weights))

@@ -20,7 +20,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("run", metavar="RUN")
     parser.add_argument("overrides", metavar="OVERRIDE", nargs="*", help="with --format")
     parser.add_argument("-o", "--output", metavar="DIR", type=Path, required=True)
-    meaning = "another library's: huggingface, or peft for a LoRA adapter alone"
+    meaning = "original for a published system's own code, huggingface, or peft for an adapter"
     parser.add_argument("--format", metavar="NAME", help=meaning)
     options.add_step(parser)
     options.add_weights(parser, "the EMA")

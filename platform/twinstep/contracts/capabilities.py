@@ -138,6 +138,14 @@ class Predictor(Protocol):
 class Prediction:
     """Lets a model work with `twinstep predict`."""
 
+    ensemble_methods: ClassVar[tuple[str, ...]] = ()
+    """Names the twin's methods whose outputs may be averaged over runs, as probabilities may.
+
+    Given several runs, `Predictor.call` returns their mean, and refuses any other method.
+    """
+    streams: ClassVar[bool] = False
+    """Says that `predict` takes the input `-` and the output `Path("-")` for stdin and stdout."""
+
     def predict(self, predictor: Predictor, inputs: Sequence[str], output: Path) -> None:
         """Applies the model to the command's `inputs`, and writes the result to `output`.
 
@@ -169,10 +177,12 @@ class Conversion:
 
     export_formats: ClassVar[tuple[str, ...]] = ()
     """Names the formats that `export_as` writes."""
+    released_files: ClassVar[tuple[str, ...]] = ("*",)
+    """Lists patterns of the files that `convert` needs from a folder on the hub."""
 
     @classmethod
     def convert(cls, file: Path) -> Converted:
-        """Reads the weights that the original's authors released, running none of their code."""
+        """Reads the original's weights from a local file or folder, running none of its code."""
         raise UsageError(f"{cls.__name__} has no released format to convert.")
 
     def export_as(self, format: str, weights: Tensors, facts: Facts, folder: Path) -> None:

@@ -8,13 +8,12 @@ from pathlib import Path
 from twinstep.config.schema import Config
 from twinstep.config.serialization import to_dict
 from twinstep.contracts.backend import Backend
-from twinstep.contracts.hooks import HookedModel
 from twinstep.contracts.ranks import World
 from twinstep.contracts.signals import Signals
 from twinstep.errors import UsageError
 from twinstep.experiment.checks import check_eval_batches
 from twinstep.host import files
-from twinstep.inference.hooked import predict_with_hooks
+from twinstep.inference.predicting import predict
 from twinstep.inference.request import Request
 from twinstep.inference.scoring import score
 from twinstep.inference.trained import Trained
@@ -24,9 +23,6 @@ from twinstep.launch.process import exit_now
 from twinstep.launch.rank import run_rank
 from twinstep.launch.supervisor import run_on_ranks
 from twinstep.runs.folder import RunFolder
-from twinstep.supervised.definition import Supervised
-from twinstep.supervised.inputs import read_split
-from twinstep.supervised.prediction import predict
 
 _REQUEST = "request.json"
 
@@ -63,25 +59,11 @@ def apply_weights(
     try:
         members = [Trained(each, world, backend) for each in request.members]
         if request.members[0].predicts and request.output:
-            request.output.parent.mkdir(parents=True, exist_ok=True)
-            _predict(members[0], request.inputs, request.output, request.weights)
+            predict(members, request.inputs, request.output, request.weights)
         else:
             score([each.load_for_evaluation(request.weights) for each in members], request.output)
     except OSError as error:
-        raise UsageError(f"{error.filename}: {error.strerror}.") from None
+        raise UsageError(
+            f"{error.filename or request.output}: {error.strerror or error}."
+        ) from None
     return True
-
-
-def _predict(member: Trained, inputs: list[str], output: Path, weights: str) -> None:
-    if not inputs and member.split != "val" and not member.set_name and member.eval_sets:
-        raise UsageError(f"The split {member.split} has several loaders, and predict takes one.")
-    if isinstance(member.model, HookedModel):
-        predict_with_hooks(member, inputs, output, weights)
-    elif inputs:
-        predictor = member.load_for_prediction(weights)
-        predictor.definition.predict(predictor, inputs, output)
-    elif isinstance(model := member.model, Supervised) and (source := member.chosen.data.val):
-        batches = read_split(source, member.split, model, member.facts)
-        predict(model, member.load_for_prediction(weights), batches, output)
-    else:
-        raise UsageError("--split is for a LightningModule or model=supervised. Name the inputs.")

@@ -39,6 +39,9 @@ class NoData(Dataset):
         raise NotImplementedError
 
 
+NO_DATA = {"_target_": f"{__name__}.NoData"}
+
+
 class Member(BaseModel):
     """Names one set of weights, with the config that it is used under."""
 
@@ -64,6 +67,22 @@ class Request(BaseModel):
     inputs: list[str] = []
     """Lists what to predict from. If it is empty, the members' split is used."""
     weights: str = "auto"
+
+
+def members(
+    composer: Composer,
+    locations: Sequence[str],
+    step: Step,
+    overrides: Sequence[str],
+    evaluating: bool,
+) -> tuple[Config, list[Member]]:
+    """Returns the first one's config, and all of them on its backend, as a process has only one."""
+    found = [member(composer, each, step, overrides, evaluating) for each in locations]
+    config = found[0][0]
+    for own, each in found:
+        bridge = own.backend.bridge and config.backend.name == "jax"
+        each.config["backend"] |= {"name": config.backend.name, "bridge": bridge}
+    return config, [each for _, each in found]
 
 
 def member(
@@ -115,12 +134,11 @@ def _run_of(path: Path) -> Path | None:
 
 
 def _base(card: dict[str, Any], run: RunFolder, evaluating: bool) -> dict[str, Any]:
-    no_data = {"_target_": f"{__name__}.NoData"}
     base = {
         "seed": card.get("seed", 0),
         "backend": {"precision": card.get("precision", "fp32")},
         "model": card["model"],
-        "dataset": card.get("dataset", no_data) if evaluating else no_data,
+        "dataset": dict(card.get("dataset", NO_DATA) if evaluating else NO_DATA),
     }
     if run.exists():  # so that the run's own figures come out again
         stored = run.stored_config()

@@ -48,6 +48,20 @@ def captured(log: Path | None, visible: bool, errors: bool = True) -> Iterator[N
         yield
 
 
+@contextlib.contextmanager
+def real_stdout() -> Iterator[None]:
+    """Gives descriptor 1 back to the command within `captured`, and lets its failures be raised."""
+    sys.stdout.flush()
+    log = os.dup(1)
+    os.dup2(sys.stdout.fileno(), 1)
+    try:
+        with open(1, "w", encoding="utf-8", closefd=False) as out, contextlib.redirect_stdout(out):
+            yield
+    finally:
+        os.dup2(log, 1)
+        os.close(log)
+
+
 class _Screen(io.FileIO):
     """Drops what it cannot write, so that a closed pipe or terminal does not end the training."""
 

@@ -195,13 +195,14 @@ def _from_export(folder: Path) -> Weights:
 def download(location: str, names: Sequence[str]) -> Path:
     """Downloads the files `names` from `hf://owner/repo[/folder]`, and returns their folder.
 
-    Files that the location lacks are skipped. Raises `UsageError` if the download fails.
+    A name may be a pattern, or empty for the location itself. Files that the location lacks are
+    skipped. Raises `UsageError` if the download fails.
     """
     parts = location.removeprefix(HUB).strip("/").split("/")
     if len(parts) < 2 or ".." in parts:
         raise UsageError(f"{location} should look like {HUB}owner/repo[/folder].")
     hub, inside = import_extra("huggingface_hub", "hub"), parts[2:]
-    wanted = ["/".join([*inside, name]) for name in names]
+    wanted = ["/".join(filter(None, [*inside, name])) for name in names]
     try:
         return Path(hub.snapshot_download("/".join(parts[:2]), allow_patterns=wanted), *inside)
     except Exception as error:  # the hub's errors share no base class across its versions

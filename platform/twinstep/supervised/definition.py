@@ -21,6 +21,8 @@ _LIBRARIES = {"torch": "lightning", "optax": "jax", "jax": "jax"}
 class Supervised(Settings, KnowsColumns):
     """Trains a torch, Flax NNX or Linen network on a loss. Tensors keep the network's names."""
 
+    ensemble_methods = ("predict",)
+
     def backends(self) -> list[str]:
         backend = backend_of(self.network)
         loss = str(self.loss["_target_"]) if isinstance(self.loss, Mapping) else ""

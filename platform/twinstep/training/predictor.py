@@ -1,6 +1,7 @@
 """Implements the `Predictor` that a definition's `predict` is given."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ from twinstep.contracts.ranks import World
 from twinstep.contracts.step import StepPlan
 from twinstep.contracts.trainer import Trainer
 from twinstep.data.batches import Share
+from twinstep.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -46,3 +48,31 @@ class LoadedModel:
             part["weight"] = (rows < count).astype(np.float32)
             parts.append(self.trainer.predict(method, part, self.plan))
         return {name: np.concatenate([part[name] for part in parts])[:count] for name in parts[0]}
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    """Averages the outputs of several sets of weights for one model."""
+
+    members: Sequence[LoadedModel]
+
+    @property
+    def facts(self) -> Facts:
+        return self.members[0].facts
+
+    @property
+    def seed(self) -> int:
+        return self.members[0].seed
+
+    @property
+    def writes(self) -> bool:
+        return self.members[0].writes
+
+    def call(self, method: str, batch: Batch) -> Batch:
+        if method not in self.members[0].definition.ensemble_methods:
+            raise UsageError(
+                f"This output comes from the model's `{method}`, which cannot be averaged over "
+                "runs. Name one run."
+            )
+        outputs = [each.call(method, batch) for each in self.members]
+        return {name: np.mean([each[name] for each in outputs], 0) for name in outputs[0]}
