@@ -1,10 +1,11 @@
 """Defines MAE-ResNet's settings, masks and initial weights, which both twins share."""
 
+import copy
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 
@@ -19,24 +20,22 @@ from twinstep import (
     Predictor,
     UsageError,
 )
-from twinstep.settings import (
-    OPERATIONAL,
-    DataPath,
-    Folder,
-    Fraction,
-    Positive,
-    SettingError,
-    fields_of,
-    from_dict,
-)
-from twinstep.weights import Lazy, Tensors, lecun_normal, require_fit
+from twinstep.settings import OPERATIONAL, DataPath, Folder, Fraction, Positive, SettingError
+from twinstep.weights import Tensors, lecun_normal
+from twinstep_zoo.mae_resnet.converting import HUB_FILES, convert
+from twinstep_zoo.mae_resnet.exporting import export_original
 from twinstep_zoo.mae_resnet.pictures import reconstructions
 from twinstep_zoo.mae_resnet.prediction import predict
-from twinstep_zoo.mae_resnet.released import read_release
-from twinstep_zoo.vae.source import STABLE_DIFFUSION_VAE, VaeShape, read_shape, read_weights
+from twinstep_zoo.mae_resnet.released import SHARED_SETTINGS
+from twinstep_zoo.vae.source import (
+    STABLE_DIFFUSION_SCALE,
+    STABLE_DIFFUSION_VAE,
+    VaeShape,
+    read_shape,
+    read_weights,
+)
 
 EPS = 1e-6
-_RELEASED_SIDE = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,14 +58,20 @@ class MaeResNet(Definition):
     """Chooses pixels, or a frozen VAE's samples that are made in each step or cached beforehand."""
     vae: DataPath = STABLE_DIFFUSION_VAE
     """Names a diffusers `AutoencoderKL`, as `hf://owner/repo[/folder]` or as a folder."""
-    latent_scale: float = 0.18215
+    latent_scale: float = STABLE_DIFFUSION_SCALE
     """Sets the factor that the VAE's samples are multiplied by."""
     latent_cache: Annotated[Folder | None, OPERATIONAL] = None
     """Names the folder for cached latents. The default is `$XDG_CACHE_HOME/twinstep`."""
+    write_latents: Annotated[Folder | None, OPERATIONAL] = None
+    """Names a folder in which to cache the latents as the original does, in `.pt` files."""
 
     knobs: ClassVar[Mapping[str, float]] = {"lambda_cls": 0.0}
     variants: ClassVar[tuple[str, ...]] = ("nomask",)
     label_metrics: ClassVar[tuple[str, ...] | None] = ("accuracy", "cls_loss", "loss")
+    start_only: ClassVar[tuple[str, ...]] = ("write_latents",)
+    ensemble_methods: ClassVar[tuple[str, ...]] = ("probabilities",)
+    export_formats: ClassVar[tuple[str, ...]] = ("original",)
+    released_files: ClassVar[tuple[str, ...]] = HUB_FILES
 
     def __post_init__(self) -> None:
         for key in ("mask_ratio", "eval_mask_ratio"):
@@ -75,10 +80,18 @@ class MaeResNet(Definition):
         for key in ("vae", "latent_scale", "latent_cache"):
             if self.input == "pixel" and getattr(self, key) != getattr(MaeResNet, key):
                 raise SettingError(f"{key} has no effect on pixels. Add model.input=online_latent.")
+        if self.write_latents and self.input != "cached_latent":
+            raise SettingError("write_latents has no effect without model.input=cached_latent.")
 
     @functools.cached_property
     def vae_shape(self) -> VaeShape | None:
         return None if self.input == "pixel" else read_shape(self.vae)
+
+    def latent_shape(self, image_size: Sequence[int]) -> tuple[int, ...]:
+        """Returns the (height, width, channels) of the latent of a picture of that size."""
+        vae = self.vae_shape
+        assert vae
+        return *(side // vae.stride for side in image_size), vae.latent_channels
 
     @property
     def fixed(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -88,15 +101,34 @@ class MaeResNet(Definition):
         weights = read_weights(self.vae) if self.vae_shape else {}
         return {f"vae.{name}": each for name, each in weights.items()}
 
+    def for_data(self, facts: Facts) -> Self:
+        """Leaves the VAE out if the data comes as latents, so that its weights are not needed."""
+        if self.input != "cached_latent" or "latent_shape" not in facts:
+            return self
+        vars(without_vae := copy.copy(self))["vae_shape"] = None
+        return without_vae
+
+    def for_prediction(self) -> Self:
+        """Keeps the VAE whatever the training data was, since the inputs are pictures."""
+        if self.input != "cached_latent":
+            return self
+        return replace(self, input="online_latent", write_latents=None)
+
     def flax(self, facts: Facts, rngs: Any) -> Any:
         from twinstep_zoo.mae_resnet.flax_twin import MaskedAutoencoder
 
-        return MaskedAutoencoder(self, facts["channels"], facts["num_classes"], rngs)
+        return MaskedAutoencoder(self, self.in_channels(facts), facts["num_classes"], rngs)
 
     def torch(self, facts: Facts) -> Any:
         from twinstep_zoo.mae_resnet.torch_twin import MaskedAutoencoder
 
-        return MaskedAutoencoder(self, facts["channels"], facts["num_classes"])
+        return MaskedAutoencoder(self, self.in_channels(facts), facts["num_classes"])
+
+    def in_channels(self, facts: Facts) -> int:
+        """Returns the channels of the pictures or the latents that are folded and then encoded."""
+        if self.vae_shape:
+            return self.vae_shape.latent_channels
+        return int(facts["channels"] if self.input == "pixel" else facts["latent_shape"][-1])
 
     def check(self, facts: Facts) -> None:
         if not {"image_size", "channels", "num_classes"} <= facts.keys():
@@ -106,11 +138,26 @@ class MaeResNet(Definition):
                 f"The VAE reads {self.vae_shape.in_channels} channels, and the images have "
                 f"{facts['channels']}."
             )
+        if "latent_shape" in facts:
+            self._check_latents(facts)
         if any(side % (cell := self._pixels_per_cell()) for side in facts["image_size"]):
             raise UsageError(
                 f"The images are {facts['image_size']}, but both sides must be multiples of a mask "
                 f"cell's {cell} pixels. Change dataset.image_size or model.patch_size."
             )
+
+    def _check_latents(self, facts: Facts) -> None:
+        if self.input != "cached_latent":
+            raise UsageError("The data comes as latents. Add model.input=cached_latent.")
+        found, size = tuple(facts["latent_shape"]), list(facts["image_size"])
+        if found != (expected := self.latent_shape(size)):
+            raise UsageError(
+                f"The latents have the shape {found}, but model.vae={self.vae} gives {expected}, "
+                f"channels last, for dataset.image_size={size}. Set those two keys to the VAE and "
+                "the size that made the cache."
+            )
+        if (scale := facts.get("latent_scale", self.latent_scale)) != self.latent_scale:
+            raise UsageError(f"The cache was made with model.latent_scale={scale}. Add that.")
 
     def _pixels_per_cell(self) -> int:
         stride = self.vae_shape.stride if self.vae_shape else 1
@@ -134,17 +181,16 @@ class MaeResNet(Definition):
         low, high = ranges.get(mode, (0.0, 0.0))
         ratio = low + (high - low) * draws.uniform("mask ratio", 1, 1)
         grid = batch["latent" if "latent" in batch else "image"].shape[1:3]
-        if self.vae_shape and "latent" not in batch:
-            grid = [side // self.vae_shape.stride for side in grid]
-            batch = batch | {"noise": draws.normal("noise", *grid, self.vae_shape.latent_channels)}
+        if self.input != "pixel" and "latent" not in batch:
+            *grid, channels = self.latent_shape(grid)
+            batch = batch | {"noise": draws.normal("noise", *grid, channels)}
         rows, columns = (side // (self.input_patch_size * self.patch_size) for side in grid)
         return batch | {"hidden": draws.uniform("mask", rows, columns) < ratio}
 
     def outline(self, facts: Facts, draws: Draws) -> tuple[Facts, Batch]:
         batch = {"image": np.zeros((1, *facts["image_size"], facts["channels"]), np.uint8)}
-        if self.input == "cached_latent" and (vae := self.vae_shape):
-            grid = [side // vae.stride for side in facts["image_size"]]
-            batch = {"latent": np.zeros((1, *grid, vae.latent_channels), np.float32)}
+        if self.input == "cached_latent":
+            batch = {"latent": np.zeros((1, *self.latent_shape(facts["image_size"])), np.float32)}
         return facts, self.prepare(batch | {"label": np.zeros(1, np.int32)}, draws, "train")
 
     def summarise(self, metrics: dict[str, float], mode: str) -> dict[str, float]:
@@ -159,29 +205,25 @@ class MaeResNet(Definition):
 
     @classmethod
     def convert(cls, file: Path) -> Converted:
-        settings, weights = read_release(file)
-        channels, latent = settings.get("in_channels", 3), settings.get("in_channels") == 4
-        known = {key: value for key, value in settings.items() if key in fields_of(cls)}
-        definition = from_dict(
-            cls, known | {"input": "online_latent" if latent else "pixel"}, "model_config"
-        )
-        facts: Facts = {
-            "image_size": [_RELEASED_SIDE] * 2,
-            "channels": 3 if latent else channels,
-            "num_classes": len(weights.get("fc.bias", ())),
-        }
-        tensors = {name: Lazy.of(each) for name, each in weights.items()}
-        require_fit(
-            tensors, definition.shapes(channels, facts["num_classes"]), f"The weights in {file}"
-        )
-        return Converted(definition, facts, tensors)
+        return convert(cls, file)
+
+    def export_as(
+        self,
+        format: str,
+        weights: Tensors,
+        facts: Facts,
+        folder: Path,
+        card: Mapping[str, Any] | None = None,
+    ) -> None:
+        export_original(self, weights, facts, card or {}, folder)
 
     def shapes(self, channels: int, num_classes: int) -> dict[str, tuple[int, ...]]:
         """Returns the shape of each parameter outside the VAE, by its canonical name."""
         from twinstep_jax.modules import parameter_shapes
 
         facts = {"channels": channels, "num_classes": num_classes}
-        return parameter_shapes(functools.partial(replace(self, input="pixel").flax, facts))
+        on_pixels = MaeResNet(**{key: getattr(self, key) for key in SHARED_SETTINGS})
+        return parameter_shapes(functools.partial(on_pixels.flax, facts))
 
 
 def groups(channels: int) -> int:

@@ -154,6 +154,10 @@ class MaskedAutoencoder(nnx.Module):
         pooled = self.encoder(self.fold(self.input(batch)))["layer4"].mean((1, 2))
         return {"logits": self.fc(pooled), "features": pooled}
 
+    def probabilities(self, batch: Batch, knobs: Knobs) -> Maps:
+        logits = self.classify(batch, knobs)["logits"]
+        return {"probabilities": nnx.softmax(logits.astype(jnp.float32))}
+
     def extract(self, batch: Batch, knobs: Knobs) -> Maps:
         return self.features(self.input(batch))
 

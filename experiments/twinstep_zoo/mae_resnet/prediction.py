@@ -40,11 +40,9 @@ def _outputs(predictor: Predictor, method: str, paths: Sequence[Path]) -> Iterat
 def _classes(predictor: Predictor, paths: Sequence[Path], output: Path) -> None:
     names = predictor.facts.get("class_names") or range(predictor.facts["num_classes"])
     labels, chances = [], []
-    for batch in _outputs(predictor, "classify", paths):
-        labels += batch["logits"].argmax(1).tolist()
-        chances += (
-            1 / np.exp(batch["logits"] - batch["logits"].max(1, keepdims=True)).sum(1)
-        ).tolist()
+    for batch in _outputs(predictor, "probabilities", paths):
+        labels += batch["probabilities"].argmax(1).tolist()
+        chances += batch["probabilities"].max(1).tolist()
     table = csv.writer(text := io.StringIO())
     table.writerow(["path", "class", "probability"])
     for path, label, chance in zip(paths, labels, chances, strict=True):

@@ -160,6 +160,10 @@ class MaskedAutoencoder(nn.Module):
         pooled = self.encoder(self.fold(self.input(batch)))["layer4"].mean((2, 3))
         return {"logits": self.fc(pooled), "features": pooled}
 
+    def probabilities(self, batch: Batch, knobs: Knobs) -> Maps:
+        logits = self.classify(batch, knobs)["logits"]
+        return {"probabilities": logits.float().softmax(-1)}
+
     def extract(self, batch: Batch, knobs: Knobs) -> Maps:
         return self.features(self.input(batch))
 

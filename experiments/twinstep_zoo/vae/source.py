@@ -9,6 +9,7 @@ from twinstep.settings import from_dict
 from twinstep.weights import HUB, Tensors, download, open_safetensors
 
 STABLE_DIFFUSION_VAE = f"{HUB}stabilityai/sd-vae-ft-mse"
+STABLE_DIFFUSION_SCALE = 0.18215
 EPS = 1e-6
 _CONFIG, _WEIGHTS = "config.json", "diffusion_pytorch_model.safetensors"
 _OLDER_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}

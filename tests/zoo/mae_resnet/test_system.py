@@ -8,7 +8,6 @@ import shutil
 
 import numpy as np
 import pytest
-from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 from commands import train
@@ -46,26 +45,6 @@ def test_published_presets_have_the_published_sizes(preset, total, encoder, back
     assert sum(size for name, size in sizes.items() if name.startswith("encoder.")) == encoder
 
 
-@pytest.fixture(scope="module")
-def vae(tmp_path_factory):
-    """diffusers' own VAE with small random weights, and the folder that it saved."""
-    import diffusers
-    import torch
-
-    torch.manual_seed(0)
-    model = diffusers.AutoencoderKL(
-        block_out_channels=(8, 16),
-        down_block_types=["DownEncoderBlock2D"] * 2,
-        up_block_types=["UpDecoderBlock2D"] * 2,
-        layers_per_block=2,
-        norm_num_groups=4,
-    ).requires_grad_(False)
-    for parameter in model.parameters():
-        parameter += 0.1 * torch.randn_like(parameter)
-    model.save_pretrained(folder := tmp_path_factory.mktemp("vae"))
-    return model, folder
-
-
 def test_the_vae_encoder_matches_diffusers(vae, backend):
     import torch
 
@@ -88,18 +67,6 @@ def test_older_names_of_the_vaes_attention_are_understood(vae, tmp_path):
     }
     save_file(older, tmp_path / file)
     assert read_weights(str(tmp_path)).keys() == read_weights(str(vae[1])).keys()
-
-
-@pytest.fixture(scope="module")
-def pictures(tmp_path_factory):
-    """Digits 0 to 2 as a folder of pictures."""
-    root, data = tmp_path_factory.mktemp("pictures"), Digits(zoom=2).open()
-    for split, source in {"train": data.train, "val": data.val}.items():
-        for number, (image, label) in enumerate(zip(*source.columns.values(), strict=True)):
-            if label < 3 and number < 200:
-                (folder := root / split / "=bc"[label]).mkdir(parents=True, exist_ok=True)
-                Image.fromarray(image[..., 0]).save(folder / f"{number}.png")
-    return root
 
 
 def on_pictures(pictures, *overrides):
