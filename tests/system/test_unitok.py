@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from commands import assert_same, train
+from twinstep import UsageError
 from twinstep_zoo.unitok.dino import MEAN, STD, backbone_weights
 from twinstep_zoo.unitok.settings import Discriminator
 from unitok_runs import TINY
@@ -28,6 +29,40 @@ def test_resuming_in_jax_changes_nothing(trained, tmp_path):
     for step in (2, 5, 8):
         train(tmp_path / "run", *TINY, "backend=jax", f"run.stop_at={step}")
     assert_same(train(tmp_path / "run", *TINY, "backend=jax"), trained(*TINY, "backend=jax"))
+
+
+@pytest.mark.system
+def test_dinov2_is_the_same_from_its_authors_file(tmp_path):
+    import torch
+    import transformers
+
+    model = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
+    first = model.embeddings
+    state = {"cls_token": first.cls_token, "pos_embed": first.position_embeddings}
+    state["mask_token"] = first.mask_token
+    layers = {"patch_embed.proj": [first.patch_embeddings.projection], "norm": [model.layernorm]}
+    for number, block in enumerate(model.encoder.layer):
+        at, inner = f"blocks.{number}.", block.attention.attention
+        layers[at + "attn.qkv"] = [inner.query, inner.key, inner.value]
+        layers[at + "attn.proj"] = [block.attention.output.dense]
+        layers |= {
+            at + n: [block.get_submodule(n)] for n in ("norm1", "norm2", "mlp.fc1", "mlp.fc2")
+        }
+        state[at + "ls1.gamma"] = block.layer_scale1.lambda1
+        state[at + "ls2.gamma"] = block.layer_scale2.lambda1
+    for name, parts in layers.items():
+        for kind in ("weight", "bias"):
+            state[f"{name}.{kind}"] = torch.cat([getattr(each, kind) for each in parts])
+    assert (len(state), state["pos_embed"].shape) == (175, (1, 1370, 384))
+    file = tmp_path / "dinov2_vits14_pretrain.pth"
+    torch.save({name: each.detach() for name, each in state.items()}, file)
+    found = backbone_weights(Discriminator(backbone=str(file)))
+    expected = backbone_weights(Discriminator())
+    assert found.keys() == expected.keys()
+    for name, each in expected.items():
+        np.testing.assert_array_equal(found[name].read(), each.read())
+    with pytest.raises(UsageError, match=r"heads=6"):
+        backbone_weights(Discriminator(backbone=str(tmp_path), heads=12))
 
 
 @pytest.mark.system

@@ -46,11 +46,15 @@ def _thinned(caption: str, kept: np.ndarray) -> str:
     return " ".join(itertools.compress(caption.split(), kept)) or caption
 
 
-def tokenised(data: Data, tower: TextTower, class_names: list[str]) -> Data:
+def check_vocabulary(tower: TextTower) -> None:
     if tower.vocabulary < bpe.UNMERGED:
         raise UsageError(
             f"model.text.vocabulary={tower.vocabulary} is too small to have an id for every byte. "
             f"Use at least {bpe.UNMERGED}."
         )
+
+
+def tokenised(data: Data, tower: TextTower, class_names: list[str]) -> Data:
+    check_vocabulary(tower)
     val = data.val and Tokenised(data.val, tower, class_names)
     return replace(data, train=Tokenised(data.train, tower, class_names), val=val)

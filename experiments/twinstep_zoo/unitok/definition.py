@@ -23,7 +23,7 @@ from twinstep import (
 from twinstep.errors import listing
 from twinstep.settings import from_dict
 from twinstep.weights import Shape, Tensors, require_fit
-from twinstep_zoo.unitok import captions, dino, evaluation, prediction, released
+from twinstep_zoo.unitok import captions, dino, evaluation, exporting, prediction, released
 from twinstep_zoo.unitok.initial import initial
 from twinstep_zoo.unitok.settings import CALLS, STRIDE, LossWeights, Settings
 
@@ -36,6 +36,8 @@ class UniTok(Settings, Definition):
     limits: ClassVar[Mapping[str, tuple[float, float]]] = {"logit_scale": (0.0, math.log(100))}
     start_only: ClassVar[tuple[str, ...]] = ("clip",)
     spans_batch: ClassVar[str] = "shrinks the set of negatives in the contrastive loss"
+    label_metrics: ClassVar[tuple[str, ...]] = ("clip_loss", "loss")
+    export_formats: ClassVar[tuple[str, ...]] = ("original",)
 
     @property
     def fixed(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -43,9 +45,10 @@ class UniTok(Settings, Definition):
 
     @property
     def frozen(self) -> tuple[str, ...]:  # type: ignore[override]
-        parts = ("token_embedding", "positional_embedding", "blocks", "norm", "projection")
-        locked = {"none": (), "all": parts, "all_but_projection": parts[:-1]}[self.text.lock]
-        return "encoder.pos_embed", *(f"text_encoder.{part}" for part in locked)
+        layers = self.text.layers
+        spared = {"none": len(layers), "all": 0, "all_but_projection": 1}[self.text.lock]
+        locked = layers[: len(layers) - max(spared, self.lock_text_unlocked_layers)]
+        return "encoder.pos_embed", *(f"text_encoder.{part}" for each in locked for part in each)
 
     def flax(self, facts: Facts, rngs: Any) -> Any:
         from twinstep_zoo.unitok.flax_twin.model import Tokenizer
@@ -60,6 +63,11 @@ class UniTok(Settings, Definition):
     def check(self, facts: Facts) -> None:
         if facts.get("channels") != 3 or "image_size" not in facts:
             raise UsageError("UniTok needs a dataset of RGB pictures, such as dataset=captioned.")
+        if facts.get("protocol") == "rfid" and not self.scoring.features:
+            raise UsageError(
+                "rFID needs Inception's weights, as torch-fidelity publishes them. Add "
+                "model.scoring.features=weights-inception-2015-12-05-6726825d.pth."
+            )
         sides = facts["image_size"]
         if any(side % STRIDE for side in sides):
             raise UsageError(
@@ -106,6 +114,11 @@ class UniTok(Settings, Definition):
         return {f"{part}.{name}": t for part, each in parts.items() for name, t in each.items()}
 
     def prepare_data(self, data: Data, backend: str = "lightning") -> Data:
+        if "protocol" in data.facts and not data.only_held_out:
+            raise UsageError(
+                "This dataset holds all its pictures out, so it is only for `twinstep eval`. To "
+                "train on a folder, use dataset=image_folder."
+            )
         return captions.tokenised(data, self.text, evaluation.class_names(data.facts, self.scoring))
 
     def prepare(self, batch: Batch, draws: Draws, mode: str) -> Batch:
@@ -137,7 +150,7 @@ class UniTok(Settings, Definition):
         return facts, self.prepare(batch, draws, "train")
 
     def evaluators(self) -> list[Evaluator]:
-        return evaluation.evaluators(self)
+        return [evaluation.Scores(self)]
 
     def for_prediction(self) -> "UniTok":
         return replace(self, discriminator=None, lpips=None, losses=LossWeights())
@@ -147,12 +160,16 @@ class UniTok(Settings, Definition):
 
     @classmethod
     def convert(cls, file: Path) -> Converted:
-        settings, side, weights = released.read_release(file)
+        settings, facts, weights = released.read_release(file)
         definition = from_dict(cls, settings | {"discriminator": None, "lpips": None}, "model")
         require_fit(weights, definition.shapes(), f"The weights in {file}")
-        preprocessing = {"height": side, "width": side, "channels": 3, "resize": "bicubic"}
-        facts = {"image_size": [side, side], "channels": 3, "preprocessing": preprocessing}
         return Converted(definition, facts, weights)
+
+    def export_as(self, format: str, weights: Tensors, facts: Facts, folder: Path) -> None:
+        shapes = self.shapes()
+        tokenizer = {name: each for name, each in weights.items() if name in shapes}
+        require_fit(tokenizer, shapes, "The weights")
+        exporting.write_release(self, tokenizer, facts, folder / released.FILE)
 
     def shapes(self) -> dict[str, Shape]:
         """Returns the shape of each tensor outside the discriminator and LPIPS, by name."""

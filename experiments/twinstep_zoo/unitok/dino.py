@@ -2,18 +2,24 @@
 
 import json
 import math
+import re
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from twinstep import UsageError
 from twinstep.datasets import stable_hash
-from twinstep.weights import Lazy, Shape, Tensors, lecun_normal
+from twinstep.weights import Lazy, Shape, Tensors, lecun_normal, require_fit
 from twinstep_zoo.layers import resampling
 from twinstep_zoo.pickles import find_file, read_weights
 from twinstep_zoo.unitok.settings import Discriminator
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _KEY = "model.discriminator.backbone"
+_FILES = ("model.safetensors", "dinov2_vits14_pretrain.pth")
+_PUBLISHED_HEADS = {384: 6, 768: 12, 1024: 16}
+"""Maps the width of each published DINOv2 to its number of heads, which no tensor's shape shows."""
 _FROM_TRANSFORMERS = {
     "cls_token": "embeddings.cls_token",
     "mask_token": "embeddings.mask_token",
@@ -45,14 +51,16 @@ def backbone_weights(settings: Discriminator) -> Tensors:
     shapes = _shapes(settings)
     if not settings.backbone:
         return {name: Lazy.of(_random(name, shape)) for name, shape in shapes.items()}
-    file = find_file(settings.backbone, ["model.safetensors"], _KEY)
+    file = find_file(settings.backbone, _FILES, _KEY)
     stored = read_weights(file)
+    if "pos_embed" in stored or "cls_token" in stored:
+        return _from_original(stored, settings, file)
     try:
         found = {name: _from_transformers(stored, name) for name in shapes}
     except KeyError as error:
         raise UsageError(
-            f"{_KEY}={settings.backbone} lacks {error}, so it is not a DINOv2 of transformers' "
-            f"with {settings.depth} or more blocks."
+            f"{_KEY}={settings.backbone} lacks {error}, so it is not a DINOv2 with "
+            f"{settings.depth} or more blocks, in transformers' format or in its authors'."
         ) from None
     for name, shape in shapes.items():
         if found[name].shape != shape:
@@ -63,6 +71,27 @@ def backbone_weights(settings: Discriminator) -> Tensors:
     if file.name == "model.safetensors" and settings.backbone != str(file):
         _check_heads(settings)
     return found
+
+
+def _from_original(stored: Tensors, settings: Discriminator, file: Path) -> Tensors:
+    """Reads the flat state dictionary of DINOv2's authors, which must have no other tensor."""
+
+    def theirs(name: str) -> str:
+        return re.sub(r"gamma(\d)", r"ls\1.gamma", name).replace("patch_embed", "patch_embed.proj")
+
+    # The blocks after the last tap are checked like the others, and then left out.
+    blocks = {name.split(".")[1] for name in stored if name.startswith("blocks.")}
+    whole = _shapes(replace(settings, taps=(max(len(blocks), settings.depth) - 1,)))
+    try:
+        require_fit(stored, {theirs(n): s for n, s in whole.items()}, f"The weights in {file}")
+    except UsageError as error:
+        raise UsageError(
+            f"{error}\n{_KEY} takes a DINOv2 without registers, whose sizes are those in "
+            "model.discriminator.width, .patch, .grid and .taps."
+        ) from None
+    if (heads := _PUBLISHED_HEADS.get(settings.width, settings.heads)) != settings.heads:
+        raise UsageError(f"{_KEY} has {heads} heads. Add model.discriminator.heads={heads}.")
+    return {name: stored[theirs(name)] for name in _shapes(settings)}
 
 
 def _check_heads(settings: Discriminator) -> None:

@@ -7,10 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from twinstep import UsageError
+from twinstep import Facts, UsageError
+from twinstep.images import Preprocessing
 from twinstep.weights import Lazy, Tensors
 from twinstep_zoo.pickles import as_tensors, find_file, read_pickle, read_weights
+from twinstep_zoo.unitok.settings import RESIZE_RATIO
 
+FILE = "unitok_tokenizer.pth"
+ADDED = "twinstep"
+"""Names the entry of `args` in which an export keeps what the original has no setting for."""
 _HEAD_WIDTH = 64
 _CLIP_FILES = (
     "open_clip_model.safetensors",
@@ -68,23 +73,43 @@ def read_clip(location: str) -> Tensors:
     return canonical_weights(towers)
 
 
-def read_release(path: Path) -> tuple[dict[str, Any], int, Tensors]:
-    """Returns the settings inferred from a release, its pictures' side and canonical weights."""
-    stored = read_pickle(find_file(str(path), ["unitok_tokenizer.pth"], "FILE"))
+def read_release(path: Path) -> tuple[dict[str, Any], Facts, Tensors]:
+    """Returns the settings inferred from a release, its pictures' facts and canonical weights."""
+    stored = read_pickle(find_file(str(path), [FILE], "FILE"))
     try:
         weights = canonical_weights(as_tensors(stored["trainer"]["unitok"]))
         arguments = stored["args"] if isinstance(stored["args"], Mapping) else vars(stored["args"])
-        settings = _settings(weights)
-        side = int(arguments.get("img_size", 256))
+        settings, facts = _settings(weights, arguments), _facts(arguments)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise UsageError(
             f"{path} is not a UniTok release, which has `args` and, under `trainer`, `unitok`: "
             f"{type(error).__name__}: {error}"
         ) from None
-    return settings, side, weights | {"quantizer.updates": Lazy.of(np.zeros(1, np.float32))}
+    return settings, facts, weights | {"quantizer.updates": Lazy.of(np.zeros(1, np.float32))}
 
 
-def _settings(weights: Tensors) -> dict[str, Any]:
+def usual_heads(width: int) -> int:
+    """Returns the number of heads that ViTamin and CLIP have at this width."""
+    return max(1, width // _HEAD_WIDTH)
+
+
+def usual_preprocessing(side: int) -> Preprocessing:
+    return Preprocessing(height=side, width=side, channels=3, resize="bicubic")
+
+
+def _facts(arguments: Mapping[str, Any]) -> Facts:
+    added = arguments.get(ADDED, {})
+    usual = usual_preprocessing(int(arguments.get("img_size", 256)))
+    target = Preprocessing.from_facts(added) if "preprocessing" in added else usual
+    return {
+        "image_size": [target.height, target.width],
+        "channels": 3,
+        "preprocessing": target.as_fact(),
+        "resize_ratio": float(arguments.get("resize_ratio", RESIZE_RATIO)),
+    }
+
+
+def _settings(weights: Tensors, arguments: Mapping[str, Any]) -> dict[str, Any]:
     def depth(tower: str) -> int:
         return len({name.split(".")[2] for name in weights if name.startswith(f"{tower}.blocks.")})
 
@@ -94,14 +119,14 @@ def _settings(weights: Tensors) -> dict[str, Any]:
     return {
         "widths": [weights["encoder.stem.conv1.weight"].shape[0], second, width],
         "depth": depth("encoder"),
-        "heads": max(1, width // _HEAD_WIDTH),
+        "heads": arguments.get(ADDED, {}).get("heads", usual_heads(width)),
         "code_width": codebooks * chunk,
         "codebooks": codebooks,
         "codes": codes,
         "embed_dim": weights["projection.weight"].shape[0],
         "text": {
             "width": text_width,
-            "heads": max(1, text_width // _HEAD_WIDTH),
+            "heads": arguments.get("text_heads", usual_heads(text_width)),
             "depth": depth("text_encoder"),
             "vocabulary": vocabulary,
             "context": weights["text_encoder.positional_embedding"].shape[0],

@@ -1,5 +1,6 @@
 """Defines UniTok's `model.*` keys. The defaults are those of the published large model."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -22,6 +23,10 @@ STRIDE = 16
 """Gives the number of pixels along one side of a token."""
 USED_ABOVE = 0.01
 """A code counts as used if its frequency exceeds this fraction of the uniform frequency."""
+MOST_TOKENS = 128 * 128
+"""Limits the tokens of a picture in `predict`, since attention's cost grows with their square."""
+RESIZE_RATIO = 1.125
+"""Gives the factor by which the original's script makes a picture larger than its crop."""
 ADAPTIVE_RANGE = 0.015, 1e4
 DISC = "disc"
 """Names the discriminator's update under `optimizer.updates`."""
@@ -31,6 +36,11 @@ CALLS = 5
 One is for the generator's loss. The others are on real and fake pictures, and on both again without
 blur.
 """
+
+
+def grid_of(height: int, width: int) -> tuple[int, int]:
+    """Returns the rows and columns of tokens that a picture of this size has."""
+    return math.ceil(height / STRIDE), math.ceil(width / STRIDE)
 
 
 def _must_divide(settings: Any, part: str, whole: str, total: int | None = None) -> None:
@@ -59,11 +69,18 @@ class TextTower:
     def __post_init__(self) -> None:
         _must_divide(self, "heads", "width")
 
+    @property
+    def layers(self) -> list[tuple[str, ...]]:
+        """Groups the tower's parts into the layers that can be locked, from input to output."""
+        *blocks, last = (f"blocks.{number}" for number in range(self.depth))
+        embeddings = "token_embedding", "positional_embedding"
+        return [embeddings, *((each,) for each in blocks), (last, "norm"), ("projection",)]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Discriminator:
     backbone: DataPath | None = f"{HUB}facebook/dinov2-small"
-    """Names a DINOv2 in transformers' format, on the hub or in a folder. Null makes it random."""
+    """Names a DINOv2: its authors' `.pth`, or one in transformers' format. Null makes it random."""
     width: Positive = 384
     """Sets the backbone's width."""
     heads: Positive = 6
@@ -137,6 +154,39 @@ class Scoring:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Predicting:
+    size: Positive | tuple[Positive, Positive] | Literal["own"] | None = None
+    """Sets the side, or the [height, width], at which pictures are encoded.
+
+    `own` neither resizes nor crops them. The default is the size in training.
+    """
+    preprocessing: Literal["trained", "original"] = "trained"
+    """Chooses how a picture gets that size.
+
+    `trained` does as evaluation did. `original` does as the original's script: it resizes
+    bilinearly to 1.125 times the size, and crops the middle.
+    """
+    beside: bool = False
+    """Saves each input to the left of its reconstruction, as the original's script does."""
+
+    def __post_init__(self) -> None:
+        if self.size == "own" and self.preprocessing != "trained":
+            raise SettingError("preprocessing has no effect with model.prediction.size=own.")
+        if self.sides and (tokens := math.prod(grid_of(*self.sides))) > MOST_TOKENS:
+            raise SettingError(
+                f"size={list(self.sides)} gives {tokens:,} tokens, and the limit is "
+                f"{MOST_TOKENS:,}. Use a smaller size."
+            )
+
+    @property
+    def sides(self) -> tuple[int, int] | None:
+        """Returns the height and the width, if `size` gives them."""
+        if isinstance(self.size, int):
+            return self.size, self.size
+        return self.size if isinstance(self.size, tuple) else None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     widths: tuple[Positive, Positive, Positive] = (160, 320, 1024)
     """Sets the widths of the two convolutional stages and of the transformer."""
@@ -162,7 +212,14 @@ class Settings:
     losses: LossWeights = field(default_factory=LossWeights)
     clip: DataPath | None = None
     """Names a ViTamin CLIP checkpoint for the encoder and the text tower to start from."""
+    lock_text_unlocked_layers: Count = 0
+    """Exempts this many layers from `model.text.lock`, counted from the end as in OpenCLIP.
+
+    The first is the projection, and the second is the last block with the final norm. The earlier
+    blocks follow, and then the embeddings.
+    """
     scoring: Annotated[Scoring, OPERATIONAL] = field(default_factory=Scoring)
+    prediction: Annotated[Predicting, OPERATIONAL] = field(default_factory=Predicting)
 
     def __post_init__(self) -> None:
         _must_divide(self, "heads", "transformer's width", self.widths[2])
@@ -172,6 +229,15 @@ class Settings:
             raise SettingError(
                 f"decoded={list(self.decoded)} asks for more examples than a group has. "
                 "The first number must not exceed the second."
+            )
+        if (unlocked := self.lock_text_unlocked_layers) and self.text.lock == "none":
+            raise SettingError(
+                "lock_text_unlocked_layers has no effect without model.text.lock=all."
+            )
+        if unlocked > len(layers := self.text.layers):
+            raise SettingError(
+                f"lock_text_unlocked_layers={unlocked} exceeds the text tower's {len(layers)} "
+                f"layers: the embeddings, {self.text.depth} block(s) and the projection."
             )
         idle = [] if self.lpips else ["lpips"]
         for name in idle + ([] if self.discriminator else ["gan", "adaptive", "consistency"]):

@@ -11,13 +11,18 @@ from safetensors.numpy import load_file
 
 from commands import train
 from references import Reference
-from twinstep import UsageError
+from twinstep import Draws, UsageError
+from twinstep.config.composer import Composer
 from twinstep.data.twemoji import twemoji_pictures
+from twinstep.weights import Lazy
 from twinstep_zoo.pickles import read_pickle
 from twinstep_zoo.unitok import UniTok
 from twinstep_zoo.unitok.evaluation.held_out import retrieval
+from twinstep_zoo.unitok.evaluation.protocols import ReferenceFolder, ZeroShotFolder
 from twinstep_zoo.unitok.evaluation.zero_shot import ZeroShot, class_names
+from twinstep_zoo.unitok.exporting import original_arguments, original_weights
 from twinstep_zoo.unitok.prediction import read_codes
+from twinstep_zoo.unitok.released import canonical_weights
 from twinstep_zoo.unitok.settings import Scoring
 from unitok_runs import TINY
 
@@ -68,14 +73,19 @@ def test_unfit_codes_are_refused(codes, message, tmp_path):
         read_codes(tmp_path / "codes.npz", UniTok())
 
 
-@pytest.mark.system
-def test_eval_adds_zero_shot_and_labelled_scores(trained, pictures, twinstep, tmp_path):
+def tiny_classifier(tmp_path):
     import transformers
 
     config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], num_labels=3)
     transformers.ResNetForImageClassification(config).save_pretrained(tmp_path / "tiny-net")
     described = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     (tmp_path / "tiny-net/preprocessor_config.json").write_text(json.dumps(described))
+    return "tiny-net"
+
+
+@pytest.mark.system
+def test_eval_adds_zero_shot_and_labelled_scores(trained, pictures, twinstep, tmp_path):
+    tiny_classifier(tmp_path)
     scoring = f"model.scoring={{features:tiny-net,zero_shot:{{emoji:{pictures}}}}}"
     run = trained(*LIGHTNING)
     output = twinstep("eval", run.path, scoring, "-o", "scores")
@@ -87,6 +97,84 @@ def test_eval_adds_zero_shot_and_labelled_scores(trained, pictures, twinstep, tm
     assert "eval/rfid" not in metrics
     assert metrics["eval/zero_shot_emoji_top5"] == 1
     assert 12 * metrics["eval/zero_shot_emoji_top1"] in range(13)
+
+
+@pytest.mark.system
+def test_an_original_export_comes_back_and_is_scored_by_the_presets(
+    trained, pictures, twinstep, tmp_path
+):
+    run = trained(*LIGHTNING).path
+    assert "cannot load" in twinstep("export", run, "--format", "original", "-o", "original")
+    twinstep("convert", "unitok", "original/unitok_tokenizer.pth", "-o", "back")
+    (tmp_path / "texts.txt").write_text("red heart\nflag")
+    for name, weights in {"before": run, "after": "back"}.items():
+        twinstep("predict", weights, pictures, "texts.txt", "-o", f"{name}.npz", LIGHTNING[-1])
+    np.testing.assert_equal(*(dict(np.load(tmp_path / f"{n}.npz")) for n in ("before", "after")))
+
+    def scores(preset, *more):
+        data = f"dataset={preset}", f"dataset.root={pictures}", "dataset.image_size=32"
+        twinstep("eval", "back", *data, *more, LIGHTNING[-1], "-o", preset)
+        return json.loads((tmp_path / preset / "results.json").read_text())[0]["metrics"]
+
+    found = scores("unitok_zero_shot")
+    assert (found["eval/examples"], found["eval/zero_shot_top5"]) == (12, 1)
+    found = scores("unitok_rfid", f"model.scoring.features={tiny_classifier(tmp_path)}")
+    assert found["eval/examples"] == 12 and found["eval/rfid_tiny_net"] > 0
+
+
+def first_picture(dataset):
+    data = dataset.open()
+    return data.val.read(np.arange(1), Draws(0, "eval", 0, np.arange(1)))["image"][0]
+
+
+def test_the_protocols_crop_as_the_original_does(tmp_path, capsys):
+    noise = np.random.default_rng(0).integers(0, 256, (32, 39, 3), np.uint8)
+    for number in range(10):
+        (tmp_path / f"n{number:08}").mkdir()
+        Image.fromarray(noise).save(tmp_path / f"n{number:08}/a.png")
+    root = str(tmp_path)
+    # torchvision rounds the margins 11.5 and 1.5 up, since it rounds halves to even.
+    cropped = first_picture(ReferenceFolder(root=root, image_size=16))
+    np.testing.assert_array_equal(cropped, noise[8:24, 12:28])
+    assert "39×32 pixels" in capsys.readouterr().err
+    resized = np.asarray(Image.fromarray(noise).resize((19, 16), Image.Resampling.BICUBIC))
+    cropped = first_picture(classes := ZeroShotFolder(root=root, image_size=16))
+    np.testing.assert_array_equal(cropped, resized[:, 2:18])
+    with pytest.raises(UsageError, match=r"a\.png has 39×32 pixels, too few"):
+        first_picture(ReferenceFolder(root=root))
+    with pytest.raises(UsageError, match=r"model\.scoring\.features="):
+        UniTok().check(ReferenceFolder(root=root).open().facts)
+    with pytest.raises(UsageError, match="only if all 1,000"):
+        class_names(classes.open().facts, Scoring())
+    with pytest.raises(UsageError, match="only for `twinstep eval`"):
+        UniTok().prepare_data(classes.open())
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(("name", "parameters"), [("base", 317_502_660), ("large", 820_298_692)])
+def test_the_published_sizes_export_as_the_originals_variants(name, parameters):
+    config = Composer().config([f"+experiment=unitok_{name}", "dataset.root=absent"])
+    definition, facts = config.model.build(), {"image_size": [256, 256], "channels": 3}
+    facts["preprocessing"] = {"height": 256, "width": 256, "channels": 3, "resize": "bicubic"}
+    assert original_arguments(definition, facts) == {
+        "model": f"vitamin_{name}",
+        "img_size": 256,
+        "embed_dim": 768,
+        "vocab_size": 32768,
+        "vocab_width": 64,
+        "num_codebooks": 8,
+        "text_width": 768,
+        "text_heads": 12,
+        "text_layers": 12,
+        "text_vocab_size": 49408,
+        "text_context_length": 77,
+    }
+    zero = np.float32(0)
+    weights = {n: Lazy.of(np.broadcast_to(zero, s)) for n, s in definition.shapes().items()}
+    found, buffers = original_weights(weights), ("vocab_usage", "zero_k_bias")
+    assert sum(np.prod(t.shape) for n, t in found.items() if not n.endswith(buffers)) == parameters
+    assert found["quant_proj.attn.zero_k_bias"].shape == definition.widths[2:]
+    assert canonical_weights(found).keys() == weights.keys() - {"quantizer.updates"}
 
 
 def test_files_for_scoring_are_found_before_training(tmp_path):

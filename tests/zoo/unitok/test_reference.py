@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 
 from references import Bench, Reference, assert_near, assert_passes_with_some_rounding
+from twinstep import UsageError
 from twinstep.config.composer import Composer
 from twinstep.config.serialization import to_dict
 from twinstep.config.validation import from_dict
 from twinstep.contracts.tensors import Lazy
+from twinstep.images import Preprocessing
 from twinstep.schedule.timeline import Timeline
 from twinstep_zoo import bpe
 from twinstep_zoo.unitok import UniTok
@@ -261,3 +263,52 @@ def test_the_scores_match():
     assert math.isclose(found, CASE["forward"]["fid"], rel_tol=1e-4)
     found = fidelity.inception_score(FORWARD["is_logits"])
     assert math.isclose(found, CASE["forward"]["inception_score"], rel_tol=1e-4)
+
+
+def original(prefix):
+    """One network's state dictionary, as the original's users have it."""
+    import torch
+
+    stored = REFERENCE.tensors("weights").items()
+    return {n.removeprefix(prefix): torch.tensor(t) for n, t in stored if n.startswith(prefix)}
+
+
+def test_the_frozen_networks_are_read_strictly_from_their_users_files(tmp_path):
+    import torch
+
+    files = {"dino.": "dinov2_vits14_pretrain.pth", "lpips.": "lpips_with_vgg.pth"}
+    given = settings() | {"lpips": {"widths": CONFIG["vgg_widths"], "vgg": str(tmp_path)}}
+    given["discriminator"]["backbone"] = str(tmp_path / files["dino."])
+    definition = from_dict(UniTok, given, "model")
+    for prefix, file in files.items():
+        torch.save(original(prefix), tmp_path / file)
+    found = definition.fixed_weights()
+    expected = canonical(REFERENCE.tensors("weights"))
+    assert {name for name in weights() if name.startswith(tuple(files))} <= found.keys()
+    for name, each in found.items():
+        np.testing.assert_array_equal(each.read(), expected[name])
+    for prefix, file in files.items():
+        *rest, (name, tensor) = (state := original(prefix)).items()
+        wrong = {"extra": state | {"extra": tensor}, name: dict(rest)}
+        for named, content in [*wrong.items(), (name, state | {name: tensor[None]})]:
+            torch.save(content, tmp_path / file)
+            with pytest.raises(UsageError, match=f"(?s){file}.*{named}"):
+                definition.fixed_weights()
+        torch.save(state, tmp_path / file)
+
+
+def test_an_export_is_the_originals_own_checkpoint_and_converts_back(tmp_path, capsys):
+    import torch
+
+    definition = from_dict(UniTok, settings(), "model")
+    definition.export_as("original", {n: Lazy.of(t) for n, t in weights().items()}, FACTS, tmp_path)
+    assert "The original cannot load this file" in capsys.readouterr().err
+    stored = torch.load(tmp_path / "unitok_tokenizer.pth", weights_only=True)
+    expected = {"unitok": original("unitok.")}
+    torch.testing.assert_close(stored["trainer"], expected, rtol=0, atol=0)
+    back = UniTok.convert(tmp_path)
+    for key in ("widths", "depth", "heads", "code_width", "codebooks", "codes", "text"):
+        assert getattr(back.definition, key) == getattr(definition, key)
+    assert Preprocessing.from_facts(back.facts) == Preprocessing.from_facts(FACTS)
+    for name, each in back.weights.items():
+        np.testing.assert_array_equal(each.read(), weights()[name])

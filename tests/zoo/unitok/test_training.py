@@ -19,8 +19,10 @@ from twinstep.data.batches import Share, TrainBatches
 from twinstep.data.twemoji import Twemoji
 from twinstep.model.initial import initial_values
 from twinstep.schedule.timeline import Timeline
+from twinstep.weights import name_matches
 from twinstep_zoo.lpips import DEPTHS
 from twinstep_zoo.unitok import UniTok
+from twinstep_zoo.unitok.settings import TextTower
 from unitok_runs import TINY
 
 LIGHTNING = *TINY, "backend=lightning"
@@ -231,3 +233,32 @@ def test_the_longer_preset_learns(tmp_path):
     assert metrics["eval/psnr"] >= 18
     assert metrics["eval/recall_at_10"] >= 0.25
     assert metrics["eval/codebook_usage"] > 0.5
+
+
+@pytest.mark.parametrize(
+    ("lock", "unlocked", "trained_parts"),
+    [
+        ("all", 0, ""),
+        ("all_but_projection", 0, "projection"),
+        ("all", 1, "projection"),
+        ("all", 2, "projection norm blocks.10"),
+        ("all_but_projection", 3, "projection norm blocks.10 blocks.9"),
+    ],
+)
+def test_unlocked_text_layers_count_from_the_projection(lock, unlocked, trained_parts):
+    text = TextTower(lock=lock, depth=11)
+    frozen = UniTok(text=text, lock_text_unlocked_layers=unlocked).frozen
+    parts = ["token_embedding", "positional_embedding", "norm", "projection"]
+    parts += [f"blocks.{number}" for number in range(11)]
+    free = {p for p in parts if not any(name_matches(f"text_encoder.{p}.x", f) for f in frozen)}
+    assert free == set(trained_parts.split())
+
+
+def test_unlocking_needs_a_lock_and_that_many_layers():
+    assert (
+        UniTok(text=TextTower(lock="all"), lock_text_unlocked_layers=14).frozen == UniTok().frozen
+    )
+    with pytest.raises(UsageError, match="tower's 14 layers"):
+        UniTok(text=TextTower(lock="all"), lock_text_unlocked_layers=15)
+    with pytest.raises(UsageError, match="no effect without"):
+        UniTok(lock_text_unlocked_layers=1)

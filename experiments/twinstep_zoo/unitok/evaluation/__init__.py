@@ -1,22 +1,36 @@
-"""Builds UniTok's evaluators, which measure what the losses do not.
+"""Defines UniTok's evaluator, which measures what the losses do not.
 
-Building them locates every file that they need, so a missing one is reported early.
+Building it locates every file that it needs, so a missing one is reported early.
 """
 
-import functools
+from typing import Any
 
-from twinstep import Evaluator
+from twinstep import Evaluation, terminal
 from twinstep_zoo.unitok.evaluation.fidelity import Fidelity
 from twinstep_zoo.unitok.evaluation.held_out import held_out, reconstructions
 from twinstep_zoo.unitok.evaluation.zero_shot import ZeroShot, class_names
 from twinstep_zoo.unitok.settings import Settings
 
-__all__ = ["class_names", "evaluators"]
+__all__ = ["Scores", "class_names"]
 
 
-def evaluators(settings: Settings) -> list[Evaluator]:
-    found: list[Evaluator] = [reconstructions, functools.partial(held_out, settings)]
-    found.append(ZeroShot(settings))
-    if settings.scoring.features:
-        found.append(Fidelity(settings.scoring.features))
-    return found
+class Scores:
+    """Computes every score that the data allows, or only the one that its protocol is for."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._zero_shot = settings, ZeroShot(settings)
+        self._fidelity = Fidelity(settings.scoring.features) if settings.scoring.features else None
+
+    def __call__(self, evaluation: Evaluation) -> dict[str, Any]:
+        protocol, samples = evaluation.data.facts.get("protocol"), evaluation.config.eval.samples
+        if protocol and samples and samples < (count := len(evaluation.data.val or ())):
+            terminal.warn(
+                f"Only {samples:,} of the {count:,} pictures are scored. For the published "
+                "protocol, add eval.samples=null."
+            )
+        if protocol == "zero_shot":
+            return self._zero_shot.of_held_out(evaluation)
+        results: dict[str, Any] = reconstructions(evaluation)
+        if not protocol:
+            results |= held_out(self._settings, evaluation) | self._zero_shot(evaluation)
+        return results | (self._fidelity(evaluation) if self._fidelity else {})

@@ -1,18 +1,17 @@
 """Classifies pictures zero-shot, by their similarity to prompts that name each class."""
 
-import io
 import re
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from twinstep import Data, Evaluation, Facts, UsageError, terminal
+from twinstep import Data, Evaluation, Facts, UsageError
 from twinstep.datasets import Arrays
-from twinstep.files import encoding_of
-from twinstep.images import Damaged, ImageFolder, read_bytes
 from twinstep_zoo import bpe
+from twinstep_zoo.unitok.evaluation.protocols import ZeroShotFolder
 from twinstep_zoo.unitok.settings import Scoring, Settings
+from twinstep_zoo.unitok.texts import TextFile
 
 _PROMPTS = Path(__file__).with_name("prompts")
 
@@ -22,14 +21,19 @@ def class_names(facts: Facts, scoring: Scoring) -> list[str]:
 
     ImageNet's folders are WordNet ids and ImageNet-V2's are numbers, so their names are looked up.
     """
-    folders = list(facts.get("class_names") or ())
+    folders = list(facts.get("zero_shot_classes") or facts.get("class_names") or ())
     if len(folders) < 2:
         return []
     numbered = set(folders) == {str(number) for number in range(len(folders))}
-    imagenet = len(folders) == 1000 and (
-        numbered or all(re.fullmatch(r"n\d{8}", f) for f in folders)
-    )
+    wordnet = all(re.fullmatch(r"n\d{8}", each) for each in folders)
+    imagenet = len(folders) == 1000 and (numbered or wordnet)
     if not scoring.class_names and not imagenet:
+        if wordnet and "zero_shot_classes" in facts:
+            raise UsageError(
+                f"Folders such as {folders[0]} have known names only if all 1,000 of ImageNet's "
+                f"are there, and the data has {len(folders)}. Add model.scoring.class_names=FILE, "
+                "with a name on each line, in the folders' sorted order."
+            )
         return [each.replace("_", " ") for each in folders]
     names = _lines(Path(scoring.class_names or _PROMPTS / "imagenet.txt"), "class_names")
     if len(names) != len(folders):
@@ -42,17 +46,9 @@ def class_names(facts: Facts, scoring: Scoring) -> list[str]:
 
 def _lines(path: Path, key: str) -> list[str]:
     try:
-        encoding = encoding_of(io.BytesIO(content := read_bytes(path)))
-        text = content.decode(encoding).replace("\N{NO-BREAK SPACE}", " ")
-    except Damaged as error:
-        raise UsageError(f"model.scoring.{key}={path} {error}.") from None
-    except UnicodeError:
-        raise UsageError(f"model.scoring.{key}={path} is not text. Save it as UTF-8.") from None
-    if not encoding.startswith("utf"):
-        terminal.warn(f"{path} is read as {encoding}. If that is wrong, save it as UTF-8.")
-    if not (lines := [line.strip() for line in text.splitlines() if line.strip()]):
-        raise UsageError(f"model.scoring.{key}={path} is empty.")
-    return lines
+        return list(TextFile(path))
+    except UsageError as error:
+        raise UsageError(f"model.scoring.{key}={error}") from None
 
 
 def logits(images: np.ndarray, prompts: np.ndarray) -> np.ndarray:
@@ -77,24 +73,22 @@ class ZeroShot:
             class_names(self._folder(name, 16).facts, self._scoring)
 
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
-        results = self._score("zero_shot", evaluation)
+        results = self.of_held_out(evaluation)
         for name in self._scoring.zero_shot:
             data = self._folder(name, tuple(evaluation.data.facts["image_size"]))
-            data = evaluation.definition.prepare_data(data)
+            data = evaluation.definition.prepare_data(replace(data, only_held_out=True))
             results |= self._score(f"zero_shot_{name}", replace(evaluation, data=data))
         return results
+
+    def of_held_out(self, evaluation: Evaluation) -> dict[str, float]:
+        return {} if evaluation.data.val_lacks_labels else self._score("zero_shot", evaluation)
 
     def _folder(self, name: str, size: int | tuple[int, int]) -> Data:
         root = self._scoring.zero_shot[name]
         try:
-            data = ImageFolder(
-                root=root, image_size=size, resize="bicubic", augment=False, val_fraction=0
-            ).open()
+            return ZeroShotFolder(root=root, image_size=size).open()
         except UsageError as error:
             raise UsageError(f"model.scoring.zero_shot.{name}={root}: {error}") from None
-        if data.facts["num_classes"] < 2:
-            raise UsageError(f"model.scoring.zero_shot.{name}={root} has no class folders.")
-        return replace(data, val=data.val or data.train)
 
     def _score(self, name: str, evaluation: Evaluation) -> dict[str, float]:
         if not (names := class_names(evaluation.data.facts, self._scoring)):

@@ -89,6 +89,10 @@ class Tokenizer(nn.Module):
         tokens = self.post_quant_proj(self.quantizer.look_up(batch["indices"]))
         return {"image": self.decoder(tokens)[0].clamp(-1, 1)}
 
+    def embed_image(self, batch: Batch, knobs: Knobs) -> Outputs:
+        tokens, indices, _ = self.tokenise(batch)
+        return {"indices": indices, "image_features": self.image_features(tokens)}
+
     def embed_text(self, batch: Batch, knobs: Knobs) -> Outputs:
         return batch | {"text_features": self.text_encoder(batch["text"])}
 
