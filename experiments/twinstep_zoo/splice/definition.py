@@ -1,20 +1,32 @@
 """Defines the splice models' settings and initial weights, which both twins share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 
-from twinstep import Batch, Converted, Definition, Draws, Evaluator, Facts, Predictor, UsageError
-from twinstep.settings import OPERATIONAL, Count, Fraction, Positive, SettingError
-from twinstep.weights import Lazy, lecun_normal
-from twinstep_zoo.splice import released
+from twinstep import (
+    Batch,
+    Converted,
+    Definition,
+    Draws,
+    Evaluator,
+    Facts,
+    Predictor,
+    UsageError,
+    terminal,
+)
+from twinstep.settings import OPERATIONAL, Count, Fraction, Positive, SettingError, fields_of
+from twinstep.weights import lecun_normal
 from twinstep_zoo.splice.metrics import ranking
 from twinstep_zoo.splice.pictures import along_a_gene
 from twinstep_zoo.splice.prediction import Scan
+from twinstep_zoo.splice.variants.annotate import Annotator, is_for_variants
+from twinstep_zoo.splice.variants.batching import Engine, Patches, Windows
+from twinstep_zoo.splice.variants.settings import VariantSettings
 
 Units = list[tuple[int, int]]
 """Lists the kernel size and the dilation of each residual unit."""
@@ -38,7 +50,11 @@ PUBLISHED: dict[int, Units] = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class SpliceModel(Definition):
+class SpliceModel(VariantSettings, Definition):
+    ensemble_methods: ClassVar[tuple[str, ...]] = ("classify", "compare")
+    streams: ClassVar[bool] = True
+    released_files: ClassVar[tuple[str, ...]] = ("checkpoint_*", "checkpoints/checkpoint_*")
+
     context: Count
     """Sets how many bases the model sees around a window, half of them on each side."""
     kernel_sizes: tuple[Positive, ...] = ()
@@ -90,7 +106,36 @@ class SpliceModel(Definition):
         return [ranking, along_a_gene]
 
     def predict(self, predictor: Predictor, inputs: Sequence[str], output: Path) -> None:
-        Scan(predictor, self.context, self.threshold, self.strand, self.site).run(inputs, output)
+        """Scores the variants of a VCF, or finds the sites in FASTA files."""
+        if is_for_variants(inputs, output, self):
+            self._warn_of_idle(["threshold", "strand", "site"], "variants")
+            Annotator(self.engine(predictor), self, self.context, predictor.writes).run(
+                inputs, output
+            )
+        else:
+            self._warn_of_idle(list(fields_of(VariantSettings)), "FASTA files")
+            Scan(predictor, self.context, self.threshold, self.strand, self.site).run(
+                inputs, output
+            )
+
+    def engine(self, predictor: Predictor) -> Engine:
+        """Returns the way in which this kind of model predicts the effects of alleles."""
+        return Windows(predictor, self.context, self.distance, self.alleles_per_call)
+
+    def _warn_of_idle(self, keys: list[str], job: str) -> None:
+        if idle := [f"model.{k}" for k in keys if getattr(self, k) != getattr(SpliceModel, k)]:
+            terminal.warn(f"These have no effect on {job}: {', '.join(idle)}.")
+
+    @classmethod
+    def convert(cls, file: Path) -> Converted:
+        return cls.convert_given(file, {})
+
+    @classmethod
+    def convert_given(cls, file: Path, settings: Mapping[str, Any]) -> Converted:
+        """Reads any of the splice models, since the file tells its kind."""
+        from twinstep_zoo.splice.conversion import convert
+
+        return convert(file, settings)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,13 +186,8 @@ class SpliceCnn(SpliceModel):
         limit = math.sqrt(6 / ((shape[0] + shape[1]) * shape[2]))  # Glorot uniform
         return rng.uniform(-limit, limit, shape)
 
-    @classmethod
-    def convert(cls, file: Path) -> Converted:
-        weights, width, units = released.read(file, GROUP)
-        sizes, dilations = zip(*units, strict=True) if units not in PUBLISHED.values() else ((), ())
-        model = cls(context=reach(units), width=width, kernel_sizes=sizes, dilations=dilations)
-        facts = {"window": released.WINDOW, "max_context": model.context}
-        return Converted(model, facts, {name: Lazy.of(each) for name, each in weights.items()})
+    def engine(self, predictor: Predictor) -> Engine:
+        return Patches(predictor, self.context, self.distance, self.alleles_per_call)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,7 @@
 """Implements the splice models in Flax NNX. Arrays are (batch, position, channel)."""
 
+import copy
+
 import jax
 import jax.numpy as jnp
 from einops import rearrange
@@ -38,16 +40,37 @@ def crop(x: jax.Array, context: int) -> jax.Array:
     return x[:, context // 2 : x.shape[1] - context // 2]
 
 
+def unpadded(layer: nnx.Conv, x: jax.Array) -> jax.Array:
+    """Applies a convolution only where its kernel lies wholly inside `x`."""
+    layer = copy.copy(layer)
+    layer.padding = 0
+    return layer(x)
+
+
+def flanked(patches: jax.Array, h: jax.Array, bounds: jax.Array, have: int, want: int) -> jax.Array:
+    """Widens the margins around `bounds` from `have` to `want` positions, which come from `h`."""
+    offsets = jnp.arange(have, want)
+    at = jnp.concatenate([bounds[..., :1] - 1 - offsets[::-1], bounds[..., 1:] + offsets], -1)
+    flanks = jax.vmap(lambda rows, at: rows.take(at, 0, mode="clip"))(h, at)
+    left, right = jnp.split(rearrange(flanks, "b k n c -> (b k) n c"), 2, 1)
+    return jnp.concatenate([left, patches, right], 1)
+
+
 class Unit(nnx.Module):
     def __init__(self, width: int, size: int, dilation: int, variant: str, rngs: nnx.Rngs) -> None:
-        self.rectifies = variant == "port"
+        self.rectifies, self.reach = variant == "port", dilation * (size - 1)
         self.norm1 = BatchNorm(width, BN_EPS[variant])
         self.conv1 = conv(width, width, rngs, size, dilation)
         self.norm2 = BatchNorm(width, BN_EPS[variant])
         self.conv2 = conv(width, width, rngs, size, dilation)
 
-    def __call__(self, h: jax.Array) -> jax.Array:
-        branch = self.conv2(nnx.relu(self.norm2(self.conv1(nnx.relu(self.norm1(h))))))
+    def __call__(self, h: jax.Array, trims: bool = False) -> jax.Array:
+        """Applies the unit. With `trims`, it pads nothing, and loses `reach` positions a side."""
+        branch = h
+        for normalise, layer in ((self.norm1, self.conv1), (self.norm2, self.conv2)):
+            branch = nnx.relu(normalise(branch))
+            branch = unpadded(layer, branch) if trims else layer(branch)
+        h = crop(h, 2 * self.reach) if trims else h
         return h + (nnx.relu(branch) if self.rectifies else branch)
 
 
@@ -64,9 +87,41 @@ class Trunk(nnx.Module):
         total = self.init_skip(x if self.skips_from_input else h)
         for number, unit in enumerate(self.units):
             h = unit(h)
-            if (number + 1) % GROUP == 0 or number + 1 == len(self.units):
+            if self._has_skip(number):
                 total = total + self.skips[number // GROUP](h)
         return total
+
+    def patched(
+        self, x: jax.Array, patches: jax.Array, bounds: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Returns the features of `x` without its context, and those of edited copies of it.
+
+        Patch k of an example replaces the positions `bounds[k]`, which count from the end of the
+        context, and may be of another length. Only its own positions' features are returned.
+
+        No layer computes a position that cannot reach an output, and what a patch cannot have
+        changed is taken from `x`. So the results are those of whole passes, at less cost.
+        """
+        flank, margin = sum(unit.reach for unit in self.units), 0
+        h, p = self.init_conv(x), self.init_conv(patches)
+        total = self.init_skip(crop(x if self.skips_from_input else h, 2 * flank))
+        patched = self.init_skip(patches if self.skips_from_input else p)
+        for number, unit in enumerate(self.units):
+            wanted = min(margin + 2 * unit.reach, flank)
+            if wanted > margin:
+                p = flanked(p, h, bounds + flank, margin, wanted)
+            h, p = unit(h, trims=True), unit(p, trims=True)
+            flank, margin = flank - unit.reach, wanted - unit.reach
+            if self._has_skip(number):
+                skip = self.skips[number // GROUP]
+                total, patched = (
+                    total + skip(crop(h, 2 * flank)),
+                    patched + skip(crop(p, 2 * margin)),
+                )
+        return total, patched
+
+    def _has_skip(self, number: int) -> bool:
+        return (number + 1) % GROUP == 0 or number + 1 == len(self.units)
 
 
 class Attention(nnx.Module):
@@ -126,6 +181,18 @@ class Cnn(Classifier):
 
     def logits(self, x: jax.Array) -> jax.Array:
         return self.head(crop(self.trunk(x), self.context)).astype(jnp.float32)
+
+    def compare(self, batch: Batch, knobs: Knobs) -> Arrays:
+        """Returns the probabilities along `sequence`, and along each of its `patches`."""
+        x, patches = (batch[name].astype(jnp.float32) for name in ("sequence", "patches"))
+        features = self.trunk.patched(
+            x, rearrange(patches, "b k n c -> (b k) n c"), batch["bounds"]
+        )
+        reference, patched = (nnx.softmax(self.head(h).astype(jnp.float32)) for h in features)
+        return {
+            "reference": reference,
+            "patched": rearrange(patched, "(b k) n c -> b k n c", b=len(x)),
+        }
 
 
 class Transformer(Classifier):

@@ -2,7 +2,6 @@
 
 import heapq
 import itertools
-import secrets
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,6 +14,8 @@ import numpy as np
 from twinstep import Predictor, UsageError, terminal
 from twinstep_zoo.splice.data.fasta import Bases, unpack
 from twinstep_zoo.splice.data.genes import SITES, window
+from twinstep_zoo.splice.data.text import STREAM
+from twinstep_zoo.splice.outputs import named, writing
 
 _STRANDS = {"both": "+-", "forward": "+", "reverse": "-"}
 _BASES_PER_CALL = 1 << 16
@@ -43,25 +44,23 @@ class Scan:
 
     def run(self, inputs: Sequence[str], output: Path) -> None:
         writers = {".bed": self._bed, ".bedgraph": self._bedgraph, ".bg": self._bedgraph}
-        if not (write := writers.get(output.suffix.lower())) or output.is_dir():
-            raise UsageError(f"-o {output} should name a file that ends in .bed or .bedGraph.")
+        write = self._bed if output == STREAM else writers.get(output.suffix.lower())
+        if not write or output.is_dir():
+            raise UsageError(
+                f"-o {output} should name a file that ends in .bed or .bedGraph, or for variants "
+                "in .vcf or .vcf.gz."
+            )
         with tempfile.TemporaryDirectory(prefix="twinstep-") as scratch:
             sites = self._sites(_unpacked(inputs, Path(scratch)))
             if not self.predictor.writes:
                 for _ in sites:  # every rank takes part in every call
                     pass
                 return
-            output.parent.mkdir(parents=True, exist_ok=True)
-            partial = output.with_name(f".{output.name}.{secrets.token_hex(4)}")
-            try:
-                with partial.open("w", encoding="utf-8") as file:
-                    count = write(sites, file)
-                partial.replace(output)
-            finally:
-                partial.unlink(missing_ok=True)
+            with writing(output) as file:
+                count = write(sites, file)
         terminal.say(
             f"{count:,} sites with a probability of at least model.threshold={self.threshold:g}: "
-            f"{terminal.pasteable(output)}"
+            f"{named(output)}"
         )
 
     def _sites(self, sequences: dict[str, Bases]) -> Iterator[Site]:

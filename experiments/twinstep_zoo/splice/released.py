@@ -39,6 +39,13 @@ def names(units: int, group: int) -> dict[str, str]:
     }
 
 
+def is_keras(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return path.suffix.lower() in (".h5", ".hdf5") or file.read(4) == b"\x89HDF"
+
+
 def read(path: Path, group: int) -> tuple[dict[str, np.ndarray], int, list[tuple[int, int]]]:
     """Returns the canonical weights, the width, and each unit's kernel size and dilation."""
     with open_hdf5(path) as file:

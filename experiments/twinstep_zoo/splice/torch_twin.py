@@ -3,6 +3,9 @@
 Tensors are (batch, position, channel), except in the convolutions, where channels come first.
 """
 
+from collections.abc import Sequence
+from typing import cast
+
 import torch
 from einops import rearrange
 from torch import nn
@@ -35,17 +38,44 @@ def crop(x: torch.Tensor, context: int) -> torch.Tensor:
     return x[:, context // 2 : x.shape[1] - context // 2]
 
 
+def trimmed(h: torch.Tensor, margin: int) -> torch.Tensor:
+    return crop(h.mT, 2 * margin).mT
+
+
+def unpadded(layer: nn.Conv1d, x: torch.Tensor) -> torch.Tensor:
+    """Applies a convolution only where its kernel lies wholly inside `x`."""
+    row = x[:, :, None].contiguous(memory_format=torch.channels_last)  # Those kernels are 2-D.
+    dilation = 1, *layer.dilation
+    return F.conv2d(row, layer.weight[:, :, None], layer.bias, dilation=dilation).squeeze(2)
+
+
+def flanked(
+    patches: torch.Tensor, h: torch.Tensor, bounds: torch.Tensor, have: int, want: int
+) -> torch.Tensor:
+    """Widens the margins around `bounds` from `have` to `want` positions, which come from `h`."""
+    offsets, examples = (torch.arange(*each, device=h.device) for each in ((have, want), (len(h),)))
+    at = torch.cat([bounds[..., :1] - 1 - offsets.flip(0), bounds[..., 1:] + offsets], -1)
+    flanks = h.mT[examples[:, None, None], at.clamp(0, h.shape[2] - 1)]
+    left, right = rearrange(flanks, "b k n c -> (b k) n c").chunk(2, 1)
+    return torch.cat([left, patches.mT, right], 1).mT
+
+
 class Unit(nn.Module):
     def __init__(self, width: int, size: int, dilation: int, variant: str) -> None:
         super().__init__()
-        self.rectifies = variant == "port"
+        self.rectifies, self.reach = variant == "port", dilation * (size - 1)
         self.norm1 = BatchNorm(width, BN_EPS[variant])
         self.conv1 = conv(width, width, size, dilation)
         self.norm2 = BatchNorm(width, BN_EPS[variant])
         self.conv2 = conv(width, width, size, dilation)
 
-    def forward(self, h: torch.Tensor) -> torch.Tensor:
-        branch = self.conv2(F.relu(self.norm2(self.conv1(F.relu(self.norm1(h))))))
+    def forward(self, h: torch.Tensor, trims: bool = False) -> torch.Tensor:
+        """Applies the unit. With `trims`, it pads nothing, and loses `reach` positions a side."""
+        branch = h
+        for normalise, layer in ((self.norm1, self.conv1), (self.norm2, self.conv2)):
+            branch = F.relu(normalise(branch))
+            branch = unpadded(layer, branch) if trims else layer(branch)
+        h = trimmed(h, self.reach) if trims else h
         return h + (F.relu(branch) if self.rectifies else branch)
 
 
@@ -66,9 +96,40 @@ class Trunk(nn.Module):
         total = self.init_skip(x if self.skips_from_input else h)
         for number, unit in enumerate(self.units):
             h = unit(h)
-            if (number + 1) % GROUP == 0 or number + 1 == len(self.units):
+            if self._has_skip(number):
                 total = total + self.skips[number // GROUP](h)
         return total.mT
+
+    def patched(
+        self, x: torch.Tensor, patches: torch.Tensor, bounds: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the features of `x` without its context, and those of edited copies of it.
+
+        Patch k of an example replaces the positions `bounds[k]`, which count from the end of the
+        context, and may be of another length. Only its own positions' features are returned.
+
+        No layer computes a position that cannot reach an output, and what a patch cannot have
+        changed is taken from `x`. So the results are those of whole passes, at less cost.
+        """
+        x, patches = x.mT, patches.mT
+        units = cast(Sequence[Unit], self.units)
+        flank, margin = sum(unit.reach for unit in units), 0
+        h, p = self.init_conv(x), self.init_conv(patches)
+        total = self.init_skip(trimmed(x if self.skips_from_input else h, flank))
+        patched = self.init_skip(patches if self.skips_from_input else p)
+        for number, unit in enumerate(units):
+            wanted = min(margin + 2 * unit.reach, flank)
+            if wanted > margin:
+                p = flanked(p, h, bounds + flank, margin, wanted)
+            h, p = unit(h, trims=True), unit(p, trims=True)
+            flank, margin = flank - unit.reach, wanted - unit.reach
+            if self._has_skip(number):
+                skip = self.skips[number // GROUP]
+                total, patched = total + skip(trimmed(h, flank)), patched + skip(trimmed(p, margin))
+        return total.mT, patched.mT
+
+    def _has_skip(self, number: int) -> bool:
+        return (number + 1) % GROUP == 0 or number + 1 == len(self.units)
 
 
 class Attention(nn.Module):
@@ -131,6 +192,18 @@ class Cnn(Classifier):
 
     def logits(self, x: torch.Tensor) -> torch.Tensor:
         return self.head(crop(self.trunk(x), self.context).mT.contiguous()).mT.float()
+
+    def compare(self, batch: Batch, knobs: Knobs) -> Tensors:
+        """Returns the probabilities along `sequence`, and along each of its `patches`."""
+        x, patches = (batch[name].float() for name in ("sequence", "patches"))
+        features = self.trunk.patched(
+            x, rearrange(patches, "b k n c -> (b k) n c"), batch["bounds"]
+        )
+        reference, patched = (self.head(h.mT).mT.float().softmax(-1) for h in features)
+        return {
+            "reference": reference,
+            "patched": rearrange(patched, "(b k) n c -> b k n c", b=len(x)),
+        }
 
 
 class Transformer(Classifier):

@@ -1,15 +1,15 @@
 import math
 import os
-import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from references import Bench, Reference, assert_close
+from splice_cases import write_checkpoint
 from twinstep.config.composer import Composer
 from twinstep.config.serialization import to_dict
-from twinstep_zoo.splice import Genome, SpliceCnn, released
+from twinstep_zoo.splice import Genome, SpliceCnn, SpliceTransformer, checkpoints, released
 from twinstep_zoo.splice.data.fasta import Bases, unpack
 from twinstep_zoo.splice.data.genes import window
 from twinstep_zoo.splice.definition import GROUP
@@ -22,24 +22,6 @@ PAPERS = [name for name, case in CASES.items() if case["model"]["kind"] == "cnn_
 PORTS = [name for name in CASES if name not in PAPERS]
 # After one step from rest, SGD's momentum is the gradient.
 GRADIENTS = {"name": "sgd", "momentum": 0.5, "lr": 0}
-RENAMED = {
-    r"^(params|batch_stats)/(transformer/(?!layers))?": "",
-    r"^transformer/layers_": "blocks/",
-    "cross_attention": "attention",
-    "mlp/layers_0": "mlp_in",
-    "mlp/layers_2": "mlp_out",
-    r"^residual(\d+)": r"trunk/units/\1",
-    "net/layers_0": "norm1",
-    "net/layers_2": "conv1",
-    "net/layers_3": "norm2",
-    "net/layers_5": "conv2",
-    r"^dense(\d+)": r"trunk/skips/\1",
-    "^init_": "trunk/init_",
-    "cls_final": "head",
-    "(kernel|scale)$": "weight",
-    "/(mean|var)$": r"/running_\1",
-    "/": ".",
-}
 
 
 class Case:
@@ -64,9 +46,7 @@ class Case:
     def name(self, theirs):
         if self.variant == "paper":
             return released.names(len(self.model["dilations"]), GROUP)[theirs]
-        for pattern, ours in RENAMED.items():
-            theirs = re.sub(pattern, ours, theirs)
-        return theirs
+        return checkpoints.canonical_name(theirs)
 
     def layout(self, name, array):
         if "attention" in name:
@@ -141,6 +121,21 @@ def test_the_ports_logits_and_gradients_match(name, backend, tmp_path):
     for key, expected in norms.items():
         gradient = state[f"optimizer/momentum_buffer/{case.name(key)}"]
         assert_close(np.linalg.norm(gradient), expected.item(), name=key)
+
+
+@pytest.mark.parametrize("name", PORTS)
+def test_the_ports_checkpoints_convert_to_the_same_model(name, tmp_path):
+    case = Case(name)
+    write_checkpoint(tmp_path / "checkpoint_0", REFERENCE.tensors(f"{name}_weights"))
+    unstored = {key: case.model[key] for key in ("context", "dilations")}
+    converted = SpliceCnn.convert_given(tmp_path, unstored)
+    model = to_dict(converted.definition)
+    told = {key: each for key, each in case.model.items() if key not in ("_target_", "dropout")}
+    assert {key: model[key] for key in told} == told
+    weights = {name: each.read() for name, each in converted.weights.items()}
+    model["_target_"] = case.model["_target_"]
+    bench = Bench("lightning", converted.facts, weights, model=model)
+    assert_close(bench.predict("classify", case.batch)["logits"], case.io["logits"])
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if "train" in case])
@@ -225,8 +220,7 @@ def test_windows_from_a_fasta_and_a_table_match(number, tmp_path):
     )
     windows = source.open().val
     batch = windows.read(np.arange(len(windows)))
-    reach = toy["cropped_context"]
-    model = SpliceCnn(context=reach, kernel_sizes=(reach // 2 + 1,), dilations=(1,))
+    model = SpliceTransformer(context=toy["cropped_context"])  # A CNN has only some contexts.
     found = {"X": batch["sequence"], "Y": batch["labels"]}
     found["X_cropped"] = model.prepare(batch, None, "eval")["sequence"]
     for key, array in found.items():

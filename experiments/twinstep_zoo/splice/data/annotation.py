@@ -17,18 +17,23 @@ def read_genes(
     path: Path, encoding: str | None = None, format_1: bool = False
 ) -> tuple[list[Gene], list[str]]:
     """Returns the genes, and a warning for each kind of row that was left out."""
+    strand, rows = read_rows(path, encoding)
+    if strand == gff_rows.STRAND:
+        return gff.genes(rows, format_1)
+    parse = table.training_gene if strand == table.TRAINING_STRAND else table.package_gene
+    return table.with_notes([parse(row) for row in rows])
+
+
+def read_rows(path: Path, encoding: str | None = None) -> tuple[int, Iterator[Row]]:
+    """Returns the strand's column, which tells the format, and the rows below any header."""
     rows = _rows(path, encoding)
     if (first := next(rows, None)) and not any(cell[:1].isdigit() for cell in first.cells):
         first = next(rows, None)  # The first row was a header.
     if first is None:
         raise UsageError(f"{path} holds no annotation.")
-    rows = itertools.chain([first], rows)
-    if first.has_strand(gff_rows.STRAND):
-        return gff.genes(rows, format_1)
-    if first.has_strand(table.TRAINING_STRAND):
-        return table.with_notes([table.training_gene(row) for row in rows])
-    if first.has_strand(table.PACKAGE_STRAND):
-        return table.with_notes([table.package_gene(row) for row in rows])
+    for strand in (gff_rows.STRAND, table.TRAINING_STRAND, table.PACKAGE_STRAND):
+        if first.has_strand(strand):
+            return strand, itertools.chain([first], rows)
     raise first.error(
         "this is not GTF, GFF3 or a SpliceAI table, whose tab-separated columns have the strand "
         f"in seventh, fourth or third place. It starts with {' '.join(first.cells)[:60]!r}."

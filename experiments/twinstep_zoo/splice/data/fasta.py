@@ -46,7 +46,15 @@ class Bases:
         if first < last:
             found = np.fromfile(self.file, np.uint8, last - first, offset=self.offset + first)
             codes[first - start : last - start] = found
-        return _COMPLEMENTS[codes[::-1]] if self.reverse else codes
+        return reverse_complement(codes) if self.reverse else codes
+
+
+def encoded(letters: str) -> bytes:
+    return letters.encode("ascii", "replace").translate(_CODES)
+
+
+def reverse_complement(codes: np.ndarray) -> np.ndarray:
+    return _COMPLEMENTS[codes[::-1]]
 
 
 @dataclass(frozen=True)
@@ -66,7 +74,7 @@ def unpack(fasta: Path, target: Path, encoding: str | None = None) -> dict[str, 
             offset, digest = file.tell(), hashlib.sha256()
             for _, text in blocks:
                 letters = "".join(text.split())
-                codes = letters.encode("ascii", "replace").translate(_CODES)
+                codes = encoded(letters)
                 if (bad := codes.find(_INVALID)) >= 0:
                     raise UsageError(
                         f"{fasta}: base {file.tell() - offset + bad + 1:,} of {name} is "

@@ -9,6 +9,7 @@ from twinstep_zoo.splice.data.fasta import Bases, Record
 
 SITES = {"acceptor": 1, "donor": 2}
 """Gives the class index of each kind of site. Class 0 is neither kind."""
+_ONE_HOT = np.eye(5, 4, -1, np.int8)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,4 +57,9 @@ class Gene:
 def window(bases: Bases, number: int, length: int, context: int) -> np.ndarray:
     """Returns the `length` one-hot bases of window `number`, plus `context` / 2 on each side."""
     codes = bases.read(number * length - context // 2, (number + 1) * length + context // 2)
-    return np.eye(5, dtype=np.int8)[:, 1:][codes]
+    return one_hot(codes)
+
+
+def one_hot(codes: np.ndarray) -> np.ndarray:
+    """Adds an axis for A, C, G and T. N is all zeros."""
+    return _ONE_HOT.take(codes, 0)

@@ -59,6 +59,13 @@ class _Part(NamedTuple):
 
 
 def genes(rows: Iterable[Row], format_1: bool = False) -> tuple[list[Gene], list[str]]:
+    found, notes = transcripts(rows, format_1)
+    strands = itertools.groupby(found, lambda each: (each.sequence, each.strand))
+    return [gene for _, isoforms in strands for gene in _merged(isoforms)], notes
+
+
+def transcripts(rows: Iterable[Row], format_1: bool = False) -> tuple[list[Gene], list[str]]:
+    """Returns each transcript on its own, sorted by sequence and strand, and the warnings."""
     others: Counter[str] = Counter()
     notes = []
     # Rows come in any order and by the million, so a temporary database sorts them on disk.
@@ -74,9 +81,7 @@ def genes(rows: Iterable[Row], format_1: bool = False) -> tuple[list[Gene], list
         odd: dict[str, list[str]] = {
             what: [] for what in (_NO_EXONS, _REUSED, _UNBRIDGED, _BY_NAME, _ALONE)
         }
-        transcripts = _transcripts(parts, odd)
-        strands = itertools.groupby(transcripts, lambda each: (each.sequence, each.strand))
-        found = [gene for _, transcripts in strands for gene in _merged(transcripts)]
+        found = list(_transcripts(parts, odd))
     notes += [f"{what.format(len(n))}: {listing(n, 4)}." for what, n in odd.items() if n]
     if unused := {kind: n for kind, n in others.most_common() if not _IMPLIED.fullmatch(kind)}:
         counts = listing(f"{n:,} {kind}" for kind, n in unused.items())

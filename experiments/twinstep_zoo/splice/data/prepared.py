@@ -1,8 +1,10 @@
 """Checks a genome and its annotation against each other, and caches them for random access."""
 
+import contextlib
 import functools
 import hashlib
 import secrets
+from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
@@ -68,10 +70,7 @@ def _build(
     builder.watch(annotation)
     genes, unread = read_genes(annotation, encoding, in_format_1())
     builder.meter.tick()
-    store.mkdir(exist_ok=True)
-    partial = store / f".{secrets.token_hex(4)}"
-    try:
-        records = unpack(fasta, partial, encoding)
+    with unpacked(fasta, store, encoding) as (partial, records):
         builder.meter.tick()
         try:
             genes, unplaced = placed(genes, records)
@@ -79,9 +78,7 @@ def _build(
         except UsageError as error:
             reasons = " ".join([str(error), *unread])
             raise UsageError(f"{annotation} cannot be used with {fasta}. {reasons}") from None
-        builder.watch(file := _keep(partial, records))
-    finally:
-        partial.unlink(missing_ok=True)
+        builder.watch(file := stored(partial, records))
     genes.sort(key=lambda g: (records[g.sequence].offset, g.start, g.end, g.strand, g.introns))
     return {}, {
         "file": file.name,
@@ -92,7 +89,20 @@ def _build(
     }
 
 
-def _keep(partial: Path, records: dict[str, Record]) -> Path:
+@contextlib.contextmanager
+def unpacked(
+    fasta: Path, store: Path, encoding: str | None = None
+) -> Iterator[tuple[Path, dict[str, Record]]]:
+    """Gives the unpacked file and its records. The file is removed again, unless it is `stored`."""
+    store.mkdir(exist_ok=True)
+    partial = store / f".{secrets.token_hex(4)}"
+    try:
+        yield partial, unpack(fasta, partial, encoding)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def stored(partial: Path, records: dict[str, Record]) -> Path:
     """Stores the unpacked genome under its hash, so that all its annotations share one copy."""
     content = "".join(record.digest for record in records.values())
     file = partial.with_name(hashlib.sha256(content.encode()).hexdigest()[:16])

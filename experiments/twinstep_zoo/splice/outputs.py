@@ -1,0 +1,43 @@
+"""Opens the text files that `predict` writes, so that a failure leaves none half written."""
+
+import contextlib
+import io
+import secrets
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from twinstep import UsageError, terminal
+from twinstep.errors import import_extra
+from twinstep_zoo.splice.data.text import STREAM
+
+
+@contextlib.contextmanager
+def writing(output: Path) -> Iterator[TextIO]:
+    """Gives a file that becomes `output` once it is whole. `.gz` and `.bgz` are in bgzip."""
+    if output == STREAM:
+        yield sys.stdout
+        sys.stdout.flush()
+        return
+    if output.is_dir():
+        raise UsageError(f"{output} is a folder. Name a file to write.")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    partial = output.with_name(f".{output.name}.{secrets.token_hex(4)}")
+    try:
+        partial.touch()  # htslib crashes on a path that it cannot open.
+        packs = output.suffix.lower() in (".gz", ".bgz")
+        raw: Any = _bgzip(partial) if packs else partial.open("wb")
+        with io.TextIOWrapper(raw, "utf-8", newline="") as file:
+            yield file
+        partial.replace(output)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _bgzip(path: Path) -> Any:
+    return import_extra("pysam", "genome").BGZFile(str(path), "wb")
+
+
+def named(output: Path) -> str:
+    return "the standard output" if output == STREAM else terminal.pasteable(output)
