@@ -9,7 +9,7 @@ import griffe
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 PAGE = CHECKOUT / "docs/reference.md"
-CORE = "caching callbacks datasets errors files images settings terminal weights"
+CORE = "caching callbacks datasets errors files images settings shards terminal weights"
 BACKEND = "attention", "collectives", "gradients", "layers", "modules"
 MODULES = [
     "twinstep",

@@ -2,6 +2,7 @@
 
 from twinstep.data.images.aspects import in_buckets, nearest_ratio
 from twinstep.data.images.captioned.listed import Listed, index_tables, report_unused
+from twinstep.data.images.captioned.row_splits import parted, warn_of_pooled_splits
 from twinstep.data.images.captioned.text import caption_in
 from twinstep.data.images.decoding import Damaged, is_image, read_bytes
 from twinstep.data.images.folder import ImageFolder
@@ -33,10 +34,12 @@ __all__ = [
     "is_image",
     "layout_of_tables",
     "nearest_ratio",
+    "parted",
     "read_bytes",
     "read_for_prediction",
     "report_unused",
     "save_picture",
     "twemoji_pictures",
+    "warn_of_pooled_splits",
     "with_test",
 ]

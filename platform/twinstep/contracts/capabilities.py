@@ -131,6 +131,10 @@ class Predictor(Protocol):
     def writes(self) -> bool:
         """Says whether this rank is the one that should write the output."""
 
+    @property
+    def ensemble_size(self) -> int:
+        """Returns the number of runs whose outputs `call` averages."""
+
     def call(self, method: str, batch: Batch) -> Batch:
         """Calls a method of the twin, in evaluation mode, on any number of examples."""
 
@@ -167,7 +171,10 @@ class Converted:
     definition: Any
     """Holds the `Definition` whose settings fit the file."""
     facts: Facts
-    """Holds the facts of the data that the weights were trained on."""
+    """Holds the facts of the data that the weights were trained on.
+
+    The fact `original` may record more of their past, in which an ensemble's members may differ.
+    """
     weights: Tensors
     """Holds the weights, by canonical name."""
 
@@ -184,6 +191,14 @@ class Conversion:
     def convert(cls, file: Path) -> Converted:
         """Reads the original's weights from a local file or folder, running none of its code."""
         raise UsageError(f"{cls.__name__} has no released format to convert.")
+
+    @classmethod
+    def convert_given(cls, file: Path, settings: Mapping[str, Any]) -> Converted:
+        """Converts weights that cannot be read without some of the command's `model.*` overrides.
+
+        The overrides are applied to the definition afterwards, whether or not this looks at them.
+        """
+        return cls.convert(file)
 
     def export_as(self, format: str, weights: Tensors, facts: Facts, folder: Path) -> None:
         """Writes trained weights into an empty folder, in one of `export_formats`."""

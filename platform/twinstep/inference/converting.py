@@ -26,13 +26,15 @@ def convert(
 ) -> int:
     """Writes the export, and returns how many tensors it has."""
     overrides = [normalised(line) for line in overrides]
+    given = {}
     for override in map(parse, overrides):
-        if not destination(override).startswith("model."):
+        if not (key := destination(override)).startswith("model."):
             raise UsageError(f"{override.input_line} has no effect here. Only model.KEY=… does.")
+        given[key.removeprefix("model.")] = override.value()
     kind = locate(composer.target("model", model))
-    if not hasattr(kind, "convert"):
+    if not (isinstance(kind, type) and issubclass(kind, Definition)):
         raise UsageError(f"{model} has no released format to convert.")
-    converted = kind.convert(_fetched(location, getattr(kind, "released_files", ("*",))))
+    converted = kind.convert_given(_fetched(location, kind.released_files), given)
     component = _as_component(converted.definition)
     if overrides:
         base = {"model": to_dict(component), "dataset": dict(NO_DATA)}

@@ -29,7 +29,11 @@ def export_as(format: str, trained: Trained, kind: str, target: Path) -> str:
     partial.mkdir(parents=True)
     try:
         if model.export_formats:
-            model.export_as(format, weights, trained.facts, partial)
+            card = trained.weights.card | (
+                {"ema_decay": None} if weights is trained.weights.raw else {}
+            )
+            more = {"card": card} if "card" in model.export_as.__code__.co_varnames else {}
+            model.export_as(format, weights, trained.facts, partial, **more)
         else:
             save = backend_module("lightning", "pretrained").save_pretrained
             classes = list(map(str, trained.facts.get("class_names") or ()))

@@ -73,4 +73,5 @@ def check_ensemble(members: Sequence[Trained]) -> None:
 def _meaning(member: Trained) -> dict[str, Any]:
     """Returns the settings and facts by which the first member reads inputs and labels outputs."""
     model = training_settings(member.config.model, "model.")
-    return model | flatten(member.facts, "the data's ")
+    facts = {key: value for key, value in member.facts.items() if key != "original"}
+    return model | flatten(facts, "the data's ")

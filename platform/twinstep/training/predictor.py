@@ -36,6 +36,10 @@ class LoadedModel:
     def writes(self) -> bool:
         return self.world.rank == 0
 
+    @property
+    def ensemble_size(self) -> int:
+        return 1
+
     def call(self, method: str, batch: Batch) -> Batch:
         count, devices = len(next(iter(batch.values()))), self.config.backend.total_devices
         # Each size is compiled anew, so a small batch is padded to a power of two per device.
@@ -67,6 +71,10 @@ class Ensemble:
     @property
     def writes(self) -> bool:
         return self.members[0].writes
+
+    @property
+    def ensemble_size(self) -> int:
+        return len(self.members)
 
     def call(self, method: str, batch: Batch) -> Batch:
         if method not in self.members[0].definition.ensemble_methods:

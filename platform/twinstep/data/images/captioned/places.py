@@ -44,18 +44,27 @@ def check_present(key: str, pattern: str) -> None:
         find_shards(key, pattern, Skipped())
 
 
-def find_shards(key: str, pattern: str, skipped: Skipped) -> Sizes:
+def find_shards(
+    key: str, pattern: str, skipped: Skipped, suffixes: tuple[str, ...] = SUFFIXES
+) -> Sizes:
+    """Returns the sizes of the files with those suffixes that `dataset.KEY` names, in order.
+
+    The pattern is a file, a folder, or has braces, `*`, `?` and `**`. It may be a URL. Other files
+    are counted in `skipped`, and finding none is a `UsageError`.
+    """
     if is_url(pattern):
         remote.check_url(f"dataset.{key}", pattern)
     is_literal = not is_url(pattern) and Path(pattern).exists()
     names = [pattern] if is_literal else names_in_braces(key, pattern.rstrip("/"))
-    finder = _Finder(skipped, singly=len(names) <= remote.ASKED_SINGLY)
+    finder = _Finder(skipped, suffixes, singly=len(names) <= remote.ASKED_SINGLY)
     found: Sizes = {}
     for name in names:
         if not (shards := dict(finder.shards(name, is_literal))):
+            is_tar = suffixes == SUFFIXES
+            kind, how = ("tar shard", " without an index") if is_tar else ("shard", "")
             raise UsageError(
-                f"dataset.{key}={pattern} names {name}, but there is no tar shard there that "
-                "this machine may see. Only .tar, .tar.gz and .tgz files are read without an index."
+                f"dataset.{key}={pattern} names {name}, but there is no {kind} there that "
+                f"this machine may see. Only {_joined(suffixes, 'and')} files are read{how}."
             )
         found |= shards
         if len(found) > MAX_SHARDS:
@@ -82,9 +91,9 @@ def splits_of(shards: Collection[str]) -> dict[str, str | None]:
 
 
 class _Finder:
-    def __init__(self, skipped: Skipped, singly: bool) -> None:
-        self._skipped, self._singly = skipped, singly
-        self._entries = functools.cache(_entries)
+    def __init__(self, skipped: Skipped, suffixes: tuple[str, ...], singly: bool) -> None:
+        self._skipped, self._suffixes, self._singly = skipped, suffixes, singly
+        self._entries = functools.cache(functools.partial(_entries, suffixes))
 
     def shards(self, pattern: str, is_literal: bool) -> Iterator[tuple[str, int]]:
         if not is_literal and (magic := re.search(r"/[^/]*[*?]", pattern)):
@@ -92,7 +101,10 @@ class _Finder:
             return
         folder, name = posixpath.split(pattern)
         try:
-            size = _size_of(pattern) if self._singly else self._entries(folder)[name]
+            if self._singly:
+                size = _size_of(self._suffixes, pattern)
+            else:
+                size = self._entries(folder)[name]
         except (KeyError, FileNotFoundError, NotADirectoryError):
             return
         yield from self._at(pattern, size, _DEEPEST)
@@ -119,42 +131,46 @@ class _Finder:
         elif size is None:
             for name, own in self._entries(location).items():
                 yield from self._at(f"{location}/{name}", own, depth - 1)
-        elif location.lower().endswith(SUFFIXES):
+        elif location.lower().endswith(self._suffixes):
             yield location, size
         elif not self._describes_shard(location):
-            self._skipped.add("file(s) that are not .tar, .tar.gz or .tgz", location)
+            self._skipped.add(f"file(s) that are not {_joined(self._suffixes, 'or')}", location)
 
     def _describes_shard(self, location: str) -> bool:
         """Recognises `0.parquet` and `0_stats.json` beside `0.tar`, as img2dataset writes them."""
         folder, name = posixpath.split(location)
         stem = re.sub(r"(\.parquet|(_stats)?\.json|\.idx)$", "", name)
-        return any(stem + each in self._entries(folder) for each in SUFFIXES)
+        return any(stem + each in self._entries(folder) for each in self._suffixes)
 
 
-def _entries(folder: str) -> dict[str, int | None]:
+def _joined(suffixes: tuple[str, ...], word: str) -> str:
+    return f" {word} ".join(filter(None, (", ".join(suffixes[:-1]), suffixes[-1])))
+
+
+def _entries(suffixes: tuple[str, ...], folder: str) -> dict[str, int | None]:
     try:
         if is_url(folder):
             found = remote.entries(folder)
         else:
             inside = visible_entries(Path(folder or "/")) if Path(folder or "/").is_dir() else ()
-            found = {each.name: _size_here(each.path) for each in inside}
+            found = {each.name: _size_here(suffixes, each.path) for each in inside}
     except FileNotFoundError:
         return {}
     return {n: found[n] for n in sorted(found, key=normalised_name) if not is_hidden(n)}
 
 
-def _size_of(location: str) -> int | None:
+def _size_of(suffixes: tuple[str, ...], location: str) -> int | None:
     if is_url(location):
         return remote.size_of(location)
     if not os.path.lexists(location):
         raise FileNotFoundError(location)
-    return _size_here(location)
+    return _size_here(suffixes, location)
 
 
-def _size_here(path: str) -> int | None:
+def _size_here(suffixes: tuple[str, ...], path: str) -> int | None:
     try:
         return None if os.path.isdir(path) else os.path.getsize(path)  # noqa: PTH112, PTH202
     except OSError as error:
-        if not path.lower().endswith(SUFFIXES):
+        if not path.lower().endswith(suffixes):
             return 0
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None

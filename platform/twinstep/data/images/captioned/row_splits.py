@@ -53,6 +53,7 @@ def parted(whole: Split, index: Index) -> list[Split | None]:
 
 
 def warn_of_pooled_splits(where: object, index: Index) -> None:
+    """Warns if the training examples come from folders or tables that are named like splits."""
     if names := index.notes.get("inner splits"):
         terminal.warn(
             f"The training examples in {where} come from {listing(names, 4)}, which are not kept "
