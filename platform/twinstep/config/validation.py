@@ -93,6 +93,7 @@ def as_number(value: Any) -> float | None:
 
 
 def is_url(text: str) -> bool:
+    """Says whether a location begins with a scheme, such as `s3://`."""
     return re.match(r"[A-Za-z][\w+.-]*://", text) is not None
 
 

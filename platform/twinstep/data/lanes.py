@@ -42,13 +42,18 @@ class Window(NamedTuple):
 
 
 class ShardReader(Protocol):
-    @property
-    def sizes(self) -> Sequence[int]: ...
+    """Reads the shards of one file format from start to end, for `Lanes`."""
 
     @property
-    def window_bytes(self) -> int: ...
+    def sizes(self) -> Sequence[int]:
+        """Returns each shard's size in bytes."""
 
-    def __len__(self) -> int: ...
+    @property
+    def window_bytes(self) -> int:
+        """Returns how many bytes of a shard are shuffled at a time."""
+
+    def __len__(self) -> int:
+        """Returns the number of shards."""
 
     def windows(
         self, shard: int, start: int, closing: threading.Event
@@ -72,7 +77,7 @@ class Cursor(NamedTuple):
 
 @dataclass(frozen=True)
 class Lanes:
-    """Is the `Streamed` of a set of shards."""
+    """Streams a set of shards in an order that no layout changes. It is a `Data.stream`."""
 
     shards: ShardReader
     digest: str
@@ -250,6 +255,7 @@ def _warn_of_poor_order(lanes: Lanes, count: int) -> None:
 
 
 def report_damage(damage: str, skip: bool) -> None:
+    """Raises `UsageError` with a sentence about a damaged shard, or with `skip` only warns."""
     if not skip:
         raise UsageError(
             f"{damage} Fetch it again or remove it, or add dataset.skip_damaged=true to use what "
