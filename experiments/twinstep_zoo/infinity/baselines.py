@@ -10,7 +10,7 @@ import numpy as np
 from twinstep import Batch, Draws, Evaluation, Source
 from twinstep.datasets import Buckets, buckets_of, encode_captions, shuffled
 from twinstep.settings import Positive
-from twinstep_zoo.infinity.text.cache import captions_of
+from twinstep_zoo.infinity.captions import captions_of
 
 
 @dataclass(frozen=True)

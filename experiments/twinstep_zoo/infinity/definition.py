@@ -18,28 +18,46 @@ from twinstep import (
     Facts,
     Predictor,
     UsageError,
+    terminal,
 )
 from twinstep.caching import cache_folder
 from twinstep.datasets import decode_captions
 from twinstep.images import in_buckets
 from twinstep.weights import Tensors
 from twinstep_zoo.infinity import sampling, weights
+from twinstep_zoo.infinity.captions import captions_of
+from twinstep_zoo.infinity.codes import with_cached_codes
 from twinstep_zoo.infinity.metrics import with_tail
+from twinstep_zoo.infinity.original import write_transformer
 from twinstep_zoo.infinity.released import read_release
 from twinstep_zoo.infinity.scales import SIDES, Grid, Scales
 from twinstep_zoo.infinity.settings import Settings
-from twinstep_zoo.infinity.text import BUILT_IN, Encoder, padded, t5
-from twinstep_zoo.infinity.text.cache import Cached, captions_of
+from twinstep_zoo.infinity.text import BUILT_IN, Encoder, padded, t5, t5_weights
+from twinstep_zoo.infinity.text.cache import Cached
 from twinstep_zoo.infinity.text.hashed import HashedWords
+from twinstep_zoo.infinity.tokenizer.released import TOKENIZER
 
 _EVAL_FLIP_RATE = 0.2
+_STREAMED_CAPTIONS = (
+    "A stream's captions cannot be cached ahead, so the loader encodes each new one, WHICH IS "
+    "SLOW. To encode them inside the step, add model.text_cache=false model.text_device=auto."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Infinity(Settings, Definition):
     variants: ClassVar[tuple[str, ...]] = ("flipped",)
-    frozen: ClassVar[tuple[str, ...]] = (weights.TOKENIZER,)
+    frozen: ClassVar[tuple[str, ...]] = (TOKENIZER,)
     start_only: ClassVar[tuple[str, ...]] = ("tokenizer_from",)
+    export_formats: ClassVar[tuple[str, ...]] = ("original",)
+
+    @property
+    def fixed(self) -> tuple[str, ...]:  # type: ignore[override]
+        return (t5_weights.PART,) if self.t5_in_step else ()
+
+    def fixed_weights(self) -> Tensors:
+        shape = self.t5_in_step
+        return t5_weights.weights_of(self.text_encoder, shape) if shape else {}
 
     def flax(self, facts: Facts, rngs: Any) -> Any:
         from twinstep_zoo.infinity.flax_twin import Transformer
@@ -85,6 +103,8 @@ class Infinity(Settings, Definition):
                 f"model.text_encoder={self.text_encoder} gives features of width {width}, but "
                 f"model.text_dim is {self.text_dim}."
             )
+        if self.t5_in_step:
+            return t5.Tokens(self.text_encoder, self.text_length)
         return t5.T5(self.text_encoder, self.text_length, self.text_device)
 
     @functools.cached_property
@@ -101,23 +121,30 @@ class Infinity(Settings, Definition):
         sampling.check_prompts(self, self.encoder, self.sampling.prompts)
         if isinstance(self.cached_encoder, Cached):
             self.cached_encoder.fill(data)
+            if data.stream and not data.only_held_out:
+                terminal.warn(_STREAMED_CAPTIONS)
         else:  # Encode one caption now, so that a broken encoder stops the run before it begins.
             self.encoder.encode(captions_of(data.train, first, draws)[0])
+        if self.code_cache and not data.only_held_out:
+            return with_cached_codes(self, data, backend)
         return data
 
     def prepare(self, batch: Batch, draws: Draws, mode: str) -> Batch:
-        """Replaces the captions by their features, `text`, and adds the bit flips, `flips`.
+        """Replaces the captions by `text`, their features or tokens, and adds the bit `flips`.
 
         In training it also adds the draws for caption dropout (`unconditional`) and for drop-path
         (`paths`).
         """
         captions = decode_captions(batch["caption"])
-        text, lengths = padded(self.cached_encoder, captions, self.text_length)
         rest = {name: column for name, column in batch.items() if name != "caption"}
+        if mode == sampling.SAMPLED:
+            size = batch["image"].shape[1:3]
+            return rest | sampling.request(self, self.cached_encoder, captions, size, draws)
+        text, lengths = padded(self.cached_encoder, captions, self.text_length)
         return self._with_draws(rest | {"text": text, "text_length": lengths}, draws, mode)
 
     def _with_draws(self, batch: Batch, draws: Draws, mode: str) -> Batch:
-        scales = self.trained_scales(batch["image"].shape[1:3])
+        scales = self.scales_of(batch)
         if mode != "train":
             # Each example draws its own rates, so that metrics do not depend on eval.batch_size.
             highest = _EVAL_FLIP_RATE if mode == "flipped" else 0
@@ -138,11 +165,16 @@ class Infinity(Settings, Definition):
     def outline(self, facts: Facts, draws: Draws) -> tuple[Facts, Batch]:
         sizes = self._buckets(facts).values()
         longest = max(sizes, key=lambda size: sum(self.trained_scales(size).lengths))
-        batch = {
-            "image": np.zeros((1, *longest, 3), np.uint8),
-            "text": np.zeros((1, self.text_length, self.text_width), np.float32),
-            "text_length": np.ones(1, np.int32),
-        }
+        batch: Batch = {"text_length": np.ones(1, np.int32)}
+        if self.code_cache:
+            cells = (side // self.tokenizer.stride for side in longest)
+            batch["code"] = np.zeros((1, *cells, self.tokenizer.bits), np.float32)
+        else:
+            batch["image"] = np.zeros((1, *longest, 3), np.uint8)
+        if self.t5_in_step:
+            batch["text"] = np.zeros((1, self.text_length), np.int32)
+        else:
+            batch["text"] = np.zeros((1, self.text_length, self.text_width), np.float32)
         return facts, self._with_draws(batch, draws, "train")
 
     def summarise(self, metrics: dict[str, float], mode: str) -> dict[str, float]:
@@ -156,6 +188,7 @@ class Infinity(Settings, Definition):
 
     @classmethod
     def convert(cls, file: Path) -> Converted:
-        model, tensors = read_release(cls, file)
-        facts = {"image_size": [SIDES[-1] * model.token_pixels] * 2, "channels": 3}
-        return Converted(model, facts, tensors)
+        return Converted(*read_release(cls, file))
+
+    def export_as(self, format: str, weights: Tensors, facts: Facts, folder: Path) -> None:
+        write_transformer(self, weights, facts, folder)

@@ -11,6 +11,7 @@ from twinstep_zoo.infinity.flax_labels import as_bits, cross_entropies, drawn
 from twinstep_zoo.infinity.metrics import by_scale
 from twinstep_zoo.infinity.scales import Scales, rotation
 from twinstep_zoo.infinity.settings import EPS, LEVELS, Settings
+from twinstep_zoo.infinity.text.flax_t5 import T5Encoder
 from twinstep_zoo.infinity.tokenizer.flax_autoencoder import Autoencoder
 from twinstep_zoo.infinity.tokenizer.flax_quantiser import Canvas, tokenise
 from twinstep_zoo.layers.flax_ops import float32, signed
@@ -29,6 +30,7 @@ class Transformer(nnx.Module):
         self.settings, c, t = model, model.width, model.text_width
         self.deterministic = False
         self.tokenizer = Autoencoder(model.tokenizer, rngs)
+        self.t5 = model.t5_in_step and T5Encoder(model.t5_in_step, model.text_length, rngs)
         self.cfg_uncond = nnx.Param(jnp.zeros((model.text_length, t)))
         self.text_norm = nnx.RMSNorm(t, epsilon=EPS, rngs=rngs)
         self.text_proj_for_sos = Pooling(c, t, model.pooling_heads, rngs)
@@ -45,7 +47,7 @@ class Transformer(nnx.Module):
         float32(self.text_proj_for_sos)
 
     def __call__(self, batch: Batch, knobs: Knobs) -> Outputs:
-        model, scales = self.settings, self.settings.trained_scales(batch["image"].shape[1:3])
+        model, scales = self.settings, self.settings.scales_of(batch)
         found = self.teacher_forced(batch, knobs)
         logits, bits = found["logits"], found["bits"]
         token_loss, spread = cross_entropies(logits, bits)
@@ -66,19 +68,23 @@ class Transformer(nnx.Module):
         return {"loss": self(batch, knobs)["loss"]}
 
     def encode(self, batch: Batch, knobs: Knobs) -> Outputs:
-        scales = self.settings.trained_scales(batch["image"].shape[1:3])
-        features = jax.lax.stop_gradient(self.tokenizer.encoder(signed(batch["image"])))
+        scales = self.settings.scales_of(batch)
+        if (features := batch.get("code")) is None:
+            features = jax.lax.stop_gradient(self.tokenizer.encoder(signed(batch["image"])))
         inputs, bits, code = tokenise(features, scales, self.settings.patch, batch.get("flips"))
         return {"features": features, "inputs": inputs, "bits": bits, "code": code}
 
     def teacher_forced(self, batch: Batch, knobs: Knobs) -> Outputs:
         encoded = self.encode(batch, knobs)
         condition = self.condition(batch["text"], batch["text_length"], batch.get("unconditional"))
-        scales = self.settings.trained_scales(batch["image"].shape[1:3])
+        scales = self.settings.scales_of(batch)
         logits = self.masked_pass(encoded["inputs"], condition, scales, batch.get("paths"))
         return encoded | {"pooled": condition.pooled, "logits": logits}
 
     def condition(self, text: Array, lengths: Array, unconditional: Array | None) -> Condition:
+        """Takes the text as features, or as tokens if the twin holds the text encoder."""
+        if self.t5 and text.ndim == 2:
+            text = self.t5(text, lengths)
         if unconditional is not None:
             text = jnp.where(unconditional[:, None, None], self.cfg_uncond[...], text)
         text = self.text_norm(text)
@@ -133,6 +139,10 @@ class Transformer(nnx.Module):
 
     def generate(self, batch: Batch, knobs: Knobs) -> Outputs:
         return {"image": self.sample(batch, knobs)["image"]}
+
+    def sample_beside(self, batch: Batch, knobs: Knobs) -> Outputs:
+        """Returns a sample for each example, with the example's own picture and weight."""
+        return self.generate(batch, knobs) | {"real": batch["image"], "weight": batch["weight"]}
 
     def _start(self, condition: Condition) -> Array:
         return condition.pooled[:, None] + self.pos_start[...]

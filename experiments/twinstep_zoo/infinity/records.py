@@ -18,7 +18,8 @@ from twinstep.caching import (
     TextsWriter,
     indexed,
 )
-from twinstep.datasets import check_encoding, check_present, split_named
+from twinstep.data.images.captioned.row_splits import parted, warn_of_pooled_splits
+from twinstep.datasets import check_encoding, check_present, in_format_1, split_named
 from twinstep.files import Column, read_table
 from twinstep.images import (
     CaptionBytes,
@@ -36,11 +37,14 @@ from twinstep.images import (
 )
 from twinstep.settings import DataPath, Fraction, as_number
 from twinstep_zoo.infinity.captions import chosen_caption
+from twinstep_zoo.infinity.picture_paths import PATH, starting_folder
 from twinstep_zoo.infinity.scales import RATIOS
 
-_PATH, _LONG, _ASPECT = (Column("", [each]) for each in ("image_path", "long_caption", "h_div_w"))
+_LONG, _ASPECT = (Column("", [each]) for each in ("long_caption", "h_div_w"))
 _SHORT, _KIND = (Column("", [each], needed=False) for each in ("text", "long_caption_type"))
 _ROUNDING = 0.01
+_INDEX = "records", 2
+"""Names the index and its version, so that one without the rows' splits is built again."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +56,8 @@ class Records(EncodedImages):
     images: DataPath | None = None
     """Names the folder that relative image paths start from.
 
-    By default the records' folder is tried, and then its subfolder `images`.
+    By default it is the records' folder, its subfolder `images` or the working folder, whichever
+    has the pictures.
     """
     encoding: str | None = None
     """Names the records' encoding, such as `cp1252`. By default it is detected for each file."""
@@ -91,16 +96,32 @@ class Records(EncodedImages):
         layout.report(root, held_out)
         (train, *val), indexes = zip(*(self._split(*each) for each in places), strict=True)
         report_unused(root, indexes)
-        data = self.from_files(train, val[0] if val else None, (), self.caption_bytes)
-        test = (lambda: self._split(root, layout.test)[0]) if layout.test else None
+        parts = [train, val[0] if val else None, None]
+        # A file such as `train.jsonl` may rightly draw on the folders of several splits.
+        is_named = val or layout.test or any(split_named(each.name) for each in layout.train)
+        if indexes[0].notes["rows are split"] and not (is_named or in_format_1()):
+            parts = parted(train, indexes[0])
+        else:
+            warn_of_pooled_splits(root, indexes[0])
+        if parts[1] and (idle := self.changed("val_fraction", "split_seed")):
+            raise UsageError(
+                f"dataset.{idle} has no effect, as the data has a held-out split. If the "
+                f"experiment sets it, remove it with '~dataset.{idle}'."
+            )
+        data = self.from_files(parts[0] or train, parts[1], (), self.caption_bytes)
+
+        def test() -> Split:
+            return parts[2] or self._split(root, layout.test)[0]
+
         on_test = bool(self.val_root) and split_named(places[-1][0].name) == "test"
-        return with_test(data, test, on_test)
+        return with_test(data, test if layout.test or parts[2] else None, on_test)
 
     def _split(self, root: Path, files: Sequence[Path]) -> tuple[Split, Index]:
         if not files or files[0].suffix.lower() != ".jsonl":
             raise UsageError(f"{root} should be a .jsonl file, or a folder that has some.")
-        build = functools.partial(_index, files, self.images, self.encoding)
-        index = indexed(self.cache, root, build, "records", *files, self.images, self.encoding)
+        images = self.images or starting_folder(files, self.encoding, self.cache)
+        build = functools.partial(_index, files, images, self.encoding)
+        index = indexed(self.cache, root, build, *_INDEX, *files, images, self.encoding)
         texts = index.texts("names"), index.texts("captions"), index.texts("short")
         columns = index.columns["aspects"], index.columns["by_model"]
         return Split(_Store(files[0].parent, *texts, *columns, self), index.digest), index
@@ -139,7 +160,7 @@ def _index(
     for file in files:
         builder.watch(file)
         for line, (_, long, aspect, text, kind) in read_table(
-            file, [_PATH, _LONG, _ASPECT, _SHORT, _KIND], encoding
+            file, [PATH, _LONG, _ASPECT, _SHORT, _KIND], encoding
         ):
             if (number := as_number(aspect)) is None or number <= 0:
                 raise UsageError(f"{file}, line {line}, needs an h_div_w above 0, not {aspect!r}.")
@@ -149,6 +170,6 @@ def _index(
             aspects.append(number)
             by_model.append((kind or "user_prompt") != "user_prompt")
             builder.digest(number, text or "", by_model[-1])
-    columns, notes = index_tables(files, [_PATH, _LONG], images, builder, encoding)
+    columns, notes = index_tables(files, [PATH, _LONG], images, builder, encoding)
     own = {"aspects": np.array(aspects, np.float32), "by_model": np.array(by_model)}
     return {**columns, **short.columns("short"), **own}, notes

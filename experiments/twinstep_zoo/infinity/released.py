@@ -7,25 +7,32 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar
 
-from twinstep import UsageError, terminal
+from twinstep import Facts, UsageError, terminal
 from twinstep.errors import listing
+from twinstep.settings import from_dict, to_dict
 from twinstep.weights import Tensors
+from twinstep_zoo.infinity.scales import SIDES
 from twinstep_zoo.infinity.settings import Settings
-from twinstep_zoo.infinity.text import EncoderName, t5
+from twinstep_zoo.infinity.text import t5
 from twinstep_zoo.infinity.tokenizer.released import (
+    TOKENIZERS,
+    card_beside,
     count,
+    embedded,
     read_tokenizer,
     require_shapes,
+    tokenizers_in,
 )
 from twinstep_zoo.infinity.tokenizer.shape import TokenizerShape
-from twinstep_zoo.infinity.weights import embedded
 from twinstep_zoo.pickles import read_weights
 
 M = TypeVar("M", bound=Settings)
 T = TypeVar("T")
 _CHUNKED = re.compile(r"block_chunks\.(\d+)\.module\.(\d+)\.")
-_FLATTENED = {"text_proj_for_sos.ca.": "text_proj_for_sos.", "head_nm.ada_lin.": "head_ada_lin."}
-_TOKENIZERS = "infinity_vae*"
+FLATTENED = {"text_proj_for_sos.ca.": "text_proj_for_sos.", "head_nm.ada_lin.": "head_ada_lin."}
+TRANSFORMER = "infinity.pth"
+UNTOLD = "text_encoder", "ratios", "max_scales", "sampling"
+"""Lists the settings that no tensor tells, and that an export's card therefore holds."""
 _PAIRED = {"infinity_2b_reg": "infinity_vae_d32reg"}
 """Names a release's tokenizer where the bit count cannot: several released ones have 32 bits."""
 
@@ -35,18 +42,19 @@ def canonical_names(released: Mapping[str, T]) -> dict[str, T]:
     per_chunk = max(places, default=0) + 1
 
     def renamed(name: str) -> str:
-        for old, new in _FLATTENED.items():
+        for old, new in FLATTENED.items():
             name = name.replace(old, new)
         return _CHUNKED.sub(lambda m: f"blocks.{int(m[1]) * per_chunk + int(m[2])}.", name)
 
     return {renamed(n): each for n, each in released.items() if not n.endswith("zero_k_bias")}
 
 
-def read_release(kind: type[M], path: Path) -> tuple[M, Tensors]:
-    """Reads settings and weights from a file, a training checkpoint or a sharded folder.
+def read_release(kind: type[M], path: Path) -> tuple[M, Facts, Tensors]:
+    """Reads a file, a training checkpoint, a sharded folder or that of `--format original`.
 
     The tokenizer's file must lie beside it.
     """
+    path = path / TRANSFORMER if (path / TRANSFORMER).is_file() else path
     weights = canonical_names(_read(path))
     try:
         width, bits = weights["word_embed.weight"].shape
@@ -57,22 +65,27 @@ def read_release(kind: type[M], path: Path) -> tuple[M, Tensors]:
         raise UsageError(f"{path} is not an Infinity transformer: it lacks {error}.") from None
     shape, tokenizer = _tokenizer_beside(path, bits)
     encoders = {each: name for name, each in t5.WIDTHS.items()}
-    model = kind(
-        width=width,
-        depth=count(weights, "blocks."),
-        heads=heads,
-        tokenizer=shape,
-        patchify=bits != shape.bits,
-        text_encoder=EncoderName(encoders.get(text_dim, Settings.text_encoder)),
-        text_dim=text_dim,
-        text_length=text_length,
-        labels="bits" if outputs == 2 * bits else "index",
+    card = card_beside(path)
+    settings = {
+        "width": width,
+        "depth": count(weights, "blocks."),
+        "heads": heads,
+        "tokenizer": to_dict(shape),
+        "patchify": bits != shape.bits,
+        "text_encoder": encoders.get(text_dim, Settings.text_encoder),
+        "text_dim": text_dim,
+        "text_length": text_length,
+        "labels": "bits" if outputs == 2 * bits else "index",
+    }
+    model = from_dict(
+        kind, settings | {k: card.model[k] for k in UNTOLD if k in card.model}, "model"
     )
     from twinstep_zoo.infinity.flax_twin import Transformer
 
     weights |= embedded(tokenizer)
     require_shapes(weights, functools.partial(Transformer, model), path)
-    return model, weights
+    released = {"image_size": [SIDES[-1] * model.token_pixels] * 2, "channels": 3}
+    return model, card.facts or released, weights
 
 
 def _read(path: Path) -> Tensors:
@@ -90,14 +103,14 @@ def _read(path: Path) -> Tensors:
 
 def _tokenizer_beside(path: Path, bits: int) -> tuple[TokenizerShape, Tensors]:
     folder = path.absolute().parent
-    files = [each for each in sorted(folder.glob(_TOKENIZERS)) if each.is_file()]
+    files = tokenizers_in(folder)
     files = [each for each in files if each.stem == _PAIRED.get(path.stem)] or files
     found = {file: read_tokenizer(file) for file in files}
     fitting = [file for file, (shape, _) in found.items() if bits in (shape.bits, 4 * shape.bits)]
     if len(fitting) != 1:
         there = listing(f"{file.name} ({shape.bits} bits)" for file, (shape, _) in found.items())
         raise UsageError(
-            f"{path} needs its tokenizer beside it: exactly one file {_TOKENIZERS} that gives "
+            f"{path} needs its tokenizer beside it: exactly one file {TOKENIZERS} that gives "
             f"tokens of {bits} bits. {folder} has {there or 'none'}."
         )
     terminal.say(f"The tokenizer is {terminal.pasteable(fitting[0])}")

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 import numpy as np
 
-from twinstep import UsageError
+from twinstep import Batch, UsageError
 from twinstep.errors import listing
 from twinstep.settings import (
     OPERATIONAL,
@@ -20,7 +20,8 @@ from twinstep.settings import (
     Within,
 )
 from twinstep_zoo.infinity.scales import RATIOS, SIDES, Grid, Scales, ending_in
-from twinstep_zoo.infinity.text import BUILT_IN, EncoderName, hashed, t5
+from twinstep_zoo.infinity.text import AUTO, BUILT_IN, EncoderName, hashed, t5
+from twinstep_zoo.infinity.text.t5_weights import T5Shape, shape_of
 from twinstep_zoo.infinity.tokenizer.shape import TokenizerShape
 
 EPS = 1e-6
@@ -80,10 +81,14 @@ class Settings:
     tokenizer: TokenizerShape = field(default_factory=TokenizerShape)
     """Describes the frozen tokenizer's architecture."""
     tokenizer_from: DataPath | None = None
-    """Names the tokenizer's run, export or `hf://owner/repo`, which is read at step 0.
+    """Names the tokenizer's run, export, `hf://owner/repo` or original file, read at step 0.
 
     Without it, the tokenizer's weights come from `init_from`.
     """
+    code_cache: Annotated[bool, OPERATIONAL] = False
+    """Keeps the training pictures' codes on disk, so that no step runs the tokenizer's encoder."""
+    code_cache_dir: Annotated[Folder | None, OPERATIONAL] = None
+    """Names the folder for cached codes. The default is `$XDG_CACHE_HOME/twinstep`."""
     patchify: bool = False
     """Folds 2×2 cells of the tokenizer's code into one token."""
     ratios: tuple[float, ...] = RATIOS
@@ -100,7 +105,11 @@ class Settings:
     text_cache_dir: Annotated[Folder | None, OPERATIONAL] = None
     """Names the folder for cached text features. The default is `$XDG_CACHE_HOME/twinstep`."""
     text_device: Annotated[str, OPERATIONAL] = "cpu"
-    """Names the torch device that a T5 runs on."""
+    """Names the torch device on which a T5 encodes one caption at a time, or is `auto`.
+
+    `auto` encodes in batches. It fills the cache on a GPU if there is one, and without a cache it
+    runs the T5 inside the step, on the run's own devices.
+    """
     caption_dropout: Fraction = 0.1
     """Sets the probability that training replaces a caption by the learned empty one."""
 
@@ -145,8 +154,11 @@ class Settings:
         if round(self.flip_rate, 2) != self.flip_rate:
             raise SettingError(f"flip_rate={self.flip_rate} should be a multiple of 0.01.")
         for key in ("text_cache", "text_cache_dir", "text_device"):
-            if self.text_encoder == BUILT_IN and getattr(self, key) != getattr(Settings, key):
+            is_set = getattr(self, key) not in (getattr(Settings, key), AUTO)
+            if is_set and self.text_encoder == BUILT_IN:
                 raise SettingError(f"{key} has no effect on the built-in text encoder.")
+        if self.code_cache_dir and not self.code_cache:
+            raise SettingError("code_cache_dir has no effect without model.code_cache=true.")
         _check_ratios("ratios", self.ratios)
 
     @property
@@ -161,6 +173,12 @@ class Settings:
     def text_width(self) -> int:
         built_in = self.text_encoder == BUILT_IN
         return self.text_dim or (hashed.WIDTH if built_in else t5.width_of(self.text_encoder))
+
+    @functools.cached_property
+    def t5_in_step(self) -> T5Shape | None:
+        """Returns the text encoder's sizes if the twins hold it, and otherwise None."""
+        in_step = self.text_device == AUTO and not self.text_cache
+        return shape_of(self.text_encoder) if in_step else None
 
     @property
     def pooling_heads(self) -> int:
@@ -204,6 +222,14 @@ class Settings:
         if not scales or scales.pixels(self.token_pixels) != tuple(pixels):
             raise UsageError(f"No bucket has pictures of {pixels[0]}×{pixels[1]} pixels.")
         return scales.first(self.max_scales)
+
+    def scales_of(self, batch: Batch) -> Scales:
+        """Returns the scales of a batch that has pictures, or their cached codes."""
+        if "code" in batch:
+            return self.trained_scales(
+                [n * self.tokenizer.stride for n in batch["code"].shape[1:3]]
+            )
+        return self.trained_scales(batch["image"].shape[1:3])
 
     def token_weights(self, scales: Scales) -> np.ndarray:
         """Returns the weight by which the objective multiplies each token's mean loss over bits."""

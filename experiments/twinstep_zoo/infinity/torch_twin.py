@@ -7,6 +7,7 @@ from twinstep import Batch, Knobs, Outputs
 from twinstep_zoo.infinity.metrics import by_scale
 from twinstep_zoo.infinity.scales import Scales
 from twinstep_zoo.infinity.settings import EPS, LEVELS, Settings
+from twinstep_zoo.infinity.text.torch_t5 import T5Encoder
 from twinstep_zoo.infinity.tokenizer.torch_autoencoder import Autoencoder
 from twinstep_zoo.infinity.tokenizer.torch_quantiser import Canvas, tokenise
 from twinstep_zoo.infinity.torch_blocks import Block, Cache, Condition, Pooling, modulated
@@ -25,6 +26,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.settings, c, t = model, model.width, model.text_width
         self.tokenizer = Autoencoder(model.tokenizer)
+        self.t5 = model.t5_in_step and T5Encoder(model.t5_in_step, model.text_length)
         self.cfg_uncond = nn.Parameter(torch.zeros(model.text_length, t))
         self.text_norm = nn.RMSNorm(t, EPS)
         self.text_proj_for_sos = Pooling(c, t, model.pooling_heads)
@@ -38,7 +40,7 @@ class Transformer(nn.Module):
         self.rotations = Rotations(model.head_size)
 
     def forward(self, batch: Batch, knobs: Knobs) -> Outputs:
-        model, scales = self.settings, self.settings.trained_scales(batch["image"].shape[1:3])
+        model, scales = self.settings, self.settings.scales_of(batch)
         found = self.teacher_forced(batch, knobs)
         logits, bits = found["logits"], found["bits"]
         token_loss, spread = cross_entropies(logits, bits)
@@ -60,20 +62,24 @@ class Transformer(nn.Module):
         return {"loss": self.forward(batch, knobs)["loss"]}
 
     def encode(self, batch: Batch, knobs: Knobs) -> Outputs:
-        scales = self.settings.trained_scales(batch["image"].shape[1:3])
-        with torch.no_grad(), float32(batch["image"]):
-            features = self.tokenizer.encoder(signed(batch["image"]))
+        scales = self.settings.scales_of(batch)
+        with torch.no_grad(), float32(self.pos_start):
+            if (features := batch.get("code")) is None:
+                features = self.tokenizer.encoder(signed(batch["image"]))
             inputs, bits, code = tokenise(features, scales, self.settings.patch, batch.get("flips"))
         return {"features": features, "inputs": inputs, "bits": bits, "code": code}
 
     def teacher_forced(self, batch: Batch, knobs: Knobs) -> Outputs:
         encoded = self.encode(batch, knobs)
         condition = self.condition(batch["text"], batch["text_length"], batch.get("unconditional"))
-        scales = self.settings.trained_scales(batch["image"].shape[1:3])
+        scales = self.settings.scales_of(batch)
         logits = self.masked_pass(encoded["inputs"], condition, scales, batch.get("paths"))
         return encoded | {"pooled": condition.pooled, "logits": logits}
 
     def condition(self, text: Tensor, lengths: Tensor, unconditional: Tensor | None) -> Condition:
+        """Takes the text as features, or as tokens if the twin holds the text encoder."""
+        if self.t5 and text.ndim == 2:
+            text = self.t5(text, lengths)
         if unconditional is not None:
             text = torch.where(unconditional[:, None, None], self.cfg_uncond, text)
         with float32(text):
@@ -130,6 +136,10 @@ class Transformer(nn.Module):
 
     def generate(self, batch: Batch, knobs: Knobs) -> Outputs:
         return {"image": self.sample(batch, knobs)["image"]}
+
+    def sample_beside(self, batch: Batch, knobs: Knobs) -> Outputs:
+        """Returns a sample for each example, with the example's own picture and weight."""
+        return self.generate(batch, knobs) | {"real": batch["image"], "weight": batch["weight"]}
 
     def _start(self, condition: Condition) -> Tensor:
         return condition.pooled[:, None] + self.pos_start

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import fields
+from pathlib import Path
 
 import numpy as np
 
@@ -17,11 +18,11 @@ from twinstep.weights import (
     open_weights,
     truncated_normal,
 )
+from twinstep_zoo.infinity.released import canonical_names
 from twinstep_zoo.infinity.settings import Settings
-from twinstep_zoo.infinity.tokenizer.released import PARTS
+from twinstep_zoo.infinity.tokenizer.released import PARTS, TOKENIZER, embedded, read_tokenizer
 from twinstep_zoo.infinity.tokenizer.shape import TokenizerShape
 
-TOKENIZER = "tokenizer"
 _KEY = "model.tokenizer_from"
 _HOW = (
     "Train one with +experiment=infinity_tokenizer, or make one from a release with "
@@ -53,7 +54,12 @@ def drawn(model: Settings, name: str, shape: Shape, rng: np.random.Generator) ->
 
 
 def trained_tokenizer(location: str, shape: TokenizerShape) -> Tensors:
-    """Loads the tokenizer's weights from its own run or export, or from another transformer's."""
+    """Loads the tokenizer from the original's file, its own run or export, or a transformer's."""
+    if (file := Path(location)).is_file():
+        theirs, tensors = read_tokenizer(file, shape.groups)
+        _require_same(shape, theirs, location)
+        terminal.say(f"The tokenizer is {terminal.pasteable(file)}")
+        return embedded(tensors)
     try:
         check_location(location, _KEY)
         source = open_weights(location)
@@ -61,33 +67,37 @@ def trained_tokenizer(location: str, shape: TokenizerShape) -> Tensors:
         raise UsageError(f"The tokenizer cannot be read. {error} {_HOW}") from None
     if not isinstance(stored := source.card.get("model", {}).get(TOKENIZER), dict):
         raise UsageError(f"{_KEY}={location} holds no tokenizer of Infinity. {_HOW}")
-    theirs = from_dict(TokenizerShape, stored, _KEY)
-    if keys := [f.name for f in fields(shape) if getattr(shape, f.name) != getattr(theirs, f.name)]:
-        ours, there = (
-            ",".join(f"{key}:{to_dict(getattr(each, key))}" for key in keys).replace(" ", "")
-            for each in (shape, theirs)
-        )
-        raise UsageError(
-            f"The tokenizer in {source.origin} does not fit: it has {there}, and the model "
-            f"expects {ours}. To use it, add 'model.tokenizer={{{there}}}'."
-        )
+    _require_same(shape, from_dict(TokenizerShape, stored, _KEY), source.origin)
     tensors, described = source.choose("auto", _KEY)
     terminal.say(f"The tokenizer is {described}")
     bare = {name.removeprefix(f"{TOKENIZER}."): each for name, each in tensors.items()}
     return embedded({name: each for name, each in bare.items() if name.startswith(PARTS)})
 
 
-def embedded(tokenizer: Tensors) -> Tensors:
-    return {f"{TOKENIZER}.{name}": each for name, each in tokenizer.items()}
+def _require_same(shape: TokenizerShape, theirs: TokenizerShape, origin: str) -> None:
+    if keys := [f.name for f in fields(shape) if getattr(shape, f.name) != getattr(theirs, f.name)]:
+        ours, there = (
+            ",".join(f"{key}:{to_dict(getattr(each, key))}" for key in keys).replace(" ", "")
+            for each in (shape, theirs)
+        )
+        raise UsageError(
+            f"The tokenizer in {origin} does not fit: it has {there}, and the model "
+            f"expects {ours}. To use it, add 'model.tokenizer={{{there}}}'."
+        )
 
 
 def warm_started(model: Settings, offered: Tensors, fresh: Tensors) -> Tensors:
     """Adapts the weights that `init_from` offers to this model.
 
-    The learned empty caption is cropped or extended to the new text length. Input, head and text
-    layers start anew if their shape has changed.
+    They may have the original's names. The learned empty caption is cropped or extended to the new
+    text length. Input, head and text layers start anew if their shape has changed.
     """
-    taken = dict(offered)
+    taken = canonical_names(offered)
+    if not model.tokenizer_from and "head_nm.ada_lin.1.weight" in offered:
+        raise UsageError(
+            f"init_from names a file of the original, which holds no tokenizer. Add {_KEY}=… with "
+            "its file, such as infinity_vae_d32reg.pth."
+        )
     if model.tokenizer_from:
         taken |= {name: each for name, each in fresh.items() if name_matches(name, TOKENIZER)}
     old, new = offered.get("cfg_uncond"), fresh["cfg_uncond"]

@@ -79,6 +79,8 @@ def test_published_presets_have_the_published_sizes_and_need_no_files(name, tran
     sizes = {
         n: math.prod(s) for n, s in shapes(model).items() if not n.startswith(("critic", "lpips"))
     }
+    flan_t5_xl = sum(sizes.pop(n) for n in list(sizes) if n.startswith("t5."))
+    assert flan_t5_xl == 1_223_527_424 * bool(transformer)
     frozen = sum(size for n, size in sizes.items() if "coder." in n)
     assert (sum(sizes.values()) - frozen, frozen) == (transformer, tokenizer)
 

@@ -3,9 +3,10 @@ import json
 import numpy as np
 import pytest
 
-from pictures import configured, noise, read_all, write
+from pictures import configured, noise, plain, read_all, write
 from twinstep import Draws, UsageError
 from twinstep.data.captions import decode_captions
+from twinstep.data.released import format_1_rules
 from twinstep_zoo.infinity import Infinity
 from twinstep_zoo.infinity.baselines import Miscaptioned
 
@@ -90,3 +91,63 @@ def test_shuffled_captions_are_the_same_ones_and_none_stays(opened):
         decode_captions(read_all(each)["caption"]) for each in (source, Miscaptioned.of(source))
     )
     assert sorted(false) == true and all(a != b for a, b in zip(true, false, strict=True))
+
+
+def manifest(root, records, *overrides):
+    lines = (json.dumps({"h_div_w": 1, "long_caption": "x"} | each) for each in records)
+    write(root, {"splits/1.000_2.jsonl": "\n".join(lines)})
+    places = f"root={root / 'splits'}", f"cache={root / 'cache'}"
+    return configured("infinity_records", *places, "image_size=8", *overrides).open
+
+
+def shades(source):
+    return read_all(source)["image"][:, 0, 0, 0].tolist()
+
+
+def test_paths_may_start_from_the_working_folder(tmp_path, monkeypatch, capsys):
+    write(tmp_path, {"a/data/1.png": plain(10), "b/data/1.png": plain(20)})
+    opened = manifest(tmp_path, [{"image_path": "data/1.png"}])
+    for name, shade in {"a": 10, "b": 20}.items():
+        monkeypatch.chdir(tmp_path / name)
+        assert shades(opened().train) == [shade]
+        assert f"working folder, {tmp_path / name}" in capsys.readouterr().out
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UsageError, match=r"None of the pictures .* dataset\.images="):
+        opened()
+
+
+def test_paths_that_may_start_from_either_folder_are_refused(tmp_path, monkeypatch, capsys):
+    write(tmp_path, {"1.png": plain(10), "splits/1.png": plain(20)})
+    monkeypatch.chdir(tmp_path)
+    records = [{"image_path": "1.png"}]
+    with pytest.raises(UsageError, match=r"line 1, may mean .*splits/1\.png or .*dataset\.images"):
+        manifest(tmp_path, records)()
+    assert shades(manifest(tmp_path, records, "images=.")().train) == [10]
+    with format_1_rules():
+        assert shades(manifest(tmp_path, records)().train) == [20]
+    assert "It is unclear" in capsys.readouterr().err
+    monkeypatch.chdir(tmp_path / "splits")
+    assert shades(manifest(tmp_path, records)().train) == [20]
+
+
+def test_paths_of_both_kinds_in_one_file_are_refused(tmp_path, monkeypatch):
+    write(tmp_path, {"1.png": plain(10), "splits/2.png": plain(20)})
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UsageError, match=r"line 2, names .*, but .* line 1, names"):
+        manifest(tmp_path, [{"image_path": "1.png"}, {"image_path": "2.png"}])()
+
+
+@pytest.mark.parametrize("by", ["field", "folder"])
+def test_the_splits_that_records_name_are_kept_apart(by, tmp_path):
+    names, records = ["train", "val", "train", "test"], []
+    for n, name in enumerate(names):
+        path = f"{name}/{n}.png" if by == "folder" else f"{n}.png"
+        write(tmp_path / "splits", {path: plain(n)})
+        records.append({"image_path": path} | ({"split": name} if by == "field" else {}))
+    data = manifest(tmp_path, records)()
+    found = data.train, data.val, data.further["test"]()
+    assert [shades(each) for each in found] == [[0, 2], [1], [3]]
+    with pytest.raises(UsageError, match=r"remove it with '~dataset\.val_fraction'"):
+        manifest(tmp_path, records, "val_fraction=0.001")()
+    with format_1_rules():
+        assert len(manifest(tmp_path, records, "val_fraction=0")().train) == 4

@@ -1,9 +1,12 @@
+import functools
 import json
+import shutil
 
 import numpy as np
 import pytest
 
-from twinstep import UsageError
+from pictures import configured, noise, write
+from twinstep import Draws, UsageError
 from twinstep.config.validation import from_dict
 from twinstep.contracts.data import Data
 from twinstep.data.captions import encode_captions
@@ -11,28 +14,10 @@ from twinstep.data.in_memory import Arrays
 from twinstep.host.parts import Part, PartDone, as_part
 from twinstep_zoo.infinity import Infinity
 from twinstep_zoo.infinity.sampling import check_prompts
-from twinstep_zoo.infinity.text import padded, t5
+from twinstep_zoo.infinity.text import padded, t5, t5_weights
 from twinstep_zoo.infinity.text.hashed import HashedWords
 
 CAPTIONS = ["a red apple", "apple", "a red red red red red apple"]
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """A whole T5 of three words, saved as the hub's are."""
-    import tokenizers
-    import transformers
-
-    words = [(word, 0.0) for word in ("<pad>", "</s>", "<unk>", "▁a", "▁red", "▁apple")]
-    path, core = (
-        tmp_path_factory.mktemp("t5"),
-        tokenizers.Tokenizer(tokenizers.models.Unigram(words, 2)),
-    )
-    core.save(str(path / "tokenizer.json"))
-    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
-    config = transformers.T5Config(vocab_size=6, feed_forward_proj="gated-gelu", **sizes)
-    transformers.T5ForConditionalGeneration(config).save_pretrained(path)
-    return path
 
 
 def model_with(encoder, **changes):
@@ -82,6 +67,85 @@ def test_tasks_share_the_captions(folder, tmp_path, monkeypatch):
     assert [len(list(tmp_path.glob(f"text/*/{p}"))) for p in ("*/*.npy", "*.done")] == [3, 1]
 
 
+def test_batches_give_a_caption_the_same_bits_among_any_others(folder, monkeypatch):
+    batched, shapes, run = (
+        model_with(folder, text_device="auto", text_length=20).encoder,
+        [],
+        t5.T5._run,
+    )
+    monkeypatch.setattr(t5.T5, "_run", lambda *given: shapes.append(given[2]) or run(*given))
+    captions = [*CAPTIONS, "red", "a " * 12]
+    with batched.in_bulk() as encode_all:
+        together = dict(encode_all(captions))
+    assert shapes == [(32, 8), (16, 16)]
+    for caption in captions:
+        np.testing.assert_array_equal(together[caption], batched.encode(caption))
+        alone = model_with(folder, text_length=20).encoder.encode(caption)
+        np.testing.assert_allclose(together[caption], alone, atol=1e-5)
+
+
+def test_the_cache_is_filled_with_every_caption_that_a_record_can_draw(
+    folder, tmp_path, monkeypatch
+):
+    record = {"image_path": "a.png", "h_div_w": 1, "long_caption_type": "model", "text": "red"}
+    record["long_caption"] = "a. red. apple. a red. red apple"
+    write(tmp_path / "data", {"1.000_1.jsonl": json.dumps(record), "a.png": noise(0, 9, 9)})
+    places = f"root={tmp_path / 'data'}", f"cache={tmp_path}"
+    data = configured("infinity_records", *places, "image_size=16").open()
+    model = model_with(folder, text_cache_dir=str(tmp_path), text_device="auto")
+    source = model.prepare_data(data).train
+    assert len(list(tmp_path.glob("text/*/*/*.npy"))) == 4
+    monkeypatch.setattr(t5, "_model", None)
+    draws = Draws(1, "train", 0, np.arange(100))
+    batch = model.prepare(source.read(np.zeros(100, int), draws), draws, "train")
+    assert len(np.unique(batch["text"], axis=0)) > 1
+
+
+def in_twin(backend, model, captions):
+    shape, length = model.t5_in_step, model.text_length
+    weights = {name.removeprefix("t5."): each for name, each in model.fixed_weights().items()}
+    given = padded(model.encoder, captions, length)
+    if backend == "jax":
+        from flax import nnx
+
+        from twinstep_jax.modules import filled
+        from twinstep_zoo.infinity.text.flax_t5 import T5Encoder
+
+        encoder = filled(functools.partial(T5Encoder, shape, length), weights)
+        return np.asarray(nnx.jit(T5Encoder.__call__)(encoder, *given))
+    import torch
+
+    from twinstep_lightning.modules import filled
+    from twinstep_zoo.infinity.text.torch_t5 import T5Encoder
+
+    encoder = filled(functools.partial(T5Encoder, shape, length), weights)
+    return encoder(*map(torch.tensor, given)).numpy()
+
+
+@pytest.mark.parametrize("kind", ["gated-gelu", "relu"])
+def test_the_twins_encode_as_transformers_does(backend, kind, folder, tmp_path):
+    import transformers
+
+    sizes = {"d_model": 8, "d_kv": 3, "d_ff": 12, "num_layers": 2, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=6, feed_forward_proj=kind, **sizes)
+    transformers.T5EncoderModel(config).save_pretrained(tmp_path, max_shard_size=2000)
+    assert (tmp_path / "model.safetensors.index.json").exists()
+    shutil.copy(folder / "tokenizer.json", tmp_path)
+    model = model_with(tmp_path, text_length=150, text_device="auto", text_cache=False)
+    captions = [*CAPTIONS, "a red red apple " * 40]
+    expected = padded(model_with(tmp_path, text_length=150).encoder, captions, 150)[0]
+    np.testing.assert_allclose(in_twin(backend, model, captions), expected, atol=2e-5)
+
+
+@pytest.mark.learn
+def test_the_twins_encode_as_flan_t5_does(backend):
+    name, captions = "google/flan-t5-small", ["A red apple.", "Zwölf Äpfel im Schnee, " * 40]
+    model = model_with(name, text_length=512, text_device="auto", text_cache=False)
+    assert model.t5_in_step == t5_weights.shape_of(str(t5.folder_of(name)))
+    expected = padded(model_with(name, text_length=512).encoder, captions, 512)[0]
+    np.testing.assert_allclose(in_twin(backend, model, captions), expected, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("kept", "message"),
     [
@@ -104,6 +168,8 @@ def test_an_encoder_with_missing_weights_or_another_width_is_refused(folder, tmp
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(UsageError, match="lacks weights"):
         model_with(tmp_path).encoder.encode("apple")
+    with pytest.raises(UsageError, match=r"lacks weights, such as encoder\.block\.1"):
+        model_with(tmp_path, text_device="auto", text_cache=False).fixed_weights()
     with pytest.raises(UsageError, match=r"width 8, but model\.text_dim is 9"):
         model_with(folder, text_dim=9).encoder.encode("apple")
     with pytest.raises(UsageError, match="not builtin, a folder, or a hub's"):

@@ -1,4 +1,4 @@
-"""Provides frozen text encoders. They run on the host, so both backends get the same features."""
+"""Provides frozen text encoders, which give both backends the same features."""
 
 import os
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import numpy as np
 
 from twinstep import UsageError
 
-BUILT_IN = "builtin"
+BUILT_IN, AUTO = "builtin", "auto"
 
 
 class EncoderName(str):
@@ -29,19 +29,22 @@ class EncoderName(str):
 
 class Encoder(Protocol):
     def encode(self, caption: str) -> np.ndarray:
-        """Returns float32 features, (token, width), cut to the model's longest text."""
+        """Returns float32 features, (token, width), cut to the model's longest text.
+
+        If the twin runs the encoder itself, it returns the tokens' int32 ids.
+        """
 
     def count(self, caption: str) -> int:
         """Returns the number of tokens in the caption before `encode` cuts it."""
 
 
 def padded(encoder: Encoder, captions: Sequence[str], length: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns zero-padded features, (caption, length, width), and each caption's token count.
+    """Returns zero-padded text, (caption, length, …), and each caption's token count.
 
     Padding every batch to the same length avoids recompilation.
     """
     encoded = [encoder.encode(caption) for caption in captions]
-    features = np.zeros((len(encoded), length, encoded[0].shape[1]), np.float32)
+    features = np.zeros((len(encoded), length, *encoded[0].shape[1:]), encoded[0].dtype)
     for row, tokens in zip(features, encoded, strict=True):
         row[: len(tokens)] = tokens
     return features, np.array([len(tokens) for tokens in encoded], np.int32)

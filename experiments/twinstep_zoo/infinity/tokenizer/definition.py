@@ -23,8 +23,14 @@ from twinstep.settings import Fraction, Positive, SettingError
 from twinstep.weights import Tensors
 from twinstep_zoo.infinity.scales import SIDES, Grid
 from twinstep_zoo.infinity.tokenizer.mixed_sizes import MixedSizes
+from twinstep_zoo.infinity.tokenizer.original import write_tokenizer
 from twinstep_zoo.infinity.tokenizer.pictures import predict, reconstructions
-from twinstep_zoo.infinity.tokenizer.released import read_tokenizer
+from twinstep_zoo.infinity.tokenizer.released import (
+    TOKENIZERS,
+    card_beside,
+    read_tokenizer,
+    tokenizer_at,
+)
 from twinstep_zoo.infinity.tokenizer.shape import TokenizerShape
 from twinstep_zoo.lpips import Lpips
 
@@ -63,6 +69,8 @@ class BitTokenizer(Definition):
     variants: ClassVar[tuple[str, ...]] = ("transformer",)
     label_metrics: ClassVar[tuple[str, ...] | None] = ()
     spans_batch: ClassVar[str | None] = "shrinks the batch for bit entropy and critic statistics"
+    export_formats: ClassVar[tuple[str, ...]] = ("original",)
+    released_files: ClassVar[tuple[str, ...]] = (TOKENIZERS,)
 
     def __post_init__(self) -> None:
         for side, _ in self.sizes:
@@ -145,6 +153,9 @@ class BitTokenizer(Definition):
 
     @classmethod
     def convert(cls, file: Path) -> Converted:
-        shape, weights = read_tokenizer(file)
-        facts = {"image_size": [_RELEASED_SIDE] * 2, "channels": 3}
+        shape, weights = read_tokenizer(file := tokenizer_at(file))
+        facts = card_beside(file).facts or {"image_size": [_RELEASED_SIDE] * 2, "channels": 3}
         return Converted(cls(tokenizer=shape, critic_width=None, lpips=None), facts, weights)
+
+    def export_as(self, format: str, weights: Tensors, facts: Facts, folder: Path) -> None:
+        write_tokenizer(self.tokenizer, weights, facts, folder)

@@ -3,12 +3,19 @@
 Both take and return (batch, height, width, channel).
 """
 
+import functools
+from collections.abc import Callable
+
+import jax
+import numpy as np
 from einops import repeat
 from flax import nnx
 from jax import Array
 
+from twinstep.weights import Tensors
+from twinstep_jax.modules import filled
 from twinstep_zoo.infinity.tokenizer.shape import EPS, TokenizerShape
-from twinstep_zoo.layers.flax_ops import conv, float32, group_norm
+from twinstep_zoo.layers.flax_ops import conv, float32, group_norm, signed
 from twinstep_zoo.layers.flax_residual import Residual
 
 
@@ -94,3 +101,15 @@ class Autoencoder(nnx.Module):
     def __init__(self, shape: TokenizerShape, rngs: nnx.Rngs) -> None:
         self.encoder, self.decoder = Encoder(shape, rngs), Decoder(shape, rngs)
         float32(self)
+
+
+def encoding(shape: TokenizerShape, weights: Tensors) -> Callable[[np.ndarray], np.ndarray]:
+    """Returns the encoder as a function of NumPy bytes, which runs in float32 on one device."""
+    graph, state = nnx.split(filled(functools.partial(Encoder, shape), weights))
+    compiled = jax.jit(lambda state, image: nnx.merge(graph, state)(signed(image)))
+
+    def encode(image: np.ndarray) -> np.ndarray:
+        with jax.default_matmul_precision("float32"):
+            return np.asarray(compiled(state, image))
+
+    return encode

@@ -3,11 +3,17 @@
 Both take and return (batch, height, width, channel).
 """
 
+from collections.abc import Callable
+
+import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from twinstep.weights import Tensors
+from twinstep_lightning.modules import filled
 from twinstep_zoo.infinity.tokenizer.shape import EPS, TokenizerShape
-from twinstep_zoo.layers.torch_ops import conv
+from twinstep_zoo.layers.torch_ops import conv, signed
 from twinstep_zoo.layers.torch_residual import Residual
 
 
@@ -90,3 +96,15 @@ class Autoencoder(nn.Module):
     def __init__(self, shape: TokenizerShape) -> None:
         super().__init__()
         self.encoder, self.decoder = Encoder(shape), Decoder(shape)
+
+
+def encoding(shape: TokenizerShape, weights: Tensors) -> Callable[[np.ndarray], np.ndarray]:
+    """Returns the encoder as a function of NumPy bytes, which runs in float32 on one device."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    encoder = filled(lambda: Encoder(shape), weights).requires_grad_(False).to(device)
+
+    def encode(image: np.ndarray) -> np.ndarray:
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+            return np.asarray(encoder(signed(torch.tensor(image, device=device))).cpu().numpy())
+
+    return encode
