@@ -1,6 +1,6 @@
 # @package _global_
-# Finetunes the large model on questions about videos, at the rate published for TVQA.
-#   python -m platform +experiment=merlot_reserve_tvqa dataset.root=VIDEOS init_from=RUN
+# Finetunes the large model on TVQA, or at its published rate on your questions.jsonl about videos.
+#   python -m platform +experiment=merlot_reserve_tvqa dataset.root=TVQA init_from=RUN
 # Not run at this size.
 defaults:
   - merlot_reserve_vcr

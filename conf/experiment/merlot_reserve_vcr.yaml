@@ -1,6 +1,6 @@
 # @package _global_
-# Finetunes the base model on questions about pictures, at the rate published for VCR.
-#   python -m platform +experiment=merlot_reserve_vcr dataset.root=PICTURES init_from=RUN
+# Finetunes the base model on VCR, or at its published rate on your questions.jsonl about pictures.
+#   python -m platform +experiment=merlot_reserve_vcr dataset.root=VCR init_from=RUN
 # Not run at this size.
 defaults:
   - override /model: merlot_reserve_base

@@ -9,12 +9,18 @@ from twinstep_zoo.merlot_reserve.choice import MultipleChoice
 from twinstep_zoo.merlot_reserve.data.questions import SlideshowQuestions, VideoQuestions
 from twinstep_zoo.merlot_reserve.data.videos import Slideshow, Videos
 from twinstep_zoo.merlot_reserve.definition import MerlotReserve
+from twinstep_zoo.merlot_reserve.tasks.datasets import TvqaDataset, VcrDataset
+from twinstep_zoo.merlot_reserve.tasks.definitions import Tvqa, Vcr
 
 __all__ = [
     "MerlotReserve",
     "MultipleChoice",
     "Slideshow",
     "SlideshowQuestions",
+    "Tvqa",
+    "TvqaDataset",
+    "Vcr",
+    "VcrDataset",
     "VideoQuestions",
     "Videos",
 ]

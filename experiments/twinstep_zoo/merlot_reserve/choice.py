@@ -2,14 +2,15 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
-from twinstep import Batch, Data, Draws, Facts, Predictor, UsageError
+from twinstep import Batch, Data, Draws, Facts, Predictor, UsageError, terminal
 from twinstep.datasets import stable_hash
+from twinstep.settings import OPERATIONAL, SettingError
 from twinstep_zoo.merlot_reserve import reports, tokens
 from twinstep_zoo.merlot_reserve.data.questions import Question, Questions, read_questions
 from twinstep_zoo.merlot_reserve.data.segments import Segment
@@ -19,10 +20,36 @@ from twinstep_zoo.merlot_reserve.examples.routing import route_prompts
 from twinstep_zoo.merlot_reserve.examples.streams import Piece, laid_out
 from twinstep_zoo.merlot_reserve.examples.vocabulary import tokenizer_for
 from twinstep_zoo.merlot_reserve.settings import CLIPS, Backbone
+from twinstep_zoo.merlot_reserve.tasks.definitions import TASKS, Task, Tvqa
+from twinstep_zoo.merlot_reserve.tasks.leaderboards import Entry
 
 
 @dataclass(frozen=True, kw_only=True)
 class MultipleChoice(Backbone):
+    """Answers questions about videos. On VCR or TVQA, it hands over to that task's model."""
+
+    leaderboard: Annotated[Entry, OPERATIONAL] = field(default_factory=Entry)
+    """Describes the submission that `predict` writes, after finetuning on TVQA."""
+
+    ensemble_methods: ClassVar[tuple[str, ...]] = Task.ensemble_methods
+
+    def task_of(self, facts: Facts) -> Task | None:
+        """Returns the task's model with these settings. Those at their defaults take the task's."""
+        if self.leaderboard != Entry() and facts.get("task") != Tvqa.name:
+            raise UsageError("model.leaderboard has no effect, since the data is not TVQA.")
+        if "task" not in facts:
+            return None
+        usual = vars(MultipleChoice())
+        changed = {name: value for name, value in vars(self).items() if value != usual[name]}
+        try:
+            # The grid is never left to the task, as the published experiments all name it.
+            return TASKS[facts["task"]](**changed | {"output_grid": self.output_grid})
+        except SettingError as error:
+            raise UsageError(f"model.{error}") from None
+
+    def for_data(self, facts: Facts) -> Backbone:
+        return self.task_of(facts) or self
+
     def flax(self, facts: Facts, rngs: Any) -> Any:
         from twinstep_zoo.merlot_reserve.flax_twin import Chooser
 
@@ -34,11 +61,21 @@ class MultipleChoice(Backbone):
         return Chooser(self)
 
     def check(self, facts: Facts) -> None:
+        if self.task_of(facts):
+            return
         super().check(facts)
         if "answers" not in facts:
             raise UsageError("Multiple choice needs questions, such as dataset=video_questions.")
 
     def prepare_data(self, data: Data, backend: str = "lightning") -> Data:
+        task = self.task_of(data.facts) if not isinstance(data.train, Questions) else None
+        if data.only_held_out and data.facts.get("finetuned_on") != (task and task.name):
+            raise UsageError("These weights were finetuned on another kind of questions.")
+        if task:
+            terminal.say(
+                f"The data is {task.name.upper()}, in {task.lang_seq_len} tokens a prompt."
+            )
+            return task.prepare_data(data, backend)
         assert isinstance(data.train, Questions)
         tokenizer = tokenizer_for(self, data, data.train)
         facts = {**data.facts, "tokenizer": tokenizer.json}
@@ -77,9 +114,18 @@ class MultipleChoice(Backbone):
         return sequences
 
     def prepare(self, batch: Batch, draws: Draws, mode: str) -> Batch:
+        if "mask_at" in batch:  # A task's examples come ready.
+            return batch
         return route_prompts(self, batch) | {"answer": batch["answer"]}
 
+    def summarise(self, metrics: dict[str, float], mode: str) -> dict[str, float]:
+        """Repeats a task's main metric as `accuracy`, which this model's experiments declare."""
+        found = [metrics[each.headline] for each in TASKS.values() if each.headline in metrics]
+        return metrics | {"accuracy": found[0]} if found else metrics
+
     def outline(self, facts: Facts, draws: Draws) -> tuple[Facts, Batch]:
+        if task := self.task_of(facts):
+            return task.outline(facts, draws)
         ids = np.zeros((1, facts["answers"], self.lang_seq_len), np.int32)
         batch = {"tokens": ids, "subsegment": ids, "answer": np.zeros(1, np.int32)}
         batch["present"] = np.ones((1, facts["segments"]), np.int32)
@@ -87,6 +133,9 @@ class MultipleChoice(Backbone):
 
     def predict(self, predictor: Predictor, inputs: Sequence[str], output: Path) -> None:
         """Ranks the answers in files of questions. Video paths start from each file's folder."""
+        if task := self.task_of(predictor.facts):
+            task.predict(predictor, inputs, output)
+            return
         reports.require_csv(output)
         asked = [(Path(f).parent, q) for f in inputs for q in read_questions(Path(f), False)]
         if not asked:

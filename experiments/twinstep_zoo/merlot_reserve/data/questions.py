@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -29,8 +29,11 @@ from twinstep_zoo.merlot_reserve.data.siblings import Folder, Video
 from twinstep_zoo.merlot_reserve.data.store import LAYOUT, Shelf, Store, StoreWriter, store_folder
 from twinstep_zoo.merlot_reserve.data.subtitles import Reading, Unusable, Word
 from twinstep_zoo.merlot_reserve.settings import Reads
+from twinstep_zoo.merlot_reserve.tasks.datasets import TaskDataset, TvqaDataset, VcrDataset
 
 MOST_ANSWERS = 64
+_AS_PUBLISHED: dict[str, Any] = {"vcr": {"segments": 1, "reads": "frames"}, "tvqa": {}}
+"""Holds the settings that the experiments for VCR and TVQA give this dataset."""
 
 
 @dataclass(frozen=True)
@@ -253,7 +256,34 @@ class _Asked(VideoDataset):
 
 @dataclass(frozen=True, kw_only=True)
 class VideoQuestions(_Asked, InRoot):
-    """Reads a folder of videos or pictures, with a JSON Lines file of questions about them."""
+    """Reads a folder of videos or pictures, with a JSON Lines file of questions about them.
+
+    A folder without that file may hold VCR or TVQA, which are then read as those datasets.
+    """
+
+    def check(self) -> None:
+        (self._published() or super()).check()
+
+    def open(self) -> Data:
+        return (self._published() or super()).open()
+
+    def _published(self) -> TaskDataset | None:
+        if (self.folder / self.questions).is_file() or not self.folder.is_dir():
+            return None
+        shared = {each.name: getattr(self, each.name) for each in fields(TaskDataset)}
+        kind = VcrDataset if self.reads == "frames" else TvqaDataset
+        if not (dataset := kind(**shared)).splits():
+            raise UsageError(
+                f"dataset.questions={self.questions} is not in {self.folder}. "
+                + kind.absence("That folder also")
+            )
+        usual = VideoQuestions(**shared, **_AS_PUBLISHED[dataset.task])
+        if idle := [name for name, value in vars(usual).items() if value != getattr(self, name)]:
+            raise UsageError(
+                f"dataset.{idle[0]} has no effect on {dataset.task.upper()}, which {self.folder} "
+                f"holds. Use +experiment=merlot_reserve_{dataset.task}, and leave it out."
+            )
+        return dataset
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,1 @@
+"""Finetunes MERLOT Reserve on VCR and TVQA, and writes the files that their leaderboards take."""
