@@ -20,9 +20,12 @@ from twinstep import (
 )
 from twinstep.datasets import stable_hash
 from twinstep.settings import OPERATIONAL
-from twinstep_zoo.merlot_reserve import released, zero_shot
+from twinstep_zoo.merlot_reserve import embeddings, released, zero_shot
+from twinstep_zoo.merlot_reserve.data.recorded import Recordings
 from twinstep_zoo.merlot_reserve.data.videos import Segments
-from twinstep_zoo.merlot_reserve.examples.records import Records
+from twinstep_zoo.merlot_reserve.examples.pretraining import blank_example
+from twinstep_zoo.merlot_reserve.examples.recordings import as_examples
+from twinstep_zoo.merlot_reserve.examples.records import Records, stacked
 from twinstep_zoo.merlot_reserve.examples.routing import route
 from twinstep_zoo.merlot_reserve.examples.vocabulary import tokenizer_for
 from twinstep_zoo.merlot_reserve.retrieval import SILENCED, retrieval
@@ -32,7 +35,7 @@ from twinstep_zoo.merlot_reserve.settings import SPAN_STREAMS, Pretraining
 @dataclass(frozen=True, kw_only=True)
 class MerlotReserve(Pretraining):
     ask: Annotated[zero_shot.Ask, OPERATIONAL] = field(default_factory=zero_shot.Ask)
-    """Controls the prompt that `predict` uses for zero-shot labelling."""
+    """Controls the prompt that `predict` uses for zero-shot labels and for embeddings."""
 
     spans_batch: ClassVar[str | None] = "shrinks the set of negatives"
 
@@ -51,9 +54,14 @@ class MerlotReserve(Pretraining):
         if "prose" not in facts:
             raise UsageError("Pretraining needs subtitled videos, such as dataset=videos.")
         if facts["prose"] and not self.text_span_budget:
-            raise UsageError("dataset.prose has no effect with model.text_span_budget=0.")
+            raise UsageError(
+                "The data's prose has no effect with model.text_span_budget=0. Leave dataset.prose "
+                "out, or for records add dataset.random_text=false."
+            )
 
     def prepare_data(self, data: Data, backend: str = "lightning") -> Data:
+        if isinstance(data.train, Recordings):
+            return as_examples(self, data)
         assert isinstance(data.train, Segments)
         if len(data.train) < self.num_segments and not data.only_held_out:
             raise UsageError(
@@ -93,29 +101,24 @@ class MerlotReserve(Pretraining):
         if mode == SILENCED:
             drawn["audio_clips"] = batch["audio_clips"].copy()
             drawn["audio_clips"][..., :-1] = 0  # The last feature is the speed, which stays.
-        return route(self, batch | drawn)
+        kept = {name: batch[name] for name in ("weight", "damaged") if name in batch}
+        return route(self, batch | drawn) | kept
 
     def outline(self, facts: Facts, draws: Draws) -> tuple[Facts, Batch]:
-        prose, groups = facts["prose"], self.num_segment_groups
-        shapes = dict.fromkeys(SPAN_STREAMS[:2], (groups, self.lang_seq_len))
-        shapes |= dict.fromkeys(
-            ["audio_text_matching", *["random_text"] * prose], (1, self.seq_len)
-        )
-        shapes |= {
-            f"{n}/{p}": each for n, each in shapes.items() for p in ("audio_ptr", "text_ptr")
-        }
-        spans = 2 * self.hidden_clips + prose * self.text_span_budget
-        batch = {name: np.zeros((1, *each), np.int32) for name, each in shapes.items()} | {
-            "text_spans": np.zeros((1, spans, self.text_span_length), np.int32),
-            "video_src_index": np.zeros((1, self.num_segments), np.int32),
-        }
-        return facts, self.prepare(batch | self.blank(self.num_segments), draws, "train")
+        batch = stacked([blank_example(self, facts["prose"], self.output_grid)])
+        return facts, self.prepare(batch, draws, "train")
 
     def evaluators(self) -> list[Evaluator]:
         return [retrieval]
 
     def predict(self, predictor: Predictor, inputs: Sequence[str], output: Path) -> None:
-        zero_shot.predict(self, self.ask, predictor, inputs, output)
+        jobs = {".csv": zero_shot.predict, ".npz": embeddings.predict}
+        if not (job := jobs.get(output.suffix.lower())):
+            raise UsageError(
+                f"-o {output.name} should end in .csv, for labels' scores, or in .npz, for "
+                "embeddings."
+            )
+        job(self, self.ask, predictor, inputs, output)
 
     @classmethod
     def convert(cls, file: Path) -> Converted:

@@ -14,6 +14,8 @@ PAD, START, END, MASK, MASKAUDIO, AUDIOSPAN, LTOVPOOL = range(7)
 _MARKERS = ("PAD", "START", "END", "MASK", "MASKAUDIO", "AUDIOSPAN", "LTOVPOOL")
 _SPECIAL = [f"<|{name}|>" for name in (*_MARKERS, "unused7", "unused8", "unused9")]
 SMALLEST_TRAINED = 256 + len(_SPECIAL)
+RELEASED_PROBE = "answer: ", [2216, 35, 149]
+"""Gives a text with its tokens under the original's tokenizer, which tell that one from others."""
 _WORD_CHARACTERS = re.compile(r"[a-zA-Z0-9 ']*")
 
 
@@ -30,7 +32,12 @@ class Tokenizer:
 
     def is_wordlike(self, token: int) -> bool:
         """Returns whether the token has only ASCII letters, digits, spaces and apostrophes."""
-        return _is_wordlike(self, token)
+        return is_ordinary(token) and _is_wordlike(self, token)
+
+
+def is_ordinary(token: int) -> bool:
+    """Returns whether the token is none of the markers."""
+    return token > LTOVPOOL
 
 
 @functools.lru_cache(maxsize=4)
@@ -101,6 +108,7 @@ def of_facts(facts: Any, origin: str) -> Tokenizer:
     if "tokenizer" not in facts:
         raise UsageError(
             f"{origin} holds no tokenizer. If it was converted, put the release's "
-            "lowercase_encoder.json beside the weights and convert them again."
+            "lowercase_encoder.json beside the weights and convert them again. If it was trained "
+            "on records without one, name that file with model.tokenizer=…"
         )
     return Tokenizer(facts["tokenizer"])

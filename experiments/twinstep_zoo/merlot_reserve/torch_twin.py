@@ -137,6 +137,11 @@ class Reserve(JointEncoder):
     def queries(self, batch: Batch, knobs: Knobs) -> Batch:
         return {"vectors": unit(self.ask(self.encode(batch)[0], batch["mask_at"]))}
 
+    def embed(self, batch: Batch, knobs: Knobs) -> Batch:
+        joint, frames, clips = self.encode(batch)
+        masks = self.ask(joint, batch["mask_at"])
+        return {"masks": unit(masks), "frames": unit(frames), "clips": unit(clips)}
+
     def labels(self, batch: Batch, knobs: Knobs) -> Batch:
         return {"vectors": unit(self.summarise(batch["text_spans"]))}
 

@@ -70,6 +70,44 @@ def test_predict_ranks_labels_from_an_export_alone(pretrained, root, twinstep, t
     )
 
 
+def test_embeddings_match_their_inputs_and_the_labels_scores(pretrained, root, twinstep, tmp_path):
+    (tmp_path / "texts.txt").write_text("w1\r\n\r\nw4\r\nw1\r\n", "utf-16")
+    start = "predict", pretrained.path, "model.ask.prompt=<MASK> w <MASK>"
+    inputs = root / "a.mp4", f"{root}/val/", "texts.txt"
+    for backend in ("jax", "lightning"):
+        twinstep(*start, *inputs, f"backend={backend}", "model.ask.start=2", "-o", f"{backend}.npz")
+    found, other = np.load(tmp_path / "lightning.npz"), np.load(tmp_path / "jax.npz")
+    assert found["text"].tolist() == ["w1", "w4", "w1"]
+    assert found["video"].tolist() == [str(root / "a.mp4")] * 5 + [str(root / "val/c.webm")] * 5
+    assert (
+        found["start"].tolist() == [2, 4, 6, 8, 10] * 2
+        and (found["end"] == found["start"] + 2).all()
+    )
+    assert found["subtitle"][:2].tolist() == [["w2", "", "w3"], ["w4", "", "w5"]]
+    np.testing.assert_allclose(
+        found["subtitle_embedding"][1, 0], found["text_embedding"][1], atol=1e-5
+    )
+    assert not found["subtitle_embedding"][:, 1].any()
+    for name, shape in {"frame": (10, 64), "audio": (10, 3, 64), "mask": (10, 2, 64)}.items():
+        vectors = found[f"{name}_embedding"]
+        assert vectors.shape == shape
+        np.testing.assert_allclose(np.linalg.norm(vectors, axis=-1), 1, atol=1e-3)
+        np.testing.assert_allclose(vectors, other[f"{name}_embedding"], atol=1e-4)
+    # The films' brightness repeats every eight seconds, and only their third second is loud.
+    frames, sound = found["frame_embedding"], found["audio_embedding"][:, 0]
+    assert np.argmax(frames[1:5] @ frames[0]) == 3
+    assert np.allclose(sound[2], sound[3], atol=1e-5) and not np.allclose(
+        sound[0], sound[3], atol=1e-3
+    )
+
+    second_window = "model.ask={start:6,segment:0}", "backend=lightning"
+    twinstep(*start, root / "a.mp4", "w4", "w1", *second_window, "-o", "a.csv")
+    logits = [float(row["logit"]) for row in table(tmp_path / "a.csv") if row["label"] == "w4"]
+    assert 100 * found["mask_embedding"][2] @ found["text_embedding"][1] == pytest.approx(
+        logits, abs=2e-3
+    )
+
+
 def test_the_second_stage_continues_from_weights_moments_and_tokenizer(pretrained, root, tmp_path):
     data = "dataset=videos", f"dataset.root={root}", "dataset.held_out=[a.mp4]"
     start = "+experiment=merlot_reserve_stage2", f"init_from={pretrained.path}"

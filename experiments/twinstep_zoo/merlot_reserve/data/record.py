@@ -15,11 +15,17 @@ from PIL import Image
 
 from twinstep import UsageError
 from twinstep.errors import import_extra
-from twinstep_zoo.merlot_reserve.data.example_proto import EXTRA, Feature, features_in
+from twinstep_zoo.merlot_reserve.data.example_proto import (
+    EXTRA,
+    Feature,
+    example_class,
+    features_in,
+)
 
 MAX_RECORD_BYTES = 2**30
 MAX_PIXELS = 80_000_000
 _HEADER, _CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
+CHECKSUM_BYTES = _CHECKSUM.size
 _GZIP = b"\x1f\x8b"
 _SKIP_ADVICE = (
     "Fetch the file again or remove it, or add dataset.skip_damaged=true to skip and count such "
@@ -147,6 +153,12 @@ class Record(Mapping[str, list[Any]]):
         if len(values := self._values(name, kind)) != 1:
             raise self.damaged(f"has {len(values)} values in {name}, in the place of one")
         return values[0]
+
+
+def check_libraries() -> None:
+    """Raises `UsageError`, with the command to install them, if the libraries are missing."""
+    checksum(b"")
+    example_class()
 
 
 def checksum(content: bytes) -> int:

@@ -55,6 +55,21 @@ class Segment:
         return cls(rest[:size], spectrogram, speed, [Word(*each) for each in words])
 
 
+class Token(NamedTuple):
+    id: int
+    middle: float
+
+
+class Moment(NamedTuple):
+    """Holds what is seen, heard and said in one segment."""
+
+    frame: Image.Image
+    spectrogram: np.ndarray
+    speed: int
+    tokens: list[Token]
+    """Holds the tokens, with times counted from the segment's start and divided by its speed."""
+
+
 def cuts(
     words: Sequence[Word], length: float, seconds: float, max_speed: int, rng: np.random.Generator
 ) -> Iterator[Cut]:

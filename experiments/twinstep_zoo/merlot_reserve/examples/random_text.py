@@ -1,5 +1,7 @@
 """Builds the stream `random_text`, which is prose with hidden spans."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from twinstep_zoo.merlot_reserve.data.prose import Prose
@@ -15,11 +17,17 @@ _CHARACTERS_PER_TOKEN = 10
 """Overestimates a token's length, so that prose is left on both sides of the window."""
 
 
-def random_text(
+def passage(
     s: Pretraining, prose: Prose, tokenizer: Tokenizer, rng: np.random.Generator
+) -> list[int]:
+    """Returns the tokens of a random stretch of the prose, which are enough for the stream."""
+    return tokenizer.encode(prose.passage(rng.random(), _window_size(s) * _CHARACTERS_PER_TOKEN))
+
+
+def random_text(
+    s: Pretraining, tokens: list[int], is_wordlike: Callable[[int], bool], rng: np.random.Generator
 ) -> Stream:
-    size = s.text_room + round(s.text_span_budget * _SAVED_BY_A_MASK)
-    tokens = tokenizer.encode(prose.passage(rng.random(), size * _CHARACTERS_PER_TOKEN))
+    size = _window_size(s)
     start = int(rng.integers(max(0, len(tokens) - size) + 1))
     window = tokens[start : start + size]
     ends = np.cumsum(1 + rng.choice(len(_PER_MILLE), size, p=_PER_MILLE / _PER_MILLE.sum()))
@@ -27,11 +35,11 @@ def random_text(
     pieces = [Piece(window[first:end]) for first, end in bounds if first < len(window)]
 
     # The smallest of exponential draws over weights are a weighted sample without replacement.
-    weights = [1 if all(map(tokenizer.is_wordlike, p.ids)) else _MIXED_WEIGHT for p in pieces]
+    weights = [1 if all(map(is_wordlike, p.ids)) else _MIXED_WEIGHT for p in pieces]
     hidden = np.sort(np.argsort(rng.exponential(size=len(pieces)) / weights)[: s.text_span_budget])
     spans: list[list[int]] = [[] for _ in range(s.text_span_budget)]
     for span, number in enumerate(hidden):
-        spans[span] = list(filter(tokenizer.is_wordlike, pieces[number].ids))
+        spans[span] = list(filter(is_wordlike, pieces[number].ids))
         pieces[number] = Piece([MASK], span=2 * s.hidden_clips + span)
 
     spare = max(0, s.text_room - sum(len(each.ids) for each in pieces))
@@ -40,3 +48,7 @@ def random_text(
     entries = laid_out([Piece(before), *pieces, Piece(after[:spare])], s.seq_len)[: s.seq_len]
     entries[s.text_room :] = laid_out([], 1)
     return Stream(entries[None], spans)
+
+
+def _window_size(s: Pretraining) -> int:
+    return s.text_room + round(s.text_span_budget * _SAVED_BY_A_MASK)

@@ -3,31 +3,17 @@
 A row holds what is said during one clip.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
+from twinstep_zoo.merlot_reserve.data.segments import Token
 from twinstep_zoo.merlot_reserve.settings import CLIPS, Pretraining
-from twinstep_zoo.merlot_reserve.tokens import (
-    AUDIOSPAN,
-    END,
-    LTOVPOOL,
-    MASK,
-    MASKAUDIO,
-    PAD,
-    START,
-    Tokenizer,
-)
+from twinstep_zoo.merlot_reserve.tokens import AUDIOSPAN, END, LTOVPOOL, MASK, MASKAUDIO, PAD, START
 
 _NEAR_SECONDS = 0.125
 _NOTHING = (PAD, -1, -1)
-
-
-class Token(NamedTuple):
-    id: int
-    middle: float
 
 
 @dataclass
@@ -90,11 +76,7 @@ def audio2text(
 
 
 def audio_text_matching(
-    s: Pretraining,
-    rows: Sequence[Row],
-    metadata: Mapping[str, str],
-    tokenizer: Tokenizer,
-    rng: np.random.Generator,
+    s: Pretraining, rows: Sequence[Row], metadata: Sequence[list[int]], rng: np.random.Generator
 ) -> Stream:
     heard, contents = rng.random() < 0.5, []
     for first in range(0, len(rows), CLIPS):
@@ -105,9 +87,7 @@ def audio_text_matching(
     spare = s.text_room - s.num_segments - sum(len(p.ids) for each in contents for p in each)
     for _ in range(-spare):  # Only text can be too long.
         max((each[0].ids for each in contents), key=len).pop()
-    prefix = []
-    for name, words in metadata.items() if spare > 0 else ():
-        prefix += [START, *tokenizer.encode(f"{name}: {words}")]
+    prefix = [token for field in metadata for token in (START, *field)] if spare > 0 else []
     pieces = [Piece([*prefix, END][:spare] if prefix else [])]
     for segment, content in enumerate(contents):
         pieces += [Piece([LTOVPOOL], CLIPS * segment), *content]

@@ -1,10 +1,12 @@
 """Turns a segment's frame into patches, and its spectrogram into three clips."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from einops import rearrange
 from PIL import Image, ImageOps
 
-from twinstep_zoo.merlot_reserve.data.segments import Segment
+from twinstep_zoo.merlot_reserve.data.segments import Moment, Segment
 from twinstep_zoo.merlot_reserve.data.spectrogram import HOP, RATE, WINDOW
 from twinstep_zoo.merlot_reserve.settings import CLIPS
 
@@ -55,7 +57,7 @@ def clip_starts(frames: int, length: int, rng: np.random.Generator | None = None
     return before.astype(int) + length * np.arange(CLIPS)
 
 
-def clips(segment: Segment, starts: np.ndarray, length: int) -> np.ndarray:
+def clips(segment: Segment | Moment, starts: np.ndarray, length: int) -> np.ndarray:
     """Returns a segment's clips as (clip, frame, feature). The last feature is the speed."""
     bands = segment.spectrogram[starts[:, None] + np.arange(length)]
     return np.concatenate(
@@ -66,3 +68,9 @@ def clips(segment: Segment, starts: np.ndarray, length: int) -> np.ndarray:
 def clip_times(starts: np.ndarray, length: int) -> np.ndarray:
     """Returns each clip's start and end, in seconds from the segment's start."""
     return (HOP * (starts[:, None] + [0, length]) + [-WINDOW / 2, WINDOW / 2]) / RATE
+
+
+def clips_at(middles: Sequence[float], times: np.ndarray) -> list[int]:
+    """Returns the nearest clip to each of some words' middles, but never an earlier one again."""
+    distances = np.abs(times.sum(1) / 2 - np.reshape(middles, (-1, 1)))
+    return list(np.maximum.accumulate(distances.argmin(1)).tolist())

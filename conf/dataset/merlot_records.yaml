@@ -1,0 +1,2 @@
+_target_: twinstep_zoo.merlot_reserve.data.merlot_records.MerlotRecords
+root: ???
