@@ -35,10 +35,11 @@ class _Artifact:
     metadata: Mapping[str, Any]
 
 
-def convert(kind: type["MaeResNet"], path: Path) -> Converted:
+def convert(kind: type["MaeResNet"], path: Path, fold: object) -> Converted:
+    """`fold` is the command's `model.input_patch_size`, if it has one."""
     artifact = _read(path.absolute())
     weights, config = _weights(artifact), _stated_config(artifact)
-    config = config or _inferred_config(weights, artifact.path)
+    config = config or _inferred_config(weights, artifact.path, fold)
     settings = {key: getattr(config, key) for key in released.SHARED_SETTINGS}
     # The original leaves `num_classes` out of its metadata, whatever their number.
     classes = weights["fc.bias"].shape[0]
@@ -151,12 +152,14 @@ def _stated_config(artifact: _Artifact) -> released.ModelConfig | None:
         raise UsageError(f"In the metadata beside {artifact.path}: {error}") from None
 
 
-def _inferred_config(weights: Tensors, path: Path) -> released.ModelConfig:
+def _inferred_config(weights: Tensors, path: Path, fold: object) -> released.ModelConfig:
     """Reads the settings off the shapes, for weights without metadata."""
     folded = weights["decoder.head.bias"].shape[0]
     # Only the product of the channels and the squared fold is stored. The original has 4 or 3.
     fits = (n for n in (_LATENT_CHANNELS, 3, 1) if n * math.isqrt(folded // n) ** 2 == folded)
     channels = next(fits, folded)
+    if isinstance(fold, int) and fold > 0 and folded % fold**2 == 0:
+        channels = folded // fold**2
     firsts = [name for name in weights if name.endswith(".conv1.weight")]
     depths: Any = [max(1, sum(f".layer{s}." in name for name in firsts)) for s in (1, 2, 3, 4)]
     config = released.ModelConfig(

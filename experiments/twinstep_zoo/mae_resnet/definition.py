@@ -205,7 +205,11 @@ class MaeResNet(Definition):
 
     @classmethod
     def convert(cls, file: Path) -> Converted:
-        return convert(cls, file)
+        return cls.convert_given(file, {})
+
+    @classmethod
+    def convert_given(cls, file: Path, settings: Mapping[str, Any]) -> Converted:
+        return convert(cls, file, settings.get("input_patch_size"))
 
     def export_as(
         self,

@@ -24,6 +24,11 @@ def predict(predictor: Predictor, inputs: Sequence[str], output: Path) -> None:
             f"-o {output.name} should end in .csv for classes, .npz for one feature vector per "
             "image, or .safetensors for every feature map."
         )
+    if predictor.ensemble_size > 1 and output.suffix.lower() != ".csv":
+        raise UsageError(
+            "The features of separate runs cannot be averaged, as their channels mean different "
+            "things. Name one run, or ask for classes with a .csv file."
+        )
     paths = find_images(inputs)
     writers[output.suffix.lower()](predictor, paths, output)
     terminal.say(f"Wrote the results for {len(paths)} image(s) to {terminal.pasteable(output)}")

@@ -143,6 +143,12 @@ def test_weights_without_metadata_tell_their_sizes(name, tmp_path):
     assert model.in_channels(found.facts) == config["in_channels"]
 
 
+def test_the_command_says_how_weights_without_metadata_are_folded(tmp_path):
+    file = save(tmp_path, files=["x.msgpack"]) / "x.msgpack"
+    found = MaeResNet.convert_given(file, {"input_patch_size": 2})
+    assert (found.definition.input, found.facts["channels"]) == ("pixel", 1)
+
+
 def test_absent_keys_have_the_originals_defaults_and_a_bom_is_ignored(tmp_path):
     config = {key: each for key, each in case("tiny")[0].items() if key != "patch_size"}
     (save(tmp_path) / "metadata.json").write_text(json.dumps({"model_config": config}), "utf-16")
@@ -245,5 +251,5 @@ def test_a_run_is_exported_converted_back_and_joins_an_ensemble(
     twinstep("convert", "mae_resnet", "ema", "-o", "back")
     assert chances("back") == chances(run.path) == chances(run.path, "back")
     features = "predict", run.path, "back", pictures / "val/b", "-o", "out.npz"
-    assert "classify" in twinstep(*features, expect=2)
+    assert "cannot be averaged" in twinstep(*features, expect=2)
     assert not (tmp_path / "out.npz").exists()

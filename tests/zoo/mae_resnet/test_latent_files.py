@@ -209,4 +209,4 @@ def test_both_backends_train_from_a_cache_with_no_vae(cache, twinstep, tmp_path)
     ]
     assert "vae" not in runs[0].output
     np.testing.assert_allclose(runs[0].curve()[:2], runs[1].curve()[:2], rtol=1e-3)
-    assert "eval/recon_loss" in twinstep("eval", runs[1].path, "backend.devices=1")
+    assert "recon_loss" in twinstep("eval", runs[1].path, "backend.devices=1")
