@@ -5,10 +5,12 @@ import pytest
 
 from commands import assert_same, train
 from twinstep import UsageError
+from twinstep.weights import download
 from twinstep_zoo.unitok.dino import MEAN, STD, backbone_weights
 from twinstep_zoo.unitok.settings import Discriminator
 from unitok_runs import TINY
 
+FILE = "model.safetensors"
 SHARDED = "backend={devices:2,sharding:fsdp,activation_checkpointing:true}"
 # In JAX, each layout is minutes of tracing and compiling.
 BACKENDS = [
@@ -34,28 +36,25 @@ def test_resuming_in_jax_changes_nothing(trained, tmp_path):
 @pytest.mark.system
 def test_dinov2_is_the_same_from_its_authors_file(tmp_path):
     import torch
-    import transformers
+    from safetensors.torch import load_file
 
-    model = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
-    first = model.embeddings
-    state = {"cls_token": first.cls_token, "pos_embed": first.position_embeddings}
-    state["mask_token"] = first.mask_token
-    layers = {"patch_embed.proj": [first.patch_embeddings.projection], "norm": [model.layernorm]}
-    for number, block in enumerate(model.encoder.layer):
-        at, inner = f"blocks.{number}.", block.attention.attention
-        layers[at + "attn.qkv"] = [inner.query, inner.key, inner.value]
-        layers[at + "attn.proj"] = [block.attention.output.dense]
-        layers |= {
-            at + n: [block.get_submodule(n)] for n in ("norm1", "norm2", "mlp.fc1", "mlp.fc2")
-        }
-        state[at + "ls1.gamma"] = block.layer_scale1.lambda1
-        state[at + "ls2.gamma"] = block.layer_scale2.lambda1
+    stored = load_file(download("hf://facebook/dinov2-small", [FILE]) / FILE)
+    state = {name: stored[f"embeddings.{name}"] for name in ("cls_token", "mask_token")}
+    state["pos_embed"] = stored["embeddings.position_embeddings"]
+    layers = {"patch_embed.proj": ["embeddings.patch_embeddings.projection"], "norm": ["layernorm"]}
+    for number in range(12):
+        block, layer = f"blocks.{number}.", f"encoder.layer.{number}."
+        inner = f"{layer}attention.attention."
+        layers[block + "attn.qkv"] = [inner + "query", inner + "key", inner + "value"]
+        layers[block + "attn.proj"] = [layer + "attention.output.dense"]
+        layers |= {block + n: [layer + n] for n in ("norm1", "norm2", "mlp.fc1", "mlp.fc2")}
+        state |= {f"{block}ls{n}.gamma": stored[f"{layer}layer_scale{n}.lambda1"] for n in (1, 2)}
     for name, parts in layers.items():
         for kind in ("weight", "bias"):
-            state[f"{name}.{kind}"] = torch.cat([getattr(each, kind) for each in parts])
+            state[f"{name}.{kind}"] = torch.cat([stored[f"{each}.{kind}"] for each in parts])
     assert (len(state), state["pos_embed"].shape) == (175, (1, 1370, 384))
     file = tmp_path / "dinov2_vits14_pretrain.pth"
-    torch.save({name: each.detach() for name, each in state.items()}, file)
+    torch.save(state, file)
     found = backbone_weights(Discriminator(backbone=str(file)))
     expected = backbone_weights(Discriminator())
     assert found.keys() == expected.keys()
