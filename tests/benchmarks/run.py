@@ -15,6 +15,7 @@ import preparing
 import saving
 import sharded_memory
 import step
+import variants
 
 RESULTS = Path(__file__).parents[2] / "build/bench.json"
 BENCHMARKS = {
@@ -27,6 +28,7 @@ BENCHMARKS = {
         saving.save_stall,
         loader.loader,
         preparing.prepare,
+        variants.variants,
         saving.warm_start,
         memory.memory,
         memory.flat_memory,

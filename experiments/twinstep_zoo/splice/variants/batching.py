@@ -107,9 +107,9 @@ class Patches:
     ) -> np.ndarray:
         """Copies the rows that cannot see the edit, so that rounding picks no offset among them."""
         unseen = self.distance - self.context // 2
-        if (before := unseen - (edit.centre - edit.start)) > 0:
+        if (before := min(unseen - (edit.centre - edit.start), len(patched))) > 0:
             patched[:before] = reference[:before]
-        if (after := unseen - (edit.stop - 1 - edit.centre)) > 0:
+        if (after := min(unseen - (edit.stop - 1 - edit.centre), len(patched))) > 0:
             patched[-after:] = reference[-after:]
         return patched
 
