@@ -1,4 +1,4 @@
-"""Implements `twinstep plan +experiment=… [OVERRIDE…] [--json] [--compile] [--device CARD]`."""
+"""Implements `twinstep plan +experiment=… [--json] [--compile] [--measure] [--device CARD]`."""
 
 import argparse
 import contextlib
@@ -36,6 +36,7 @@ def main(arguments: Sequence[str]) -> int:
     options.add_training_arguments(parser)
     add("--json", action="store_true")
     add("--compile", action="store_true", help="compile JAX's step, for its memory and traffic")
+    add("--measure", action="store_true", help="time real steps, and print the fastest overrides")
     add("--device", metavar="CARD", help="say whether the run fits a card, such as H100 or 24GB")
     add("--declared", action="store_true", help="do not open the data, even if it is here")
     add("--multirun", "-m", action="store_true", help="plan every trial of a grid")
@@ -63,9 +64,11 @@ def _plans(flags: argparse.Namespace) -> tuple[list[dict[str, Any]], list[str], 
     overrides = [line for line in lines if not parse(line).is_hydra_override()]
     grid = expand(overrides, _settings(GridSettings, composed, "sweeper"))
     many = flags.multirun or len(grid) > 1
+    if many and flags.measure:
+        raise UsageError("--measure times one run. Name one of the grid's trials.")
     trials = make_trials(composer, grid, inputs_here=False)
     scripts = _batch_scripts(composed, trials)
-    plans = [dry_run(trial, flags.declared, flags.compile, card) for trial in trials]
+    plans = [dry_run(trial, flags.declared, flags.compile, card, flags.measure) for trial in trials]
     if many:
         plans = [{"varied": t.varied, **plan} for t, plan in zip(trials, plans, strict=True)]
     return plans, scripts, many

@@ -54,6 +54,8 @@ def show_plan(plan: Estimate) -> None:
             terminal.warn("The step as compiled for CPUs would not fit, so doubt that estimate.")
     for reason in plan["unknown"]:
         terminal.say(f"Unknown: {reason}", style="yellow")
+    if plan["measured"]:
+        _show_measured(plan["measured"], plan["steps"])
 
 
 def show_sweep(plans: list[Estimate]) -> None:
@@ -184,6 +186,26 @@ def _show_compiled(step: Estimate) -> None:
     ]
     terminal.say("")
     _table(["compiled for CPUs, a device", ""], rows)
+
+
+def _show_measured(measured: Estimate, steps: int | None) -> None:
+    trials, seconds = measured["trials"], measured["fastest"]["seconds"]
+    rows = [
+        [
+            *(each[key] for key in ("backend", "microbatches", "examples_at_once")),
+            f"{1000 * each['seconds']:,.4g} ms" if each["seconds"] else "failed",
+            "changes the results" * each["changes_results"],
+        ]
+        for each in trials
+    ]
+    terminal.say("")
+    _table(["backend", "micro-batches", "examples at once", "a step", ""], rows)
+    for name, failure in dict.fromkeys(
+        (t["backend"], t["failure"]) for t in trials if t["failure"]
+    ):
+        terminal.say(f"On {name}: {failure}", style="yellow")
+    whole = f", at {terminal.duration(seconds * steps)} for all steps" if steps else ""
+    terminal.say(f"Fastest here{whole}: {' '.join(measured['overrides'])}", style="green")
 
 
 def _fit(plan: Estimate) -> str:

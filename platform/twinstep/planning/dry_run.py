@@ -20,6 +20,7 @@ from twinstep.planning.assumptions import Assumed, Unknown, blank_keys
 from twinstep.planning.cards import Card
 from twinstep.planning.compiled import check_compilable, compiled_step
 from twinstep.planning.fitting import fit
+from twinstep.planning.measuring import measure
 from twinstep.planning.run_status import run_status
 from twinstep.runs import continuation
 from twinstep.runs.weights import check_location
@@ -31,7 +32,11 @@ _SAMPLES = 17
 
 
 def dry_run(
-    trial: Trial, declared_only: bool = False, compile: bool = False, card: Card | None = None
+    trial: Trial,
+    declared_only: bool = False,
+    compile: bool = False,
+    card: Card | None = None,
+    timed: bool = False,
 ) -> dict[str, Any]:
     run = _DryRun(trial, declared_only)
     if compile:
@@ -43,6 +48,7 @@ def dry_run(
     return plan | {
         "compiled": compiled_step(run.experiment) if compile else None,
         "device": card and fit(run.experiment, card),
+        "measured": measure(run.experiment) if timed else None,
     }
 
 

@@ -30,7 +30,7 @@ def fit(experiment: Assumed, card: Card) -> dict[str, Any]:
         "memory": card.memory,
         "usable": room,
         "fits": fits,
-        "overrides": found and sorted(f"backend.{k}={_written(v)}" for k, v in changes),
+        "overrides": found and sorted(as_override(found.config.backend, k) for k, _ in changes),
         "peak_with_overrides": found and peak_memory(found),
     }
 
@@ -87,5 +87,6 @@ def _recomputing(experiment: Assumed) -> Assumed:
         return experiment
 
 
-def _written(value: object) -> str:
-    return "null" if value is None else str(value).lower()
+def as_override(settings: BackendConfig, key: str) -> str:
+    value = getattr(settings, key)
+    return f"backend.{key}={'null' if value is None else str(value).lower()}"
