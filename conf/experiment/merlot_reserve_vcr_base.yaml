@@ -1,6 +1,7 @@
 # @package _global_
 # Finetunes the base model on VCR, as published.
-#   python -m platform +experiment=merlot_reserve_vcr_base dataset.root=VCR init_from=RUN
+#   python -m platform +experiment=merlot_reserve_vcr_base dataset.root=VCR init_from=RUN \
+#       backend.devices=8
 # Not run at this size.
 defaults:
   - override /model: merlot_reserve_base

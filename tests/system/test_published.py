@@ -39,6 +39,7 @@ SIZES = {
     "infinity_2b": 2_204_564_032,
     "infinity_2b_512": 2_204_564_032,
     "infinity_2b_1024": 2_204_564_032,
+    "infinity_finetune": 2_204_564_032,
     "infinity_8b": 8_375_791_824,
     "infinity_tokenizer_256": 110_118_051,
     "infinity_tokenizer_mixed": 110_118_051,
@@ -47,6 +48,10 @@ SIZES = {
     "merlot_reserve_base_stage2": 316_412_163,
     "merlot_reserve_large": 853_117_955,
     "merlot_reserve_large_stage2": 853_117_955,
+    "merlot_reserve_vcr_base": 198_789_120,
+    "merlot_reserve_vcr_large": 644_120_576,
+    "merlot_reserve_tvqa_base": 286_882_560,
+    "merlot_reserve_tvqa_large": 800_637_952,
 }
 IN_CI = "mae_resnet_pixel_640", "splice_hybrid", "infinity_8b", "merlot_reserve_base"
 IN_CI_ON_LIGHTNING = "mae_resnet_latent_256", "mae_resnet_pixel_640", "splice_transformer"

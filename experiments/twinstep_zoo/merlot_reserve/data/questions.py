@@ -272,10 +272,10 @@ class VideoQuestions(_Asked, InRoot):
             return None
         shared = {each.name: getattr(self, each.name) for each in fields(TaskDataset)}
         kind = VcrDataset if self.reads == "frames" else TvqaDataset
-        if not (dataset := kind(**shared)).splits():
+        if not (dataset := kind(**shared)).is_here():
             raise UsageError(
-                f"dataset.questions={self.questions} is not in {self.folder}. "
-                + kind.absence("That folder also")
+                f"dataset.questions={self.questions} is not in {self.folder}, and "
+                + kind.absence("that")
             )
         usual = VideoQuestions(**shared, **_AS_PUBLISHED[dataset.task])
         if idle := [name for name, value in vars(usual).items() if value != getattr(self, name)]:

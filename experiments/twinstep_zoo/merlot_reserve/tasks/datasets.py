@@ -1,5 +1,6 @@
 """Implements `dataset=vcr` and `dataset=tvqa`, which read the datasets' own files or records."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,8 +9,8 @@ from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
-from twinstep import Data, Dataset, UsageError
-from twinstep.datasets import Arrays, check_encoding, check_present, stable_hash
+from twinstep import Data, Dataset, UsageError, shards
+from twinstep.datasets import Arrays, Skipped, check_encoding, check_present, stable_hash
 from twinstep.settings import OPERATIONAL, DataPath, Folder
 from twinstep_zoo.merlot_reserve.data import tfrecords
 from twinstep_zoo.merlot_reserve.tasks.listed import Listed
@@ -24,7 +25,7 @@ Splits = dict[str, Split[Any]]
 @dataclass(frozen=True, kw_only=True)
 class TaskDataset(Dataset):
     root: DataPath
-    """Names the folder that the dataset was unpacked in, or one with the original's TFRecords."""
+    """Names the folder that the dataset was unpacked in, or else the original's TFRecords."""
     encoding: str | None = None
     """Names the text files' encoding, such as `cp1252`. By default it is detected for each file."""
     skip_damaged: Annotated[bool, OPERATIONAL] = False
@@ -44,9 +45,10 @@ class TaskDataset(Dataset):
         check_encoding(self.encoding)
 
     def check(self) -> None:
+        if shards.is_url(self.root) or self.is_here():
+            return
         check_present("root", self.root)
-        if not self.splits():
-            raise UsageError(self.absence(f"dataset.root={self.root}"))
+        raise UsageError(self.absence(f"dataset.root={self.root}"))
 
     def open(self) -> Data:
         self.check()
@@ -61,21 +63,33 @@ class TaskDataset(Dataset):
             further=further,
         )
 
+    def is_here(self) -> bool:
+        """Says whether the local `root` has this dataset's files of questions, or any records."""
+        with contextlib.suppress(UsageError):
+            return bool(self._files() or tfrecords.find_files("root", self._records, Skipped()))
+        return False
+
     def splits(self, labelled: bool = True) -> Splits:
         """Finds the splits that are there, without opening them."""
         reading = Reading(labelled, self.cache, self.encoding, self.skip_damaged)
-        root = Path(self.root)
-        for folder in (root, root / self.archive):
+        if files := self._files():
+            return {
+                name: self.listed(path, Path(self.root), reading) for name, path in files.items()
+            }
+        records = tfrecords.by_split(tfrecords.find_files("root", self._records))
+        return {name: self.recorded(each, reading) for name, each in records.items() if each}
+
+    def _files(self) -> dict[str, Path]:
+        for folder in (Path(self.root), Path(self.root, self.archive)):
             paths = {split: folder / name for split, name in self.names.items()}
             if found := {split: path for split, path in paths.items() if path.is_file()}:
-                return {split: self.listed(path, root, reading) for split, path in found.items()}
-        # The original writes both tasks' records side by side, in folders of their names.
-        place = root / self.task if (root / self.task).is_dir() else root
-        try:
-            files = tfrecords.by_split(tfrecords.find_files("root", str(place)))
-        except UsageError:
-            return {}
-        return {split: self.recorded(each, reading) for split, each in files.items() if each}
+                return found
+        return {}
+
+    @property
+    def _records(self) -> str:
+        """Returns where records lie. The original writes each task's in a folder of its name."""
+        return str(own) if (own := Path(self.root, self.task)).is_dir() else self.root
 
     @classmethod
     def asked_in(cls, location: str, wanted: str) -> Split[Any]:
@@ -85,9 +99,9 @@ class TaskDataset(Dataset):
         folder = path if path.is_dir() else path.parent
         root, reading = folder.parent if folder.name == cls.archive else folder, Reading(False)
         if path.is_dir():
-            if not (splits := cls(root=str(root)).splits(labelled=False)):
+            if not (dataset := cls(root=str(root))).is_here():
                 raise UsageError(cls.absence(location))
-            if wanted not in splits:
+            if wanted not in (splits := dataset.splits(labelled=False)):
                 raise UsageError(
                     f"{location} lacks the split {wanted}, which the leaderboard needs: "
                     f"{cls.names[wanted]}, or records such as {wanted}000of008.tfrecord."
@@ -114,7 +128,7 @@ class TaskDataset(Dataset):
     @classmethod
     def absence(cls, subject: str) -> str:
         return (
-            f"{subject} holds no questions of {cls.task.upper()}. It needs "
+            f"{subject} is no folder with questions of {cls.task.upper()}. It needs "
             f"{', '.join(cls.names.values())}, there or in {cls.archive}/, or else TFRecord files."
         )
 

@@ -247,8 +247,7 @@ class Tvqa(Task):
             leaderboards.compare_size(self.name, name, len(split))
         found = {name: self._by_id(predictor, [split]) for name, split in both.items()}
         if predictor.writes:
-            is_ensemble = len(getattr(predictor, "members", ())) > 1
-            leaderboards.write_tvqa(output, found, self.leaderboard, is_ensemble)
+            leaderboards.write_tvqa(output, found, self.leaderboard, predictor.ensemble_size > 1)
         terminal.say(f"Wrote text.zip, audio.zip and joint.zip to {terminal.pasteable(output)}")
 
     def _by_id(self, predictor: Predictor, splits: Sequence[Split[Any]]) -> dict[str, np.ndarray]:

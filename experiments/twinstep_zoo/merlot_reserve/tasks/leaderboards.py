@@ -47,7 +47,7 @@ class Entry:
     def meta(self, given: str, is_ensemble: bool) -> dict[str, Any]:
         return vars(self) | {
             "model_name": f"{self.model_name} ({given})",
-            "description": self.description or f"{self.model_name}, given frames and {given}",
+            "description": self.description or f"{self.model_name}, given {given}",
             "is_ensemble": is_ensemble,
             "with_ts": True,  # The annotated interval chooses the segments.
         }

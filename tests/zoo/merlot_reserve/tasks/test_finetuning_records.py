@@ -1,8 +1,11 @@
 """The original's finetuning records, and the files that it made them from."""
 
+import csv
 import dataclasses
 import re
 import shutil
+import struct
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +15,7 @@ from question_sets import write_lines, write_tone
 from references import Reference
 from twinstep import Draws, UsageError
 from twinstep_zoo.merlot_reserve import Tvqa, TvqaDataset, Vcr, VcrDataset
+from twinstep_zoo.merlot_reserve.data.record import checksum
 from twinstep_zoo.merlot_reserve.tasks.vocabulary import Vocabulary
 from twinstep_zoo.merlot_reserve.tokens import START
 
@@ -155,3 +159,35 @@ def test_records_of_the_other_task_or_of_tests_give_no_metric(case, tmp_path):
         TvqaDataset(root=str(tmp_path)).open().further["test"]()
     with pytest.raises(UsageError, match=r"missing: test000of002\.tfrecord"):
         len(TvqaDataset.asked_in(str(tmp_path), "test"))
+
+
+def test_a_question_s_four_test_records_fill_one_row_or_none(case, tmp_path):
+    first = examples(case, "vcr", tmp_path).split.records[0]
+
+    def field(number, content):
+        return bytes([number << 3 | 2, len(content)]) + content
+
+    def feature(name, kind, content):
+        """Returns an Example with one short feature. Appended to another, it replaces that one."""
+        return field(1, field(1, field(1, name) + field(2, field(kind, field(1, content)))))
+
+    def submit(answers):
+        with (tmp_path / "test000of001.tfrecord").open("wb") as file:
+            for stated in answers:
+                payload = first.content[:-4] + feature(b"qar_query", 3, bytes([100 + stated]))
+                payload += feature(b"id", 1, b"test-7-qar-conditioned_on_a%d" % stated)
+                for part in (struct.pack("<Q", len(payload)), payload):
+                    file.write(part + struct.pack("<I", checksum(part)))
+        Vcr(output_grid=(2, 2)).predict(predictor, [str(tmp_path)], tmp_path / "out.csv")
+
+    def first_tokens(method, batch):
+        return {"probabilities": batch["tokens"][..., 0].reshape(-1, 2, 4).astype(np.float32)}
+
+    predictor = SimpleNamespace(facts={}, writes=True, call=first_tokens)
+    with pytest.raises(UsageError, match="lack the record for one of their answers"):
+        submit([0, 1, 3])
+    assert not (tmp_path / "out.csv").exists()
+    submit([2, 0, 3, 1])
+    _, (name, *cells) = csv.reader((tmp_path / "out.csv").read_text().splitlines())
+    assert name == "test-7"
+    assert list(map(float, cells[4:])) == np.repeat([100, 101, 102, 103], 4).tolist()

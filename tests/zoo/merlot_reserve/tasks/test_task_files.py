@@ -102,7 +102,7 @@ def test_training_mirrors_the_picture_with_its_boxes_unless_the_text_has_sides(v
     ("interval", "frames", "numbers", "located"),
     [
         ((18.2, 25.9), 136, [25, 39, 53, 67, 81, 95, 109], "38 to 61"),
-        ((2.0, 6.4), 46, [1, 14, 28, 42], "25 to 48"),
+        ((2.1, 6.4), 46, [1, 14, 28, 42], "25 to 48"),
         ((0.0, 1.0), 200, [3, 17, 31, 45, 59, 73, 87], "5 to 8"),
         (None, 31, [2, 16, 30], "14 to 85"),
     ],
@@ -132,6 +132,8 @@ def test_sound_is_delayed_by_up_to_four_frames_and_unused_segments_are_zero(tvqa
         shifted = (np.roll(sound[:length, :64], -n, 0)[:-4] for n in range(5))
         delays |= {[(each == question.spectrogram[:-4]).all() for each in shifted].index(True)}
         assert not sound[length:, :64].any() and (sound[:, 64] == 1).all()
+    at = batch["sound_at"][0]
+    assert (at[:5] == -1).all() and at[5][at[5] >= 0].tolist() == list(range(7 * 18))
     assert delays == set(range(5)) and not batch["images"][:, len(question.frames) :].any()
 
 
@@ -214,7 +216,7 @@ def test_the_model_for_questions_hands_over_to_the_task_that_it_finds(vcr, tvqa)
     assert VideoQuestions(root=str(tvqa)).open().facts == {"task": "tvqa"}
     with pytest.raises(UsageError, match=r"dataset\.segments has no effect on TVQA"):
         VideoQuestions(root=str(tvqa), segments=3).check()
-    with pytest.raises(UsageError, match="holds no questions of TVQA"):
+    with pytest.raises(UsageError, match="no folder with questions of TVQA"):
         VideoQuestions(root=str(vcr)).check()
     (vcr / "questions.jsonl").write_text(json.dumps({}))
     with pytest.raises(UsageError, match="line 1 needs `video`"):
