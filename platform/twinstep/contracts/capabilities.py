@@ -135,6 +135,14 @@ class Predictor(Protocol):
     def ensemble_size(self) -> int:
         """Returns the number of runs whose outputs `call` averages."""
 
+    @property
+    def devices(self) -> int:
+        """Returns the number of devices. A call with fewer examples leaves some idle."""
+
+    @property
+    def on_cpu(self) -> bool:
+        """Says whether the devices are CPUs, whose caches favour small batches."""
+
     def call(self, method: str, batch: Batch) -> Batch:
         """Calls a method of the twin, in evaluation mode, on any number of examples."""
 

@@ -280,7 +280,9 @@ class Experiment:
     ) -> Evaluation:
         """Returns an evaluation of the trainer's present weights, with the knobs of `plan`."""
         parts = self.sized_config, self.model, self.data, self.trainer, self.world
-        return Evaluation(*parts, plan, should_stop, self.gather, self.eval_sets)
+        return Evaluation(
+            *parts, plan, should_stop, self.gather, self.eval_sets, self.backend.accelerator
+        )
 
     def check(self, inputs_here: bool = True) -> None:
         """Raises `UsageError` for what is wrong before any framework or cache is touched.

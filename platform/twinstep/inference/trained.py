@@ -174,9 +174,8 @@ class Trained(Experiment):
             tensors = {name: each for name, each in tensors.items() if name in shapes}
         self._check_fit(tensors)
         self.load(with_prefix("model", tensors))
-        return LoadedModel(
-            self.name, self.config, self.model, self.facts, self.trainer, self.last_step, self.world
-        )
+        parts = self.model, self.facts, self.trainer, self.last_step, self.world
+        return LoadedModel(self.name, self.config, *parts, self.backend.accelerator)
 
     def module(self, kind: str) -> Any:
         """Builds an ordinary module of the config's framework, outside any trainer."""

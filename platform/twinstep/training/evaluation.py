@@ -49,6 +49,8 @@ class Evaluation:
     """Returns every rank's JSON value, in order of rank."""
     sets: tuple[OpenSet, ...] = ()
     """Holds the further evaluation sets. An evaluator is called once for each, as `data.val`."""
+    accelerator: str = "cpu"
+    """Holds `cpu`, `gpu` or `tpu`."""
 
     def outputs(
         self, method: str, samples: int | None = None, mode: str = "eval"
@@ -83,7 +85,7 @@ class Evaluation:
         size = held_out_pass(self).batch_size
         config = replace(self.config, eval=replace(self.config.eval, batch_size=size))
         parts = self.definition, self.data.facts, self.trainer, self.plan, self.world
-        return LoadedModel("", config, *parts)
+        return LoadedModel("", config, *parts, self.accelerator)
 
 
 def _until_stopped(rows: Iterable[Rows], should_stop: Callable[[], bool]) -> Iterator[Rows]:

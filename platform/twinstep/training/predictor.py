@@ -27,6 +27,7 @@ class LoadedModel:
     trainer: Trainer
     plan: StepPlan
     world: World
+    accelerator: str = "cpu"
 
     @property
     def seed(self) -> int:
@@ -40,8 +41,16 @@ class LoadedModel:
     def ensemble_size(self) -> int:
         return 1
 
+    @property
+    def devices(self) -> int:
+        return self.config.backend.total_devices
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.accelerator == "cpu"
+
     def call(self, method: str, batch: Batch) -> Batch:
-        count, devices = len(next(iter(batch.values()))), self.config.backend.total_devices
+        count, devices = len(next(iter(batch.values()))), self.devices
         # Each size is compiled anew, so a small batch is padded to a power of two per device.
         enough = devices * 2 ** math.ceil(math.log2(math.ceil(count / devices)))
         size = min(enough, self.config.eval.batch_size or enough)
@@ -75,6 +84,14 @@ class Ensemble:
     @property
     def ensemble_size(self) -> int:
         return len(self.members)
+
+    @property
+    def devices(self) -> int:
+        return self.members[0].devices
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.members[0].on_cpu
 
     def call(self, method: str, batch: Batch) -> Batch:
         if method not in self.members[0].definition.ensemble_methods:
