@@ -52,6 +52,8 @@ def predict(
             "model.ask.segment has no effect on embeddings, which have a row for every segment."
         )
     paths, texts = _videos_and_texts(inputs)
+    for path in paths:
+        _check_header(path, ask)
     embedder = _Embedder(s, ask, predictor, zero_shot.tokenizer_of(s, predictor), Skipped())
     for some in _in_parts(texts, _TEXTS_AT_ONCE):  # A text that is too long shows at once.
         zero_shot.spans_of(s, some, embedder.tokenizer)
@@ -78,11 +80,26 @@ def _videos_and_texts(inputs: Sequence[str]) -> tuple[list[Path], list[str]]:
                 f"{word} looks like a path, but is no video, .txt file or folder written as in "
                 "clips/. To embed it as a text, put it in a .txt file."
             )
-    for path in (each for each in videos if not each.is_file()):
-        raise UsageError(f"{path} does not exist.")
     if not videos and not texts:
         raise UsageError("Found no video and no text among the inputs.")
     return videos, texts
+
+
+def _check_header(path: Path, ask: zero_shot.Ask) -> None:
+    """Refuses what shows without decoding, before hours go into the other videos."""
+    if not path.is_file():
+        raise UsageError(f"{path} does not exist.")
+    with _naming(path):
+        if not media.has_sound_track(path) and ask.reads == "sound":
+            raise Unusable("has no sound. Set model.ask.reads to subtitles or frames")
+
+
+@contextlib.contextmanager
+def _naming(video: Path) -> Iterator[None]:
+    try:
+        yield
+    except Unusable as error:
+        raise UsageError(f"{video} {error}.") from None
 
 
 @dataclass(frozen=True)
@@ -128,12 +145,10 @@ class _Embedder:
 
     def _segments(self, video: Video) -> Iterator[Segment]:
         ask, most = self.ask, math.ceil(3600 * media.MOST_HOURS / self.form.seconds)
-        try:
+        with _naming(video.path):
             words = video.words() if video.subtitles else None
             for _, segment in watch(video, [ask.start], most, ask.reads, self.form, words):
                 yield segment
-        except Unusable as error:
-            raise UsageError(f"{video.path} {error}.") from None
 
     def _of_windows(self, windows: Sequence[_Window]) -> Batch:
         """Encodes a window once for each of its segments, with the prompt in that one's place."""

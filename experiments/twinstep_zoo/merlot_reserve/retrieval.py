@@ -43,7 +43,8 @@ def _vectors(evaluation: Evaluation, mode: str) -> Batch:
     """Returns the held-out vectors, with a row for each frame, clip or span."""
     batches = list(evaluation.outputs("retrieve", MOST_EXAMPLES, mode))
     joined = {name: np.concatenate([each[name] for each in batches]) for name in batches[0]}
-    return {name: each.reshape(-1, *each.shape[2:]) for name, each in joined.items()}
+    whole = joined.pop("weight") > 0  # A damaged record has no weight.
+    return {name: each[whole].reshape(-1, *each.shape[2:]) for name, each in joined.items()}
 
 
 def _scores(

@@ -131,7 +131,7 @@ class Reserve(JointEncoder):
         """Returns unit vectors for every frame, clip and span, without selecting spans."""
         vectors = self.queries_and_summaries(batch)
         vectors["stuff_to_span/y"] = self.summarise(batch["text_spans"])
-        known = {name: batch[name] for name in ("span_id", "span_stream", "span_score")}
+        known = {name: batch[name] for name in ("span_id", "span_stream", "span_score", "weight")}
         return {name: unit(each) for name, each in vectors.items()} | known
 
     def queries(self, batch: Batch, knobs: Knobs) -> Batch:

@@ -95,7 +95,7 @@ def test_embeddings_match_their_inputs_and_the_labels_scores(pretrained, root, t
         np.testing.assert_allclose(vectors, other[f"{name}_embedding"], atol=1e-4)
     # The films' brightness repeats every eight seconds, and only their third second is loud.
     frames, sound = found["frame_embedding"], found["audio_embedding"][:, 0]
-    assert np.argmax(frames[1:5] @ frames[0]) == 3
+    assert np.linalg.norm(frames[1:5] - frames[0], axis=1).argmin() == 3
     assert np.allclose(sound[2], sound[3], atol=1e-5) and not np.allclose(
         sound[0], sound[3], atol=1e-3
     )

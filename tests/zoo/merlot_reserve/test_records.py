@@ -297,6 +297,7 @@ def test_a_bucket_gives_the_records_of_a_disk(opened, tmp_path):
 def arguments(tmp_path_factory):
     root = write_set(tmp_path_factory.mktemp("records"))
     flip(root / "train00001of32800.tfrecord", 500)
+    flip(root / "val00000of00001.tfrecord", 500)
     return (
         "+experiment=merlot_reserve_records",
         f"dataset={{root:'{root}',stream:true,skip_damaged:true}}",
@@ -318,6 +319,7 @@ def test_a_killed_run_on_records_continues_exactly(arguments, trained, tmp_path)
     assert_same(train(run.path, *arguments), whole := trained(*arguments))
     assert "record 1 at byte 0, is damaged" in " ".join(whole.output.split())
     assert whole.curve("train/damaged").sum() > 0
+    assert whole.summary["metrics"]["eval/imgs_to_audio_chance"] == 1 / (3 * 4)
 
 
 @pytest.mark.system

@@ -168,7 +168,8 @@ class MerlotRecords(Dataset):
 
     def _first_records(self, reader: RecordShards) -> list[Record]:
         """Reads the start of a few files, which stands for the stream where an index is needed."""
-        reader, found = replace(reader, window_bytes=_SAMPLED_BYTES), []
+        reader = replace(reader, window_bytes=_SAMPLED_BYTES)
+        found: list[Record] = []
         for shard in evenly_spaced(len(reader), _SAMPLED_FILES):
             window = next(reader.windows(shard, 0, threading.Event()))
             if window.damage and not self.skip_damaged:
