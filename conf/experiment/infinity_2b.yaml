@@ -9,7 +9,7 @@ defaults:
   - override /optimizer: infinity
 
 main_metrics: [eval/bit_accuracy, eval/loss]
-dataset: {image_size: 256, val_fraction: 0.001, workers: 8}
+dataset: {image_size: 256, val_fraction: 0.001, workers: 2}
 # The original's data is private, and its size is not given.
 declared:
   facts: {image_size: ["${dataset.image_size}", "${dataset.image_size}"], channels: 3}

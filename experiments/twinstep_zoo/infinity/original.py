@@ -25,7 +25,7 @@ _MODEL_TYPES = {
     (2688, 40, 24): ("infinity_layer40", 4),
 }
 """Maps width, depth and heads to the script's `model_type` and its number of chunks."""
-_SIZES = {16: "0.06M", 32: "0.25M", 48: "0.60M", 64: "1M"}
+_SIZES = {16: "0.06M", 32: "0.25M", 64: "1M"}
 """Maps a square picture's side in tokens to the script's `pn`."""
 _TEXT_LENGTH = 512
 
@@ -99,7 +99,7 @@ def obstacles(model: Settings, facts: Facts) -> Iterator[str]:
     if model.text_length != _TEXT_LENGTH:
         yield f"model.text_length is {model.text_length}, and the script's is {_TEXT_LENGTH}."
     if (side := _side(model, facts)) not in _SIZES:
-        yield f"The pictures have a side of {side} tokens, and pn gives 16, 32, 48 or 64."
+        yield f"The pictures have a side of {side} tokens, and pn gives 16, 32 or 64."
     elif model.max_scales and model.max_scales <= SIDES.index(side):
         yield f"The model has learned {model.max_scales} scales, and the script samples them all."
     if model.token_pixels != 16:

@@ -52,10 +52,15 @@ def _of_file(name: str) -> list[Prompt]:
     if (size := path.stat().st_size) > MOST_BYTES:
         raise UsageError(f"{name} has {size:,} bytes, above the limit of {MOST_BYTES:,}. Split it.")
     rows = _lines(path) if name.lower().endswith(_TEXT) else _cells(path)
-    if not (prompts := [Prompt(text.strip(), name, line) for line, text in rows]):
+    if not (prompts := [Prompt(_cleaned(text), name, line) for line, text in rows]):
         raise UsageError(f"{name} holds no prompts.")
     terminal.say(f"{terminal.pasteable(name)} has {len(prompts):,} prompt(s).")
     return prompts
+
+
+def _cleaned(text: str) -> str:
+    """Removes what a file's reader cannot see, as training does from captions."""
+    return text.replace("\N{NO-BREAK SPACE}", " ").replace("\0", "").strip()
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:

@@ -18,7 +18,6 @@ from twinstep.caching import (
     TextsWriter,
     indexed,
 )
-from twinstep.data.images.captioned.row_splits import parted, warn_of_pooled_splits
 from twinstep.datasets import check_encoding, check_present, in_format_1, split_named
 from twinstep.files import Column, read_table
 from twinstep.images import (
@@ -32,7 +31,9 @@ from twinstep.images import (
     index_tables,
     layout_of_tables,
     nearest_ratio,
+    parted,
     report_unused,
+    warn_of_pooled_splits,
     with_test,
 )
 from twinstep.settings import DataPath, Fraction, as_number

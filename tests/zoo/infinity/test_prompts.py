@@ -26,7 +26,7 @@ def in_folder(tmp_path, monkeypatch):
     [
         ("a.txt", "a café, at night\ntwo dogs", "utf-8", [1, 2]),
         ("a.TXT", "a café, at night \r\n \r\ntwo dogs\t\r\n", "utf-8-sig", [1, 3]),
-        ("a.txt", "a café, at night\r\ntwo dogs\r\n", "utf-16", [1, 2]),
+        ("a.txt", "a café, at night\r\ntwo\xa0dogs\r\n", "utf-16", [1, 2]),
         ("a.jsonl", LINES, "utf-8", [1, 2]),
         ("a.json", json.dumps(PROMPTS), "utf-8", [1, 2]),
         ("a.json", json.dumps({each: {"prompt": each} for each in PROMPTS}), "utf-8", [1, 2]),
