@@ -24,7 +24,8 @@ def starting_folder(files: Sequence[Path], encoding: str | None, cache: str | No
     build = functools.partial(_sample, files, encoding)
     sample = indexed(cache, files[0], build, "relative paths", *files, encoding, SAMPLED).notes
     working, conflicts = Path.cwd(), []
-    only_working, only_beside = [], []
+    only_working: list[str] = []
+    only_beside: list[str] = []
     for file in files:
         for line, name in sample[str(file)]:
             beside = next((p for each in _BESIDE if _is_file(p := file.parent / each / name)), None)

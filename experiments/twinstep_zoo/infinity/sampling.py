@@ -122,11 +122,14 @@ def _fill_folder(
 ) -> None:
     """Saves each picture. If a file gave any prompts, `INDEX` then says which is whose."""
     index, sources, lines = folder / INDEX, {each.file for each in prompts if each.file}, []
-    if index.exists() and any(map(index.samefile, sources)):
+    if index.resolve() in {Path(each).resolve() for each in sources}:
         raise UsageError(f"-o {folder} would overwrite the input {index}. Name another folder.")
+    if (is_foreign := _is_foreign(index)) and sources:
+        raise UsageError(f"{index} was not written by `predict`. Give -o another folder.")
     if writes:
         folder.mkdir(exist_ok=True)
-        index.unlink(missing_ok=True)  # It describes pictures that are about to be replaced.
+        if not is_foreign:  # It describes pictures that are about to be replaced.
+            index.unlink(missing_ok=True)
     with Meter(f"Sampling into {folder}", "pictures") as meter:
         meter.total = len(prompts)
         for number, (prompt, row) in enumerate(zip(prompts, rows, strict=True), 1):
@@ -137,3 +140,11 @@ def _fill_folder(
             meter.advance(len(row))
     if writes and sources:
         write_text(index, "".join(lines))
+
+
+def _is_foreign(index: Path) -> bool:
+    try:
+        with index.open("rb") as file:
+            return not file.read(64).startswith(b'{"file_name": "001-001.png", "prompt": ')
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError | NotADirectoryError)

@@ -75,6 +75,11 @@ def test_the_index_matches_each_picture_to_its_prompt(tmp_path):
     predict(tmp_path, "a dog")
     np.testing.assert_array_equal(Image.open(tmp_path / "out/001-002.png"), dog)
     assert not index.exists()
+    index.write_text("the user's own")
+    predict(tmp_path, "a dog")
+    with pytest.raises(UsageError, match="not written by `predict`"):
+        predict(tmp_path, "a.txt")
+    assert index.read_text() == "the user's own"
 
 
 @pytest.mark.parametrize(

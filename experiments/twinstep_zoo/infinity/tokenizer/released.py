@@ -86,9 +86,10 @@ def count(shapes: Mapping[str, Any], prefix: str) -> int:
 
 def _shape(shapes: Mapping[str, Shape], groups: int | None) -> TokenizerShape:
     base = shapes["encoder.conv_in.weight"][0]
-    if not groups and (groups := math.gcd(base, TokenizerShape.groups)) != TokenizerShape.groups:
+    assumed = math.gcd(base, TokenizerShape.groups)
+    if not groups and assumed != TokenizerShape.groups:
         terminal.warn(
-            f"The tokenizer's {base} channels cannot have the original's 32 groups, so {groups} "
+            f"The tokenizer's {base} channels cannot have the original's 32 groups, so {assumed} "
             "are assumed. Give the true number as model.tokenizer.groups=…"
         )
 
@@ -102,5 +103,5 @@ def _shape(shapes: Mapping[str, Shape], groups: int | None) -> TokenizerShape:
         encoder_mult=multipliers("encoder.down."),
         decoder_mult=multipliers("decoder.up."),
         res_blocks=count(shapes, "encoder.down.0.block."),
-        groups=groups,
+        groups=groups or assumed,
     )
