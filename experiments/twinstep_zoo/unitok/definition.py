@@ -38,6 +38,7 @@ class UniTok(Settings, Definition):
     spans_batch: ClassVar[str] = "shrinks the set of negatives in the contrastive loss"
     label_metrics: ClassVar[tuple[str, ...]] = ("clip_loss", "loss")
     export_formats: ClassVar[tuple[str, ...]] = ("original",)
+    released_files: ClassVar[tuple[str, ...]] = (released.FILE,)
 
     @property
     def fixed(self) -> tuple[str, ...]:  # type: ignore[override]

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from twinstep import UsageError, terminal
-from twinstep_zoo.unitok.prediction.archives import Stored
+from twinstep_zoo.archives import Stored
 from twinstep_zoo.unitok.prediction.pictures import batch_size
 from twinstep_zoo.unitok.settings import MOST_TOKENS, STRIDE, Settings, grid_of
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from twinstep import Batch, Predictor, UsageError, terminal
 from twinstep_zoo import bpe
+from twinstep_zoo.archives import Writer, writing
 from twinstep_zoo.unitok.captions import check_vocabulary
-from twinstep_zoo.unitok.prediction.archives import Writer, writing
 from twinstep_zoo.unitok.prediction.pictures import batched, read_pictures
 from twinstep_zoo.unitok.settings import Settings, TextTower
 from twinstep_zoo.unitok.texts import TextFile
