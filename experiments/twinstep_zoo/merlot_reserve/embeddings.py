@@ -15,6 +15,7 @@ import numpy as np
 from twinstep import Batch, Predictor, UsageError, terminal
 from twinstep.caching import Meter
 from twinstep.datasets import Skipped
+from twinstep_zoo import archives
 from twinstep_zoo.merlot_reserve import zero_shot
 from twinstep_zoo.merlot_reserve.data import media
 from twinstep_zoo.merlot_reserve.data.questions import watch
@@ -27,7 +28,6 @@ from twinstep_zoo.merlot_reserve.examples.records import stacked
 from twinstep_zoo.merlot_reserve.examples.routing import route_prompts
 from twinstep_zoo.merlot_reserve.settings import CLIPS, Pretraining
 from twinstep_zoo.merlot_reserve.tokens import MASK, Tokenizer
-from twinstep_zoo.unitok.prediction import archives
 
 MOST_CHARACTERS = 256
 """Limits the length of a clip's entry in the array `subtitle`."""
