@@ -334,6 +334,7 @@ def test_faults_are_named_with_their_place_and_then_counted(score, capsys):
         "in.vcf, line 7, 1:150: REF has 29 bases",
         "in.vcf, line 8, 1:150: there is no ALT",
         "missing from the genome: 501 of 1,005",
+        "Left out 2 genes on contigs that the genome lacks: 2.",
         "No record was scored",
     ):
         assert said.count(expected) == 1

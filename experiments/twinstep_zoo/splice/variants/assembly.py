@@ -57,12 +57,16 @@ def open_assembly(genome: Path, annotation: Path) -> Iterator[Assembly]:
     with file.open("rb") as codes:
         assembly = Assembly(file, codes.fileno(), records)
         placed = [replace(g, sequence=name) for g in genes if (name := assembly.contig(g.sequence))]
+        absent = listing(
+            dict.fromkeys(g.sequence for g in genes if not assembly.contig(g.sequence)), 4
+        )
         if not placed:
-            contigs = dict.fromkeys(gene.sequence for gene in genes)
             raise UsageError(
-                f"{annotation} has genes on {listing(contigs, 4)}, "
-                f"but {genome} has {listing(records, 4)}. Take both from one source."
+                f"{annotation} has genes on {absent}, but {genome} has {listing(records, 4)}. "
+                "Take both from one source."
             )
+        if count := len(genes) - len(placed):
+            warnings.append(f"Left out {count:,} genes on contigs that the genome lacks: {absent}.")
         for gene in placed:
             assembly.add(gene)
         doubts = [

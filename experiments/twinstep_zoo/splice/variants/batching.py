@@ -15,7 +15,8 @@ T = TypeVar("T")
 Predictions = Iterator[tuple[Edit, np.ndarray, np.ndarray]]
 """Yields edits in any order, each with the arguments of `Edit.scores`."""
 
-_BASES_PER_CALL, _USUAL_ALLELES = 1 << 16, 32
+_BASES_ON_CPU, _BASES_ON_ACCELERATOR, _USUAL_ALLELES = 1 << 14, 1 << 19, 32
+"""Limit a device's share of a call. A CPU is fastest while the activations fit in its cache."""
 _ROOM = (8, 64, 1024, 16_384, 65_536)
 """Lists the lengths that alleles are padded to."""
 
@@ -52,9 +53,9 @@ class Patches:
         for layout, example in self._grouped(edits):
             examples.setdefault(layout, []).append(example)
         for layout, alike in examples.items():
-            usual = _BASES_PER_CALL // (self.context + 2 * self.distance + layout.room)
-            most = (self.alleles_per_call or min(usual, _USUAL_ALLELES)) // layout.slots
-            for part, size in _in_calls(alike, most):
+            usual = _usual_alleles(self.predictor, self.context + 2 * self.distance + layout.room)
+            most = (self.alleles_per_call or usual) // layout.slots
+            for part, size in _in_calls(alike, most, self.predictor.devices):
                 yield from self._called(part, size, layout)
 
     def _grouped(self, edits: Sequence[Edit]) -> Iterator[tuple[_Layout, list[Edit]]]:
@@ -150,8 +151,10 @@ class Windows:
             sites.setdefault((edit.bases, edit.centre), []).append(edit)
         for alleles in sites.values():  # Each reference comes once, just before its alleles.
             examples += [(alleles[0], False), *((edit, True) for edit in alleles)]
-        usual, reference = _BASES_PER_CALL // (self._window + self.context), np.empty(0)
-        for part, size in _in_calls(examples, self.alleles_per_call or min(usual, _USUAL_ALLELES)):
+        usual, reference = _usual_alleles(self.predictor, self._window + self.context), np.empty(0)
+        for part, size in _in_calls(
+            examples, self.alleles_per_call or usual, self.predictor.devices
+        ):
             found = self.predictor.call("classify", self._batch(part, size))["probabilities"]
             for (edit, is_edited), rows in zip(part, found[:, self._lead :], strict=False):
                 if is_edited:
@@ -170,12 +173,18 @@ class Windows:
         return {"sequence": one_hot(sequence)}
 
 
-def _in_calls(examples: Sequence[T], most: int) -> Iterator[tuple[Sequence[T], int]]:
+def _usual_alleles(predictor: Predictor, bases_each: int) -> int:
+    bases = _BASES_ON_CPU if predictor.on_cpu else _BASES_ON_ACCELERATOR
+    return predictor.devices * min(bases // bases_each, _USUAL_ALLELES)
+
+
+def _in_calls(examples: Sequence[T], most: int, devices: int) -> Iterator[tuple[Sequence[T], int]]:
     """Yields the examples of each call, and the size to pad them to.
 
-    JAX compiles each size anew, so there are only two: a power of two, and 1 for a small rest.
+    JAX compiles each size anew, so a device gets only two: a power of two, and 1 for a small rest.
     """
-    size = 1 << max(most.bit_length() - 1, 0)
+    size = devices << max((most // devices).bit_length() - 1, 0)
     for first in range(0, len(examples), size):
         part = examples[first : first + size]
-        yield from [(part, size)] if 2 * len(part) > size else (([each], 1) for each in part)
+        step = size if 2 * len(part) > size else devices
+        yield from ((part[at : at + step], step) for at in range(0, len(part), step))
