@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from twinstep import terminal
+from twinstep.config.components import locate
 from twinstep.config.serialization import flatten, training_settings
 from twinstep.contracts.capabilities import Predictor
 from twinstep.contracts.hooks import HookedModel
@@ -73,5 +74,6 @@ def check_ensemble(members: Sequence[Trained]) -> None:
 def _meaning(member: Trained) -> dict[str, Any]:
     """Returns the settings and facts by which the first member reads inputs and labels outputs."""
     model = training_settings(member.config.model, "model.")
+    model["model._target_"] = locate(member.config.model.target)  # A class may have several names.
     facts = {key: value for key, value in member.facts.items() if key != "original"}
     return model | flatten(facts, "the data's ")

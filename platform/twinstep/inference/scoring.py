@@ -8,6 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from twinstep import terminal
+from twinstep.config.components import locate
 from twinstep.config.serialization import training_settings
 from twinstep.contracts.data import Batch
 from twinstep.contracts.step import StepPlan
@@ -98,7 +99,8 @@ def _ensemble(members: Sequence[Trained]) -> Results:
     def kind(member: Trained) -> Any:
         own = member.chosen.settings
         parts = member.config.model, own.dataset or member.config.dataset
-        return *map(training_settings, parts), own.split
+        settings = (training_settings(each) | {"_target_": locate(each.target)} for each in parts)
+        return *settings, own.split
 
     if any(kind(each) != kind(members[0]) for each in members):
         terminal.say("There is no ensemble, because the models or their datasets differ.")
