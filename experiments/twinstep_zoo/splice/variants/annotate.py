@@ -139,8 +139,8 @@ class Annotator:
         edits = [edit for each in entries for _, edit in each if edit]
         scores: dict[Edit | None, str] = {None: _UNSCORED}
         before = meter.done
-        for number, (edit, *predictions) in enumerate(self.engine.predict(edits)):
-            scores[edit] = edit.scores(*predictions, bool(self.settings.mask))
+        for number, (edit, reference, alternative) in enumerate(self.engine.predict(edits)):
+            scores[edit] = edit.scores(reference, alternative, bool(self.settings.mask))
             _show(meter, before + len(chunk) * number // len(edits))
         _show(meter, before + len(chunk))
         return [",".join(f"{label}|{scores[edit]}" for label, edit in each) for each in entries]
