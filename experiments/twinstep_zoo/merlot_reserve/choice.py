@@ -41,9 +41,9 @@ class MultipleChoice(Backbone):
             return None
         usual = vars(MultipleChoice())
         changed = {name: value for name, value in vars(self).items() if value != usual[name]}
+        changed["output_grid"] = self.output_grid  # The experiments name it, so it is always meant.
         try:
-            # The grid is never left to the task, as the published experiments all name it.
-            return TASKS[facts["task"]](**changed | {"output_grid": self.output_grid})
+            return TASKS[facts["task"]](**changed)
         except SettingError as error:
             raise UsageError(f"model.{error}") from None
 

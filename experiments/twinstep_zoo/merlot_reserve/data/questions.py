@@ -262,10 +262,11 @@ class VideoQuestions(_Asked, InRoot):
     """
 
     def check(self) -> None:
-        (self._published() or super()).check()
+        if not self._published():
+            super().check()
 
     def open(self) -> Data:
-        return (self._published() or super()).open()
+        return published.open() if (published := self._published()) else super().open()
 
     def _published(self) -> TaskDataset | None:
         if (self.folder / self.questions).is_file() or not self.folder.is_dir():

@@ -90,7 +90,8 @@ class Listed(Split[Q]):
         about: dict[str, list[str]] = {}
         for subject, row in self._lines():
             about.setdefault(subject, []).append(json.dumps(row))
-        rows, lines, account = TextsWriter(), [], Account()
+        rows, account = TextsWriter(), Account()
+        lines: list[int] = []
         problems: list[tuple[int, str]] = []
         for prepared in self._prepared(about, builder):
             problems += map(tuple, prepared["problems"])
@@ -128,7 +129,8 @@ class Listed(Split[Q]):
 
     def _named(self, problems: list[tuple[int, str]], outcome: str) -> str:
         lines = [f"line {line} {problem}" for line, problem in sorted(problems)[:_MOST_NAMED]]
-        lines += [f"and {len(problems) - len(lines):,} more"] * (len(problems) > len(lines))
+        if more := len(problems) - len(lines):
+            lines.append(f"and {more:,} more")
         return "\n  ".join([f"{len(problems):,} question(s) in {self.path} {outcome}:", *lines])
 
 

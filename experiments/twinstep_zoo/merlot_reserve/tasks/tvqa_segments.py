@@ -59,8 +59,9 @@ class Segments:
         # As in the original, a segment owns its end, and only the central one also its start.
         bounds[self.central] -= 1e-8
         places = np.searchsorted(bounds, [(cue.start + cue.end) / 2 for cue in cues]) - 1
+        placed = list(zip(cues, places, strict=True))
         return [
-            " ".join(word for n in np.flatnonzero(places == segment) for word in cues[n].words)
+            " ".join(word for cue, at in placed if at == segment for word in cue.words)
             for segment in range(len(self.middles))
         ]
 
