@@ -128,10 +128,11 @@ class Listed(Split[Q]):
             raise UsageError(f"{self.path} holds no question.")
 
     def _named(self, problems: list[tuple[int, str]], outcome: str) -> str:
-        lines = [f"line {line} {problem}" for line, problem in sorted(problems)[:_MOST_NAMED]]
-        if more := len(problems) - len(lines):
-            lines.append(f"and {more:,} more")
-        return "\n  ".join([f"{len(problems):,} question(s) in {self.path} {outcome}:", *lines])
+        lines = [f"{len(problems):,} question(s) in {self.path} {outcome}:"]
+        lines += [f"line {line} {problem}" for line, problem in sorted(problems)[:_MOST_NAMED]]
+        if len(problems) > _MOST_NAMED:
+            lines.append(f"and {len(problems) - _MOST_NAMED:,} more")
+        return "\n  ".join(lines)
 
 
 def _columns(names: Iterable[str]) -> list[Column]:

@@ -131,6 +131,8 @@ def _cues(path: Path, encoding: str | None, remarks: Remarks) -> list[cues.Cue]:
         raise Damaged(f"needs {path}, most of whose cues {odd[0].fault}, as at line {odd[0].line}")
     if text.strip() and not found:
         raise Damaged(f"needs {path}, which holds text but no cue")
+    if not found:
+        remarks.skipped.append(("empty file(s) of subtitles, whose clips have no words", path.name))
     remarks.skipped += [(f"cue(s) that {fault}", f"{path.name} line {n}") for n, fault in odd]
     return [each for each in found if isinstance(each, cues.Cue)]
 
