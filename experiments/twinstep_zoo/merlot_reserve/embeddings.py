@@ -15,10 +15,12 @@ import numpy as np
 from twinstep import Batch, Predictor, UsageError, terminal
 from twinstep.caching import Meter
 from twinstep.datasets import Skipped
+from twinstep.errors import listing
 from twinstep_zoo import archives
 from twinstep_zoo.merlot_reserve import zero_shot
 from twinstep_zoo.merlot_reserve.data import media
 from twinstep_zoo.merlot_reserve.data.questions import watch
+from twinstep_zoo.merlot_reserve.data.remarks import Remarks
 from twinstep_zoo.merlot_reserve.data.segments import Format, Segment
 from twinstep_zoo.merlot_reserve.data.siblings import Folder, Video
 from twinstep_zoo.merlot_reserve.data.subtitles import Unusable
@@ -52,14 +54,13 @@ def predict(
             "model.ask.segment has no effect on embeddings, which have a row for every segment."
         )
     paths, texts = _videos_and_texts(inputs)
-    for path in paths:
-        _check_header(path, ask)
+    videos = _checked_videos(paths, ask)
     embedder = _Embedder(s, ask, predictor, zero_shot.tokenizer_of(s, predictor), Skipped())
     for some in _in_parts(texts, _TEXTS_AT_ONCE):  # A text that is too long shows at once.
         zero_shot.spans_of(s, some, embedder.tokenizer)
     count = 0
     with archives.writing(output) if predictor.writes else contextlib.nullcontext() as archive:
-        of_videos = embedder.of_videos(paths) if paths else ()
+        of_videos = embedder.of_videos(videos) if videos else ()
         for rows in itertools.chain(embedder.of_texts(texts), of_videos):
             count += len(rows.get("video", ()))
             if archive:
@@ -85,13 +86,25 @@ def _videos_and_texts(inputs: Sequence[str]) -> tuple[list[Path], list[str]]:
     return videos, texts
 
 
-def _check_header(path: Path, ask: zero_shot.Ask) -> None:
+def _checked_videos(paths: Sequence[Path], ask: zero_shot.Ask) -> list[Video]:
     """Refuses what shows without decoding, before hours go into the other videos."""
-    if not path.is_file():
-        raise UsageError(f"{path} does not exist.")
-    with _naming(path):
-        if not media.has_sound_track(path) and ask.reads == "sound":
-            raise Unusable("has no sound. Set model.ask.reads to subtitles or frames")
+    videos, listed = [], functools.lru_cache(1)(Folder.listed)
+    for path in paths:
+        if not path.is_file():
+            raise UsageError(f"{path} does not exist.")
+        videos.append(video := listed(path.parent).video(path.name, ask.language))
+        with _naming(path):
+            if not media.has_sound_track(path) and ask.reads == "sound":
+                raise Unusable("has no sound. Set model.ask.reads to subtitles or frames")
+            if video.subtitles or ask.reads == "subtitles":
+                video.words(remarks=Remarks())  # The second reading reports the remarks.
+    if bare := [each.path.name for each in videos if not each.subtitles]:
+        wanted = f" for model.ask.language={ask.language}" if ask.language else ""
+        terminal.warn(
+            f"{len(bare):,} video(s) have no subtitles{wanted}, so their subtitle_embedding is "
+            f"zero: {listing(bare)}"
+        )
+    return videos
 
 
 @contextlib.contextmanager
@@ -122,9 +135,9 @@ class _Embedder:
             spans = zero_shot.spans_of(self.settings, some, self.tokenizer)
             yield {"text": np.array(some, kind), "text_embedding": self._of_spans(spans)}
 
-    def of_videos(self, paths: Sequence[Path]) -> Iterator[Batch]:
-        kind = f"U{max(len(str(each)) for each in paths)}"
-        for windows in _in_parts(self._windows(paths), _WINDOWS_AT_ONCE):
+    def of_videos(self, videos: Sequence[Video]) -> Iterator[Batch]:
+        kind = f"U{max(len(str(each.path)) for each in videos)}"
+        for windows in _in_parts(self._windows(videos), _WINDOWS_AT_ONCE):
             names = [str(each.video) for each in windows for _ in each.segments]
             numbers = np.array([w.first + n for w in windows for n in range(len(w.segments))])
             starts = self.ask.start + self.form.seconds * numbers
@@ -132,14 +145,13 @@ class _Embedder:
             places["end"] = starts + self.form.seconds
             yield places | self._of_windows(windows) | self._of_subtitles(windows)
 
-    def _windows(self, paths: Sequence[Path]) -> Iterator[_Window]:
-        size, listed = self.settings.group_segments, functools.lru_cache(1)(Folder.listed)
-        with Meter(f"Embedding {len(paths):,} video(s)", "segments") as meter:
-            meter.total = len(paths)
-            for path in paths:
-                video = listed(path.parent).video(path.name, self.ask.language)
+    def _windows(self, videos: Sequence[Video]) -> Iterator[_Window]:
+        size = self.settings.group_segments
+        with Meter(f"Embedding {len(videos):,} video(s)", "segments") as meter:
+            meter.total = len(videos)
+            for video in videos:
                 for number, some in enumerate(_in_parts(self._segments(video), size)):
-                    yield _Window(path, number * size, some)
+                    yield _Window(video.path, number * size, some)
                     meter.tick(len(some))
                 meter.done += 1
 

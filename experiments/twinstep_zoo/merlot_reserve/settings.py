@@ -4,16 +4,17 @@ The keys have the original's names, and the defaults are those of its base model
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 
-from twinstep import Batch, Definition, Facts, UsageError
+from twinstep import Batch, Definition, Facts, UsageError, terminal
 from twinstep.settings import Amount, Count, DataPath, Fraction, Positive, SettingError, Within
 from twinstep.weights import lecun_normal, truncated_normal
 from twinstep_zoo.merlot_reserve.positions import CHANNELS
-from twinstep_zoo.merlot_reserve.tokens import SMALLEST_TRAINED
+from twinstep_zoo.merlot_reserve.tokens import SMALLEST_TRAINED, Tokenizer
 
 EPS = 1e-5
 CLIPS = 3
@@ -115,6 +116,25 @@ class Backbone(Definition):
             raise UsageError(
                 f"model.vocab_size={self.vocab_size} has no room for every byte and the special "
                 f"tokens. Use at least {SMALLEST_TRAINED}."
+            )
+
+    def check_origin(self, card: Mapping[str, Any], facts: Facts) -> None:
+        """Warns if ids change their meaning. Without a tokenizer, they are the original's."""
+        theirs, ours = (each.get("tokenizer") for each in (card["facts"], facts))
+        known = [Tokenizer(each) for each in (theirs, ours) if each]
+        if theirs == ours or all(each.is_released for each in known):
+            return
+        if theirs:
+            terminal.warn(
+                "THE WEIGHTS OF init_from MEAN SOMETHING ELSE HERE: they have another tokenizer "
+                "than this run, and take its tokens for other words. For videos, keep theirs with "
+                "'model.tokenizer=${init_from}'"
+            )
+        else:
+            terminal.warn(
+                "The weights of init_from hold no tokenizer, and this run's is not the original's. "
+                "If they learned the original's ids, they take this run's tokens for other words. "
+                "Then add model.tokenizer=lowercase_encoder.json."
             )
 
     def initial(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:

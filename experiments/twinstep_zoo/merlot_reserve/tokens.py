@@ -14,7 +14,7 @@ PAD, START, END, MASK, MASKAUDIO, AUDIOSPAN, LTOVPOOL = range(7)
 _MARKERS = ("PAD", "START", "END", "MASK", "MASKAUDIO", "AUDIOSPAN", "LTOVPOOL")
 _SPECIAL = [f"<|{name}|>" for name in (*_MARKERS, "unused7", "unused8", "unused9")]
 SMALLEST_TRAINED = 256 + len(_SPECIAL)
-RELEASED_PROBE = "answer: ", [2216, 35, 149]
+_RELEASED_PROBE = "answer: ", [2216, 35, 149]
 """Gives a text with its tokens under the original's tokenizer, which tell that one from others."""
 _WORD_CHARACTERS = re.compile(r"[a-zA-Z0-9 ']*")
 
@@ -23,6 +23,12 @@ _WORD_CHARACTERS = re.compile(r"[a-zA-Z0-9 ']*")
 class Tokenizer:
     json: str
     """Holds the tokenizer as the package `tokenizers` saves it. An export stores this text."""
+
+    @property
+    def is_released(self) -> bool:
+        """Says whether this is the original's `lowercase_encoder.json`."""
+        text, ids = _RELEASED_PROBE
+        return self.encode(text) == ids
 
     def encode(self, text: str) -> list[int]:
         return list(_parsed(self.json).encode(text, add_special_tokens=False).ids)
@@ -109,6 +115,6 @@ def of_facts(facts: Any, origin: str) -> Tokenizer:
         raise UsageError(
             f"{origin} holds no tokenizer. If it was converted, put the release's "
             "lowercase_encoder.json beside the weights and convert them again. If it was trained "
-            "on records without one, name that file with model.tokenizer=…"
+            "on records without one, add model.tokenizer=lowercase_encoder.json."
         )
     return Tokenizer(facts["tokenizer"])

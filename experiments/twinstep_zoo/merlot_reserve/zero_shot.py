@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from twinstep import Predictor, UsageError
+from twinstep import Predictor, UsageError, terminal
 from twinstep.files import walk
 from twinstep.settings import Amount, Count, SettingError
-from twinstep_zoo.merlot_reserve import reports, tokens
+from twinstep_zoo.merlot_reserve import reports
 from twinstep_zoo.merlot_reserve.data.remarks import Account, Remarks
 from twinstep_zoo.merlot_reserve.data.segments import Segment
 from twinstep_zoo.merlot_reserve.data.siblings import Folder, is_video
@@ -20,6 +20,7 @@ from twinstep_zoo.merlot_reserve.examples.pretraining import padded_spans
 from twinstep_zoo.merlot_reserve.examples.records import stacked
 from twinstep_zoo.merlot_reserve.examples.routing import route_prompts
 from twinstep_zoo.merlot_reserve.examples.streams import Piece
+from twinstep_zoo.merlot_reserve.examples.vocabulary import tokenizer_of_weights
 from twinstep_zoo.merlot_reserve.settings import CLIPS, Pretraining, Reads
 from twinstep_zoo.merlot_reserve.tokens import MASK, Tokenizer
 
@@ -73,10 +74,9 @@ def predict(
 
 
 def tokenizer_of(s: Pretraining, predictor: Predictor) -> Tokenizer:
-    """Returns the weights' own tokenizer. `model.tokenizer` stands in if they hold none."""
-    if "tokenizer" not in predictor.facts and s.tokenizer:
-        return tokens.load(s.tokenizer, s.vocab_size)
-    return tokens.of_facts(predictor.facts, "The model")
+    if s.tokenizer and "tokenizer" in predictor.facts:
+        terminal.warn("model.tokenizer has no effect, since the model holds its own tokenizer.")
+    return tokenizer_of_weights(s, predictor.facts)
 
 
 def sequence(

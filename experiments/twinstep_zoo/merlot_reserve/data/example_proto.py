@@ -1,7 +1,7 @@
 """Parses the protobuf message `Example`, which is the payload of a TFRecord.
 
-The packages that ship its generated class import TensorFlow or torch, so its fields are declared
-to the protobuf library here.
+Its fields are declared to the protobuf library here, since TensorBoard and Grain lack its class,
+the package `tfrecord` imports torch, and `tfd-utils` holds protobuf below version 6.
 """
 
 import functools

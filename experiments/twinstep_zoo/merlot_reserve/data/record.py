@@ -1,6 +1,7 @@
 """Reads single records of a TFRecord file, and gives their features by name and type.
 
-A record is a length, its checksum, a payload and its checksum.
+A record is a length, its checksum, a payload and its checksum. No library's reader fits: those of
+Grain and `tfrecord` verify no checksum, and TensorBoard's cannot seek and verifies 8 MB a second.
 """
 
 import functools

@@ -98,8 +98,7 @@ def _tokenizer(s: Pretraining, data: Data) -> tokens.Tokenizer | None:
             "tokenizer. To train as the original did, add model.tokenizer=lowercase_encoder.json."
         )
         return None
-    text, released = tokens.RELEASED_PROBE
-    if tokenizer.encode(text) != released:
+    if not tokenizer.is_released:
         terminal.warn(
             "The model's tokenizer is not the original's lowercase_encoder.json. Unless the "
             "records were written with it, their ids stand for other words than it gives them."
