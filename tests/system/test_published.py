@@ -16,7 +16,6 @@ SIZES = {
     "mae_resnet_latent_256": 431_354_348,
     "mae_resnet_latent_640": 2_687_866_604,
     "mae_resnet_pixel_640": 2_689_069_992,
-    "infinity_finetune": 2_204_564_032,
     "splice_paper_80": 93_251,
     "splice_paper_400": 185_187,
     "splice_paper_2000": 359_043,
