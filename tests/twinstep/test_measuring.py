@@ -4,12 +4,13 @@ import json
 
 import pytest
 
-from commands import PROJECT
+from commands import CHECKOUT, PROJECT
 from twinstep import UsageError
 from twinstep.config.composer import Composer
+from twinstep.experiment.stages import Experiment
 from twinstep.planning import measuring
 from twinstep.planning.assumptions import Assumed
-from twinstep.planning.timing import Timing
+from twinstep.planning.timing import Timing, time_steps
 
 FULL = Timing(failure="The run ran out of memory on the device.")
 
@@ -55,6 +56,19 @@ def test_the_overrides_undo_what_only_the_other_backend_takes(search):
     assert found == "backend=lightning backend.microbatches=1 backend.bridge=false"
 
 
+def test_a_lightning_module_keeps_its_batch_sampler_and_its_micro_batches(monkeypatch):
+    def timed(config):
+        assert Experiment(config).steps_per_epoch  # It refuses a batch size beside a sampler.
+        return Timing(1 / config.backend.microbatches)
+
+    monkeypatch.setattr(measuring, "time_steps", timed)
+    monkeypatch.setattr(measuring.psutil, "cpu_percent", lambda _: 0)
+    config = Composer([str(PROJECT.with_name("lightning_projects"))]).config(["+experiment=tagger"])
+    found = measuring.measure(Assumed(config, False, {}))
+    assert any(each["changes_results"] for each in found["trials"])
+    assert found["fastest"]["microbatches"] == 1
+
+
 def test_without_a_step_the_cause_is_the_error(search):
     with pytest.raises(UsageError, match=r"No step could be timed\.\nPlanted"):
         search(jax=[Timing(failure="Planted")], lightning=[Timing(failure="Other")])
@@ -71,3 +85,10 @@ def test_real_steps_are_timed_on_both_backends_and_leave_no_run(twinstep, tmp_pa
     assert all(each["seconds"] and not each["failure"] for each in measured["trials"])
     assert measured["overrides"][0] == f"backend={measured['fastest']['backend']}"
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.system
+def test_a_module_whose_scheduler_needs_an_evaluation_is_timed(monkeypatch):
+    monkeypatch.chdir(CHECKOUT / "docs/lightning")  # Its epochs have 19 steps.
+    timing = time_steps(Composer(["configs"]).config(["backend=lightning"]))
+    assert timing.seconds, timing.failure

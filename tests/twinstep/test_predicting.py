@@ -72,6 +72,17 @@ def test_members_must_be_distinct_and_mean_the_same(exports, refusal, tmp_path):
     assert "they differ in the data's class_names" in said
 
 
+def test_a_run_and_its_own_export_are_one_member(trained, refusal, monkeypatch):
+    run = trained(OURS, "+experiment=toy", "backend=lightning").path
+    monkeypatch.setattr("toy.Toy.ensemble_methods", ("predict",))
+    assert "named twice" in refusal("predict", run, run / "export", "x.txt", "-o", "y.txt")
+
+
+def test_only_a_model_that_streams_writes_to_stdout(trained, refusal):
+    run = trained(OURS, "+experiment=toy", "backend=lightning").path
+    assert "cannot write to stdout" in refusal("predict", run, "x.txt", "-o", "-")
+
+
 def test_ranks_cannot_share_a_pipe(refusal):
     words = "predict", "a", "-", "-o", "y.txt", "backend=lightning", "backend.devices=2"
     assert "Several ranks cannot share `-`" in refusal(*words)
@@ -88,6 +99,12 @@ def test_a_pipe_carries_the_result_alone_and_a_full_disk_is_an_error(exports):
         done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, **options)
     assert done.returncode == 2
     assert "No space left" in done.stderr
+
+
+def test_convert_names_a_folder_that_it_cannot_write(exports, capsys):
+    output = exports / "x.txt/out"
+    assert main(["convert", "guessing", str(exports / "a.safetensors"), f"-o{output}", OURS]) == 1
+    assert "cannot be written" in " ".join(capsys.readouterr().err.split())
 
 
 def test_convert_takes_settings_that_leave_the_shapes_alone(exports, refusal, tmp_path):

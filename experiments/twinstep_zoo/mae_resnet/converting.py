@@ -24,6 +24,7 @@ HUB_FILES = (*released.METADATA_OF, f"{released.FOLDER}/*", released.NOTES, "*me
 """Lists what is downloaded. Of models in sub-folders it is the metadata alone, to name them by."""
 _LATENT_CHANNELS = VaeShape().latent_channels
 _PUBLISHED_PATCH_SIZE = 2
+_CHECKPOINTS = "checkpoints"
 
 
 @dataclass(frozen=True)
@@ -35,23 +36,26 @@ class _Artifact:
     metadata: Mapping[str, Any]
 
 
-def convert(kind: type["MaeResNet"], path: Path, fold: object) -> Converted:
-    """`fold` is the command's `model.input_patch_size`, if it has one."""
+def convert(kind: type["MaeResNet"], path: Path, given: Mapping[str, Any]) -> Converted:
+    """`given` holds the command's `model.*` overrides."""
     artifact = _read(path.absolute())
     weights, config = _weights(artifact), _stated_config(artifact)
-    config = config or _inferred_config(weights, artifact.path, fold)
+    config = config or _inferred_config(weights, artifact.path, given.get("input_patch_size"))
     settings = {key: getattr(config, key) for key in released.SHARED_SETTINGS}
     # The original leaves `num_classes` out of its metadata, whatever their number.
     classes = weights["fc.bias"].shape[0]
     shapes = kind(**settings).shapes(config.in_channels, classes)
     require_fit(weights, shapes, f"The weights in {artifact.path}")
 
+    # A VAE that the notes name may be on another machine.
+    vae = {"vae": given["vae"]} if "vae" in given else {}
     if notes := _notes(artifact.path, weights):
-        model = from_dict(kind, {**notes["model"], **settings}, "model")
+        model = from_dict(kind, {**notes["model"], **settings, **vae}, "model")
         facts = notes["facts"]
     else:
         is_latent = config.in_channels == _LATENT_CHANNELS
-        model = kind(**settings, input="online_latent" if is_latent else "pixel")
+        input = "online_latent" if is_latent else "pixel"
+        model = from_dict(kind, {**settings, **vae, "input": input}, "model")
         facts = {
             "image_size": [released.SIDE] * 2,
             "channels": 3 if is_latent else config.in_channels,
@@ -74,7 +78,7 @@ def _read(path: Path) -> _Artifact:
     if path.is_file():
         by_metadata = {metadata: weights for weights, metadata in released.METADATA_OF.items()}
         return _read_artifact(path.with_name(by_metadata.get(path.name, path.name)))
-    children = (path / released.FOLDER, path / "checkpoints")
+    children = (path / released.FOLDER, path / _CHECKPOINTS)
     folder = next((each for each in children if each.is_dir()), path)
     if file := _weights_in(folder):
         return _read_artifact(file)
@@ -117,7 +121,11 @@ def _read_checkpoint(path: Path) -> _Artifact:
     key, tree = read_checkpoint(path, ["ema_params", "params"])
     kind = "EMA" if key == "ema_params" else "raw"
     terminal.say(f"Reading the {kind} weights of {terminal.pasteable(path)}")
-    return _Artifact(path, tree, {"step": checkpoint_step(path)})
+    # A checkpoint stores no settings, but the artifact of its work directory does.
+    stated = path.parent.parent / released.FOLDER / released.METADATA
+    metadata = _read_json(stated) if path.parent.name == _CHECKPOINTS and stated.is_file() else {}
+    of_raw = {} if key == "ema_params" else {"ema_decay": 0}
+    return _Artifact(path, tree, metadata | of_raw | {"step": checkpoint_step(path)})
 
 
 def _read_json(path: Path) -> dict[str, Any]:

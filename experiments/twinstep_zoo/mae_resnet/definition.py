@@ -209,7 +209,7 @@ class MaeResNet(Definition):
 
     @classmethod
     def convert_given(cls, file: Path, settings: Mapping[str, Any]) -> Converted:
-        return convert(cls, file, settings.get("input_patch_size"))
+        return convert(cls, file, settings)
 
     def export_as(
         self,

@@ -71,6 +71,8 @@ def _names_weights(word: str) -> bool:
 
 def _output(config: Config, inputs: Sequence[str], output: Path) -> Path:
     streams = Experiment(config).model.streams
+    if str(output) == STANDARD_STREAM and not streams:
+        raise UsageError(f"{config.model.target} cannot write to stdout. Give -o a path.")
     if streams and STANDARD_STREAM in (*inputs, str(output)):
         place = worlds.detect()
         if (place.size if place else config.backend.processes_per_node) > 1:

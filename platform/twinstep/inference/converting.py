@@ -15,8 +15,9 @@ from twinstep.contracts.capabilities import Converted
 from twinstep.contracts.data import Facts
 from twinstep.contracts.model import Definition
 from twinstep.contracts.tensors import Shape
-from twinstep.errors import UsageError, listing
+from twinstep.errors import RunError, UsageError, listing
 from twinstep.inference.request import NO_DATA
+from twinstep.model.names import select
 from twinstep.runs.exports import write_export
 from twinstep.runs.weights import HUB, check_location, download
 
@@ -41,7 +42,10 @@ def convert(
         component = composer.config(overrides, base).model
         _check_still_fits(component.build(), converted, overrides)
     card = {"model": to_dict(component), "facts": dict(converted.facts)}
-    write_export(output, card, converted.weights, None)
+    try:
+        write_export(output, card, converted.weights, None)
+    except OSError as error:
+        raise RunError(f"{output} cannot be written: {error.strerror}.") from None
     return len(converted.weights)
 
 
@@ -73,7 +77,14 @@ def _check_still_fits(changed: Definition, converted: Converted, overrides: Sequ
 
 
 def _shapes(definition: Definition, facts: Facts) -> dict[str, Shape]:
+    """Leaves out the `fixed` networks, such as a VAE, whose weights come from elsewhere."""
     model = definition.for_prediction().for_data(facts)
+    shapes = _all_shapes(model, facts)
+    fixed = select(shapes, model.fixed, "The model's `fixed`")
+    return {name: shape for name, shape in shapes.items() if name not in fixed}
+
+
+def _all_shapes(model: Definition, facts: Facts) -> dict[str, Shape]:
     if "lightning" in model.backends():
         return backend_module("lightning", "modules").tensor_shapes(lambda: model.torch(facts))
     return backend_module("jax", "modules").parameter_shapes(lambda rngs: model.flax(facts, rngs))

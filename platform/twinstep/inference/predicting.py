@@ -59,16 +59,21 @@ def check_ensemble(members: Sequence[Trained]) -> None:
             f"{first.config.model.target} has no outputs that may be averaged over runs. Name one "
             "run, or list such methods of the twin in the definition's `ensemble_methods`."
         )
-    paths = [each.weights.path.resolve() for each in members]
+    origins = [_origin(each) for each in members]
     for other in others:
-        if paths.count(other.weights.path.resolve()) > 1:
-            raise UsageError(f"{other.name} is named twice, and would count twice.")
+        if origins.count(_origin(other)) > 1:
+            raise UsageError(f"The weights of {other.name} are named twice, and would count twice.")
         ours, theirs = _meaning(first), _meaning(other)
         if keys := sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key)):
             raise UsageError(
                 f"{first.name} and {other.name} cannot form an ensemble, because they differ in "
                 f"{listing(keys)}."
             )
+
+
+def _origin(member: Trained) -> tuple[Path, int | None]:
+    """Identifies the weights, which a run's export shares with one of its checkpoints."""
+    return (member.member.run or member.weights.path).resolve(), member.weights.card.get("step")
 
 
 def _meaning(member: Trained) -> dict[str, Any]:

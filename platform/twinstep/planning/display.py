@@ -194,7 +194,7 @@ def _show_measured(measured: Estimate, steps: int | None) -> None:
         [
             *(each[key] for key in ("backend", "microbatches", "examples_at_once")),
             f"{1000 * each['seconds']:,.4g} ms" if each["seconds"] else "failed",
-            "changes the results" * each["changes_results"],
+            "may change the results" * each["changes_results"],
         ]
         for each in trials
     ]

@@ -8,8 +8,11 @@ from typing import Any
 import psutil
 
 from twinstep import terminal
+from twinstep.config.schema import Config
 from twinstep.contracts.backend import PACKAGES
 from twinstep.contracts.backend_config import BackendConfig
+from twinstep.contracts.hooks import HookedModel
+from twinstep.data.loaders.loader import Loader
 from twinstep.errors import UsageError
 from twinstep.experiment.checks import check_settings
 from twinstep.host.gpus import visible_gpus
@@ -63,7 +66,8 @@ def measure(experiment: Assumed) -> dict[str, Any]:
 def _on_backend(experiment: Assumed, name: str) -> Iterator[Row]:
     own = experiment.config.backend
     examples = experiment.config.schedule.batch_size // own.total_devices
-    best = None
+    # A LightningModule does not say whether its loss spans the batch.
+    may_span_batch, best = isinstance(experiment.model, HookedModel), None
     for parts in (each for each in range(1, examples + 1) if examples % each == 0):
         timing = _tried(experiment, name, parts)
         yield {
@@ -71,7 +75,7 @@ def _on_backend(experiment: Assumed, name: str) -> Iterator[Row]:
             "microbatches": parts,
             "examples_at_once": examples // parts,
             "seconds": timing.seconds,
-            "changes_results": timing.spans_batch and parts != own.microbatches,
+            "changes_results": (timing.spans_batch or may_span_batch) and parts != own.microbatches,
             "failure": timing.failure,
         }
         if timing.seconds:
@@ -92,7 +96,15 @@ def _tried(experiment: Assumed, name: str, parts: int) -> Timing:
     if _would_exhaust_the_host(trial):
         return Timing(failure="By the estimate, it does not fit this machine's free memory.")
     terminal.say(f"Timing backend={name} backend.microbatches={parts}")
-    return time_steps(trial.config)
+    return time_steps(_as_run(trial))
+
+
+def _as_run(trial: Assumed) -> Config:
+    """Leaves out the batch size that the plan took from a batch sampler, as a run refuses it."""
+    config, source = trial.config, trial.raw_data.train
+    if isinstance(source, Loader) and source.order.batch_sampler is not None:
+        return replace(config, schedule=replace(config.schedule, batch_size=0))
+    return config
 
 
 def _settings(own: BackendConfig, name: Any, parts: int) -> BackendConfig:

@@ -84,7 +84,7 @@ def time_rank(
         for phase in (each for each in timeline.possible_phases if each.end > each.start):
             if (stage := experiment.optimization.stages[phase.name]) not in by_stage:
                 times = _step_times(experiment, stream, timeline.at(phase.start), signals)
-                by_stage[stage] = _typical(times, backend)
+                by_stage[stage] = _typical(times, backend, timeline.steps)
             total += by_stage[stage] * (phase.end - phase.start)
     spans_batch = bool(experiment.model.spans_batch or experiment.module_spec.statistics)
     if world.rank == 0:
@@ -92,9 +92,10 @@ def time_rank(
     return True
 
 
-def _typical(times: Iterator[float], backend: Backend) -> float:
+def _typical(times: Iterator[float], backend: Backend, run_length: int) -> float:
     *_, warm = islice(times, _WARM_UP)
-    steps = max(_FEWEST, min(_MOST, int(_SECONDS / max(backend.gather(warm)))))
+    most = min(_MOST, run_length - _WARM_UP)  # A module's scheduler may refuse to go further.
+    steps = max(_FEWEST, min(most, int(_SECONDS / max(backend.gather(warm)))))
     return statistics.median(islice(times, steps))
 
 
@@ -107,7 +108,8 @@ def _step_times(
         batch = next(stream)
         started = time.perf_counter()
         if trainer.hooks:
-            trainer.hooks.begin_step(plan.step, stream.place)
+            # No epoch ends, since the hooks and schedulers there may need an evaluation's metrics.
+            trainer.hooks.begin_step(plan.step, replace(stream.place, epoch=0, last=False))
         earlier, pending = pending, trainer.step(batch, plan)
         if earlier:
             earlier()

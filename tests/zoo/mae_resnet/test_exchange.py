@@ -15,6 +15,7 @@ from flax import serialization, traverse_util
 from references import Reference
 from shard_servers import environment
 from twinstep import UsageError
+from twinstep.cli.main import run as main
 from twinstep.weights import Lazy, open_weights
 from twinstep_zoo.mae_resnet import MaeResNet
 
@@ -130,8 +131,18 @@ def test_a_work_directory_is_read_in_the_originals_order(tmp_path, capsys):
         bias(tmp_path)
 
     # A single host's artifact has one more axis.
-    save(tmp_path / "params_ema", change=lambda a: a[None] + 3)
+    config = case("tiny")[0] | {"dropout_prob": 0.25}
+    save(tmp_path / "params_ema", change=lambda a: a[None] + 3, model_config=config, step=10)
     np.testing.assert_array_equal(bias(tmp_path), stored + 3)
+    earlier = MaeResNet.convert(tmp_path / "checkpoints/checkpoint_9")
+    assert (earlier.definition.dropout_prob, earlier.facts["original"]["step"]) == (0.25, 9)
+
+
+def test_the_command_may_name_a_vae_of_other_sizes(vae, tmp_path, capsys):
+    words = "convert", "mae_resnet", str(save(tmp_path / "in")), "-o", str(tmp_path / "out")
+    assert main([*words, f"model.vae={vae[1]}"]) == 0
+    assert open_weights(str(tmp_path / "out")).card["model"]["vae"] == str(vae[1])
+    assert "stabilityai" not in "".join(capsys.readouterr())
 
 
 @pytest.mark.parametrize("name", ["tiny", "wide"])
