@@ -69,6 +69,8 @@ class UniTok(Settings, Definition):
                 "rFID needs Inception's weights, as torch-fidelity publishes them. Add "
                 "model.scoring.features=weights-inception-2015-12-05-6726825d.pth."
             )
+        if problem := evaluation.problem_with_names(facts, self.scoring):
+            raise UsageError(problem)
         sides = facts["image_size"]
         if any(side % STRIDE for side in sides):
             raise UsageError(

@@ -145,7 +145,11 @@ def test_the_protocols_crop_as_the_original_does(tmp_path, capsys):
     with pytest.raises(UsageError, match=r"model\.scoring\.features="):
         UniTok().check(ReferenceFolder(root=root).open().facts)
     with pytest.raises(UsageError, match="only if all 1,000"):
-        class_names(classes.open().facts, Scoring())
+        UniTok(lpips=None).check(classes.open().facts)
+    ZeroShot(UniTok(scoring=Scoring(zero_shot={"part": root})))
+    assert "model.scoring.zero_shot.part is prompted with ids" in capsys.readouterr().err
+    with pytest.raises(UsageError, match="augment has no effect"):
+        ZeroShotFolder(root=root, augment=True)
     with pytest.raises(UsageError, match="only for `twinstep eval`"):
         UniTok().prepare_data(classes.open())
 

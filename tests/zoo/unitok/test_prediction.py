@@ -88,6 +88,39 @@ def test_the_twins_agree_on_a_rectangle_that_tokens_do_not_fill():
         np.testing.assert_allclose(found[name], each, atol=1e-4)
 
 
+@pytest.mark.parametrize(("height", "width"), [(160, 125), (125, 160)])
+@torch.no_grad()
+def test_a_rectangle_is_reconstructed_like_that_part_of_a_square(height, width):
+    # Without attention, a pixel depends only on those within 100 of it. Squares are compared with
+    # the original, so this ties every other shape to it.
+    silenced = {n: Lazy.of(0 * t.read()) for n, t in weights().items() if ".attn.proj." in n}
+    local = modules.filled(lambda: MODEL.torch(FACTS), weights() | silenced).eval()
+
+    def reconstructed(pixels):
+        codes = local.encode({"image": torch.tensor(pixels[None])}, {})
+        return local.decode(codes, {})["image"][0].numpy()
+
+    square = noise(160, 160)
+    far_from_the_cut = np.s_[:, :32] if width < height else np.s_[:32]
+    found, expected = (reconstructed(each) for each in (square[:height, :width], square))
+    assert np.abs(expected[:32, :32] - expected[16:48, 16:48]).max() > 0.01
+    np.testing.assert_allclose(found[far_from_the_cut], expected[far_from_the_cut], atol=1e-4)
+
+
+def test_decoding_spares_the_pictures_that_the_codes_came_from():
+    Path("in").mkdir()
+    pixels = noise(32, 32, "in/a.png")
+    codes = predict("in", "codes.npz")["codes"]
+    for output in ("in", "in/a.png"):
+        with pytest.raises(UsageError, match=r"overwrite the input .*a\.png"):
+            predict("codes.npz", output)
+    np.testing.assert_array_equal(read("in/a.png"), pixels)
+    np.savez("bare.npz", codes=codes)
+    for _ in range(2):  # Earlier reconstructions may be replaced.
+        predict("codes.npz", "bare.npz", ".")
+    np.testing.assert_array_equal(read("a.png"), read("bare-0.png"))
+
+
 def test_each_row_belongs_to_its_picture_across_batches():
     Path("in").mkdir()
     images = np.stack([noise(32, 32, f"in/{n:02}.png", n) for n in range(70)])

@@ -8,10 +8,10 @@ from typing import Any
 from twinstep import Evaluation, terminal
 from twinstep_zoo.unitok.evaluation.fidelity import Fidelity
 from twinstep_zoo.unitok.evaluation.held_out import held_out, reconstructions
-from twinstep_zoo.unitok.evaluation.zero_shot import ZeroShot, class_names
+from twinstep_zoo.unitok.evaluation.zero_shot import ZeroShot, class_names, problem_with_names
 from twinstep_zoo.unitok.settings import Settings
 
-__all__ = ["Scores", "class_names"]
+__all__ = ["Scores", "class_names", "problem_with_names"]
 
 
 class Scores:

@@ -8,7 +8,7 @@ from PIL import Image
 from twinstep import Data, UsageError, terminal
 from twinstep.caching import evenly_spaced
 from twinstep.images import Damaged, ImageFolder, ImageSource, Preprocessing, Resize
-from twinstep.settings import Within
+from twinstep.settings import SettingError, Within
 from twinstep_zoo.fid import SPLITS
 from twinstep_zoo.unitok.cropping import CentreCrop
 
@@ -25,6 +25,13 @@ class _HeldOutFolder(ImageFolder):
     """Is off, since these pictures are never trained on."""
     val_fraction: Annotated[float, Within(0, 0)] = 0.0
     """Is 0, since all the pictures are held out."""
+
+    def __post_init__(self) -> None:
+        if idle := self.changed(
+            "augment", "crop_area", "crop_aspect", "slide", "flip", "split_seed"
+        ):
+            raise SettingError(f"{idle} has no effect, since these pictures are only scored.")
+        super().__post_init__()
 
     def _held_out(self, data: Data, target: Preprocessing, **facts: Any) -> Data:
         source = data.val or data.train

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from twinstep import Data, Evaluation, Facts, UsageError
+from twinstep import Data, Evaluation, Facts, UsageError, terminal
 from twinstep.datasets import Arrays
 from twinstep_zoo import bpe
 from twinstep_zoo.unitok.evaluation.protocols import ZeroShotFolder
@@ -14,6 +14,7 @@ from twinstep_zoo.unitok.settings import Scoring, Settings
 from twinstep_zoo.unitok.texts import TextFile
 
 _PROMPTS = Path(__file__).with_name("prompts")
+_IMAGENET_CLASSES = 1000
 
 
 def class_names(facts: Facts, scoring: Scoring) -> list[str]:
@@ -25,15 +26,8 @@ def class_names(facts: Facts, scoring: Scoring) -> list[str]:
     if len(folders) < 2:
         return []
     numbered = set(folders) == {str(number) for number in range(len(folders))}
-    wordnet = all(re.fullmatch(r"n\d{8}", each) for each in folders)
-    imagenet = len(folders) == 1000 and (numbered or wordnet)
+    imagenet = len(folders) == _IMAGENET_CLASSES and (numbered or _are_wordnet_ids(folders))
     if not scoring.class_names and not imagenet:
-        if wordnet and "zero_shot_classes" in facts:
-            raise UsageError(
-                f"Folders such as {folders[0]} have known names only if all 1,000 of ImageNet's "
-                f"are there, and the data has {len(folders)}. Add model.scoring.class_names=FILE, "
-                "with a name on each line, in the folders' sorted order."
-            )
         return [each.replace("_", " ") for each in folders]
     names = _lines(Path(scoring.class_names or _PROMPTS / "imagenet.txt"), "class_names")
     if len(names) != len(folders):
@@ -42,6 +36,22 @@ def class_names(facts: Facts, scoring: Scoring) -> list[str]:
             f"data has {len(folders)} classes."
         )
     return [names[int(each)] for each in folders] if numbered else names
+
+
+def problem_with_names(facts: Facts, scoring: Scoring) -> str | None:
+    """Says so if the prompts for a zero-shot folder would have WordNet ids in place of names."""
+    names = class_names(facts, scoring) if "zero_shot_classes" in facts else []
+    if not names or scoring.class_names or not _are_wordnet_ids(names):
+        return None
+    return (
+        f"Folders such as {names[0]} have known names only if all {_IMAGENET_CLASSES:,} of "
+        f"ImageNet's are there, and the data has {len(names)}. Add model.scoring.class_names=FILE, "
+        "with a name on each line, in the folders' sorted order."
+    )
+
+
+def _are_wordnet_ids(names: list[str]) -> bool:
+    return all(re.fullmatch(r"n\d{8}", each) for each in names)
 
 
 def _lines(path: Path, key: str) -> list[str]:
@@ -70,7 +80,9 @@ class ZeroShot:
         if blind := [each for each in self._templates if "{}" not in each]:
             raise UsageError(f"model.scoring.templates={path}: {blind[0]!r} has no {{}}.")
         for name in self._scoring.zero_shot:
-            class_names(self._folder(name, 16).facts, self._scoring)
+            # A model that was trained on such folders has learned their ids as the names.
+            if problem := problem_with_names(self._folder(name, 16).facts, self._scoring):
+                terminal.warn(f"model.scoring.zero_shot.{name} is prompted with ids. {problem}")
 
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
         results = self.of_held_out(evaluation)

@@ -22,9 +22,14 @@ class Codes:
 
     path: Path
     settings: Settings
-    names: list[str]
+    sources: list[str]
+    """Lists the files that were encoded. It is empty if the codes came without `paths`."""
     sizes: list[tuple[int, int]]
     """Holds the height and width of each picture, which its tokens may exceed."""
+
+    @property
+    def names(self) -> list[str]:
+        return self.sources or [f"{self.path.stem}-{n}.png" for n in range(len(self.sizes))]
 
     def __iter__(self) -> Iterator[np.ndarray]:
         """Yields batches of shape (picture, codebook, row, column)."""
@@ -35,7 +40,7 @@ class Codes:
 def read_codes(path: Path, settings: Settings) -> Codes:
     with _opened(path) as archive:
         grids = [each.shape[2:] for each in _batches(archive, settings) for _ in each]
-        names, sizes = (_column(archive, name, len(grids)) for name in ("paths", "sizes"))
+        paths, sizes = (_column(archive, name, len(grids)) for name in ("paths", "sizes"))
         is_flat = "codes.npy" in archive.NameToInfo and len(Stored.of(archive, "codes").shape) == 3
     asked = settings.prediction.sides
     if is_flat and not asked:
@@ -51,9 +56,8 @@ def read_codes(path: Path, settings: Settings) -> Codes:
             f"{'model.prediction.size' if asked else 'The array `sizes`'} does not fit the grids "
             f"of the codes in {path}, in which a token has {STRIDE} pixels a side. Leave it out."
         )
-    numbered = (f"{path.stem}-{number}.png" for number in range(len(grids)))
-    named = [str(each) for each in (numbered if names is None else names)]
-    return Codes(path, settings, named, [(height, width) for height, width in sizes.tolist()])
+    sources = [] if paths is None else [str(each) for each in paths]
+    return Codes(path, settings, sources, [(height, width) for height, width in sizes.tolist()])
 
 
 @contextlib.contextmanager

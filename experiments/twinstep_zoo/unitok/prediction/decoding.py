@@ -25,7 +25,8 @@ def write_pictures(
     output: Path,
 ) -> None:
     names = [name for each in stored for name in each.names] + [str(path) for path in paths]
-    targets = _targets(names, output, paths)
+    targets = _targets(names, output)
+    _protect([*paths, *(Path(name) for each in stored for name in each.sources)], targets, output)
     pictures = itertools.chain(
         *(_of_codes(predictor, each) for each in stored), _of_pictures(settings, predictor, paths)
     )
@@ -68,17 +69,23 @@ def _staging(targets: Sequence[Path]) -> Iterator[Path]:
             Path(scratch, target.name).replace(target)
 
 
-def _targets(names: Sequence[str], output: Path, inputs: Sequence[Path]) -> list[Path]:
+def _targets(names: Sequence[str], output: Path) -> list[Path]:
     if is_image(output.name):
         if len(names) > 1 or output.suffix != ".png":
             raise UsageError(f"-o {output.name}: give a .png for one picture, or else a folder.")
-        targets = [output]
-    elif output.is_file():
+        return [output]
+    if output.is_file():
         raise UsageError(f"-o {output} is a file. Give a folder, a .png or a .npz.")
-    else:
-        stems = [Path(name).stem for name in names]
-        unique = len(set(stems)) == len(stems)
-        targets = [output / f"{s if unique else f'{n}-{s}'}.png" for n, s in enumerate(stems)]
-    if lost := {each.resolve() for each in targets} & {each.resolve() for each in inputs}:
-        raise UsageError(f"-o {output} would overwrite the input {listing(sorted(lost))}.")
-    return targets
+    stems = [Path(name).stem for name in names]
+    unique = len(set(stems)) == len(stems)
+    return [output / f"{s if unique else f'{n}-{s}'}.png" for n, s in enumerate(stems)]
+
+
+def _protect(originals: Sequence[Path], targets: Sequence[Path], output: Path) -> None:
+    """Refuses to replace a picture that is an input, or that an input's codes were made from."""
+    taken = {each.resolve() for each in targets if each.exists()}
+    if taken and (lost := taken & {each.resolve() for each in originals}):
+        raise UsageError(
+            f"-o {output} would overwrite the input {listing(sorted(lost))} with its "
+            "reconstruction. Choose another place."
+        )
