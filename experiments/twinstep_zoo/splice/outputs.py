@@ -22,10 +22,15 @@ def writing(output: Path) -> Iterator[TextIO]:
         return
     if output.is_dir():
         raise UsageError(f"{output} is a folder. Name a file to write.")
-    output.parent.mkdir(parents=True, exist_ok=True)
     partial = output.with_name(f".{output.name}.{secrets.token_hex(4)}")
     try:
+        output.parent.mkdir(parents=True, exist_ok=True)
         partial.touch()  # htslib crashes on a path that it cannot open.
+    except OSError as error:
+        raise UsageError(
+            f"{output} cannot be written: {error.strerror}. Choose another folder."
+        ) from None
+    try:
         packs = output.suffix.lower() in (".gz", ".bgz")
         raw: Any = _bgzip(partial) if packs else partial.open("wb")
         with io.TextIOWrapper(raw, "utf-8", newline="") as file:

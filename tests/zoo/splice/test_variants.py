@@ -304,7 +304,7 @@ def test_the_genome_and_the_genes_are_read_once_and_again_when_they_change(score
         (record(150).replace("150", "1e2"), "1:1e2: POS should be a whole number"),
         (record(150).replace("\t", " "), "1:150: there are 1 tab-separated columns"),
         (record(150) + "\t1/1", "1:150: there are 11 tab-separated columns, but the header has 10"),
-        (record(150, ref="-", alt="A"), "1:150: REF should be one or more bases"),
+        (record(150, ref="A,C", alt="A"), "1:150: REF should be one or more bases"),
         (record(150, alt="A,"), "1:150: ALT should be alleles"),
         (record(150).replace("\t.\t.\t", "\thigh\t.\t"), "1:150: QUAL should be a number"),
         (record(150).replace("0/1", "x/1"), "1:150: a sample does not fit FORMAT"),
@@ -348,11 +348,16 @@ def test_an_allele_past_the_limit_is_named_and_the_others_are_scored(score, caps
     assert "line 4, 1:150: an allele has over 65,536 bases" in capsys.readouterr().err
 
 
-def test_another_build_is_refused(score, capsys):
+def test_another_build_is_refused(score, capsys, monkeypatch):
     shifted = [record(at, ref=LETTERS[at + 6]) for at in range(110, 150)]
-    with pytest.raises(UsageError, match=r"of the first 40 REFs differ .* another build"):
-        score(shifted)
+    with pytest.raises(UsageError, match=r"of 40 REFs differ .* another build"):
+        score(shifted, skipped="skipped.tsv")
     assert not Path("out.vcf").exists()
+    wrong = sum(LETTERS[at + 6] != LETTERS[at - 1] for at in range(110, 150))
+    assert Path("skipped.tsv").read_text().count("REF is") == wrong
+    with Path("in.vcf").open() as stdin, pytest.raises(UsageError, match="another build"):
+        monkeypatch.setattr("sys.stdin", stdin)
+        score(source="-")
     assert len(score(shifted, max_mismatch=1)) == 40
     with pytest.raises(UsageError, match=r"lie on NC_1, but .* has chr1, chrM"):
         score([record(150, contig="NC_1")] * 10)
@@ -364,6 +369,20 @@ def test_another_build_is_refused(score, capsys):
     assert "of 20 introns read GT..AG" in capsys.readouterr().err
 
 
+def test_a_file_is_judged_as_a_whole(score, monkeypatch):
+    """The mitochondrion comes first in hg19, and is not the one that most callers use."""
+    monkeypatch.setattr(vcf, "_CHUNK_LINES", 10)
+    lines = [record(20, ref="AAAAAAAA", contig="chrM")] * 10 + [record(20)] * 10 + [record(150)]
+    assert infos(score(lines))[-1].startswith("SpliceAI=")
+
+
+@pytest.mark.parametrize(("ref", "alt"), [("N", "<DEL>"), ("-", "A"), (".", "A")])
+def test_a_placeholder_for_ref_tells_nothing_of_the_build(ref, alt, score, capsys):
+    *placeholders, scored = infos(score([record(150, ref=ref, alt=alt)] * 12 + [record(150)]))
+    assert (set(placeholders), scored[:9]) == ({"."}, "SpliceAI=")
+    assert f"line 4, 1:150: REF is {ref}, but the genome has" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -371,6 +390,7 @@ def test_another_build_is_refused(score, capsys):
         ({"annotation": "grch38"}, "grch38.txt are in spliceai/annotations"),
         ({"output": "in.vcf"}, "would be overwritten"),
         ({"skipped": "genes.txt"}, "would be overwritten"),
+        ({"skipped": "genes.txt/skipped.tsv"}, "cannot be written"),
         ({"output": "out.bcf"}, "should end in .vcf or .vcf.gz"),
         ({"source": "genes.txt"}, "genes.txt is not a VCF"),
         ({"model": SpliceTransformer(context=20)}, "Use at most 30"),

@@ -17,7 +17,7 @@ from twinstep_zoo.splice.variants.edits import Edit
 from twinstep_zoo.splice.variants.screening import Screen, is_bases
 from twinstep_zoo.splice.variants.settings import VariantSettings
 from twinstep_zoo.splice.variants.transcripts import Transcript
-from twinstep_zoo.splice.variants.vcf import Variant, Vcf, open_vcf, with_declaration, with_info
+from twinstep_zoo.splice.variants.vcf import Variant, open_vcf, with_declaration, with_info
 
 FIELD = "SpliceAI"
 _ENDINGS = (".vcf", ".vcf.gz", ".vcf.bgz")
@@ -47,14 +47,15 @@ class Annotator:
 
     def run(self, inputs: Sequence[str], output: Path) -> None:
         source, genome, annotation = self._checked(inputs, output)
-        with open_assembly(genome, annotation) as assembly, self._table() as table:
+        with open_assembly(genome, annotation) as assembly:
             for warning in assembly.warnings if self.writes else ():
                 terminal.warn(warning)
             # A file is screened first, so that its last line is not refused after hours of scoring.
-            total = 0 if source == STREAM else self._survey(source, assembly, table)
-            with open_vcf(source) as vcf, self._opened(output) as file:
-                is_first = source == STREAM
-                screen = self._screen(vcf, assembly, is_first, table if is_first else None)
+            total = None if source == STREAM else self._survey(source, assembly)
+            with (
+                self._screen(source, assembly, is_first=total is None) as screen,
+                self._opened(output) as file,
+            ):
                 counts = self._copy(screen, file, total)
         if self.writes:
             self._report(screen, counts, output)
@@ -92,35 +93,37 @@ class Annotator:
         return writing(output) if output and self.writes else contextlib.nullcontext()
 
     @contextlib.contextmanager
-    def _table(self) -> Iterator[TextIO | None]:
-        with self._opened(Path(path) if (path := self.settings.skipped) else None) as table:
+    def _screen(self, source: Path, assembly: Assembly, is_first: bool) -> Iterator[Screen]:
+        """Opens the VCF. Only the first pass over it names and lists its faults."""
+        skipped = Path(self.settings.skipped) if is_first and self.settings.skipped else None
+        limits = self.context, self.engine.longest_allele
+        with open_vcf(source) as vcf, self._opened(skipped) as table:
             if table:
                 table.write("line\tCHROM\tPOS\treason\n")
-            yield table
+            screen = Screen(vcf, assembly, self.settings, *limits, is_first and self.writes, table)
+            screen.check_header()
+            yield screen
 
-    def _screen(self, vcf: Vcf, assembly: Assembly, is_first: bool, table: TextIO | None) -> Screen:
-        limits = self.context, self.engine.longest_allele
-        screen = Screen(vcf, assembly, self.settings, *limits, is_first and self.writes, table)
-        screen.check_header()
-        return screen
-
-    def _survey(self, source: Path, assembly: Assembly, table: TextIO | None) -> int:
+    def _survey(self, source: Path, assembly: Assembly) -> int:
         """Names a file's faults without scoring it, and returns how many records it has."""
-        with open_vcf(source) as vcf:
-            screen = self._screen(vcf, assembly, True, table)
-            for chunk in vcf.chunks():
+        with self._screen(source, assembly, is_first=True) as screen:
+            for chunk in screen.vcf.chunks():
                 screen.genes(chunk)
-        screen.finish()
+        screen.finish()  # The table is whole by now, and explains a refusal.
         return screen.records
 
-    def _copy(self, screen: Screen, file: TextIO | None, total: int) -> Counter[str]:
+    def _copy(self, screen: Screen, file: TextIO | None, total: int | None) -> Counter[str]:
+        """Writes the scored records. A pipe has no `total`, and is judged by what has come."""
         counts: Counter[str] = Counter()
         declaration = _DECLARATION.format(distance=self.settings.distance, mask=self.settings.mask)
         _write(file, with_declaration(screen.vcf.header, FIELD, declaration))
         with Meter(f"Scoring {screen.vcf.name}", "records") as meter:
-            meter.total = total
+            meter.total = total or 0
             for chunk in screen.vcf.chunks():
-                values = self._values(chunk, screen.genes(chunk), screen.assembly, meter)
+                genes = screen.genes(chunk)
+                if total is None:
+                    screen.check_build()
+                values = self._values(chunk, genes, screen.assembly, meter)
                 changed = [
                     with_info(v.line, FIELD, new) for v, new in zip(chunk, values, strict=True)
                 ]

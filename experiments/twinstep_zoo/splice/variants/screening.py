@@ -39,19 +39,23 @@ class Screen:
     records: int = 0
     faults: Counter[str] = field(default_factory=Counter)
     absent: dict[str, None] = field(default_factory=dict)
+    fits: Counter[bool] = field(default_factory=Counter)
+    """Counts the REFs that tell of the build, by whether the genome has them."""
 
     def genes(self, chunk: Sequence[Variant]) -> list[list[Transcript]]:
-        """Returns the genes to score each record in. Raises `UsageError` for a wrong genome."""
-        found = [self._genes(variant) for variant in chunk]
+        """Returns the genes to score each record in."""
         self.records += len(chunk)
-        compared, wrong = self.records - self.faults[_MISSING], self.faults[_MISMATCH]
+        return [self._genes(variant) for variant in chunk]
+
+    def check_build(self) -> None:
+        """Refuses the genome if too many REFs so far differ, as the rest then fit by chance."""
+        compared, wrong = self.fits.total(), self.fits[False]
         if compared >= _ENOUGH_RECORDS and wrong > self.settings.max_mismatch * compared:
             raise UsageError(
-                f"In {self.vcf.name}, {wrong:,} of the first {compared:,} REFs differ from "
+                f"In {self.vcf.name}, {wrong:,} of {compared:,} REFs differ from "
                 f"{self.settings.genome}, so it is probably of another build. Use the genome that "
-                "the variants were called against, or go on with model.max_mismatch=1."
+                "the variants were called against, or score the others with model.max_mismatch=1."
             )
-        return found
 
     def check_header(self) -> None:
         """Warns of contigs whose declared lengths are not the genome's."""
@@ -69,6 +73,7 @@ class Screen:
 
     def finish(self) -> None:
         """Refuses a file that has nothing to do with the genome, and sums up each kind of fault."""
+        self.check_build()
         on_none = self.faults[_MISSING] == self.records >= _ENOUGH_RECORDS
         if on_none and self.settings.max_mismatch < 1:
             raise UsageError(
@@ -91,8 +96,11 @@ class Screen:
             self.absent[variant.contig] = None
             return self._note(variant, _MISSING, f"the genome has no contig {variant.contig}")
         length, reach = self.assembly.records[contig].length, self.context // 2 + distance
-        # Records outside genes are compared too, since they tell as much about the build.
-        if not self.assembly.has(contig, position, ref) and 0 < position != length + 1:
+        # Records outside genes tell as much about the build. The N of structural variants does not.
+        fits = position in (0, length + 1) or self.assembly.has(contig, position, ref)
+        if not ref.strip("ACGTacgt"):
+            self.fits[fits] += 1
+        if not fits:
             bases = "".join(
                 LETTERS[code] for code in self.assembly.codes(contig, position, len(ref))
             )

@@ -25,7 +25,7 @@ _INFO = _COLUMNS.index("INFO")
 _CHUNK_LINES, _CHUNK_CHARACTERS = 4096, 1 << 24
 _FORMS = {
     "POS": (r"\d+", "a whole number"),
-    "REF": (r"[A-Za-z]+", "one or more bases"),
+    "REF": (r"[A-Za-z]+|[-.]", "one or more bases"),  # A placeholder only differs from the genome.
     "ALT": (r"[^,\s]+(,[^,\s]+)*", "alleles with commas between them, or a dot"),
     "QUAL": (r"\.|[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|(?i:inf|infinity|nan))", "a number"),
 }
@@ -76,8 +76,8 @@ class Vcf:
             records = _pysam().VariantFile(str(self.scratch))
         except (OSError, ValueError):
             raise UsageError(
-                f"{self.name} has an invalid header. Check that no sample is named twice, and that "
-                "tabs separate the columns of the #CHROM line."
+                f"{self.name} has an invalid header. Check that tabs separate the columns of the "
+                "#CHROM line, and that FORMAT is followed by samples, each named once."
             ) from None
         with records:
             yield records
@@ -135,9 +135,8 @@ def with_info(line: str, key: str, value: str) -> tuple[str, bool]:
 
 def _pysam() -> Any:
     pysam = import_extra("pysam", "genome")
-    pysam.set_verbosity(
-        0
-    )  # htslib would repeat its warnings for every chunk, with no line numbers.
+    # htslib would repeat its warnings for every chunk, with no line numbers.
+    pysam.set_verbosity(0)
     return pysam
 
 
