@@ -1,7 +1,7 @@
 # @package _global_
-# Finetunes the large model on TVQA, or at its published rate on your questions.jsonl about videos.
-#   python -m platform +experiment=merlot_reserve_tvqa dataset.root=TVQA init_from=RUN
-# Not run at this size.
+# Finetunes the large model on questions about videos, at the rate published for TVQA.
+#   python -m platform +experiment=merlot_reserve_tvqa dataset.root=VIDEOS init_from=RUN
+# Not run at this size. It also reads TVQA itself, for which merlot_reserve_tvqa_large is set up.
 defaults:
   - merlot_reserve_vcr
   - override /model: merlot_reserve_large

@@ -1,7 +1,7 @@
 # @package _global_
-# Finetunes the base model on VCR, or at its published rate on your questions.jsonl about pictures.
-#   python -m platform +experiment=merlot_reserve_vcr dataset.root=VCR init_from=RUN
-# Not run at this size.
+# Finetunes the base model on questions about pictures, at the rate published for VCR.
+#   python -m platform +experiment=merlot_reserve_vcr dataset.root=PICTURES init_from=RUN
+# Not run at this size. It also reads VCR itself, for which merlot_reserve_vcr_base is set up.
 defaults:
   - override /model: merlot_reserve_base
   - override /dataset: video_questions

@@ -53,12 +53,12 @@ class MultipleChoice(Backbone):
     def flax(self, facts: Facts, rngs: Any) -> Any:
         from twinstep_zoo.merlot_reserve.flax_twin import Chooser
 
-        return Chooser(self, rngs)
+        return task.flax(facts, rngs) if (task := self.task_of(facts)) else Chooser(self, rngs)
 
     def torch(self, facts: Facts) -> Any:
         from twinstep_zoo.merlot_reserve.torch_twin import Chooser
 
-        return Chooser(self)
+        return task.torch(facts) if (task := self.task_of(facts)) else Chooser(self)
 
     def check(self, facts: Facts) -> None:
         if self.task_of(facts):
@@ -75,6 +75,11 @@ class MultipleChoice(Backbone):
             terminal.say(
                 f"The data is {task.name.upper()}, in {task.lang_seq_len} tokens a prompt."
             )
+            if not data.only_held_out:
+                terminal.say(
+                    f"For its full size, +experiment=merlot_reserve_{task.name}_base and _large "
+                    "also set the workers and the memory settings that it needs."
+                )
             return task.prepare_data(data, backend)
         assert isinstance(data.train, Questions)
         tokenizer = tokenizer_for(self, data, data.train)

@@ -1,6 +1,6 @@
 """Defines the models for VCR and TVQA: the data that both twins share, and `predict`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -61,14 +61,6 @@ class Task(Backbone):
     def check(self, facts: Facts) -> None:
         if facts.get("task") != self.name:
             raise UsageError(f"A model for {self.name.upper()} needs dataset={self.name}.")
-
-    def check_origin(self, card: Mapping[str, Any], facts: Facts) -> None:
-        theirs, ours = (each.get("tokenizer") for each in (card.get("facts", {}), facts))
-        if ours and theirs != ours and (theirs or not self.tokenizer):
-            terminal.warn(
-                "The weights of init_from were trained with another tokenizer than this run's, so "
-                "their tokens mean other words. Name theirs with model.tokenizer."
-            )
 
     def prepare_data(self, data: Data, backend: str = "lightning") -> Data:
         used = [data.val] if data.only_held_out else [data.train, data.val]

@@ -25,6 +25,7 @@ _LACKS = {
 }
 _PREFERRED = {"frames_hq", "bbt_new"}
 """Names the folders that the original read, where the download has a clip twice."""
+_LATE = "interval(s) after the clip's last frame, whose questions are asked without them"
 _DEEPEST = 6
 _SPARE_SECONDS = 2
 
@@ -92,7 +93,9 @@ def prepare(root: Path, store: Path, encoding: str | None, clip: Clip) -> Prepar
     identity = LAYOUT, sound.absolute(), status.st_size, status.st_mtime_ns, max(frames), clip.rows
     prepared["file"] = f"{stable_hash(*identity, sorted(frames)):016x}.jpegs"
     for row in rows:
-        segments = tvqa_segments.around(row.pop("interval"), max(frames))
+        segments = tvqa_segments.around(interval := row.pop("interval"), max(frames))
+        if interval and interval[0] > max(frames) / TICKS:
+            remarks.skipped.append((_LATE, f"qid {int(row['id'])} in {clip.name}"))
         names = [frames.get(n, f"{n:05d}.jpg") for n in segments.frames(max(frames))]
         spectrograms, magic = segments.spectrograms(waveform)
         where: Row = {"spectrograms": prepared["file"], "offset": len(content), "magic": magic}

@@ -48,7 +48,7 @@ def for_records(s: Backbone, facts: Facts) -> tuple[Vocabulary, tokens.Tokenizer
             "or use the dataset's own files."
         )
     tokenizer = None if _lacks_tokenizer(s, facts) else known_tokenizer(s, facts, needed=False)
-    if tokenizer and Vocabulary(s.vocab_size, tokenizer).separators != _RELEASED:
+    if tokenizer and not tokenizer.is_released:
         terminal.warn(
             "Records hold the ids of the original's tokenizer, but this model has another, so "
             "they mean other words to it. Start from released weights, or use the dataset's own "

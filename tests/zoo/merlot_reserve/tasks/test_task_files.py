@@ -190,6 +190,13 @@ def test_a_damaged_file_of_a_clip_is_named_or_skipped_until_it_is_mended(tvqa, n
     assert len(prepared(tvqa).train) == len(prepared(tvqa, skip_damaged=True).train) == 2
 
 
+def test_an_interval_after_the_last_frame_is_counted(tvqa, capsys):
+    change(tvqa, ts="50.1-60")
+    assert len(prepared(tvqa).train) == 2
+    warned = " ".join(capsys.readouterr().err.split())
+    assert "1 interval(s) after the clip's last frame" in warned and f"qid 0 in {CLIP}" in warned
+
+
 def test_data_that_moves_or_is_saved_otherwise_is_the_same(tvqa, tmp_path):
     before = prepared(tvqa)
     expected, moved = drawn(before.train, 2), tmp_path / "elsewhere/tvqa"
@@ -207,6 +214,16 @@ def test_a_test_split_gives_a_metric_only_if_it_has_labels(vcr):
         prepared(vcr).further["test"]()
     shutil.copy(vcr / "val.jsonl", vcr / "test.jsonl")
     assert len(prepared(vcr).further["test"]()) == 2
+
+
+@pytest.mark.parametrize("task", ["vcr", "tvqa"])
+def test_the_model_for_questions_builds_the_task_s_twins(task):
+    from flax import nnx
+
+    sizes = {f"{each}_num_layers": 1 for each in ("vit", "audio", "joint")}
+    model, facts = MultipleChoice(**SMALL, **sizes, hidden_size=64), {"task": task}
+    twins = model.torch(facts), nnx.eval_shape(lambda: model.flax(facts, nnx.Rngs(0)))
+    assert [type(each).__name__ for each in twins] == [f"{task.capitalize()}Scorer"] * 2
 
 
 def test_the_model_for_questions_hands_over_to_the_task_that_it_finds(vcr, tvqa):
