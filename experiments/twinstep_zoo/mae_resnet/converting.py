@@ -66,7 +66,7 @@ def convert(kind: type["MaeResNet"], path: Path, given: Mapping[str, Any]) -> Co
     history = {
         "step": int(as_number(artifact.metadata.get("step")) or 0),
         "ema_decay": as_number(artifact.metadata.get("ema_decay")) or 0.0,
-        "use_bf16": config.use_bf16,
+        "precision": "bf16" if config.use_bf16 else "fp32",
     }
     return Converted(model, {**facts, "original": history}, weights)
 

@@ -72,6 +72,7 @@ class MaeResNet(Definition):
     ensemble_methods: ClassVar[tuple[str, ...]] = ("probabilities",)
     export_formats: ClassVar[tuple[str, ...]] = ("original",)
     released_files: ClassVar[tuple[str, ...]] = HUB_FILES
+    released_in: ClassVar[str | None] = "hf://Goodeat/drifting/models/mae/jax"
 
     def __post_init__(self) -> None:
         for key in ("mask_ratio", "eval_mask_ratio"):
@@ -211,15 +212,8 @@ class MaeResNet(Definition):
     def convert_given(cls, file: Path, settings: Mapping[str, Any]) -> Converted:
         return convert(cls, file, settings)
 
-    def export_as(
-        self,
-        format: str,
-        weights: Tensors,
-        facts: Facts,
-        folder: Path,
-        card: Mapping[str, Any] | None = None,
-    ) -> None:
-        export_original(self, weights, facts, card or {}, folder)
+    def export_as(self, format: str, weights: Tensors, facts: Facts, folder: Path) -> None:
+        export_original(self, weights, facts, folder)
 
     def shapes(self, channels: int, num_classes: int) -> dict[str, tuple[int, ...]]:
         """Returns the shape of each parameter outside the VAE, by its canonical name."""

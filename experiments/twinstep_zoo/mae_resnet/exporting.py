@@ -2,10 +2,9 @@
 
 import functools
 import json
-from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -25,17 +24,14 @@ _GRID = 32
 """Gives the side of the grid that the original masks once, whenever it builds the model."""
 
 
-def export_original(
-    model: "MaeResNet", weights: Tensors, facts: Facts, card: Mapping[str, Any], folder: Path
-) -> None:
+def export_original(model: "MaeResNet", weights: Tensors, facts: Facts, folder: Path) -> None:
     _check_loads(model)
-    # Converted weights come from no run, and keep what their own metadata said.
-    history = _history(card) if "step" in card else facts.get("original", _history(card))
+    past = facts.get("original", {})
     config = released.ModelConfig(
         **{key: getattr(model, key) for key in released.SHARED_SETTINGS},
         in_channels=model.in_channels(facts),
         num_classes=facts["num_classes"],
-        use_bf16=history["use_bf16"],
+        use_bf16=past.get("precision") == "bf16",
     )
     require_fit(weights, model.shapes(config.in_channels, config.num_classes), "The weights")
     checked = {
@@ -46,8 +42,8 @@ def export_original(
         "format": "flax.msgpack",
         "kind": "mae",
         "backend": "jax",
-        "ema_decay": history["ema_decay"],
-        "step": history["step"],
+        "ema_decay": float(past.get("ema_decay") or 0),  # Raw weights are an average with decay 0.
+        "step": past.get("step", 0),
         "path": f"{released.FOLDER}/{released.WEIGHTS}",
         "model_config": asdict(config),
     }
@@ -75,14 +71,6 @@ def _check_loads(model: "MaeResNet") -> None:
             f"model by masking a {_GRID}×{_GRID} grid. Add model.patch_size=2 to this command: the "
             "mask has no part in the features that the generator reads."
         )
-
-
-def _history(card: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        "step": card.get("step", 0),
-        "ema_decay": float(card.get("ema_decay") or 0),  # Raw weights are an average with decay 0.
-        "use_bf16": card.get("precision") == "bf16",
-    }
 
 
 def _finite(name: str, tensor: Lazy, index: Slices) -> np.ndarray:

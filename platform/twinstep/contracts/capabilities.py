@@ -194,6 +194,8 @@ class Conversion:
     """Names the formats that `export_as` writes."""
     released_files: ClassVar[tuple[str, ...]] = ("*",)
     """Lists patterns of the files that `convert` needs from a folder on the hub."""
+    released_in: ClassVar[str | None] = None
+    """Names the folder, as `hf://owner/repo[/folder]`, in which `convert` finds `hf://NAME`."""
 
     @classmethod
     def convert(cls, file: Path) -> Converted:
@@ -209,5 +211,8 @@ class Conversion:
         return cls.convert(file)
 
     def export_as(self, format: str, weights: Tensors, facts: Facts, folder: Path) -> None:
-        """Writes trained weights into an empty folder, in one of `export_formats`."""
+        """Writes trained weights into an empty folder, in one of `export_formats`.
+
+        For a run's weights, the fact `original` has their `step`, `precision` and `ema_decay`.
+        """
         raise NotImplementedError

@@ -35,7 +35,7 @@ def convert(
     kind = locate(composer.target("model", model))
     if not (isinstance(kind, type) and issubclass(kind, Definition)):
         raise UsageError(f"{model} has no released format to convert.")
-    converted = kind.convert_given(_fetched(location, kind.released_files), given)
+    converted = kind.convert_given(_fetched(location, kind), given)
     component = _as_component(converted.definition)
     if overrides:
         base = {"model": to_dict(component), "dataset": dict(NO_DATA)}
@@ -49,8 +49,11 @@ def convert(
     return len(converted.weights)
 
 
-def _fetched(location: str, patterns: Sequence[str]) -> Path:
+def _fetched(location: str, kind: type[Definition]) -> Path:
     if location.startswith(HUB):
+        name, patterns = location.removeprefix(HUB).strip("/"), kind.released_files
+        if kind.released_in and "/" not in name:
+            location = f"{kind.released_in}/{name}"
         if not (path := download(location, ["", *patterns])).exists():
             raise UsageError(f"{location} is no file, nor a folder with: {listing(patterns)}.")
         return path

@@ -4,6 +4,8 @@ from pathlib import Path
 
 from twinstep import terminal
 from twinstep.contracts.backend import backend_module
+from twinstep.contracts.data import Facts
+from twinstep.contracts.tensors import Tensors
 from twinstep.errors import UsageError, listing
 from twinstep.host import files
 from twinstep.inference.trained import Trained
@@ -29,11 +31,7 @@ def export_as(format: str, trained: Trained, kind: str, target: Path) -> str:
     partial.mkdir(parents=True)
     try:
         if model.export_formats:
-            card = trained.weights.card | (
-                {"ema_decay": None} if weights is trained.weights.raw else {}
-            )
-            more = {"card": card} if "card" in model.export_as.__code__.co_varnames else {}
-            model.export_as(format, weights, trained.facts, partial, **more)
+            model.export_as(format, weights, _facts_with_past(trained, weights), partial)
         else:
             save = backend_module("lightning", "pretrained").save_pretrained
             classes = list(map(str, trained.facts.get("class_names") or ()))
@@ -42,3 +40,12 @@ def export_as(format: str, trained: Trained, kind: str, target: Path) -> str:
     finally:
         files.remove(partial)
     return described
+
+
+def _facts_with_past(trained: Trained, weights: Tensors) -> Facts:
+    """Adds the fact `original` for a run's weights. Converted ones keep what their file said."""
+    if "step" not in (card := trained.weights.card):
+        return trained.facts
+    decay = card.get("ema_decay") if weights is trained.weights.ema else None
+    past = {"step": card["step"], "ema_decay": decay, "precision": card.get("precision")}
+    return {**trained.facts, "original": past}

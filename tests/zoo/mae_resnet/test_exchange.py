@@ -20,7 +20,7 @@ from twinstep.weights import Lazy, open_weights
 from twinstep_zoo.mae_resnet import MaeResNet
 
 REFERENCE = Reference("mae_resnet")
-CARD = {"step": 70, "ema_decay": 0.99, "precision": "bf16"}
+PAST = {"step": 70, "ema_decay": 0.99, "precision": "bf16"}
 
 
 def case(name):
@@ -62,7 +62,7 @@ def wide(tmp_path_factory):
 
 @pytest.mark.reference
 def test_the_export_has_the_originals_names_values_and_metadata(wide, tmp_path):
-    wide.definition.export_as("original", wide.weights, wide.facts, tmp_path, CARD)
+    wide.definition.export_as("original", wide.weights, wide.facts | {"original": PAST}, tmp_path)
     (config, expected), (found, metadata) = case("wide"), read_artifact(tmp_path)
     assert found.keys() == expected.keys()
     for name, each in expected.items():
@@ -187,7 +187,7 @@ def test_other_files_are_refused_with_the_cause(tmp_path):
 
 
 def hub(folder, fetched):
-    """Serves `folder` on loopback as the model repository owner/repo."""
+    """Serves `folder` on loopback as the model repository Goodeat/drifting."""
     names = [str(each.relative_to(folder)) for each in folder.rglob("*") if each.is_file()]
     commit = "1" * 40
 
@@ -207,7 +207,7 @@ def hub(folder, fetched):
                 content = (folder / name).read_bytes()
                 self.send_header("ETag", digest(name))
             else:
-                model = {"id": "owner/repo", "sha": commit, "siblings": entries}
+                model = {"id": "Goodeat/drifting", "sha": commit, "siblings": entries}
                 content = json.dumps(entries if "/tree/" in path else model).encode()
             self.send_header("X-Repo-Commit", commit)
             self.send_header("Content-Length", str(len(content)))
@@ -231,8 +231,8 @@ def test_a_hub_repository_lists_its_models_and_gives_only_the_chosen_one(twinste
         threading.Thread(target=server.serve_forever, daemon=True).start()
         env = environment(server.server_port, tmp_path) | {"HF_HOME": str(tmp_path / "hub")}
         command, options = ("convert", "mae_resnet", "-o", "out"), {"env": env, "cold": True}
-        listed = twinstep(*command, "hf://owner/repo", expect=2, **options)
-        twinstep(*command, "hf://owner/repo/models/mae/jax/b", **options)
+        listed = twinstep(*command, "hf://Goodeat/drifting", expect=2, **options)
+        twinstep(*command, "hf://b", **options)
         server.shutdown()
     assert listed.strip().endswith("the path: models/mae/jax/a, models/mae/jax/b")
     assert [each for each in fetched if "msgpack" in each] == [
