@@ -33,14 +33,18 @@ from twinstep_zoo.infinity.released import read_release
 from twinstep_zoo.infinity.scales import SIDES, Grid, Scales
 from twinstep_zoo.infinity.settings import Settings
 from twinstep_zoo.infinity.text import BUILT_IN, Encoder, padded, t5, t5_weights
-from twinstep_zoo.infinity.text.cache import Cached
+from twinstep_zoo.infinity.text.cache import IN_STEP, Cached
 from twinstep_zoo.infinity.text.hashed import HashedWords
 from twinstep_zoo.infinity.tokenizer.released import TOKENIZER
 
 _EVAL_FLIP_RATE = 0.2
 _STREAMED_CAPTIONS = (
     "A stream's captions cannot be cached ahead, so the loader encodes each new one, WHICH IS "
-    "SLOW. To encode them inside the step, add model.text_cache=false model.text_device=auto."
+    f"SLOW. To encode them inside the step, add {IN_STEP}."
+)
+_UNCACHED_CAPTIONS = (
+    "The loader encodes every step's captions one at a time, WHICH IS SLOW. To encode them in "
+    "batches on the run's devices, add model.text_device=auto."
 )
 
 
@@ -125,6 +129,8 @@ class Infinity(Settings, Definition):
                 terminal.warn(_STREAMED_CAPTIONS)
         else:  # Encode one caption now, so that a broken encoder stops the run before it begins.
             self.encoder.encode(captions_of(data.train, first, draws)[0])
+            if isinstance(self.encoder, t5.T5):
+                terminal.warn(_UNCACHED_CAPTIONS)
         if self.code_cache and not data.only_held_out:
             return with_cached_codes(self, data, backend)
         return data

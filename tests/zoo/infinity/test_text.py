@@ -1,6 +1,7 @@
 import functools
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -65,6 +66,27 @@ def test_tasks_share_the_captions(folder, tmp_path, monkeypatch):
     with as_part(Part(1, 2)):
         model.prepare_data(data)
     assert [len(list(tmp_path.glob(f"text/*/{p}"))) for p in ("*/*.npy", "*.done")] == [3, 1]
+
+
+@pytest.mark.parametrize("cache", [False, True])
+@pytest.mark.parametrize("device", ["cpu", "auto"])
+def test_encoding_one_at_a_time_is_warned_of(device, cache, folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("twinstep_zoo.infinity.text.cache._AT_ONCE", 1)
+    source = Arrays({"caption": encode_captions(CAPTIONS * 2, 32)})
+    model = model_with(folder, text_cache_dir=str(tmp_path), text_device=device, text_cache=cache)
+    model.prepare_data(Data(source, None, "abc", {"image_size": [16, 16]}))
+    assert ("add model.text_device=auto" in capsys.readouterr().err) == (device == "cpu")
+
+
+@pytest.mark.parametrize("free", [255, 256])
+def test_a_cache_that_would_fill_the_disk_is_warned_of(free, folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("twinstep_zoo.infinity.text.cache._AT_ONCE", 1)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+    source = Arrays({"caption": encode_captions(CAPTIONS, 32)})
+    model = model_with(folder, text_cache_dir=str(tmp_path))
+    model.prepare_data(Data(source, None, "abc", {"image_size": [16, 16]}))
+    # The first caption has 4 tokens of 8 channels, and two more captions are to come.
+    assert ("MAY FILL UP" in capsys.readouterr().err) == (free < 2 * 4 * 8 * 4)
 
 
 def test_batches_give_a_caption_the_same_bits_among_any_others(folder, monkeypatch):

@@ -10,12 +10,16 @@ from pathlib import Path
 
 import numpy as np
 
-from twinstep import Data, Source, UsageError
+from twinstep import Data, Source, UsageError, terminal
 from twinstep.caching import Meter, own_share
 from twinstep_zoo.infinity.captions import every_caption
+from twinstep_zoo.infinity.text import AUTO
 from twinstep_zoo.infinity.text.t5 import T5, EncodeAll
 
+IN_STEP = "model.text_cache=false model.text_device=auto"
 _AT_ONCE = 256
+_FEW_CHUNKS = 4
+"""Sets how many chunks are soon encoded in any way."""
 
 
 @dataclass(frozen=True)
@@ -61,19 +65,39 @@ class Cached:
 
     def _encode_chunks(self, chunks: dict[Path, tuple[Source, int]]) -> None:
         """Encodes each chunk's captions, and then makes the file that marks it as done."""
+        if (device := self.encoder.device) != AUTO and len(chunks) > _FEW_CHUNKS:
+            terminal.warn(
+                f"With model.text_device={device}, captions are encoded one at a time, WHICH IS "
+                "SLOW. For batches, on a GPU if there is one, add model.text_device=auto."
+            )
         meter = Meter(f"Encoding captions into {self.folder}", "captions")
         with self.encoder.in_bulk() as encode_all, meter:
             meter.total = len(chunks)
             for mark, (source, first) in chunks.items():
                 indices = np.arange(first, min(first + _AT_ONCE, len(source)))
-                self._add(every_caption(source, indices), encode_all, meter)
+                size = self._add(every_caption(source, indices), encode_all, meter)
                 mark.touch()
+                if not meter.done:
+                    self._warn_of_space(size * (len(chunks) - 1))
                 meter.done += 1
 
-    def _add(self, captions: Sequence[str], encode_all: EncodeAll, meter: Meter) -> None:
+    def _add(self, captions: Sequence[str], encode_all: EncodeAll, meter: Meter) -> int:
+        """Stores the features that are missing, and returns their bytes."""
+        size = 0
         for caption, features in encode_all([c for c in captions if not self._path(c).exists()]):
             self._store(caption, features)
+            size += features.nbytes
             meter.tick()
+        return size
+
+    def _warn_of_space(self, needed: int) -> None:
+        # This is no refusal, since captions that repeat need less than the estimate.
+        if needed > (free := shutil.disk_usage(self.folder).free):
+            terminal.warn(
+                f"THE DISK MAY FILL UP: at this rate the captions need {needed / 1e9:,.1f} GB "
+                f"more in {self.folder}, which has {free / 1e9:,.1f} GB. Name another folder with "
+                f"model.text_cache_dir=…, or encode inside the step with {IN_STEP}."
+            )
 
     def _path(self, caption: str) -> Path:
         name = hashlib.sha256(caption.encode()).hexdigest()[:32]
