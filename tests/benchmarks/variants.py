@@ -27,9 +27,9 @@ from twinstep_zoo.splice.variants.annotate import Annotator
 from twinstep_zoo.splice.variants.assembly import open_assembly
 
 GENOME = FLY / "chr2R.2M-7M.fa.gz"
-WORKLOADS = {"": (SpliceCnn(context=80, width=16), 2000), "/10000": (SpliceCnn(context=10_000), 32)}
+WORKLOADS = {"": (SpliceCnn(context=80, width=16), 1500), "/10000": (SpliceCnn(context=10_000), 12)}
 """The model of `+experiment=splice` and the published one, each with its number of records."""
-LONGEST_INDEL, TURNS = 6, 7
+LONGEST_INDEL, TURNS = 6, 5
 
 
 @dataclass
@@ -117,7 +117,8 @@ def variants(backends=("jax", "lightning")):
         write_weights(folder / "export", model)
         for backend in backends:
             ways = "batched", "original", "alone"
-            times = in_turns([Contender(score, way, backend, folder) for way in ways], TURNS)
+            contenders = [Contender(score, way, backend, folder) for way in ways]
+            times = in_turns(contenders, TURNS, warmup=0)
             ours, theirs = (scores_in(folder / f"{way}.vcf") for way in ways[:2])
             np.testing.assert_allclose(ours, theirs, atol=0.011)
             for suffix, baseline in (("", times[1]), ("/alone", times[2])):

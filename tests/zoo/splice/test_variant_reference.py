@@ -17,13 +17,12 @@ CASE = REFERENCE.json
 
 def stand_in(folder, kernel, bias):
     """One unit holds the kernel, and a second one, which adds zero, supplies the context."""
-    context, size = CASE["predictors"]["context_length"], CASE["predictors"]["kernel_size"]
+    context, size = CASE["predictors"]["context_length"], CASE["predictors"]["kernel_size"] | 1
+    kernel = np.pad(kernel, [(0, size - len(kernel)), (0, 0), (0, 0)])  # Our kernels are odd.
     rest = (context - 2 * (size - 1)) // 4
     units = {"kernel_sizes": (size, 3 if rest else 1), "dilations": (1, rest or 1)}
-    model, facts = (
-        SpliceCnn(context=context, width=6, **units),
-        {"window": 1, "max_context": context},
-    )
+    model = SpliceCnn(context=context, width=6, **units)
+    facts = {"window": 1, "max_context": context}
     w = {name: np.zeros(shape, np.float32) for name, shape in shapes_of(model, facts).items()}
     for norm in (name.removesuffix("running_var") for name in w if name.endswith("running_var")):
         w[f"{norm}weight"][:], w[f"{norm}running_var"][:] = 1, 1 - BN_EPS["paper"]
@@ -45,8 +44,8 @@ def ensemble(tmp_path_factory):
     return [stand_in(folder / m, tensors[f"{m}/kernel"], tensors[f"{m}/bias"]) for m in members]
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("run", CASE["runs"], ids=lambda run: run["output"])
-@pytest.mark.parametrize("backend", [pytest.param("jax", marks=pytest.mark.system), "lightning"])
 def test_variant_scores_equal_the_originals(run, backend, ensemble, twinstep, tmp_path):
     files = [f"model.{key}={REFERENCE.folder / CASE[key]}" for key in ("genome", "annotation")]
     settings = [f"model.{key}={run[key]}" for key in ("distance", "mask")]

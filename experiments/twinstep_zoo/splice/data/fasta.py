@@ -6,6 +6,7 @@ gzip only if it is bgzip.
 
 import hashlib
 import itertools
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -44,8 +45,9 @@ class Bases:
         codes = np.zeros(stop - start, np.uint8)
         first, last = max(start, 0), min(stop, self.length)
         if first < last:
-            found = np.fromfile(self.file, np.uint8, last - first, offset=self.offset + first)
-            codes[first - start : last - start] = found
+            with self.file.open("rb", buffering=0) as file:  # `np.fromfile` is slow to start.
+                found = os.pread(file.fileno(), last - first, self.offset + first)
+            codes[first - start : last - start] = np.frombuffer(found, np.uint8)
         return reverse_complement(codes) if self.reverse else codes
 
 

@@ -117,7 +117,7 @@ class Annotator:
         counts: Counter[str] = Counter()
         declaration = _DECLARATION.format(distance=self.settings.distance, mask=self.settings.mask)
         _write(file, with_declaration(screen.vcf.header, FIELD, declaration))
-        with Meter(f"Scoring {screen.vcf.name}", "records") as meter:
+        with Meter("Scoring variants", "records") as meter:
             meter.total = total or 0
             for chunk in screen.vcf.chunks():
                 genes = screen.genes(chunk)
