@@ -66,15 +66,16 @@ class CostModel:
         """Returns the bytes of unsharded weights and gradients that a device holds at once.
 
         Parameters outside the blocks stay gathered, and one block is in use while the next is
-        fetched. The gradient of the largest FSDP unit is unsharded until it is reduced, through a
-        buffer of the same size. With one shard, only a bucket of gradients is ever held twice.
+        fetched. Without resharding, all blocks stay. The gradient of the largest FSDP unit is
+        unsharded until it is reduced, through a buffer of the same size. With one shard, only a
+        bucket of gradients is ever held twice.
         """
         if self._shards == 1:
             largest = max((each.nbytes for each in self._twin.parameters()), default=0)
             return min(_bytes(self._twin), BUCKET_BYTES + largest)
         sizes = [_bytes(block) for block in blocks(self._twin)] or [0]
         root = max(0, _bytes(self._twin) - sum(sizes))
-        weights = root + 2 * max(sizes)
+        weights = root + (2 * max(sizes) if self._settings.reshard else sum(sizes))
         return weights + 2 * max(root, *sizes)
 
     def trace_cost(

@@ -109,3 +109,9 @@ def test_an_estimate_that_the_compiled_step_contradicts_is_doubted(twinstep):
     for room, doubted in ((estimated + compiled) / 2, True), (2 * compiled, False):
         output = twinstep(*arguments, "--device", f"{room / 0.75 / GIB:.9f}GB")
         assert "The run fits" in output and ("doubt" in output) == doubted
+
+
+def test_weights_that_are_not_resharded_all_count(backend, plan):
+    command = *toy(f"backend={backend}"), *WIDE, "backend={devices:2,sharding:fsdp}"
+    freed, kept = (plan(*command, f"backend.reshard={each}")["memory"] for each in (True, False))
+    assert freed["gathered"] < 2 * kept["weights"] < kept["gathered"]

@@ -21,7 +21,7 @@ def check_continuable(experiment: Experiment, run: RunFolder, step: int) -> None
             "To go back, add run.resume_from=STEP."
         )
     state, now = run.state(), inputs.describe(experiment.data)
-    change = listing(inputs.changed(state, _of_data(experiment)))
+    change = listing(inputs.changed(state, _of_data(experiment) | _newly_read(experiment, state)))
     change = f"it was {state.data}, and is {now}" if state.data != now else change
     if change and not experiment.config.run.accept_changes:
         raise UsageError(
@@ -67,6 +67,12 @@ def record_start(experiment: Experiment, run: RunFolder, step: int) -> None:
 def _of_data(experiment: Experiment) -> inputs.Fingerprints:
     """Includes the parts that the model adds as it prepares the data."""
     return inputs.of_data(experiment.raw_data) | dict(experiment.data.parts)
+
+
+def _newly_read(experiment: Experiment, state: RunState) -> inputs.Fingerprints:
+    """Returns the model's files if it prepares the data in a new way, as they may now shape it."""
+    added = experiment.data.parts.keys() - experiment.raw_data.parts.keys() - state.inputs.keys()
+    return inputs.of_weights(experiment.config, ("model.",)) if added else {}
 
 
 def _record_inputs(experiment: Experiment, state: RunState, step: int) -> None:

@@ -31,10 +31,10 @@ def of_data(data: Data) -> Fingerprints:
     return {_TRAINING_DATA: describe(data), **data.parts}
 
 
-def of_weights(config: Config) -> Fingerprints:
+def of_weights(config: Config, under: tuple[str, ...] = ("init_from", "model.")) -> Fingerprints:
     """Fingerprints what `init_from` and the model's path settings name, as far as it is here."""
     settings = flatten(to_dict(config))
-    keys = [key for key in sorted(location_keys(config)) if key.startswith(("init_from", "model."))]
+    keys = [key for key in sorted(location_keys(config)) if key.startswith(under)]
     paths = {key: Path(settings[key]) for key in keys if isinstance(settings.get(key), str)}
     # A plain module does not mark its paths.
     texts = {k: v for k, v in settings.items() if k.startswith("model.") and isinstance(v, str)}

@@ -1,9 +1,11 @@
 """T5 inside the step, cached codes and FID, in whole runs. The host's own way is the yardstick."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from commands import assert_same, train
 from infinity_runs import TOKENIZER, tiny
@@ -55,3 +57,15 @@ def test_two_resumed_ranks_on_the_fast_paths_match_one_without(
     assert_same(run, plain, 1e-4)
     metrics = run.summary["metrics"]
     assert metrics["eval/fid_pictures"] == 6 and 0 < metrics["eval/fid_tiny"] < np.inf
+
+
+@pytest.mark.system
+def test_a_run_does_not_turn_to_the_codes_of_a_replaced_tokenizer(trained, tmp_path):
+    tokenizer = shutil.copytree(trained(*TOKENIZER).path / "export", tmp_path / "tokenizer")
+    arguments = tiny(tokenizer, "backend=lightning")
+    train(tmp_path / "run", *arguments, "run.stop_at=1")
+    for file in tokenizer.glob("*.safetensors"):
+        save_file({name: each * 2 for name, each in load_file(file).items()}, file)
+    cached = "model.code_cache=true", f"model.code_cache_dir={tmp_path}"
+    said = train(tmp_path / "run", *arguments, *cached, expect=2).output
+    assert "has changed since this run began: what model.tokenizer_from names" in said
