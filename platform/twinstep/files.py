@@ -2,7 +2,7 @@
 
 from twinstep.data.tables import Column, encoding_of, read_table
 from twinstep.data.tree import Listing, normalised_name, visible_entries, walk
-from twinstep.host.files import sync, write_text
+from twinstep.host.files import replacing, sync, write_text
 from twinstep.results.spreadsheets import spreadsheet_text
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "encoding_of",
     "normalised_name",
     "read_table",
+    "replacing",
     "spreadsheet_text",
     "sync",
     "visible_entries",

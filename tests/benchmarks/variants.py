@@ -29,7 +29,7 @@ from twinstep_zoo.splice.variants.assembly import open_assembly
 GENOME = FLY / "chr2R.2M-7M.fa.gz"
 WORKLOADS = {"": (SpliceCnn(context=80, width=16), 1500), "/10000": (SpliceCnn(context=10_000), 12)}
 """The model of `+experiment=splice` and the published one, each with its number of records."""
-LONGEST_INDEL, TURNS = 6, 5
+LONGEST_INDEL, TURNS = 6, 15
 
 
 @dataclass

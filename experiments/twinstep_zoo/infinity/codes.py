@@ -7,7 +7,6 @@ flips some, and computes the later scales anew from what the flips leave unexpla
 import functools
 import hashlib
 import math
-import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -158,7 +157,8 @@ def _complete(
             for bucket, n in chunks:
                 indices = members[bucket][n * CHUNK : (n + 1) * CHUNK]
                 records = _encoded(pictures, indices, source.sizes[bucket], encode, meter)
-                _write(records, coded.file(bucket, n))
+                with files.replacing(coded.file(bucket, n)) as partial, partial.open("wb") as file:
+                    np.save(file, records)
                 meter.done += 1
 
 
@@ -188,13 +188,3 @@ def _encoded(
         )
         meter.tick(len(own))
     return np.concatenate(parts)
-
-
-def _write(records: np.ndarray, file: Path) -> None:
-    partial = file.with_name(f".{secrets.token_hex(8)}.npy")
-    try:
-        np.save(partial, records)
-        files.sync(partial)
-        partial.replace(file)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -1,6 +1,5 @@
 """Encodes every image and its mirror image once with a VAE, and caches the samples on disk."""
 
-import secrets
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -84,10 +83,8 @@ def _complete(latents: Latents, source: Source, encoder: Encoder) -> None:
                 indices = np.array(chunk[first : first + AT_ONCE])
                 parts.append(_as_records(encoder.encoded(source, indices)))
                 meter.tick(len(indices))
-            partial = latents.folder / f".{secrets.token_hex(4)}.npy"
-            np.save(partial, np.concatenate(parts))
-            files.sync(partial)
-            partial.replace(latents.file(chunk.start))
+            with files.replacing(latents.file(chunk.start)) as partial, partial.open("wb") as file:
+                np.save(file, np.concatenate(parts))
             meter.done += 1
 
 

@@ -1,7 +1,6 @@
 """Reads and writes the original's `.pt` files, each with a picture's latent and its mirror's."""
 
 import os
-import secrets
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -45,15 +44,9 @@ def write_pair(path: Path, pair: np.ndarray, scratch: Path) -> None:
     """Writes a file atomically. It is made in `scratch`, where no reader of the cache looks."""
     import torch
 
-    partial = scratch / f"{secrets.token_hex(8)}.partial"
-    try:
-        with partial.open("wb") as file:
-            torch.save({k: torch.tensor(each) for k, each in zip(_KEYS, pair, strict=True)}, file)
-        files.sync(partial)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with files.replacing(path, scratch) as partial, partial.open("wb") as file:
+        torch.save({k: torch.tensor(each) for k, each in zip(_KEYS, pair, strict=True)}, file)
 
 
 class Names(Protocol):

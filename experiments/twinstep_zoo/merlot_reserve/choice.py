@@ -53,12 +53,12 @@ class MultipleChoice(Backbone):
     def flax(self, facts: Facts, rngs: Any) -> Any:
         from twinstep_zoo.merlot_reserve.flax_twin import Chooser
 
-        return task.flax(facts, rngs) if (task := self.task_of(facts)) else Chooser(self, rngs)
+        return Chooser(self, rngs)
 
     def torch(self, facts: Facts) -> Any:
         from twinstep_zoo.merlot_reserve.torch_twin import Chooser
 
-        return task.torch(facts) if (task := self.task_of(facts)) else Chooser(self)
+        return Chooser(self)
 
     def check(self, facts: Facts) -> None:
         if self.task_of(facts):

@@ -2,13 +2,12 @@
 
 import contextlib
 import io
-import secrets
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from twinstep import UsageError, terminal
+from twinstep import UsageError, files, terminal
 from twinstep.errors import import_extra
 from twinstep_zoo.splice.data.text import STREAM
 
@@ -22,22 +21,18 @@ def writing(output: Path) -> Iterator[TextIO]:
         return
     if output.is_dir():
         raise UsageError(f"{output} is a folder. Name a file to write.")
-    partial = output.with_name(f".{output.name}.{secrets.token_hex(4)}")
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        partial.touch()  # htslib crashes on a path that it cannot open.
-    except OSError as error:
-        raise UsageError(
-            f"{output} cannot be written: {error.strerror}. Choose another folder."
-        ) from None
-    try:
+    with contextlib.ExitStack() as stack:
+        try:
+            output.parent.mkdir(parents=True, exist_ok=True)
+            partial = stack.enter_context(files.replacing(output))
+            partial.touch()  # htslib crashes on a path that it cannot open.
+        except OSError as error:
+            raise UsageError(
+                f"{output} cannot be written: {error.strerror}. Choose another folder."
+            ) from None
         packs = output.suffix.lower() in (".gz", ".bgz")
         raw: Any = _bgzip(partial) if packs else partial.open("wb")
-        with io.TextIOWrapper(raw, "utf-8", newline="") as file:
-            yield file
-        partial.replace(output)
-    finally:
-        partial.unlink(missing_ok=True)
+        yield stack.enter_context(io.TextIOWrapper(raw, "utf-8", newline=""))
 
 
 def _bgzip(path: Path) -> Any:

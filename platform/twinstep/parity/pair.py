@@ -30,7 +30,8 @@ class _Probed(Experiment):
         settings = self.config.backend
         bridged = is_bridged(self._twin, settings)
         kind = (bridge_module("probe") if bridged else backend_module(settings.name, "probe")).Probe
-        probe: Probe = kind(replace(self.trainer_spec, definition=self._twin), self.backend)
+        spec = replace(self.trainer_spec, definition=self._twin.for_data(self.facts))
+        probe: Probe = kind(spec, self.backend)
         return probe
 
 

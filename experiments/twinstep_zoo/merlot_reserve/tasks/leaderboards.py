@@ -1,10 +1,10 @@
 """Writes the files that the leaderboards take. Each is complete, or is not written at all."""
 
+import contextlib
 import csv
 import io
 import json
 import re
-import secrets
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -93,20 +93,14 @@ def write_tvqa(
     folder: Path, splits: Mapping[str, Answers], entry: Entry, is_ensemble: bool
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    partials = {variant: folder / f".{secrets.token_hex(8)}" for variant in VARIANTS}
-    try:
+    with contextlib.ExitStack() as stack:  # No file is replaced until all are written.
         for number, (variant, given) in enumerate(VARIANTS.items()):
-            with zipfile.ZipFile(partials[variant], "w", zipfile.ZIP_DEFLATED) as archive:
+            partial = stack.enter_context(files.replacing(folder / f"{variant}.zip"))
+            with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:
                 for split, answers in splits.items():
                     chosen = {n: int(by_variant(p)[number].argmax()) for n, p in answers.items()}
                     archive.writestr(TVQA_FILES[split], json.dumps(chosen))
                 archive.writestr("meta.json", json.dumps(entry.meta(given, is_ensemble)))
-            files.sync(partials[variant])
-        for variant, partial in partials.items():
-            partial.replace(folder / f"{variant}.zip")
-    finally:
-        for partial in partials.values():
-            partial.unlink(missing_ok=True)
 
 
 def _write_table(output: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import re
-import secrets
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -141,10 +140,5 @@ def _cues(path: Path, encoding: str | None, remarks: Remarks) -> list[cues.Cue]:
 
 
 def _write(path: Path, content: bytes | bytearray) -> None:
-    partial = path.with_name(f".{secrets.token_hex(8)}")
-    try:
+    with files.replacing(path) as partial:
         partial.write_bytes(content)
-        files.sync(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
