@@ -111,6 +111,7 @@ def test_an_estimate_that_the_compiled_step_contradicts_is_doubted(twinstep):
         assert "The run fits" in output and ("doubt" in output) == doubted
 
 
+@pytest.mark.system
 def test_weights_that_are_not_resharded_all_count(backend, plan):
     command = *toy(f"backend={backend}"), *WIDE, "backend={devices:2,sharding:fsdp}"
     freed, kept = (plan(*command, f"backend.reshard={each}")["memory"] for each in (True, False))

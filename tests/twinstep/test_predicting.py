@@ -43,6 +43,7 @@ def refusal(capsys, exports, monkeypatch):
     return call
 
 
+@pytest.mark.system
 def test_an_ensemble_gives_the_mean_of_its_members(backend, exports, twinstep, tmp_path):
     def guesses(*names):
         runs = [exports / name for name in names]

@@ -74,6 +74,13 @@ def test_the_twins_train_alike(task, roots, trained):
 
 
 @pytest.mark.system
+def test_parity_compares_the_twins_that_the_data_chooses(roots, twinstep):
+    words = [each for each in finetuning("vcr", roots, *SHORT) if "precision" not in each]
+    said = twinstep("parity", *words, "--steps", "1", "--json")
+    assert json.loads(said[said.index("{\n") :])["agree"]
+
+
+@pytest.mark.system
 def test_converted_vcr_weights_evaluate_and_fill_the_leaderboard_s_table(roots, twinstep, tmp_path):
     expected = write_finetuned(tmp_path / "saved/ckpt_7", "vcr")
     twinstep("convert", "merlot_reserve", "saved", "-o", "export", "model.output_grid=[2,4]")

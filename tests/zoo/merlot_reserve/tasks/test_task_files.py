@@ -216,16 +216,6 @@ def test_a_test_split_gives_a_metric_only_if_it_has_labels(vcr):
     assert len(prepared(vcr).further["test"]()) == 2
 
 
-@pytest.mark.parametrize("task", ["vcr", "tvqa"])
-def test_the_model_for_questions_builds_the_task_s_twins(task):
-    from flax import nnx
-
-    sizes = {f"{each}_num_layers": 1 for each in ("vit", "audio", "joint")}
-    model, facts = MultipleChoice(**SMALL, **sizes, hidden_size=64), {"task": task}
-    twins = model.torch(facts), nnx.eval_shape(lambda: model.flax(facts, nnx.Rngs(0)))
-    assert [type(each).__name__ for each in twins] == [f"{task.capitalize()}Scorer"] * 2
-
-
 def test_the_model_for_questions_hands_over_to_the_task_that_it_finds(vcr, tvqa):
     facts = VideoQuestions(root=str(vcr), segments=1, reads="frames").open().facts
     assert MultipleChoice(**SMALL).for_data(facts) == Vcr(**SMALL)
