@@ -142,7 +142,9 @@ def test_converted_tvqa_weights_fill_the_leaderboard_s_archives(roots, twinstep,
 def test_a_small_set_is_overfitted(task, backend, roots, twinstep, tmp_path):
     """Only the picture, the subtitles or the sound tells these questions apart."""
     size = f"schedule.batch_size={8 if task == 'vcr' else 5}"
-    settings = "schedule.steps=400", size, "eval.every=400", "optimizer.lr=1e-3"
+    # From random weights, TVQA's loss rests on plateaus for several hundred steps.
+    steps = 400 if task == "vcr" else 1200
+    settings = f"schedule.steps={steps}", size, f"eval.every={steps}", "optimizer.lr=1e-3"
     settings += ("schedule.phases.warmup.length=10%",)
     run = train(tmp_path / "run", *finetuning(task, roots, *settings, f"backend={backend}"))
     assert [run.summary["metrics"][f"eval/{name}"] for name in METRICS[task]] == [1, 1, 1]
