@@ -1,5 +1,6 @@
 """What each release recorded in its folder here still holds. The records are never rewritten."""
 
+import inspect
 import json
 from pathlib import Path
 
@@ -39,6 +40,23 @@ def test_every_released_name_imports_and_takes_its_arguments():
         for member, arguments in before.items():
             assert member in now, f"{name} has lost {member}"
             assert_takes(now[member], arguments, f"{name}.{member}")
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("infinity.released.read_release", ["kind", "path"]),
+        ("infinity.text.cache.captions_of", ["source", "indices", "draws"]),
+        ("mae_resnet.released.read_release", ["path"]),
+        ("merlot_reserve.examples.records.padded_spans", ["s", "spans"]),
+        ("unitok.evaluation.inception.Inception", ["weights"]),
+        ("unitok.evaluation.networks.open_network", ["location"]),
+        ("unitok.released.read_release", ["path"]),
+    ],
+)
+def test_what_the_zoo_imported_of_itself_is_still_there(name, arguments):
+    found = released.imported(f"twinstep_zoo.{name}")
+    assert list(inspect.signature(found).parameters) == arguments
 
 
 def test_a_star_imports_moved_names():

@@ -29,7 +29,7 @@ from twinstep_zoo.infinity.captions import captions_of
 from twinstep_zoo.infinity.codes import with_cached_codes
 from twinstep_zoo.infinity.metrics import with_tail
 from twinstep_zoo.infinity.original import write_transformer
-from twinstep_zoo.infinity.released import read_release
+from twinstep_zoo.infinity.released import read_original
 from twinstep_zoo.infinity.scales import SIDES, Grid, Scales
 from twinstep_zoo.infinity.settings import Settings
 from twinstep_zoo.infinity.text import BUILT_IN, Encoder, padded, t5, t5_weights
@@ -194,7 +194,7 @@ class Infinity(Settings, Definition):
 
     @classmethod
     def convert(cls, file: Path) -> Converted:
-        return Converted(*read_release(cls, file))
+        return Converted(*read_original(cls, file))
 
     def export_as(self, format: str, weights: Tensors, facts: Facts, folder: Path) -> None:
         write_transformer(self, weights, facts, folder)

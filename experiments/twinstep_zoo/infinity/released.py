@@ -49,7 +49,7 @@ def canonical_names(released: Mapping[str, T]) -> dict[str, T]:
     return {renamed(n): each for n, each in released.items() if not n.endswith("zero_k_bias")}
 
 
-def read_release(kind: type[M], path: Path) -> tuple[M, Facts, Tensors]:
+def read_original(kind: type[M], path: Path) -> tuple[M, Facts, Tensors]:
     """Reads a file, a training checkpoint, a sharded folder or that of `--format original`.
 
     The tokenizer's file must lie beside it.
@@ -115,3 +115,9 @@ def _tokenizer_beside(path: Path, bits: int) -> tuple[TokenizerShape, Tensors]:
         )
     terminal.say(f"The tokenizer is {terminal.pasteable(fitting[0])}")
     return found[fitting[0]]
+
+
+def read_release(kind: type[M], path: Path) -> tuple[M, Tensors]:
+    """Is the released form of `read_original`, without the facts."""
+    model, _, weights = read_original(kind, path)
+    return model, weights

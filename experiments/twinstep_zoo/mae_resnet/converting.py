@@ -71,6 +71,12 @@ def convert(kind: type["MaeResNet"], path: Path, given: Mapping[str, Any]) -> Co
     return Converted(model, {**facts, "original": history}, weights)
 
 
+def read_arrays(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    artifact = _read(path.absolute())
+    arrays = {name: each.read() for name, each in _weights(artifact).items()}
+    return dict(artifact.metadata.get("model_config", {})), arrays
+
+
 def _read(path: Path) -> _Artifact:
     """Reads what `path` names. In a folder, it looks where the original does and in its order."""
     if checkpoint_step(path) is not None and not _weights_in(path):

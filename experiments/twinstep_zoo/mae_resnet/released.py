@@ -3,6 +3,8 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -70,3 +72,10 @@ def released_weights(canonical: Tensors) -> Tensors:
         laid_out = each.transposed([*range(2, rank), 1, 0]) if rank > 1 else each
         found[released_name(name, rank)] = laid_out
     return found
+
+
+def read_release(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Is the released way to read an artifact's `model_config` and canonical weights."""
+    from twinstep_zoo.mae_resnet.converting import read_arrays
+
+    return read_arrays(path)

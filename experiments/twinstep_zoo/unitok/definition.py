@@ -163,7 +163,7 @@ class UniTok(Settings, Definition):
 
     @classmethod
     def convert(cls, file: Path) -> Converted:
-        settings, facts, weights = released.read_release(file)
+        settings, facts, weights = released.read_original(file)
         definition = from_dict(cls, settings | {"discriminator": None, "lpips": None}, "model")
         require_fit(weights, definition.shapes(), f"The weights in {file}")
         return Converted(definition, facts, weights)

@@ -73,7 +73,7 @@ def read_clip(location: str) -> Tensors:
     return canonical_weights(towers)
 
 
-def read_release(path: Path) -> tuple[dict[str, Any], Facts, Tensors]:
+def read_original(path: Path) -> tuple[dict[str, Any], Facts, Tensors]:
     """Returns the settings inferred from a release, its pictures' facts and canonical weights."""
     stored = read_pickle(find_file(str(path), [FILE], "FILE"))
     try:
@@ -132,3 +132,9 @@ def _settings(weights: Tensors, arguments: Mapping[str, Any]) -> dict[str, Any]:
             "context": weights["text_encoder.positional_embedding"].shape[0],
         },
     }
+
+
+def read_release(path: Path) -> tuple[dict[str, Any], int, Tensors]:
+    """Is the released form of `read_original`, with the pictures' side in place of their facts."""
+    settings, facts, weights = read_original(path)
+    return settings, facts["image_size"][0], weights

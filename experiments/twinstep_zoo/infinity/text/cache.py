@@ -12,6 +12,7 @@ import numpy as np
 
 from twinstep import Data, Source, UsageError, terminal
 from twinstep.caching import Meter, own_share
+from twinstep_zoo.infinity.captions import captions_of as captions_of  # A release had it here.
 from twinstep_zoo.infinity.captions import every_caption
 from twinstep_zoo.infinity.text import AUTO
 from twinstep_zoo.infinity.text.t5 import T5, EncodeAll

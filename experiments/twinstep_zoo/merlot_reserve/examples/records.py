@@ -14,6 +14,8 @@ from twinstep_zoo.merlot_reserve.examples.random_text import passage
 from twinstep_zoo.merlot_reserve.settings import Pretraining
 from twinstep_zoo.merlot_reserve.tokens import Tokenizer
 
+padded_spans = pretraining.padded_spans  # A release had it here.
+
 
 @dataclass(frozen=True)
 class Records:
