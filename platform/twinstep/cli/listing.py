@@ -1,6 +1,7 @@
 """Implements `twinstep list`, which shows the experiments and config groups."""
 
 import argparse
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from twinstep import terminal
 from twinstep.cli import options
 from twinstep.config.composer import Composer
 from twinstep.host import packages
+
+_OPTIONS_WIDTH = 80
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -27,8 +30,17 @@ def main(arguments: Sequence[str]) -> int:
         choices[group] = sorted(
             path.stem for root in roots for path in root.glob(f"{group}/*.yaml")
         )
-    terminal.table(["group", "options"], [[g, ", ".join(o)] for g, o in choices.items() if o])
+    rows = [row for group, names in choices.items() for row in _wrapped(group, names)]
+    terminal.table(["group", "options"], rows)
     return 0
+
+
+def _wrapped(group: str, names: Sequence[str]) -> list[list[str]]:
+    """Returns a group's rows, since one row with all its options would overflow a terminal."""
+    lines = textwrap.wrap(
+        ", ".join(names), _OPTIONS_WIDTH, break_long_words=False, break_on_hyphens=False
+    )
+    return [["" if index else group, line] for index, line in enumerate(lines)]
 
 
 def _purpose(roots: Sequence[Path], name: str) -> str:

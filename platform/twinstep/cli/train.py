@@ -3,18 +3,21 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from importlib import metadata
 
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+from twinstep import terminal
 from twinstep.cli import options
 from twinstep.config import hydra_internals
 from twinstep.config.composer import Composer
 from twinstep.config.overrides import normalised, parse
 from twinstep.errors import UsageError
 from twinstep.launch import world
+from twinstep.runs import provenance
 
 _PLUGINS = "hydra_plugins.twinstep_plugins."
 
@@ -27,7 +30,11 @@ def main(arguments: Sequence[str]) -> int:
         add_help=False,
     )
     options.add_config_dir(parser)
+    parser.add_argument("--version", action="store_true", help="show the installed versions")
     flags = parser.parse_intermixed_args(arguments)
+    if flags.version:  # Hydra's own flag would give Hydra's version as if it were Twinstep's.
+        _show_versions()
+        return 0
     if flags.experimental_rerun:
         raise UsageError("--experimental-rerun would unpickle a file. Use run.dir=RUN instead.")
     composer = Composer([each for each in flags.config_dir if each], flags.config_name or "config")
@@ -50,6 +57,13 @@ def main(arguments: Sequence[str]) -> int:
         _sweep(composer, composed, overrides)
         return 0
     return _train_one(composer, overrides)
+
+
+def _show_versions() -> None:
+    found = provenance.versions()
+    terminal.say(f"twinstep {found.pop('twinstep', '(not installed)')}")
+    terminal.say(f"Hydra {metadata.version('hydra-core')}")
+    terminal.say(", ".join(" ".join(pair) for pair in found.items()))
 
 
 def _inform(composer: Composer, parser: argparse.ArgumentParser, flags: argparse.Namespace) -> bool:
