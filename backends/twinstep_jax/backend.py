@@ -17,6 +17,7 @@ from twinstep.contracts.backend_config import BackendConfig
 from twinstep.contracts.ranks import LOOPBACK, World, check_devices
 from twinstep.errors import UsageError
 from twinstep.host.gpus import visible_gpus
+from twinstep.host.tuning import keep_freed_memory
 from twinstep_jax import compile_cache
 from twinstep_jax.gloo_internals import listen_at
 from twinstep_jax.layout import Layout
@@ -85,6 +86,8 @@ def connect(settings: BackendConfig, world: World) -> JaxBackend:
     notices = compile_cache.keep_if_shared(world.rank, gather) if world.size > 1 else []
     # A rank reads the rows of the batch that its number selects, so the mesh follows the ranks.
     devices = [d for index in gather(jax.process_index()) for d in by_process[index][:per_process]]
+    if devices[0].platform == "cpu":
+        keep_freed_memory(settings)
     return JaxBackend(devices, settings, world.rank, notices)
 
 

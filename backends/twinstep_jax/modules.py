@@ -42,8 +42,8 @@ def filled(build: Build, weights: Tensors, spare: bool = False, seed: int = 0) -
         name: jnp.asarray(twin.canonical[name].to_native(each).read(), twin.abstract[name].dtype)
         for name, each in known.items()
     }
-    if own := [*twin.constants, *sorted(twin.module_spec.optional.difference(known))]:
-        arrays |= jax.jit(functools.partial(twin.own_values, own))(np.uint32(seed))
+    own = [*twin.constants, *sorted(twin.module_spec.optional.difference(known))]
+    arrays |= twin.own_values(dict.fromkeys(own), seed)
     return twin.module(arrays, jax.random.key(0), None)
 
 
@@ -58,5 +58,5 @@ def unsaved_arrays(definition: Definition, facts: Facts, seed: int) -> dict[str,
     """Returns the twin's arrays that no checkpoint holds, as they are built from `seed`."""
     twin = Twin(functools.partial(definition.flax, facts), BackendConfig(), seed)
     names = [n for n in twin.constants if jnp.issubdtype(twin.abstract[n].dtype, jnp.number)]
-    values = jax.jit(functools.partial(twin.own_values, names))(np.uint32(seed)) if names else {}
+    values = twin.own_values(dict.fromkeys(names), seed)
     return {name: np.asarray(each) for name, each in values.items()}

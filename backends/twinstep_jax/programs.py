@@ -31,10 +31,10 @@ class Program:
         """Returns `kept`, with whatever follows from the weights alone computed from these."""
         known, equations = set(self._jaxpr.invars), []
         for equation in self._jaxpr.eqns:
-            if not equation.effects and known.issuperset(_variables(equation.invars)):
+            if not equation.effects and known.issuperset(variables(equation.invars)):
                 known.update(equation.outvars)
                 equations.append(equation)
-        wanted = [each for each in _variables(self._kept) if each in known]
+        wanted = [each for each in variables(self._kept) if each in known]
         part = self._jaxpr.replace(eqns=equations, outvars=wanted, effects=frozenset())
         fresh = dict(zip(map(id, wanted), self._run(part, weights), strict=True))
         leaves, tree = jax.tree.flatten(kept)
@@ -59,7 +59,7 @@ def narrowest_dtypes(
 def _dtypes_read(jaxpr: Any) -> list[set[np.dtype]]:
     """Returns, for each input, the types that it is converted to, and float32 for any other use."""
     read: dict[Any, set[np.dtype]] = defaultdict(set)
-    read |= {each: {_EXACT} for each in _variables(jaxpr.outvars)}
+    read |= {each: {_EXACT} for each in variables(jaxpr.outvars)}
     for equation in reversed(jaxpr.eqns):
         name, uses = equation.primitive.name, [{_EXACT}] * len(equation.invars)
         if name == "convert_element_type" and _is_float(dtype := equation.params["new_dtype"]):
@@ -79,5 +79,5 @@ def _is_float(dtype: Any) -> bool:
     return bool(jax.dtypes.issubdtype(dtype, np.floating))
 
 
-def _variables(atoms: list[Any]) -> Iterator[Any]:
+def variables(atoms: list[Any]) -> Iterator[Any]:
     return (each for each in atoms if not isinstance(each, Literal))

@@ -1,6 +1,5 @@
 """Builds the sharded state from canonical tensors, and names it again for a checkpoint."""
 
-import functools
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ from twinstep.contracts.optimization import OptimizationPlan
 from twinstep.contracts.optimizer_config import ANCHOR
 from twinstep.contracts.tensors import Lazy, Tensors
 from twinstep.training.grad_scaling import FIRST_SCALER
-from twinstep_jax import optimizers
+from twinstep_jax import counts, optimizers
 from twinstep_jax.layout import Layout, place
 from twinstep_jax.step import State
 from twinstep_jax.twin import Arrays, Twin
@@ -40,7 +39,12 @@ def _assembled(
     optimizer: dict[str, Any] = {}
     for group in optimization.groups:
         optimizers.check(group.rule, group.key)
-        optimizer |= loader.optimizer(group.rule, {name: arrays[name] for name in group.parameters})
+        own = loader.optimizer(group.rule, {name: arrays[name] for name in group.parameters})
+        if not group.rule.backend:  # The integers of Optax's other rules may be anything.
+            stages = optimization.stages.values()
+            histories = {n: (loader.count(n), *(n in s.frozen for s in stages)) for n in own}
+            own = counts.shared(own, histories)
+        optimizer |= own
     averaged = [
         n for n in twin.module_spec.parameters if optimization.ema is not None and n not in fixed
     ]
@@ -59,10 +63,7 @@ class _Loader:
         own = {
             name: each for name, each in shardings.items() if f"model/{name}" not in self._stored
         }
-        arrays = {}
-        if own:
-            initialise = jax.jit(functools.partial(twin.own_values, list(own)), out_shardings=own)
-            arrays = initialise(np.uint32(seed))
+        arrays = twin.own_values(own, seed) if own else {}
         return arrays | {
             name: self._place("model", name, sharding, twin.abstract[name].dtype)
             for name, sharding in shardings.items()
@@ -86,6 +87,10 @@ class _Loader:
                 values = [self._slot(name, weight, *each) for each in found]
             states[name] = jax.tree.unflatten(tree, values)
         return states
+
+    def count(self, name: str) -> int:
+        stored = self._stored.get(f"optimizer/step/{name}")
+        return int(stored.read()) if stored else 0
 
     def _slot(self, name: str, weight: jax.Array, slot: str, like: Any, sharding: Any) -> jax.Array:
         if f"{slot}/{name}" in self._stored:
@@ -126,6 +131,9 @@ class _Shapes:
             {name: jax.eval_shape(init, weight) for name, weight in weights.items()},
         )
 
+    def count(self, name: str) -> int:
+        return 0
+
     def average(self, name: str, weight: Any, on_cpu: bool) -> Any:
         on_host = weight.update(sharding=weight.sharding.with_memory_kind("pinned_host"))
         return on_host if on_cpu else weight
@@ -154,7 +162,7 @@ def flatten(
     named += [("ema", *item) for item in state.ema.items()]
     for group in optimization.groups:
         for name in group.parameters:
-            slots = state.optimizer[name]
+            slots = counts.with_count(state.optimizer, name)
             pairs = zip(
                 optimizers.slot_names(group.rule, slots), jax.tree.leaves(slots), strict=True
             )

@@ -115,7 +115,8 @@ class JaxTrainer:
         )
 
     def state_bytes(self) -> int:
-        return sum(leaf.addressable_data(0).nbytes for leaf in jax.tree.leaves(self._state))
+        arrays, _ = states.flatten(self._state, self._twin, self._optimization)
+        return sum(each.addressable_data(0).nbytes for each in arrays.values())
 
     def compilations(self) -> int:
         return 0 if self._spec.backend.compile is False else self._traces

@@ -1,12 +1,14 @@
 """Makes a step faster on the current device, without changing its maths."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
@@ -53,6 +55,19 @@ def _on_rows(x: jax.Array, kernel: jax.Array, axes: Any, **options: Any) -> jax.
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     y = lax.dot_general(rows, kernel, (((1,), (0,)), ((), ())), **options)
     return y.reshape(*x.shape[:-1], kernel.shape[1])
+
+
+def choose(condition: Any, usual: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    """Returns one of two functions' trees of arrays.
+
+    On a CPU, XLA would copy an optimizer's whole state in order to select from it. An accelerator
+    would have to wait for the host in order to branch.
+    """
+    if condition is True:
+        return usual()
+    if is_for_cpu():
+        return lax.cond(condition, usual, otherwise)
+    return jax.tree.map(functools.partial(jnp.where, condition), usual(), otherwise())
 
 
 def compiler_options(settings: BackendConfig) -> dict[str, Any] | None:

@@ -18,6 +18,7 @@ from twinstep.errors import UsageError, listing
 from twinstep_jax import tuning
 from twinstep_jax.adapter import Adapter
 from twinstep_jax.gathering import gather_when_called, is_stacked
+from twinstep_jax.initialising import initialised
 from twinstep_jax.layout import Layout
 from twinstep_jax.linen import LinenModule
 from twinstep_jax.naming import Canonical, canonical, owner
@@ -97,10 +98,9 @@ class Twin:
             if issubclass(each, kind)
         }
 
-    def own_values(self, names: Collection[str], seed: jax.Array) -> Arrays:
-        """Runs the module's own initialisers for `names`. Under jit, the others are never run."""
-        values = self._named(self._build(_rngs(seed)))
-        return {name: values[name] for name in names}
+    def own_values(self, shardings: Mapping[str, Any], seed: int) -> Arrays:
+        """Runs the module's own initialisers, only for the arrays that `shardings` names."""
+        return initialised(lambda each: self._named(self._build(_rngs(each))), seed, shardings)
 
     def call(
         self,

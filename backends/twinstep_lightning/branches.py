@@ -32,14 +32,14 @@ class NormOrder:
         self.digest, self._passes, self._names = 0, 0, list(layers)
         self._group = dist.new_group(backend="gloo") if layers else None
         for number, layer in enumerate(layers.values()):
-            layer.register_forward_pre_hook(functools.partial(self._entering, number))
+            entering = torch.compiler.disable(functools.partial(self._entering, number))
+            layer.register_forward_pre_hook(entering)
 
     def end_pass(self) -> None:
         if self._group:
             self._compare(_END)
         self._passes += 1
 
-    @torch.compiler.disable
     def _entering(self, number: int, layer: nn.Module, inputs: Any) -> None:
         if layer.training:
             self.digest = (31 * self.digest + number + 1) % 1021

@@ -60,6 +60,12 @@ def fused_sgd(weights: Shards, gradients: Shards, momenta: Shards, **options: An
     torch._fused_sgd_(weights, gradients, momenta, **options)
 
 
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Returns `x @ weight.T + bias`. It has no gradient."""
+    dense = weight if weight.T.is_contiguous() else weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise.default(x, dense, bias, "none", [], "")
+
+
 def copy_each(targets: Shards, sources: Shards) -> None:
     torch._foreach_copy_(targets, sources)
 

@@ -26,7 +26,7 @@ _DROPOUT_LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 
 class Probe(LightningTrainer):
     def __init__(self, spec: TrainerSpec, backend: LightningBackend) -> None:
-        super().__init__(spec, backend.fabric)
+        super().__init__(spec, backend.placement)
         self._gradients: Arrays = {}
 
     def load(self, optimization: OptimizationPlan, state: Tensors) -> None:

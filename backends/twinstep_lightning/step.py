@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.fabric import Fabric
 
 from twinstep.contracts.backend import TrainerSpec
 from twinstep.contracts.draws import stable_hash
@@ -27,6 +26,7 @@ from twinstep_lightning import internals
 from twinstep_lightning.branches import NormOrder
 from twinstep_lightning.gathering import RoundedGathering
 from twinstep_lightning.internals import local
+from twinstep_lightning.placement import Placement
 from twinstep_lightning.replicas import GradientAverager, agree_on
 from twinstep_lightning.sharding import reshard
 from twinstep_lightning.state import State
@@ -46,12 +46,12 @@ class Step:
     def __init__(
         self,
         spec: TrainerSpec,
-        fabric: Fabric,
+        placement: Placement,
         twin: Any,
         optimization: OptimizationPlan,
         state: State,
     ) -> None:
-        self._spec, self._fabric, self._twin = spec, fabric, twin
+        self._spec, self._placement, self._twin = spec, placement, twin
         self._optimization, self._state, self._adapter = optimization, state, twin.adapter
         self._skips_idle = any(each.rule.name == OWN for each in optimization.updates.values())
         self._learning: tuple[str, Stage] | None = None
@@ -62,11 +62,11 @@ class Step:
         self._averager = None
         if whole_copies:
             self._averager = GradientAverager(state.parameters.values(), self._skips_idle)
-        self._norms = NormOrder(twin.model) if fabric.world_size > 1 else None
+        self._norms = NormOrder(twin.model) if placement.ranks > 1 else None
         self._gathering = None
         # A compiled pass cannot be watched, which is how the weights to round are found.
         if spec.backend.gathers_in_16_bits and not spec.backend.compile:
-            self._gathering = RoundedGathering(twin, twin.autocast_dtype, fabric.device)
+            self._gathering = RoundedGathering(twin, twin.autocast_dtype, placement.device)
 
     def __call__(self, stage: Stage, batch: Tensors, knobs: Tensors, plan: StepPlan) -> Totals:
         parts = self._adapter.microbatches(batch, self._spec.backend.microbatches)
@@ -109,7 +109,7 @@ class Step:
         gradients = _local_gradients(trained, self._skips_idle)
         extras = summed_over_ranks(totals | flags | checks | self._squares(gradients))
         for key, (own, _) in branches.items():
-            gap = (extras[key][0] - own * self._fabric.world_size).abs()
+            gap = (extras[key][0] - own * self._placement.ranks).abs()
             extras[key] = gap, gap
         totals = {key: extras.pop(key) for key in totals}
         clip = knobs[prefixed(name, "clip")] if update.rule.clip else None
@@ -158,14 +158,14 @@ class Step:
         if totals["loss"][0].requires_grad:
             self._adapter.before_backward()
             # Gradients are averaged over ranks, so multiplying by their number gives the sum.
-            self._fabric.backward(totals["loss"][0] * (gain * self._fabric.world_size))
+            (totals["loss"][0] * (gain * self._placement.ranks)).backward()
         elif self._sharded:
             reshard(self._twin)
         self._state.revert_statistics(moved, moved)  # Recomputation updated them a second time.
         return {name: (total.detach(), count.detach()) for name, (total, count) in totals.items()}
 
     def _agree_on_statistics(self, stage: Stage) -> Totals:
-        if self._fabric.world_size == 1 or not (own := self._state.local_statistics(stage.frozen)):
+        if self._placement.ranks == 1 or not (own := self._state.local_statistics(stage.frozen)):
             return {}
         return {STATISTICS_DIFFERED: (differed := agree_on(own), differed)}
 
@@ -175,12 +175,12 @@ class Step:
             return {}
         unused = [name for name, each in trained.items() if self._sharded and each.grad is None]
         digest = stable_hash(self._norms.digest, *unused) % 1021
-        number = torch.full((), float(digest), device=self._fabric.device)
+        number = torch.full((), float(digest), device=self._placement.device)
         return {BRANCHES_DIFFER: (number, number)}
 
     def _squares(self, gradients: Tensors) -> Totals:
         """Returns this rank's share of the gradients' squared norm."""
-        shards = list(gradients.values()) or [torch.zeros(1, device=self._fabric.device)]
+        shards = list(gradients.values()) or [torch.zeros(1, device=self._placement.device)]
         squares = internals.norm_of_each(shards).square_()
         if (replicas := self._spec.backend.mesh[0]) > 1:
             squares /= replicas

@@ -1,4 +1,4 @@
-"""Sets a twin up on Fabric, and runs steps on it."""
+"""Sets a twin up on its devices, and runs steps on it."""
 
 import functools
 from collections.abc import Collection
@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.fabric import Fabric
 
 from twinstep.contracts.backend import TrainerSpec
 from twinstep.contracts.data import Batch
@@ -24,7 +23,8 @@ from twinstep.training.totals import count_flags, pack, unpack
 from twinstep_lightning import internals
 from twinstep_lightning.collectives import all_gather
 from twinstep_lightning.internals import local
-from twinstep_lightning.sharding import allocate, reshard
+from twinstep_lightning.placement import Placement
+from twinstep_lightning.sharding import reshard
 from twinstep_lightning.state import State
 from twinstep_lightning.step import Step, summed_over_ranks
 from twinstep_lightning.tuning import speed_up
@@ -33,14 +33,14 @@ from twinstep_lightning.writer import CheckpointWriter
 
 
 class LightningTrainer:
-    def __init__(self, spec: TrainerSpec, fabric: Fabric) -> None:
-        self._spec, self._fabric, self._device = spec, fabric, fabric.device
+    def __init__(self, spec: TrainerSpec, placement: Placement) -> None:
+        self._spec, self._placement, self._device = spec, placement, placement.device
         torch.manual_seed(spec.build_seed)
         seed_host_generators(spec.build_seed)
         build = functools.partial(spec.definition.torch, spec.facts)
         empty, sharded = spec.definition.draws_initial_values, spec.backend.mesh[1] > 1
         self._twin = Twin(build, spec.backend, empty, in_pieces=sharded)
-        speed_up(self._twin, alone=fabric.world_size == 1)
+        speed_up(self._twin, alone=placement.ranks == 1)
         self.module_spec, self._adapter = self._twin.module_spec, self._twin.adapter
         self.hooks = self._adapter.hooks
         self._writer = CheckpointWriter()
@@ -51,17 +51,15 @@ class LightningTrainer:
             self._copies = torch.cuda.Stream(self._device)
 
     def load(self, optimization: OptimizationPlan, state: Tensors) -> None:
-        alone = self._fabric.world_size == 1
+        alone = self._placement.ranks == 1
         if self._spec.backend.compile:
             # Compiling in place keeps the names. FSDP's hooks must stay outside compiled code.
             for module in [self._twin] if alone else blocks(self._twin):
                 module.compile()
-        if alone:
-            allocate(self._twin, self._device)
-        self._fabric.setup_module(self._twin, move_to_device=alone)
+        self._placement.set_up(self._twin)
         self._optimization = optimization
         self._state = State(self._twin, self._spec.backend, optimization, state, self._device)
-        self._step = Step(self._spec, self._fabric, self._twin, optimization, self._state)
+        self._step = Step(self._spec, self._placement, self._twin, optimization, self._state)
         self._adapter.start(self._twin, self._device, state, trains=bool(optimization.updates))
 
     def optimized(self) -> Collection[str] | None:
@@ -109,9 +107,7 @@ class LightningTrainer:
     def _inputs(
         self, batch: Batch, plan: StepPlan
     ) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
-        seed_host_generators(
-            seed := stable_hash(self._spec.seed, plan.step, self._fabric.global_rank)
-        )
+        seed_host_generators(seed := stable_hash(self._spec.seed, plan.step, self._placement.rank))
         for generator in self._generators:
             generator.manual_seed(seed)
         knobs = torch.from_numpy(np.fromiter(plan.knobs.values(), np.float32))

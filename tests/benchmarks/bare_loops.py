@@ -73,8 +73,7 @@ def jax_loop(work, tuned):
     graph, abstract = nnx.split(nnx.eval_shape(lambda: build(nnx.Rngs(0))))
     names, tree = list(twin.abstract), jax.tree.structure(abstract)
     arrays = {n: twin.canonical[n].to_native(each).read() for n, each in weights.items()}
-    if rest := [name for name in names if name not in arrays]:
-        arrays |= jax.jit(functools.partial(twin.own_values, rest))(0)
+    arrays |= twin.own_values({name: None for name in names if name not in arrays}, 0)
     del weights
 
     mesh = jax.sharding.Mesh(jax.devices()[: config.backend.devices], "devices")
@@ -152,7 +151,7 @@ def torch_module(work, tuned):
     from twinstep_lightning.twin import Twin
 
     if tuned:
-        device = connect(work.config.backend, work.world).fabric.device
+        device = connect(work.config.backend, work.world).placement.device
     else:
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         torch.backends.cudnn.allow_tf32 = False

@@ -5,29 +5,25 @@ A contender is a function and its arguments. It prepares itself, and then calls 
 """
 
 import contextlib
+import itertools
 import multiprocessing
 import os
 import re
 import time
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import psutil
+from figures import Figure
 
 from twinstep.contracts.ranks import World
 from twinstep.launch.process import thread_share
 from twinstep.launch.world import free_port
 
-_SETTLING_SECONDS = 0.03
+_SETTLING_SECONDS = 0.01
 """Threads spin for a moment after their work, and would slow the next contender down."""
 _referee = None
-
-
-class Figure(NamedTuple):
-    ratio: float
-    remark: str
 
 
 class Contender:
@@ -57,12 +53,16 @@ class Contender:
             raise RuntimeError("A contender has ended.")
         return self._pipe.recv()
 
-    def turn(self):
+    def __call__(self):
+        """Gives it a turn, and returns what it reports."""
         time.sleep(_SETTLING_SECONDS)
         self._pipe.send(None)
         return self.result()
 
-    def close(self):
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
         for process in self._processes:
             workers = psutil.Process(process.pid).children(True) if process.is_alive() else []
             for each in (process, *workers):
@@ -91,9 +91,10 @@ def resident(field):
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def take_turns(work):
+def take_turns(work, count=1):
+    """Reports, turn after turn, the time of each of the `count` things that `work` does."""
     while True:
-        report(timed(work))
+        report(timed(work) / count)
 
 
 def timed(work):
@@ -102,24 +103,39 @@ def timed(work):
     return time.perf_counter() - started
 
 
-def in_turns(contenders, turns, warmup=1):
-    """Each contender's results. Their first turns, which compile, run at once and do not count."""
-    try:
-        for each in contenders:
+@contextlib.contextmanager
+def ready(*contenders, warmup=2):
+    """Lets contenders prepare themselves at once, warms them up, and ends them afterwards."""
+    with contextlib.ExitStack() as stack:
+        for each in [stack.enter_context(each) for each in contenders]:
             each.result()
-        results = np.empty((len(contenders), warmup + turns))
-        for turn in range(warmup + turns):
-            for at in np.roll(range(len(contenders)), turn):  # so that none always follows another
-                results[at, turn] = contenders[at].turn()
-        return results[:, warmup:]
-    finally:
-        for each in contenders:
-            each.close()
+        for each in contenders * warmup:
+            each()
+        yield contenders
 
 
-def compared(ours, theirs, unit="ms", scale=1e3):
-    """The ratio of the medians, with the quartiles of the turns' own ratios."""
-    low, high = np.quantile(np.divide(ours, theirs), [0.25, 0.75])
-    mine, other = np.median(ours), np.median(theirs)
-    remark = f"{low:.2f}–{high:.2f}; {scale * mine:.4g} ÷ {scale * other:.4g} {unit}"
-    return Figure(float(mine / other), remark)
+def contest(
+    key,
+    *turns,
+    pair=None,
+    unit="ms",
+    scale=1e3,
+    fewest=16,
+    seconds=float(os.environ.get("QUICK", 100)),
+):
+    """Calls ours and theirs alternately, until the figure is decided or `seconds` have passed.
+
+    Each of `turns` returns a measurement. If there are more than two, `pair` makes two of them.
+    The figure is looked at only when the rounds have doubled, so few looks can end it by chance.
+    """
+    rounds, look, deadline = [], fewest, time.monotonic() + seconds
+    for count in itertools.count(1):
+        order = list(enumerate(turns))[:: 1 if count % 2 else -1]  # Neither is always the first.
+        rounds.append([result for _, result in sorted((at, turn()) for at, turn in order)])
+        is_late = count >= fewest and time.monotonic() > deadline
+        if is_late or count == look:
+            results = np.transpose(rounds)
+            figure = Figure.paired(key, *(pair(*results) if pair else results), unit, scale)
+            if is_late or figure.is_decided:
+                return figure
+            look *= 2

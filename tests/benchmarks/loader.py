@@ -9,14 +9,14 @@ import time
 from pathlib import Path
 
 import numpy as np
-from contest import Contender, compared, in_turns, report, timed
+from contest import Contender, contest, ready, report, timed
 from PIL import Image
 
 from twinstep.data.batches import Share, TrainBatches
 from twinstep.data.images.folder import ImageFolder
 from twinstep.data.prefetch import prefetched
 
-SIDE, BATCH, FILES, TURNS = 224, 8, 512, 7
+SIDE, BATCH, FILES = 224, 8, 512
 WORKERS = len(os.sched_getaffinity(0))
 SIZES = {"loader": (1280, 854), "loader/500x375": (500, 375)}
 
@@ -94,4 +94,5 @@ def theirs(folder):
 def loader():
     for key, size in SIZES.items():
         folder = photographs(size)
-        yield key, compared(*in_turns([Contender(ours, folder), Contender(theirs, folder)], TURNS))
+        with ready(Contender(ours, folder), Contender(theirs, folder)) as both:
+            yield contest(key, *both, fewest=8)

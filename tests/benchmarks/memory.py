@@ -1,18 +1,20 @@
 """Peak memory against a bare loop's, and its growth over a long run."""
 
+import functools
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from bare_loops import LOOPS
-from contest import Contender, Figure, compared, in_turns, report, resident
+from contest import Contender, contest, ready, report, resident
+from figures import Figure
 from workloads import BACKENDS, PROJECT, Workload, overrides, train
 
 from twinstep.cli.main import run
 from twinstep.host.gpus import visible_gpus
 
-STEPS, STARTS = 4, 3
+STEPS = 4
 
 
 def peak():
@@ -41,19 +43,15 @@ def bare(words):
     report(peak())
 
 
-def once(*contenders):
-    try:
-        return [each.result() for each in contenders]
-    finally:
-        for each in contenders:
-            each.close()
+def once(function, words):
+    with Contender(function, words) as contender:
+        return contender.result()
 
 
-def memory():
-    for backend in BACKENDS:
-        words = overrides("wide", backend)
-        peaks = [once(Contender(ours, words), Contender(bare, words)) for _ in range(STARTS)]
-        yield f"memory/{backend}", compared(*zip(*peaks, strict=True), "MB", 1e-6)
+def memory(backends=BACKENDS):
+    for backend in backends:
+        turns = (functools.partial(once, each, overrides("wide", backend)) for each in (ours, bare))
+        yield contest(f"memory/{backend}", *turns, unit="MB", scale=1e-6, fewest=3)
 
 
 @dataclass
@@ -71,7 +69,8 @@ def long_run(backend):
 
 def flat_memory():
     """With the real loader, 2,000 lines of metrics and 20 checkpoints between the two."""
-    sizes = in_turns([Contender(long_run, backend) for backend in BACKENDS], 11, warmup=0) / 1e6
-    for backend, (first, *_, last) in zip(BACKENDS, sizes, strict=True):
+    for backend in BACKENDS:
+        with ready(Contender(long_run, backend), warmup=0) as (contender,):
+            first, *_, last = (contender() / 1e6 for _ in range(11))
         remark = f"{last:.0f} MB at step 22,500 ÷ {first:.0f} MB at step 2,500"
-        yield f"flat_memory/{backend}", Figure(last / first, remark)
+        yield Figure(f"flat_memory/{backend}", last / first, remark)

@@ -1,5 +1,6 @@
 """The whole of `twinstep prepare` on videos, on two cores against one."""
 
+import functools
 import os
 import shutil
 import subprocess
@@ -9,9 +10,9 @@ import time
 from pathlib import Path
 
 import numpy as np
-from contest import compared
+from contest import contest
 
-VIDEOS, SECONDS, FPS, RATE, SIZE, TURNS = 32, 60, 25, 44100, (640, 360), 3
+VIDEOS, SECONDS, FPS, RATE, SIZE = 32, 60, 25, 44100, (640, 360)
 
 
 def write_video(path):
@@ -48,12 +49,12 @@ def videos():
 
 
 def seconds_on(cores, root):
-    """Returns the wall time and the CPU time, with an empty cache."""
+    """Returns the time of the whole command, with an empty cache."""
     command = [sys.executable, "-m", "twinstep", "prepare", "+experiment=merlot_reserve"]
     command += ["dataset=videos", f"dataset.root={root}"]
     command += ["++dataset.segment_seconds=5", "++dataset.frame_size=[288,512]"]
     with tempfile.TemporaryDirectory() as folder:
-        started, before = time.perf_counter(), sum(os.times()[2:4])
+        started = time.perf_counter()
         subprocess.run(
             command,
             cwd=folder,
@@ -62,7 +63,7 @@ def seconds_on(cores, root):
             stdout=subprocess.DEVNULL,
             check=True,
         )
-        return time.perf_counter() - started, sum(os.times()[2:4]) - before
+        return time.perf_counter() - started
 
 
 def prepare():
@@ -70,6 +71,5 @@ def prepare():
         print("The benchmark prepare needs two cores.")
         return
     root = videos()
-    turns = np.array([[seconds_on(cores[:n], root) for n in (2, 1)] for _ in range(TURNS)])
-    yield "prepare", compared(*turns[..., 0].T, "s", 1)
-    yield "prepare/cpu", compared(*turns[..., 1].T, "s", 1)
+    turns = (functools.partial(seconds_on, cores[:count], root) for count in (2, 1))
+    yield contest("prepare", *turns, unit="s", scale=1, fewest=4)

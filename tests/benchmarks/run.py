@@ -1,6 +1,6 @@
 """Runs the benchmarks and writes `build/bench.json`. They need a machine that does nothing else.
 
-Arguments choose some of them: `make bench ARGS="loader step:splice,unitok:jax"`.
+Arguments choose some of them: `make bench ARGS="loader step:splice,unitok fsdp:jax"`.
 """
 
 import json
@@ -11,9 +11,11 @@ from pathlib import Path
 
 import loader
 import memory
+import peers
 import preparing
 import saving
 import sharded_memory
+import starting
 import step
 import variants
 
@@ -21,16 +23,20 @@ RESULTS = Path(__file__).parents[2] / "build/bench.json"
 BENCHMARKS = {
     each.__name__: each
     for each in (
+        peers.peer,
         step.step,
+        step.noise,
         step.overhead,
         step.fsdp,
-        step.bridge,
-        saving.save_stall,
+        step.busy,
+        memory.memory,
+        saving.save_pause,
         loader.loader,
+        starting.depth,
+        starting.start,
+        starting.warm_start,
         preparing.prepare,
         variants.variants,
-        saving.warm_start,
-        memory.memory,
         memory.flat_memory,
         sharded_memory.sharded_memory,
     )
@@ -46,9 +52,9 @@ def main(chosen):
     for name, *choices in (word.split(":") for word in chosen or BENCHMARKS):
         with tempfile.TemporaryDirectory(dir=RESULTS.parent) as folder:
             os.environ["TMPDIR"] = tempfile.tempdir = folder
-            for key, (ratio, remark) in BENCHMARKS[name](*(each.split(",") for each in choices)):
-                print(f"{key:32} {ratio:6.3f}  {remark}", flush=True)
-                ratios[key] = ratio
+            for figure in BENCHMARKS[name](*(each.split(",") for each in choices)):
+                print(figure, flush=True)
+                ratios[figure.key] = figure.ratio
                 RESULTS.write_text(json.dumps(ratios, indent=1) + "\n")
 
 

@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 from contest import resident
+from figures import Figure
 
 from twinstep.config.composer import Composer
 from twinstep.contracts.backend import connect, read_state
@@ -83,7 +84,7 @@ def measured(backend):
             found |= json.loads(Path(folder, f"found-{restoring}").read_text())
     whole = found.pop("whole")
     for key, size in found.items():
-        yield f"{key}/{backend}", (size / whole, f"{size / 1e6:.0f} of {whole / 1e6:.0f} MB")
+        yield Figure(f"{key}/{backend}", size / whole, f"{size / 1e6:.0f} ÷ {whole / 1e6:.0f} MB")
 
 
 def sharded_memory():

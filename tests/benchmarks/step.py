@@ -1,93 +1,60 @@
-"""Whole steps, logging included, against loops written by hand.
+"""Whole steps, logging included, against loops written by hand."""
 
-A callback holds the real run after each block of steps, while the baselines have their turns.
-"""
-
+import contextlib
 import itertools
-import sys
+import multiprocessing
+import os
 import tempfile
-import time
-from dataclasses import dataclass
 
-import numpy as np
+import psutil
 from bare_loops import LOOPS, torch_batches, torch_module, torch_optimizer
-from contest import Contender, compared, in_turns, report, take_turns
-from workloads import BACKENDS, SYSTEMS, Workload, overrides, train
+from contest import Contender, contest, ready, take_turns
+from workloads import BACKENDS, SYSTEMS, Turns, Workload, in_turns, overrides, train
 
 from twinstep.host.gpus import visible_gpus
-
-TURNS = 21
-
-
-def wait_for_device():
-    if "twinstep_jax.trainer" in sys.modules:
-        (jax := sys.modules["jax"]).block_until_ready(jax.live_arrays())
-    elif (torch := sys.modules["torch"]).cuda.is_available():
-        torch.cuda.synchronize()
-
-
-@dataclass
-class Turns:
-    block: int
-
-    def __post_init__(self):
-        self._resumed = time.perf_counter()
-
-    def __call__(self, step, metrics):
-        if step % self.block == 0:
-            wait_for_device()
-            report(time.perf_counter() - self._resumed)
-            self._resumed = time.perf_counter()
+from twinstep.host.tuning import tune_process
 
 
 def ours(words, block, world=None):
-    train([*words, f"+callbacks.turns={{_target_:step.Turns,block:{block}}}"], world)
+    train([*words, in_turns(block)], world)
 
 
 def bare(words, block, tuned, world=None):
+    if tuned:
+        tune_process()
     work = Workload(words, world)
     run = LOOPS[work.config.backend.name](work, tuned)
-    take_turns(lambda: run(block))
+    take_turns(lambda: run(block), block)
 
 
-def started(system, backend):
-    block = 10 if system in ("mae_resnet", "splice") else 5
-    words = overrides(system, backend, f"log.every={block}")
-    Workload(words)  # prepares the data once, and not three times
-    baselines = [Contender(bare, words, block, tuned) for tuned in (True, False)]
-    return system, block, [Contender(ours, words, block), *baselines]
+def of_system(system, backend):
+    """Returns the overrides, and the steps of a turn."""
+    block = 5 if system in ("mae_resnet", "splice") else 2
+    return overrides(system, backend, f"log.every={block}"), block
 
 
 def step(systems=SYSTEMS, backends=BACKENDS):
+    for system in systems:
+        in_torch = of_system(system, "lightning")
+        Workload(in_torch[0])  # prepares the data once, and not in every contender
+        works = [of_system(system, backend) for backend in backends]
+        runs = [Contender(ours, *work) for work in works]
+        loops = [Contender(bare, *work, True) for work in works]
+        with ready(eager := Contender(bare, *in_torch, False), *runs, *loops):
+            for backend, run, loop in zip(backends, runs, loops, strict=True):
+                yield contest(f"step/{system}/{backend}", run, loop)
+            # The turns that choose the faster backend are not those that measure it.
+            faster = min(runs, key=lambda run: sorted(run() for _ in range(7))[3])
+            name = backends[runs.index(faster)]
+            yield contest(f"best/{system}", faster, eager, unit=f"ms on {name}")
+
+
+def noise(backends=BACKENDS):
+    """Two processes of the same loop, to show what the other figures' intervals leave out."""
     for backend in backends:
-        contests = (started(system, backend) for system in systems)
-        if visible_gpus():
-            # Compiling takes minutes there, and such a machine has the cores to do it all at once.
-            contests = list(contests)
-            for contender in (each for *_, contenders in contests for each in contenders):
-                contender.wait()
-        for system, block, contenders in contests:
-            mine, tuned, plain = in_turns(contenders, TURNS) / block
-            yield f"step/{system}/{backend}", compared(mine, tuned)
-            yield f"plain/{system}/{backend}", compared(mine, plain)
-
-
-LLAMAS = {
-    "0.2M": ("model={vocabulary:256,width:64}", "dataset.length=32"),
-    "1M": ("model={vocabulary:1024,width:128}", "dataset.length=128"),
-}
-
-
-def bridge(sizes=LLAMAS, block=5):
-    """Times a transformers Llama on JAX, against a bare loop in eager torch."""
-    for size in sizes:
-        words = {
-            backend: overrides("llama", backend, *LLAMAS[size], f"log.every={block}")
-            for backend in BACKENDS
-        }
-        eager = Contender(bare, words["lightning"], block, False)
-        times = in_turns([Contender(ours, words["jax"], block), eager], TURNS) / block
-        yield f"bridge/{size}", compared(*times)
+        twice = (Contender(bare, *of_system("splice", backend), True) for _ in range(2))
+        with ready(*twice) as both:
+            yield contest(f"noise/{backend}", *both, fewest=64)
 
 
 def fsdp(backends=BACKENDS):
@@ -95,17 +62,50 @@ def fsdp(backends=BACKENDS):
     if len(visible_gpus()) < 2:
         layout += "backend.accelerator=cpu", "model={width:512,depth:4}", "schedule.batch_size=256"
     for backend in backends:
-        words = overrides("wide", backend, *layout)
-        ranks = 2 if backend == "lightning" else None
-        both = [
-            Contender(ours, words, 5, ranks=ranks),
-            Contender(bare, words, 5, True, ranks=ranks),
-        ]
-        yield f"fsdp/{backend}", compared(*in_turns(both, TURNS) / 5)
+        words, ranks = overrides("wide", backend, *layout), 2 if backend == "lightning" else None
+        run = Contender(ours, words, 5, ranks=ranks)
+        with ready(run, loop := Contender(bare, words, 5, True, ranks=ranks)):
+            yield contest(f"fsdp/{backend}", run, loop)
+
+
+def spin():
+    while True:
+        pass
+
+
+@contextlib.contextmanager
+def other_work():
+    """Yields a suspended process for each core, which keeps it busy once it is resumed."""
+    processes = [multiprocessing.Process(target=spin) for _ in os.sched_getaffinity(0)]
+    with contextlib.ExitStack() as stack:
+        for each in processes:
+            each.start()
+            stack.callback(each.join)
+            stack.callback(each.kill)
+            psutil.Process(each.pid).suspend()
+        yield [psutil.Process(each.pid) for each in processes]
+
+
+def busy(backends=BACKENDS):
+    def while_busy():
+        for each in others:
+            each.resume()
+        seconds = run()
+        for each in others:
+            each.suspend()
+        return seconds
+
+    for backend in backends:
+        with (
+            other_work() as others,
+            ready(Contender(ours, *of_system("mae_resnet", backend))) as (run,),
+        ):
+            yield contest(f"busy/{backend}", while_busy, run, fewest=8)
 
 
 def under_lightnings_trainer(words, block):
     """With its defaults: a progress bar, and a logger that writes every 50 steps."""
+    tune_process()
     import lightning
 
     work = Workload(words)
@@ -129,12 +129,14 @@ def under_lightnings_trainer(words, block):
     trainer.fit(module, itertools.cycle(torch_batches(work)))
 
 
-def overhead(block=200):
-    contenders = [Contender(under_lightnings_trainer, overrides("tiny", "lightning"), block)]
-    for words in (overrides("tiny", backend) for backend in BACKENDS):
-        contenders += [Contender(ours, words, block), Contender(bare, words, block, True)]
-    trainer, *times = in_turns(contenders, TURNS) / block
-    for backend, mine, loop in zip(BACKENDS, times[::2], times[1::2], strict=True):
-        figure = compared(mine - loop, trainer - times[-1])
-        remark = f"{figure.remark}, on a step of {1e3 * np.median(loop):.2f} ms"
-        yield f"overhead/{backend}", figure._replace(remark=remark)
+def overhead(backends=BACKENDS, block=200):
+    def added(run, loop, trainer, torch_loop):
+        return run - loop, trainer - torch_loop
+
+    in_torch = overrides("tiny", "lightning"), block
+    theirs = Contender(under_lightnings_trainer, *in_torch), Contender(bare, *in_torch, True)
+    with ready(*theirs):
+        for backend in backends:
+            work = overrides("tiny", backend), block
+            with ready(Contender(ours, *work), Contender(bare, *work, True)) as both:
+                yield contest(f"overhead/{backend}", *both, *theirs, pair=added)

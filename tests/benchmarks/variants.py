@@ -6,11 +6,11 @@ with `model.alleles_per_call=1` instead. The variants are scattered, so few shar
 """
 
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from contest import Contender, compared, in_turns, take_turns
+from contest import Contender, contest, ready, take_turns
 
 from twinstep.config.composer import Composer
 from twinstep.config.serialization import to_dict
@@ -29,7 +29,7 @@ from twinstep_zoo.splice.variants.assembly import open_assembly
 GENOME = FLY / "chr2R.2M-7M.fa.gz"
 WORKLOADS = {"": (SpliceCnn(context=80, width=16), 1500), "/10000": (SpliceCnn(context=10_000), 12)}
 """The model of `+experiment=splice` and the published one, each with its number of records."""
-LONGEST_INDEL, TURNS = 6, 15
+LONGEST_INDEL = 6
 
 
 @dataclass
@@ -94,7 +94,6 @@ def scorer(way, backend, folder):
     engine = {
         "batched": model.engine(predictor),
         "original": OneAtATime(predictor, model),
-        "alone": replace(model, alleles_per_call=1).engine(predictor),
     }[way]
     annotator = Annotator(engine, model, model.context, writes=True)
     return lambda: annotator.run([str(folder / "in.vcf")], folder / f"{way}.vcf")
@@ -116,11 +115,8 @@ def variants(backends=("jax", "lightning")):
         write_vcf(folder / "in.vcf", folder / "genes.txt", count)
         write_weights(folder / "export", model)
         for backend in backends:
-            ways = "batched", "original", "alone"
-            contenders = [Contender(score, way, backend, folder) for way in ways]
-            times = in_turns(contenders, TURNS, warmup=0)
-            ours, theirs = (scores_in(folder / f"{way}.vcf") for way in ways[:2])
+            ways, key = ("batched", "original"), f"variants/{backend}{name}"
+            with ready(*(Contender(score, way, backend, folder) for way in ways), warmup=0) as both:
+                yield contest(key, *both, unit="ms a record", scale=1e3 / count, fewest=5)
+            ours, theirs = (scores_in(folder / f"{way}.vcf") for way in ways)
             np.testing.assert_allclose(ours, theirs, atol=0.011)
-            for suffix, baseline in (("", times[1]), ("/alone", times[2])):
-                figure = compared(times[0], baseline, "ms a record", 1e3 / count)
-                yield f"variants/{backend}{name}{suffix}", figure

@@ -1,14 +1,20 @@
 """What the benchmarks train: each system's last phase, on a few batches that are in memory."""
 
 import os
+import sys
 import tempfile
-from dataclasses import replace
+import time
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+from contest import report
 
 from twinstep.config.composer import Composer
 from twinstep.data.batches import Share, TrainBatches
 from twinstep.experiment.stages import Experiment
 from twinstep.host.gpus import visible_gpus
+from twinstep.host.tuning import tune_process
+from twinstep.jobs.foreground import join, train_here
 
 PROJECT = Path(__file__).parent / "project"
 SYSTEMS = "mae_resnet", "splice", "unitok", "infinity", "merlot_reserve"
@@ -55,16 +61,41 @@ class Workload(Experiment):
 
 def train(words, world=None):
     """The whole product, but for reading data: it is given the baselines' few batches."""
-    from twinstep.jobs.foreground import join, train_here
-
-    read, held = TrainBatches.__getitem__, {}
+    read, held = TrainBatches.__getitem__, []
 
     def from_memory(batches, step):
-        if step % HELD not in held:
-            held[step % HELD] = read(batches, step % HELD)
+        held[:] = held or [read(batches, each) for each in range(HELD)]
         return held[step % HELD]
 
     TrainBatches.__getitem__ = from_memory
+    tune_process()  # as the command does
     folder = Path(tempfile.gettempdir(), str(world.port if world else os.getpid()))
     config = Composer([str(PROJECT)]).config([*words, f"run.dir={folder}"])
     join(config, "", world) if world else train_here(config, "")
+
+
+def wait_for_device():
+    if "twinstep_jax.trainer" in sys.modules:
+        (jax := sys.modules["jax"]).block_until_ready(jax.live_arrays())
+    elif (torch := sys.modules["torch"]).cuda.is_available():
+        torch.cuda.synchronize()
+
+
+@dataclass
+class Turns:
+    """Holds a run after each block of steps, while the other contenders have their turns."""
+
+    block: int
+
+    def __post_init__(self):
+        self._resumed = time.perf_counter()
+
+    def __call__(self, step, metrics):
+        if step % self.block == 0:
+            wait_for_device()
+            report((time.perf_counter() - self._resumed) / self.block)
+            self._resumed = time.perf_counter()
+
+
+def in_turns(block):
+    return f"+callbacks.turns={{_target_:workloads.Turns,block:{block}}}"

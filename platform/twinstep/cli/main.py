@@ -11,6 +11,7 @@ from pathlib import Path
 
 from twinstep import terminal
 from twinstep.errors import RunError, UsageError, suggest
+from twinstep.host.tuning import tune_process
 
 COMMANDS = {
     "init": ("init", "write a small project that runs"),
@@ -37,6 +38,7 @@ def main() -> None:
 
 def run(arguments: Sequence[str]) -> int:
     """Runs a command line, and returns the exit status."""
+    tune_process()
     try:
         return _dispatch(arguments)
     except (UsageError, RunError) as error:

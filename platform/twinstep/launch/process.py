@@ -15,6 +15,7 @@ from twinstep import terminal
 from twinstep.contracts.signals import Signals, die_with_parent, signals_held
 from twinstep.errors import UsageError
 from twinstep.host.origins import keep_original_paths
+from twinstep.host.tuning import tune_process, usable_cores
 from twinstep.launch.world import forget_torchrun
 from twinstep.runs import lifecycle
 from twinstep.runs.folder import RunFolder
@@ -72,6 +73,7 @@ class ProcessSpec:
 
 def child_main(fields: dict[str, Any]) -> NoReturn:
     """Runs a `ProcessSpec`. Every rank, trial and SLURM job starts here."""
+    tune_process()
     keep_original_paths()
     spec = ProcessSpec(**fields)
     run = RunFolder(Path(spec.run))
@@ -104,5 +106,4 @@ def thread_share(processes: int) -> dict[str, str]:
     """Divides the cores among processes that would each take them all."""
     if processes == 1 or "OMP_NUM_THREADS" in os.environ:
         return {}
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return {"OMP_NUM_THREADS": str(max(1, (cores or 1) // processes))}
+    return {"OMP_NUM_THREADS": str(max(1, usable_cores() // processes))}

@@ -100,7 +100,8 @@ class ImageDataset(Dataset):
                 aspect=self.crop_aspect,
                 slide=self.slide,
                 flip=self.flip,
-                reduced_jpeg=getattr(self, "reduced_jpeg", False),
+                reduced_jpeg=(approximate := getattr(self, "reduced_jpeg", False)),
+                vectorised=approximate and not in_format_1(),
             )
         classes = list(classes or UNLABELLED)
         content = train.digest, val and val.digest, self.val_fraction, self.split_seed
@@ -146,7 +147,10 @@ class EncodedImages(ImageDataset):
     max_pixels: Annotated[int, Within(1, PILLOW_MAX_PIXELS)] = MAX_PIXELS
     """Limits a picture's pixels. A larger picture counts as damaged, and is never decoded."""
     reduced_jpeg: bool = True
-    """Decodes a JPEG at a half, a quarter or an eighth of its size, if its random crop allows."""
+    """Decodes a JPEG at a half, a quarter or an eighth of its size, if its random crop allows.
+
+    It also resizes random crops with vector instructions. `false` gives exactly Pillow's pixels.
+    """
     pixel_range: tuple[float, float] | None = None
     """Sets the values of black and white in pictures of more than 8 bits.
 

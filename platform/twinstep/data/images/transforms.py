@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from twinstep.contracts.draws import Draws
+from twinstep.data.images import simd
 from twinstep.data.images.decoding import MAX_PIXELS, decode
 from twinstep.data.images.levels import PixelRange
 
@@ -110,6 +111,8 @@ class Augmentation:
     flip: bool
     slide: bool = False
     reduced_jpeg: bool = False
+    vectorised: bool = False
+    """Resizes random crops more quickly, to within two grey levels of Pillow's result."""
 
     @staticmethod
     def draw(draws: Draws) -> np.ndarray:
@@ -125,7 +128,11 @@ class Augmentation:
     def apply(self, image: Image.Image, target: Preprocessing, drawn: np.ndarray) -> Image.Image:
         if self.area:
             box = self.box(image.size, target.width / target.height, drawn)
-            image = target.resized_crop(image, box)
+            if self.vectorised and simd.IS_AVAILABLE:
+                lanczos = target.resize == "lanczos"
+                image = simd.resized(image.crop(box), target.width, target.height, lanczos)
+            else:
+                image = target.resized_crop(image, box)
         elif self.slide:
             image = target.resized_crop(image, _slid(image.size, target, drawn))
         else:

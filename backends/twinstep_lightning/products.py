@@ -1,0 +1,60 @@
+"""Sends large float32 matrix products to oneDNN on AMD's processors.
+
+torch gives them to MKL, which uses AVX-512 only on Intel's, and so takes twice as long.
+"""
+
+import functools
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from twinstep_lightning.internals import onednn_linear
+
+_FEWEST_PRODUCTS, _SHORTEST_SIDE = 2**21, 8
+"""Below these, oneDNN's cost for each call outweighs its speed."""
+
+
+def is_quicker() -> bool:
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_both and has_avx512 and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+
+
+@functools.cache
+def use_onednn() -> torch.library.Library:
+    """Replaces the CPU kernels of `mm` and `addmm`, for as long as the cache holds the result.
+
+    They lie below autograd, so every kind of layer and its backward pass get them.
+    """
+    stock_mm, stock_addmm = (torch.library.get_kernel(f"aten::{n}", "CPU") for n in ("mm", "addmm"))
+
+    def mm(keys: Any, a: Tensor, b: Tensor) -> Any:
+        return _product(a, b) if _suits(a, b) else stock_mm.call_boxed(keys, a, b)
+
+    def addmm(keys: Any, bias: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Any:
+        if not factors and _suits(a, b) and (bias.shape, bias.dtype) == (b.shape[1:], b.dtype):
+            return onednn_linear(a, b.T, bias.contiguous())
+        return stock_addmm.call_boxed(keys, bias, a, b, **factors)
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings(action="ignore"):  # torch warns of any kernel that is replaced.
+        library.impl("mm", mm, "CPU", with_keyset=True)
+        library.impl("addmm", addmm, "CPU", with_keyset=True)
+    return library
+
+
+def _suits(a: Tensor, b: Tensor) -> bool:
+    if not (a.ndim == b.ndim == 2 and a.numel() * (columns := b.shape[1]) >= _FEWEST_PRODUCTS):
+        return False
+    is_thin = min(*a.shape, columns) < _SHORTEST_SIDE
+    return not is_thin and a.shape[1] == len(b) and a.dtype == b.dtype == torch.float32
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    # oneDNN copies a transposed left factor, as in a weight's gradient. The smaller one is chosen.
+    if not a.is_contiguous() and b.numel() + len(a) * b.shape[1] < a.numel():
+        return onednn_linear(b.T, a).T.contiguous()
+    return onednn_linear(a, b.T)

@@ -1,0 +1,48 @@
+"""Sets this process's threads and heap up for training on a CPU.
+
+What the user has chosen in the environment is left as it is.
+"""
+
+import ctypes
+import os
+
+from twinstep.contracts.backend_config import BackendConfig
+from twinstep.host.gpus import visible_gpus
+
+_SPINS = 10_000
+_MOST_CORES_FOR_ONE_HEAP = 8
+_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
+"""Are the numbers of `mallopt`'s options, in glibc's `malloc.h`."""
+
+
+def tune_process() -> None:
+    """Makes the settings that must precede torch's import, and any thread's first allocation."""
+    # OpenMP's idle threads would spin for milliseconds. On a busy machine that uses up their turns
+    # on the cores, and every operator then waits for a thread that is not running.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", str(_SPINS))
+    # Only the main heap can keep a block above 64 MB, and XLA allocates in threads of its own.
+    if usable_cores() <= _MOST_CORES_FOR_ONE_HEAP and not visible_gpus():
+        _set_malloc(_ARENA_MAX, 1)
+
+
+def keep_freed_memory(settings: BackendConfig) -> None:
+    """Keeps what one step frees for the next, unless the settings ask to save memory.
+
+    glibc would return large blocks to the system, which clears every page before it is used again.
+    """
+    if settings.mesh[1] == 1 and not settings.activation_checkpointing:
+        _set_malloc(_MMAP_MAX, 0)
+        _set_malloc(_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return cores or 1
+
+
+def _set_malloc(option: int, value: int) -> None:
+    is_chosen = any(name.startswith("MALLOC_") for name in os.environ)
+    is_chosen |= "glibc.malloc." in os.environ.get("GLIBC_TUNABLES", "")
+    if not is_chosen and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(option, value)
