@@ -89,20 +89,20 @@ class State:
         Those named in `always` are always restored. The others are restored unless `finite` is
         given and true.
         """
-        for name, buffer in self._statistics().items() if copies else ():
+        # Only a CPU can look at `finite` without waiting, and so save an operation for each.
+        is_fine = finite is not None and finite.is_cpu and bool(finite)
+        for name, buffer in self._statistics().items():
             if name in always or finite is None:
                 buffer.copy_(copies[name])
-            else:
+            elif not is_fine:
                 torch.where(finite, buffer, copies[name], out=buffer)
 
     @torch.no_grad()
-    def update_average(self) -> None:
-        if self._optimization.ema is None:
-            return
+    def update_average(self, decay: float) -> None:
         weights = [local(self.parameters[name]) for name in self._ema]
         if self._ema_elsewhere:
             weights = [weight.cpu() for weight in weights]
-        internals.lerp_each(list(self._ema.values()), weights, 1 - self._optimization.ema)
+        internals.lerp_each(list(self._ema.values()), weights, 1 - decay)
 
     @contextlib.contextmanager
     def average_swapped_in(self) -> Iterator[None]:

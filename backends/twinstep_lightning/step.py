@@ -74,7 +74,8 @@ class Step:
         for update in stage.active:
             flags = {} if totals else count_flags(batch)
             totals = _added(totals, self._update(update, stage, parts, knobs, plan, flags))
-        self._state.update_average()
+        if self._optimization.ema is not None:
+            self._state.update_average(self._optimization.ema)
         return totals
 
     def _update(
@@ -117,10 +118,10 @@ class Step:
             torch, name, totals, extras.pop("_squares")[0], gain, clip, scaler
         )
         state.optimizers[name].step(plan.knobs, scaling, gradients)
-        with torch.no_grad():
-            for each in self._optimization.limits.keys() & trained.keys():
-                local(trained[each]).clamp_(*self._optimization.limits[each])
-        state.revert_statistics(before, stage.frozen, scaling.finite)
+        for each in self._optimization.limits.keys() & trained.keys():
+            local(trained[each]).detach().clamp_(*self._optimization.limits[each])
+        if before:
+            state.revert_statistics(before, stage.frozen, scaling.finite)
         self._adapter.after_batch()
         for parameter in trained.values():
             parameter.grad = None
@@ -161,7 +162,8 @@ class Step:
             (totals["loss"][0] * (gain * self._placement.ranks)).backward()
         elif self._sharded:
             reshard(self._twin)
-        self._state.revert_statistics(moved, moved)  # Recomputation updated them a second time.
+        if moved:  # Recomputation updated them a second time.
+            self._state.revert_statistics(moved, moved)
         return {name: (total.detach(), count.detach()) for name, (total, count) in totals.items()}
 
     def _agree_on_statistics(self, stage: Stage) -> Totals:

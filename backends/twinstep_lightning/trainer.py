@@ -131,14 +131,14 @@ class LightningTrainer:
         return moved
 
     def _pending(self, totals: Totals) -> Pending:
+        if self._device.type == "cpu":
+            found = {name: (float(total), float(count)) for name, (total, count) in totals.items()}
+            return lambda: found
         names, values = list(totals), pack(torch, totals).to("cpu", non_blocking=True)
-        arrived = (
-            torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
-        )
+        arrived = torch.cuda.current_stream().record_event()
 
         def result() -> Totals:
-            if arrived:
-                arrived.synchronize()
+            arrived.synchronize()
             return unpack(names, values.tolist())
 
         return result

@@ -78,7 +78,7 @@ class Twin(nn.Module):
         summed: bool = True,
     ) -> Any:
         weight, dtype = batch["weight"], self.autocast_dtype
-        with torch.autocast(weight.device.type, dtype, enabled=dtype is not None):
+        with torch.autocast(weight.device.type, dtype) if dtype else contextlib.nullcontext():
             outputs = self.adapter.call(method, batch, Knobs(knobs, active))
         return reduce(outputs, weight, mark_scalars=not self.training) if summed else outputs
 

@@ -5,7 +5,6 @@ A contender is a function and its arguments. It prepares itself, and then calls 
 """
 
 import contextlib
-import itertools
 import multiprocessing
 import os
 import re
@@ -23,6 +22,8 @@ from twinstep.launch.world import free_port
 
 _SETTLING_SECONDS = 0.01
 """Threads spin for a moment after their work, and would slow the next contender down."""
+_MOST_SECONDS = float(os.environ.get("TWINSTEP_BENCH_SECONDS", 90))
+"""Limits the turns for a figure that lies close to its target."""
 _referee = None
 
 
@@ -114,26 +115,18 @@ def ready(*contenders, warmup=2):
         yield contenders
 
 
-def contest(
-    key,
-    *turns,
-    pair=None,
-    unit="ms",
-    scale=1e3,
-    fewest=16,
-    seconds=float(os.environ.get("QUICK", 100)),
-):
-    """Calls ours and theirs alternately, until the figure is decided or `seconds` have passed.
+def contest(key, *turns, pair=None, unit="ms", scale=1e3, fewest=16):
+    """Calls ours and theirs alternately, until the figure is decided or the time is up.
 
-    Each of `turns` returns a measurement. If there are more than two, `pair` makes two of them.
+    Each of `turns` returns measurements. If there are more than two, `pair` makes two of them.
     The figure is looked at only when the rounds have doubled, so few looks can end it by chance.
     """
-    rounds, look, deadline = [], fewest, time.monotonic() + seconds
-    for count in itertools.count(1):
-        order = list(enumerate(turns))[:: 1 if count % 2 else -1]  # Neither is always the first.
-        rounds.append([result for _, result in sorted((at, turn()) for at, turn in order)])
-        is_late = count >= fewest and time.monotonic() > deadline
-        if is_late or count == look:
+    rounds, look, deadline = [], fewest, time.monotonic() + _MOST_SECONDS
+    while True:
+        order = list(enumerate(turns))[:: -1 if len(rounds) % 2 else 1]  # None is always first.
+        rounds.append(np.ravel([each for _, each in sorted((at, turn()) for at, turn in order)]))
+        is_late = len(rounds) >= fewest and time.monotonic() > deadline
+        if is_late or len(rounds) == look:
             results = np.transpose(rounds)
             figure = Figure.paired(key, *(pair(*results) if pair else results), unit, scale)
             if is_late or figure.is_decided:

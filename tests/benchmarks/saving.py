@@ -25,4 +25,4 @@ def save_pause(backends=BACKENDS):
     for backend in backends:
         words, key = overrides("wide", backend, "model.depth=30"), f"save_pause/{backend}"
         with ready(Contender(ours, words), warmup=0) as (run,):
-            yield contest(key, run, pair=lambda both: both[:, 0], unit="s", scale=1, fewest=5)
+            yield contest(key, run, unit="s", scale=1, fewest=10)

@@ -55,5 +55,5 @@ def warm_start():
         return [twinstep(*words, f"run.stop_at={step}", folder=folder) for step in (3, 6)][::-1]
 
     yield contest(
-        "warm_start/jax", both_starts, pair=lambda both: both[:, 0], **IN_SECONDS, fewest=3
+        "warm_start/jax", both_starts, **IN_SECONDS, fewest=3
     )

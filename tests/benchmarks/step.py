@@ -44,9 +44,8 @@ def step(systems=SYSTEMS, backends=BACKENDS):
             for backend, run, loop in zip(backends, runs, loops, strict=True):
                 yield contest(f"step/{system}/{backend}", run, loop)
             # The turns that choose the faster backend are not those that measure it.
-            faster = min(runs, key=lambda run: sorted(run() for _ in range(7))[3])
-            name = backends[runs.index(faster)]
-            yield contest(f"best/{system}", faster, eager, unit=f"ms on {name}")
+            at = -1 if contest("pilot", runs[0], runs[-1]).ratio > 1 else 0
+            yield contest(f"best/{system}", runs[at], eager, unit=f"ms on {backends[at]}")
 
 
 def noise(backends=BACKENDS):
