@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import eval_jaxpr
 from jax.extend.core import Literal
 
 from twinstep_jax.programs import variables
@@ -24,52 +25,54 @@ def initialised(
     if not shardings:
         return {}
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(np.uint32(seed))
-    jaxpr = traced.jaxpr
-    known = dict(
-        zip([*jaxpr.constvars, *jaxpr.invars], [*traced.consts, np.uint32(seed)], strict=True)
-    )
-    makers = {
-        each: (n, equation) for n, equation in enumerate(jaxpr.eqns) for each in equation.outvars
-    }
-    programs: dict[Any, Any] = {}
-
-    def value_of(outputs: list[Any], sharding: Any) -> Any:
-        part = _part(jaxpr, outputs, makers, known)
-        if (form := (_form(part), sharding)) not in programs:
-            run = functools.partial(jax.core.eval_jaxpr, part, [])
-            programs[form] = jax.jit(run, out_shardings=sharding)
-        return programs[form](*(known[each] for each in part.invars))
-
-    outputs = dict(zip(sorted(shapes), jaxpr.outvars, strict=True))
+    graph = _Graph(traced, np.uint32(seed))
+    outputs = dict(zip(sorted(shapes), traced.jaxpr.outvars, strict=True))
     # Initialisers differ in their keys, so the keys are made first, and become arguments.
-    for equation in _part(jaxpr, [outputs[name] for name in shardings], makers, known).eqns:
+    for equation in graph.leading_to([outputs[name] for name in shardings])[0].eqns:
         if all(map(_is_key_or_count, equation.outvars)):
-            known.update(zip(equation.outvars, value_of(equation.outvars, None), strict=True))
-    return {name: value_of([outputs[name]], each)[0] for name, each in shardings.items()}
+            part, inputs = graph.leading_to(equation.outvars)
+            graph.known.update(zip(part.outvars, eval_jaxpr(part, [], *inputs), strict=True))
+    arrays, programs = {}, {}
+    for name, sharding in shardings.items():
+        part, inputs = graph.leading_to([outputs[name]])
+        if (form := (_form(part), sharding)) not in programs:
+            programs[form] = jax.jit(
+                functools.partial(eval_jaxpr, part, []), out_shardings=sharding
+            )
+        (arrays[name],) = programs[form](*inputs)
+    return arrays
+
+
+class _Graph:
+    def __init__(self, traced: Any, *inputs: Any) -> None:
+        self._jaxpr = jaxpr = traced.jaxpr
+        self._makers = {
+            each: n for n, equation in enumerate(jaxpr.eqns) for each in equation.outvars
+        }
+        given = [*jaxpr.constvars, *jaxpr.invars], [*traced.consts, *inputs]
+        self.known = dict(zip(*given, strict=True))
+
+    def leading_to(self, outputs: list[Any]) -> tuple[Any, list[Any]]:
+        """Returns the program that leads from known values to `outputs`, and those values."""
+        numbers, inputs, waiting = set[int](), {}, list(variables(outputs))
+        while waiting:
+            if (variable := waiting.pop()) in self.known:
+                inputs[variable] = self.known[variable]
+            elif (number := self._makers[variable]) not in numbers:
+                numbers.add(number)
+                waiting += variables(self._jaxpr.eqns[number].invars)
+        equations = [self._jaxpr.eqns[number] for number in sorted(numbers)]
+        effects = frozenset().union(*(each.effects for each in equations))
+        part = self._jaxpr.replace(
+            constvars=[], invars=list(inputs), outvars=outputs, eqns=equations, effects=effects
+        )
+        return part, list(inputs.values())
 
 
 def _is_key_or_count(variable: Any) -> bool:
     dtype = variable.aval.dtype
     is_count = not variable.aval.shape and jnp.issubdtype(dtype, jnp.integer)
     return bool(is_count or jnp.issubdtype(dtype, jax.dtypes.prng_key))
-
-
-def _part(jaxpr: Any, outputs: list[Any], makers: dict[Any, Any], known: dict[Any, Any]) -> Any:
-    """Returns the program that leads from known values to `outputs`."""
-    equations, inputs, waiting = {}, {}, list(variables(outputs))
-    while waiting:
-        if (variable := waiting.pop()) in known:
-            inputs[variable] = None
-        elif (number := makers[variable][0]) not in equations:
-            equations[number] = makers[variable][1]
-            waiting += variables(equations[number].invars)
-    return jaxpr.replace(
-        constvars=[],
-        invars=list(inputs),
-        outvars=outputs,
-        eqns=[equations[number] for number in sorted(equations)],
-        effects=frozenset().union(*(each.effects for each in equations.values())),
-    )
 
 
 def _form(jaxpr: Any) -> tuple[Any, ...]:

@@ -87,7 +87,8 @@ class JaxTrainer:
         self._state, packed = self._programs[stage](
             self._state, self._fixed, placed, *self._inputs(plan)
         )
-        packed.values.copy_to_host_async()
+        if not tuning.is_for_cpu():
+            packed.values.copy_to_host_async()
         return packed
 
     def evaluate(self, batch: Batch, plan: StepPlan) -> Pending:

@@ -18,7 +18,7 @@ _FEWEST_PRODUCTS, _SHORTEST_SIDE = 2**21, 8
 
 
 def is_quicker() -> bool:
-    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return has_both and has_avx512 and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
 
@@ -29,21 +29,26 @@ def use_onednn() -> torch.library.Library:
 
     They lie below autograd, so every kind of layer and its backward pass get them.
     """
-    stock_mm, stock_addmm = (torch.library.get_kernel(f"aten::{n}", "CPU") for n in ("mm", "addmm"))
-
-    def mm(keys: Any, a: Tensor, b: Tensor) -> Any:
-        return _product(a, b) if _suits(a, b) else stock_mm.call_boxed(keys, a, b)
-
-    def addmm(keys: Any, bias: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Any:
-        if not factors and _suits(a, b) and (bias.shape, bias.dtype) == (b.shape[1:], b.dtype):
-            return onednn_linear(a, b.T, bias.contiguous())
-        return stock_addmm.call_boxed(keys, bias, a, b, **factors)
-
     library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings(action="ignore"):  # torch warns of any kernel that is replaced.
-        library.impl("mm", mm, "CPU", with_keyset=True)
-        library.impl("addmm", addmm, "CPU", with_keyset=True)
+    for name in ("mm", "mm.out", "addmm", "addmm.out"):
+        kernel = functools.partial(_kernel, torch.library.get_kernel(f"aten::{name}", "CPU"))
+        with warnings.catch_warnings(action="ignore"):  # torch warns of any replaced kernel.
+            library.impl(name, kernel, "CPU", with_keyset=True)
     return library
+
+
+def _kernel(stock: Any, keys: Any, *tensors: Tensor, **options: Any) -> Any:
+    *bias, a, b = tensors
+    if _suits(a, b) and options.keys() <= {"out"} and all(_is(each, b.shape[1]) for each in bias):
+        if (out := options.get("out")) is None:
+            return _product(a, b, *bias)
+        if _is(out, len(a), b.shape[1]):
+            return out.copy_(_product(a, b, *bias))
+    return stock.call_boxed(keys, *tensors, **options)
+
+
+def _is(tensor: Tensor, *shape: int) -> bool:
+    return tensor.shape == shape and tensor.dtype == torch.float32
 
 
 def _suits(a: Tensor, b: Tensor) -> bool:
@@ -53,7 +58,9 @@ def _suits(a: Tensor, b: Tensor) -> bool:
     return not is_thin and a.shape[1] == len(b) and a.dtype == b.dtype == torch.float32
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
+def _product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    if bias is not None:
+        return onednn_linear(a, b.T, bias.contiguous())
     # oneDNN copies a transposed left factor, as in a weight's gradient. The smaller one is chosen.
     if not a.is_contiguous() and b.numel() + len(a) * b.shape[1] < a.numel():
         return onednn_linear(b.T, a).T.contiguous()

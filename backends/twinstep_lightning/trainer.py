@@ -132,7 +132,9 @@ class LightningTrainer:
 
     def _pending(self, totals: Totals) -> Pending:
         if self._device.type == "cpu":
-            found = {name: (float(total), float(count)) for name, (total, count) in totals.items()}
+            found = {
+                n: (float(total), float(count)) for n, (total, count) in sorted(totals.items())
+            }
             return lambda: found
         names, values = list(totals), pack(torch, totals).to("cpu", non_blocking=True)
         arrived = torch.cuda.current_stream().record_event()

@@ -57,3 +57,93 @@ def test_torch_layers():
     found, expected = results(tuned), results(plain)
     assert found[0].stride() != expected[0].stride()
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("on_cpu", [True, False])
+@pytest.mark.parametrize("finite", [True, False])
+def test_an_update_is_chosen_alike_by_a_branch_and_by_a_selection(on_cpu, finite):
+    import jax
+
+    from twinstep_jax import tuning
+
+    def step(condition, x):
+        return tuning.choose(condition, lambda: {"x": x / 0}, lambda: {"x": x})
+
+    with tuning.for_cpu(on_cpu):
+        traced = jax.jit(step).trace(np.bool_(finite), 3.0)
+    assert ("cond[" in str(traced.jaxpr)) == on_cpu
+    assert traced.lower().compile()(np.bool_(finite), 3.0) == {"x": np.inf if finite else 3}
+
+
+def test_parameters_share_a_step_count_only_with_an_equal_history():
+    import jax
+    import optax
+
+    from twinstep_jax import counts
+
+    adam = optax.scale_by_adam().init(normal(2))
+    given = {n: adam._replace(count=np.int32(c)) for n, c in {"a": 5, "late": 1, "b": 5}.items()}
+    states = counts.shared(given, {"a": "always", "late": "unfrozen", "b": "always"})
+    assert [len(jax.tree.leaves(each)) for each in states.values()] == [3, 3, 2]
+    assert [counts.with_count(states, name).count for name in states] == [5, 1, 5]
+    following = counts.shared_like(states["b"], given["b"]._replace(mu=normal(2)))
+    assert following.count == counts.CountOf("a") and (following.mu == normal(2)).all()
+
+
+def test_initialisers_that_are_alike_compile_once_and_keep_their_values(caplog):
+    import jax
+
+    from twinstep_jax.initialising import initialised
+
+    def draw(seed, layers):
+        keys = [jax.random.fold_in(jax.random.key(seed), n) for n in range(layers)]
+        drawn = {f"w{n}": jax.random.normal(key, (3, 2)) * 0.5 for n, key in enumerate(keys)}
+        wider = jax.random.normal(keys[0], (3, 2)) * 2.0
+        return drawn | {"wider": wider, "table": drawn["w1"] + normal(2), "seed": seed, "one": 1.0}
+
+    def compilations(layers):
+        caplog.clear()
+        expected = jax.jit(draw, static_argnums=1)(np.uint32(7), layers)
+        with jax.log_compiles():
+            found = initialised(lambda seed: draw(seed, layers), 7, dict.fromkeys(expected))
+        for name, values in expected.items():
+            np.testing.assert_allclose(found[name], values, 1e-6)
+        return caplog.text.count("Compiling jit(eval_jaxpr)")
+
+    assert compilations(2) == compilations(6) == 5
+
+
+def test_products_through_onednn():
+    import torch
+
+    from twinstep_lightning.products import use_onednn
+
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("This build of torch has no oneDNN.")
+    use_onednn()
+    a, b, bias = (torch.tensor(normal(*shape)) for shape in ((512, 160), (160, 32), (32,)))
+    turned, gappy = a.T.contiguous().T, b.repeat_interleave(2, 1)[:, ::2]
+    quick = [
+        lambda a, b, bias: a @ b,
+        lambda a, b, bias: turned.to(a) @ gappy.to(b),
+        lambda a, b, bias: b.T @ a.T,
+        lambda a, b, bias: a[:1].expand_as(a) @ b,
+        lambda a, b, bias: torch.addmm(bias, a, b),
+        lambda a, b, bias: torch.addmm(bias[:1].expand(32), turned.to(a), b),
+        lambda a, b, bias: torch.addmm(bias, a, b, out=a.new_empty(512, 32)),
+    ]
+    stock = [
+        lambda a, b, bias: a[:8] @ b,
+        lambda a, b, bias: torch.addmm(bias, a, b, beta=0.5, alpha=2),
+        lambda a, b, bias: torch.addmm(a[:, :32], a, b),
+        lambda a, b, bias: torch.mm(a, b, out=a.new_empty(0)),
+    ]
+    for product in quick + stock:
+        with torch.profiler.profile() as profile:
+            found = product(a, b, bias)
+        assert any("mkldnn" in each.name for each in profile.events()) == (product in quick)
+        assert found.is_contiguous()
+        expected = product(a.double(), b.double(), bias.double())
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        a @ a

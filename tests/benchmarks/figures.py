@@ -19,7 +19,7 @@ TARGETS = {
     "save_pause/*": 0.05,
     "loader*": 0.67,
     "busy/*": 5,
-    "compile/depth*": 1.5,
+    "compile/depth": 1.5,
     "start/lightning": 1.5,
     "warm_start/jax": 0.50,
     "prepare": 0.60,

@@ -45,8 +45,10 @@ def start():
 
 def depth():
     words = f"--config-dir={PROJECT}", "+experiment=transformer", "backend=jax", "run.stop_at=1"
-    turns = (functools.partial(twinstep, *words, f"model.depth={blocks}") for blocks in (24, 4))
-    yield contest("compile/depth", *turns, **IN_SECONDS, fewest=4)
+    for key, kind in (("compile/depth", "Transformer"), ("compile/depth/scanned", "Scanned")):
+        model = functools.partial(twinstep, *words, f"model._target_=transformer_flax.{kind}")
+        turns = (functools.partial(model, f"model.depth={blocks}") for blocks in (24, 4))
+        yield contest(key, *turns, **IN_SECONDS, fewest=4)
 
 
 def warm_start():
@@ -54,6 +56,4 @@ def warm_start():
         words, folder = ("+experiment=mae_resnet", "backend=jax"), tempfile.mkdtemp()
         return [twinstep(*words, f"run.stop_at={step}", folder=folder) for step in (3, 6)][::-1]
 
-    yield contest(
-        "warm_start/jax", both_starts, **IN_SECONDS, fewest=3
-    )
+    yield contest("warm_start/jax", both_starts, **IN_SECONDS, fewest=3)

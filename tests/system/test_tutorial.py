@@ -46,3 +46,13 @@ def test_a_model_is_short(name):
 def test_a_flax_model_names_its_backend(twinstep):
     arguments = f"--config-dir={TUTORIAL}", "+experiment=flax_spirals", "backend=lightning"
     assert "is not written for backend=lightning. Use backend=jax" in twinstep(*arguments, expect=2)
+
+
+@pytest.mark.system
+def test_one_device_starts_without_lightning_and_the_compiler(tmp_path):
+    words = f"--config-dir={TUTORIAL}", "+experiment=torch_spirals", "run.stop_at=1"
+    run = Command(*words, cwd=tmp_path, cold=True, env={"PYTHONVERBOSE": "1"}).wait()
+    logs = run.output + "".join(each.read_text() for each in tmp_path.rglob("rank-0.log"))
+    imported = set(re.findall(r"^import '([\w.]+)'", logs, re.M))
+    assert "twinstep_lightning.step" in imported
+    assert not imported & {"lightning", "jax", "torch._dynamo"}

@@ -187,7 +187,7 @@ class ModuleTrainer(JaxTrainer):
         if scaler is not None:
             placed = jax.device_put(scaling.scaler.numpy(), self._layout.replicated)
             self._state = self._state._replace(scaler={MAIN: placed})
-        if scaling.finite:
+        if scaling.finite and scaling.factor != 1:
             self._set_gradients(gradients := _scaled(gradients, scaling.factor.numpy()))
         if self._own:
             with self._mirror:

@@ -1,4 +1,4 @@
-"""A language model of Flax's stock layers, with its blocks in a list as people write them."""
+"""A language model of Flax's stock layers, with its blocks in a list or under a scan."""
 
 import optax
 from flax import nnx
@@ -19,15 +19,30 @@ class Block(nnx.Module):
 class Transformer(nnx.Module):
     def __init__(self, vocabulary, width, depth, rngs):
         self.embed = nnx.Embed(vocabulary, width, rngs=rngs)
-        self.blocks = nnx.List([Block(width, rngs) for _ in range(depth)])
+        self.blocks = self.make_blocks(width, depth, rngs)
         self.head = nnx.Linear(width, vocabulary, rngs=rngs)
+
+    def make_blocks(self, width, depth, rngs):
+        return nnx.List([Block(width, rngs) for _ in range(depth)])
+
+    def apply_blocks(self, x, mask):
+        for block in self.blocks:
+            x = block(x, mask)
+        return x
 
     def __call__(self, batch, knobs):
         tokens = batch["tokens"]
-        x, mask = self.embed(tokens), nnx.make_causal_mask(tokens)
-        for block in self.blocks:
-            x = block(x, mask)
+        x = self.apply_blocks(self.embed(tokens), nnx.make_causal_mask(tokens))
         losses = optax.softmax_cross_entropy_with_integer_labels(
             self.head(x[:, :-1]), tokens[:, 1:]
         )
         return {"loss": losses.mean(1)}
+
+
+class Scanned(Transformer):
+    def make_blocks(self, width, depth, rngs):
+        return nnx.vmap(lambda rngs: Block(width, rngs))(rngs.fork(split=depth))
+
+    def apply_blocks(self, x, mask):
+        each = nnx.scan(lambda x, block: block(x, mask), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+        return each(x, self.blocks)

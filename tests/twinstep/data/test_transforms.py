@@ -8,8 +8,10 @@ from PIL import ExifTags, Image
 
 from pictures import configured, encoded, noise, noise_folder, plain, read_all
 from twinstep import Draws, UsageError
+from twinstep.data.images import simd
 from twinstep.data.images.folder import ImageFolder
 from twinstep.data.images.transforms import Augmentation, Preprocessing
+from twinstep.data.released import format_1_rules
 
 BOX, BICUBIC, LANCZOS = (Image.Resampling[name] for name in ("BOX", "BICUBIC", "LANCZOS"))
 sides = st.integers(1, 300)
@@ -123,3 +125,30 @@ def test_a_reduced_jpeg_gives_nearly_the_same_crops_and_is_never_enlarged(orient
         assert np.abs(found - expected).mean() < np.abs(np.diff(expected, axis=0)).mean() + 2
         scales.add(whole.width / reduced.width)
     assert scales == {2, 4, 8}
+
+
+@pytest.mark.skipif(not simd.IS_AVAILABLE, reason="The library has no wheel for this machine.")
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("resize", ["bicubic", "lanczos"])
+@given(width=sides, height=sides)
+def test_vector_instructions_resize_to_within_two_levels(channels, resize, width, height):
+    target = Preprocessing(height=40, width=56, channels=channels, resize=resize)
+    picture = Image.fromarray(noise(0, height, width)).convert("L" if channels == 1 else "RGB")
+    augmentation = Augmentation(area=(0.2, 1), aspect=(0.5, 2), flip=False, vectorised=True)
+    found = augmentation.apply(picture, target, numbers := drawn(1)[0])
+    crop = picture.crop(augmentation.box(picture.size, 56 / 40, numbers))
+    kernel = Image.Resampling[resize.upper()]
+    expected = crop.resize((56, crop.height), kernel).resize((56, 40), kernel)
+    assert np.abs(np.int32(found) - np.int32(expected)).max() <= 2
+
+
+def test_old_runs_and_whoever_asks_keep_pillows_own_pixels(root):
+    def is_vectorised(**settings):
+        return (
+            ImageFolder(root=folder, image_size=8, **settings).open().train.augmentation.vectorised
+        )
+
+    folder = str(noise_folder(root))
+    assert is_vectorised() and not is_vectorised(reduced_jpeg=False)
+    with format_1_rules():
+        assert not is_vectorised()

@@ -1,4 +1,4 @@
-"""Resizes pictures with vector instructions, to within two grey levels of Pillow's result."""
+"""Resizes pictures with Pillow's filters, several times as fast, by using vector instructions."""
 
 import importlib.util
 
@@ -16,7 +16,7 @@ def resized(image: Image.Image, width: int, height: int, lanczos: bool) -> Image
     kernel = FilterType.lanczos3 if lanczos else FilterType.catmull_rom
     options = ResizeOptions(resize_alg=ResizeAlg.convolution(kernel))
     pixels = ImageData(image.width, image.height, kind, image.tobytes())
-    # Each pass clips its result, so the rows come first, as in Pillow.
+    # Each pass clips its result, so the order matters. Pillow usually takes the rows first.
     for size in ((width, image.height), (width, height)):
         Resizer().resize(pixels, pixels := ImageData(*size, kind), options)
     return Image.frombytes(image.mode, (width, height), pixels.get_buffer())

@@ -112,7 +112,7 @@ class Augmentation:
     slide: bool = False
     reduced_jpeg: bool = False
     vectorised: bool = False
-    """Resizes random crops more quickly, to within two grey levels of Pillow's result."""
+    """Resizes random crops more quickly, with the same filter and slightly other rounding."""
 
     @staticmethod
     def draw(draws: Draws) -> np.ndarray:
