@@ -9,11 +9,12 @@ import sys
 import numpy as np
 import pytest
 
-from commands import PROJECT
+from commands import CHECKOUT, PROJECT
 from twinstep.cli.main import run as main
 from twinstep.weights import Lazy, open_safetensors, write_safetensors
 
 OURS = f"--config-dir={PROJECT}"
+STORED = CHECKOUT / "tests/formats/2/lightning/export"
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +44,26 @@ def refusal(capsys, exports, monkeypatch):
     return call
 
 
+@pytest.fixture
+def predicting_toy(monkeypatch):
+    monkeypatch.syspath_prepend(PROJECT)
+    monkeypatch.setattr("toy.Toy.predict", lambda *arguments: None)
+
+
+@pytest.mark.parametrize("source", ["x.txt", "--split=val"])
+def test_a_model_that_cannot_predict_says_so_first_with_the_ways_out(source, monkeypatch, capsys):
+    monkeypatch.setattr("twinstep.cli.predict.submit", lambda *_: pytest.fail("Ranks started."))
+    assert main(["predict", str(STORED), source, "-o", "y.txt", OURS]) == 2
+    said = capsys.readouterr().err
+    assert "toy.Toy cannot predict" in said
+    assert "model=supervised" in said and "twinstep.load_torch" in said
+
+
+def test_a_model_that_reads_only_inputs_refuses_a_split(predicting_toy, capsys):
+    assert main(["predict", str(STORED), "--split=val", "-o", "y.txt", OURS]) == 2
+    assert "Name the inputs" in capsys.readouterr().err
+
+
 @pytest.mark.system
 def test_an_ensemble_gives_the_mean_of_its_members(backend, exports, twinstep, tmp_path):
     def guesses(*names):
@@ -55,7 +76,7 @@ def test_an_ensemble_gives_the_mean_of_its_members(backend, exports, twinstep, t
     np.testing.assert_allclose(guesses("a", "b"), (a + b) / 2, atol=1e-6)
 
 
-def test_only_what_the_model_lists_is_averaged(exports, twinstep, trained, refusal):
+def test_only_what_the_model_lists_is_averaged(exports, twinstep, trained, refusal, predicting_toy):
     words = exports / "a", exports / "b", exports / "x.txt", "-o", "y.txt", OURS
     said = twinstep("predict", *words, "model.method=other", "backend=lightning", expect=2)
     assert "`other`, which cannot be averaged" in said
@@ -73,13 +94,13 @@ def test_members_must_be_distinct_and_mean_the_same(exports, refusal, tmp_path):
     assert "they differ in the data's class_names" in said
 
 
-def test_a_run_and_its_own_export_are_one_member(trained, refusal, monkeypatch):
+def test_a_run_and_its_own_export_are_one_member(trained, refusal, predicting_toy, monkeypatch):
     run = trained(OURS, "+experiment=toy", "backend=lightning").path
     monkeypatch.setattr("toy.Toy.ensemble_methods", ("predict",))
     assert "named twice" in refusal("predict", run, run / "export", "x.txt", "-o", "y.txt")
 
 
-def test_only_a_model_that_streams_writes_to_stdout(trained, refusal):
+def test_only_a_model_that_streams_writes_to_stdout(trained, refusal, predicting_toy):
     run = trained(OURS, "+experiment=toy", "backend=lightning").path
     assert "cannot write to stdout" in refusal("predict", run, "x.txt", "-o", "-")
 

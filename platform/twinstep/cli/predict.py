@@ -16,7 +16,7 @@ from twinstep.config.schema import Config
 from twinstep.errors import UsageError
 from twinstep.experiment.stages import Experiment
 from twinstep.inference.launch import submit
-from twinstep.inference.predicting import STANDARD_STREAM, check_ensemble
+from twinstep.inference.predicting import STANDARD_STREAM, check_can_predict, check_ensemble
 from twinstep.inference.request import Request, members
 from twinstep.inference.trained import Trained
 from twinstep.launch import world as worlds
@@ -50,11 +50,13 @@ def main(arguments: Sequence[str]) -> int:
         if str(flags.output) == STANDARD_STREAM:
             stack.enter_context(terminal.only_on_stderr())
         config, chosen = members(composer, runs, flags.step, overrides, evaluating=not inputs)
+        model = Experiment(config).model
+        check_can_predict(model, config.model.target, from_split=not inputs)
         for each in chosen:
             each.split, each.predicts = flags.split or "val", True
         if len(chosen) > 1:
             check_ensemble([Trained(each) for each in chosen])
-        output = _output(config, inputs, flags.output)
+        output = _output(config, model.streams, inputs, flags.output)
         request = Request(members=chosen, output=output, inputs=inputs, weights=flags.weights)
         return submit(config, request)
 
@@ -69,8 +71,7 @@ def _names_weights(word: str) -> bool:
     return any(all(os.path.isfile(f"{word}/{name}") for name in each) for each in marks)  # noqa: PTH113
 
 
-def _output(config: Config, inputs: Sequence[str], output: Path) -> Path:
-    streams = Experiment(config).model.streams
+def _output(config: Config, streams: bool, inputs: Sequence[str], output: Path) -> Path:
     if str(output) == STANDARD_STREAM and not streams:
         raise UsageError(f"{config.model.target} cannot write to stdout. Give -o a path.")
     if streams and STANDARD_STREAM in (*inputs, str(output)):

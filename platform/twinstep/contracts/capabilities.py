@@ -14,6 +14,12 @@ from twinstep.contracts.draws import Draws
 from twinstep.contracts.tensors import Tensors
 from twinstep.errors import UsageError
 
+CANNOT_PREDICT = (
+    "cannot predict, because it does not say how to read inputs and write outputs. Use its weights "
+    "in Python with twinstep.load_torch or twinstep.load_flax, train a network that returns its "
+    "outputs with model=supervised, or write a twinstep.Definition with a `predict` method."
+)
+
 
 class TrainingRules:
     """Lets a model declare its knobs, its frozen tensors and limits on its parameters."""
@@ -163,9 +169,7 @@ class Prediction:
 
         Every rank calls it, but should write only if `predictor.writes` is true.
         """
-        raise UsageError(
-            "This model cannot predict. Make it a twinstep.Definition with a `predict` method."
-        )
+        raise UsageError(f"This model {CANNOT_PREDICT}")
 
     def for_prediction(self) -> Self:
         """Returns the definition without the parts that only its losses need."""

@@ -8,8 +8,9 @@ from typing import Any
 from twinstep import terminal
 from twinstep.config.components import locate
 from twinstep.config.serialization import flatten, training_settings
-from twinstep.contracts.capabilities import Predictor
+from twinstep.contracts.capabilities import CANNOT_PREDICT, Predictor
 from twinstep.contracts.hooks import HookedModel
+from twinstep.contracts.model import Definition, is_overridden
 from twinstep.errors import UsageError, listing
 from twinstep.inference.hooked import predict_with_hooks
 from twinstep.inference.trained import Trained
@@ -20,6 +21,16 @@ from twinstep.supervised.inputs import read_split
 from twinstep.training.predictor import Ensemble
 
 STANDARD_STREAM = "-"
+
+
+def check_can_predict(model: Definition, target: str, from_split: bool) -> None:
+    """Makes the refusals that need no weights, so that they come before any rank is started."""
+    if isinstance(model, HookedModel | Supervised):
+        return
+    if not is_overridden(model.for_prediction(), "predict"):
+        raise UsageError(f"{target} {CANNOT_PREDICT}")
+    if from_split:
+        raise UsageError("--split is for a LightningModule or model=supervised. Name the inputs.")
 
 
 def predict(members: Sequence[Trained], inputs: list[str], output: Path, weights: str) -> None:
@@ -36,11 +47,11 @@ def predict(members: Sequence[Trained], inputs: list[str], output: Path, weights
                 stack.enter_context(contextlib.suppress(BrokenPipeError))  # as under `| head`
                 stack.enter_context(real_stdout())
             first.model.predict(predictor, inputs, output)
-    elif isinstance(model := first.model, Supervised) and (source := first.chosen.data.val):
+    else:
+        model, source = first.model, first.chosen.data.val
+        assert isinstance(model, Supervised) and source  # An empty split has been refused.
         batches = read_split(source, first.split, model, first.facts)
         prediction.predict(model, _loaded(members, weights), batches, output)
-    else:
-        raise UsageError("--split is for a LightningModule or model=supervised. Name the inputs.")
 
 
 def _loaded(members: Sequence[Trained], weights: str) -> Predictor:
