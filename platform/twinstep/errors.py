@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import shlex
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -53,5 +54,31 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise UsageError(
-            f"{error.name} is not installed. In Twinstep's checkout, run: pip install '.[{extra}]'"
+            f"{error.name} is not installed. It comes with the extra {extra}, so run: "
+            f"{install_command(extra)}"
         ) from None
+
+
+def install_command(extra: str, *required: str) -> str:
+    """Returns the pip command for an extra's packages, and for the `required` ones that are named.
+
+    It names the packages themselves, because Twinstep is not on PyPI, and whoever installed it from
+    a wheel or from git has no checkout.
+    """
+    from importlib import metadata  # These two are slow to import, and only an error needs them.
+
+    from packaging.requirements import Requirement
+
+    try:
+        declared = metadata.requires("twinstep") or []
+    except metadata.PackageNotFoundError:
+        declared = []
+    wanted = []
+    for each in map(Requirement, declared):
+        marker, each.marker = each.marker, None
+        added = marker and marker.evaluate({"extra": extra}) and not marker.evaluate({"extra": ""})
+        if added or each.name in required:
+            wanted.append(str(each))
+    if len(wanted) <= len(required):  # A checkout may be newer than its installation, or have none.
+        return f"pip install '.[{extra}]' in Twinstep's checkout"
+    return f"pip install {shlex.join(wanted)}"

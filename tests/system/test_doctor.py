@@ -42,7 +42,7 @@ def test_every_fault_is_listed_with_its_way_out(twinstep, tmp_path):
     output = twinstep("doctor", *faults, "tracker=wandb", env=env, expect=1)
     failed = {check for check, status in outcomes(output).items() if status == "FAIL"}
     assert failed == {"run.root", "checkpoint.dir", "devices", "wandb"}
-    assert "pip install '.[tpu]'" in output and "wandb login" in output
+    assert "pip install 'jax[tpu]" in output and "wandb login" in output
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_a_job_fits_its_node_and_refuses_to_fall_back_on_cpus(cluster, twinstep,
     stray = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
     arguments = toy(SLURM, *given, "dataset.workers=9", "run.dir=run")
     output = twinstep(*arguments, env=stray, expect=1)
-    assert "pip install '.[cuda]'" in output and "too few for 1 device(s)" in output
+    assert "'jax[cuda13]" in output and "too few for 1 device(s)" in output
     command = ["scontrol", "show", "job", Run(tmp_path / "run").summary["job"]]
     shown = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert "CPUs/Task=8" in shown and "MinMemoryNode=13G" in shown

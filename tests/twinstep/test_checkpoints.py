@@ -142,7 +142,7 @@ def test_a_place_for_checkpoints_is_checked_without_a_trace(tmp_path, monkeypatc
     with pytest.raises(UsageError, match="cannot be written: Not a directory"):
         check_writable(str(tmp_path / "file/folder"))
     monkeypatch.setitem(sys.modules, "s3fs", None)
-    with pytest.raises(UsageError, match=r"s3fs is not installed.*\[s3\]"):
+    with pytest.raises(UsageError, match=r"s3fs is not installed.*extra s3.*pip install 's3fs>="):
         check_writable("s3://bucket")
 
 

@@ -171,7 +171,7 @@ def test_a_request_for_gpus_is_read_from_slurms_variables(variable, asks):
 def test_a_job_with_gpus_trains_on_cpus_only_if_told_to(backend, twinstep, tmp_path):
     arguments, job = toy(f"backend={backend}", "run.stop_at=1"), {"SLURM_JOB_GPUS": "0"}
     output = twinstep(*arguments, env=job, expect=2)
-    assert "SLURM_JOB_GPUS=0" in output and "pip install '.[cuda]'" in output
+    assert "SLURM_JOB_GPUS=0" in output and "'jax[cuda13]" in output
     assert not list(tmp_path.iterdir())
     assert "Stopped at step 1" in twinstep(*arguments, "backend.accelerator=cpu", env=job)
     (run,) = tmp_path.glob("runs/toy/*")

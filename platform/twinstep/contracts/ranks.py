@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from twinstep.contracts.backend_config import BackendConfig
-from twinstep.errors import UsageError
+from twinstep.errors import UsageError, install_command
 
 LOOPBACK = "127.0.0.1"
 
@@ -65,10 +65,12 @@ def check_devices(settings: BackendConfig, found: int, kind: str, cause: str = "
 def install_advice(backend: str, kind: str) -> str:
     """Says how to make a backend see a `gpu` or a `tpu`."""
     if kind == "tpu":
-        return "In Twinstep's checkout, run: pip install '.[tpu]'."
-    # pip takes a CPU build of torch to meet the requirement, and would keep it.
-    removal = "pip uninstall torch && " if backend == "lightning" else ""
+        return f"Run: {install_command('tpu')}."
+    command = install_command("cuda")
+    if backend == "lightning":
+        # pip takes a CPU build of torch to meet the requirement, and would keep it.
+        command = f"pip uninstall torch && {install_command('cuda', 'torch')}"
     return (
         "If nvidia-smi lists a GPU there and CUDA_VISIBLE_DEVICES does not hide it, install the "
-        f"CUDA build. In Twinstep's checkout, run: {removal}pip install '.[cuda]'."
+        f"CUDA build. Run: {command}."
     )

@@ -1,5 +1,6 @@
 """Makes each of the checks, on one rank. Those that take a backend are made by all together."""
 
+import shlex
 import socket
 import tempfile
 import time
@@ -25,17 +26,18 @@ _NUMBERS = 4 * 2**20
 
 def versions() -> Finding:
     """Compares the installed libraries with the ranges that Twinstep declares."""
-    found, unmet = provenance.versions(), []
+    found, unmet = provenance.versions(), {}
     declared = metadata.requires("twinstep") if "twinstep" in found else None
     for requirement in map(Requirement, declared or ()):
         if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
             installed = next(iter(metadata.distributions(name=requirement.name)), None)
             if not installed or not requirement.specifier.contains(installed.version, True):
-                unmet.append(f"{requirement} (found {installed and installed.version})")
+                requirement.marker = None
+                unmet[str(requirement)] = installed and installed.version
     if unmet:
+        lacking = listing(f"{wanted} (found {version})" for wanted, version in unmet.items())
         raise UsageError(
-            f"{socket.gethostname()} lacks {listing(unmet)}. In Twinstep's checkout, run: "
-            "pip install ."
+            f"{socket.gethostname()} lacks {lacking}. Run: pip install {shlex.join(unmet)}"
         )
     return Finding("versions", "ok", ", ".join(" ".join(pair) for pair in found.items()))
 

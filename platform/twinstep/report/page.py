@@ -70,7 +70,7 @@ def _packed_library() -> str:
     Every run holds a copy, so it is compressed to under half. The result is cached for all reports.
     """
     if not (package := importlib.util.find_spec("plotly")) or not package.origin:
-        raise UsageError("plotly is not installed. In Twinstep's checkout, run: make setup")
+        raise UsageError("plotly is not installed. Run: pip install plotly")
     source = (Path(package.origin).parent / "package_data" / "plotly.min.js").read_bytes()
     cached = cache_folder() / f"plotly-{zlib.crc32(source):08x}.js.gz.base64"
     with contextlib.suppress(OSError):

@@ -101,5 +101,5 @@ def test_reading_imports_no_framework(saved):
 
 def test_without_the_library_the_install_command_is_given(monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(UsageError, match=r"pip install '\.\[datasets\]'"):
+    with pytest.raises(UsageError, match=r"extra datasets.*pip install 'datasets>="):
         HuggingFace(name="owner/name").check()

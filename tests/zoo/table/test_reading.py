@@ -172,5 +172,5 @@ def test_a_table_past_a_limit_is_refused(form, limit, opened, monkeypatch):
 
 def test_without_pyarrow_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(UsageError, match=r"pip install '\.\[tables\]'"):
+    with pytest.raises(UsageError, match=r"extra tables.*pip install 'pyarrow>="):
         Table().check()

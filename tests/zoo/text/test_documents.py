@@ -168,7 +168,7 @@ def test_parquet_gives_what_json_lines_gives(write, opened, tmp_path, monkeypatc
     pq.write_table(pa.Table.from_pylist(RECORDS), tmp_path / "a.parquet", row_group_size=25)
     with monkeypatch.context() as without:
         without.setitem(sys.modules, "pyarrow", None)
-        with pytest.raises(UsageError, match=r"pip install '.\[tables\]'"):
+        with pytest.raises(UsageError, match=r"extra tables.*pip install 'pyarrow>="):
             opened(tmp_path / "a.parquet")
     expected = opened(write("a.jsonl", RECORDS)).fingerprint
     assert opened(tmp_path / "a.parquet").fingerprint == expected
