@@ -7,6 +7,7 @@ from pathlib import Path
 
 from twinstep import terminal
 from twinstep.cli import options
+from twinstep.config import projects
 from twinstep.config.composer import Composer
 from twinstep.host import packages
 
@@ -32,6 +33,8 @@ def main(arguments: Sequence[str]) -> int:
         )
     rows = [row for group, names in choices.items() for row in _wrapped(group, names)]
     terminal.table(["group", "options"], rows)
+    if hint := projects.forgotten_folder(composer.folders):
+        terminal.say(f"\nThese are only the built-in configs. {hint}")
     return 0
 
 

@@ -55,7 +55,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _dispatch(arguments: Sequence[str]) -> int:
-    if not arguments:
+    if not arguments or arguments[0] == "help":
         terminal.say(_how_to_start())
         return 0
     first, *rest = arguments

@@ -88,6 +88,8 @@ class Composer(ConfigLoader):
         lean = not any("hydra" in line for line in overrides)
         composed, raw = self._compose(self.config_name, overrides, RunMode.RUN, base, lean=lean)
         foreign.refuse_foreign(raw)
+        if not raw.get("model") and (hint := projects.forgotten_folder(self.folders)):
+            raise UsageError(f"No model is chosen. Add +experiment=… for a built-in one. {hint}")
         # OmegaConf takes most of a trial's time, so it gets only the groups that interpolate.
         live = _interpolating(raw)
         _fill(composed, raw, live)
@@ -208,6 +210,8 @@ class Composer(ConfigLoader):
                 hint = suggest(str(name), self.get_group_options(group))
                 if name is None:
                     raise UsageError(f"{key}=null chooses nothing. {hint}")
+                if forgotten := projects.forgotten_folder(self.folders):
+                    hint += f"\n{forgotten}"
                 raise UsageError(f"{key}={name} does not exist. {hint}")
         is_number = isinstance(override.value(), int | float)
         return parse(literal(key, str(value))) if is_number else override

@@ -1,10 +1,12 @@
 """Finds the code that belongs to a folder of configs, such as `src/` beside `conf/`."""
 
+import contextlib
 import importlib
 import os
 import re
+import shlex
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from twinstep.host import packages
@@ -25,6 +27,20 @@ def project_of(folder: Path) -> Path:
         return folder.parent
     # Configs that ship inside a package, as in `src/mypkg/conf`, belong to that package.
     return next(each for each in folder.parents if not (each / "__init__.py").exists())
+
+
+def forgotten_folder(given: Sequence[str]) -> str:
+    """Returns a sentence on `--config-dir` if none is `given` inside a project, or else nothing."""
+    if given:
+        return ""
+    named = (each for each in sorted(Path().glob("[!.]*")) if _FOR_CONFIGS.fullmatch(each.name))
+    for folder in (*named, Path()):
+        # A run's folder has a config.yaml too, so that file is no sign in the working directory.
+        signs = ["experiment/*.y*ml", "model/*.y*ml", *["config.y*ml"] * bool(folder.name)]
+        with contextlib.suppress(OSError):
+            if folder.resolve() != packages.CONF and any(any(folder.glob(each)) for each in signs):
+                return f"To use this project's configs, add --config-dir {shlex.quote(str(folder))}"
+    return ""
 
 
 def import_roots(folders: Iterable[str]) -> list[str]:
