@@ -174,3 +174,13 @@ def test_the_batch_script_needs_no_cluster_and_trains_no_need(plan, tmp_path, mo
 )
 def test_a_bad_config_is_refused_as_training_would(plan, word, said):
     assert plan(*toy(word), expect=2) == "" and said in plan.err
+
+
+def test_a_grid_shows_each_datasets_summary_once(plan, monkeypatch):
+    def dry_run(trial, *flags):
+        print(f"{trial.config.dataset.settings['train']} examples")
+        return {}
+
+    monkeypatch.setattr("twinstep.cli.plan.dry_run", dry_run)
+    assert len(plan("-m", *toy("seed=0,1,2", "dataset.train=32,64"))["trials"]) == 6
+    assert plan.err.splitlines() == ["32 examples", "64 examples"]

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -68,7 +69,14 @@ def _plans(flags: argparse.Namespace) -> tuple[list[dict[str, Any]], list[str], 
         raise UsageError("--measure times one run. Name one of the grid's trials.")
     trials = make_trials(composer, grid, inputs_here=False)
     scripts = _batch_scripts(composed, trials)
-    plans = [dry_run(trial, flags.declared, flags.compile, card, flags.measure) for trial in trials]
+    plans, datasets = [], []
+    for trial in trials:
+        # A dataset prints its summary whenever it is opened, and once is enough.
+        is_repeat = trial.config.dataset in datasets
+        with contextlib.redirect_stdout(io.StringIO() if is_repeat else sys.stdout):
+            plans.append(dry_run(trial, flags.declared, flags.compile, card, flags.measure))
+        if not is_repeat:
+            datasets.append(trial.config.dataset)
     if many:
         plans = [{"varied": t.varied, **plan} for t, plan in zip(trials, plans, strict=True)]
     return plans, scripts, many
