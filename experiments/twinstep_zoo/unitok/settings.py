@@ -30,6 +30,10 @@ RESIZE_RATIO = 1.125
 ADAPTIVE_RANGE = 0.015, 1e4
 DISC = "disc"
 """Names the discriminator's update under `optimizer.updates`."""
+_ALSO_WITHOUT = {
+    "discriminator": " The small presets also need '~optimizer.updates' '~schedule.phases.alone' "
+    "'~schedule.phases.ramp'."
+}
 CALLS = 5
 """Counts the discriminator's calls in a step.
 
@@ -243,7 +247,10 @@ class Settings:
         for name in idle + ([] if self.discriminator else ["gan", "adaptive", "consistency"]):
             if getattr(self.losses, name) != getattr(LossWeights, name):
                 part = "lpips" if name == "lpips" else "discriminator"
-                raise SettingError(f"losses.{name} has no effect with model.{part}=null.")
+                raise SettingError(
+                    f"losses.{name} has no effect with model.{part}=null. Leave it out, or remove "
+                    f"a preset's with '~model.losses.{name}'.{_ALSO_WITHOUT.get(part, '')}"
+                )
 
     def decoded_among(self, rows: int, training: bool) -> tuple[int, int]:
         """Returns the R and G of `decoded`, checking that G divides the `rows` that a twin sees.

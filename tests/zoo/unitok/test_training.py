@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections import Counter
 
 import numpy as np
@@ -17,6 +18,7 @@ from twinstep.config.validation import from_dict
 from twinstep.contracts.backend_config import BackendConfig
 from twinstep.data.batches import Share, TrainBatches
 from twinstep.data.twemoji import Twemoji
+from twinstep.jobs.trials import make_trial
 from twinstep.model.initial import initial_values
 from twinstep.schedule.timeline import Timeline
 from twinstep.weights import name_matches
@@ -91,6 +93,15 @@ def test_short_runs_and_no_ramp_still_reach_the_full_weight(steps, ramp):
 def test_unfit_settings_are_refused(settings, message):
     with pytest.raises(UsageError, match=message):
         from_dict(UniTok, settings, "model")
+
+
+def test_the_refusal_of_an_idle_gan_weight_gives_overrides_that_work():
+    typed = "+experiment=unitok model.discriminator=null optimizer=adamw schedule=warmup_cosine"
+    with pytest.raises(UsageError, match=r"model\.losses\.gan has no effect") as raised:
+        make_trial(Composer(), typed.split())
+    advised = re.findall(r"'(~[\w.]+)'", str(raised.value))
+    config = make_trial(Composer(), [*typed.split(), *advised]).config
+    assert list(config.schedule.phases) == ["warmup", "train"] and not config.optimizer.updates
 
 
 @pytest.mark.parametrize(("side", "message"), [(40, "multiples of 16"), (32, "model.lpips=null")])
