@@ -1,5 +1,6 @@
 """Reads the texts that `predict` is given, as arguments or in files."""
 
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -7,10 +8,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from twinstep import UsageError, files, terminal
+from twinstep_zoo.text.files import TextFile
+from twinstep_zoo.text.reading import Reader
 
 Text = TypeVar("Text")
-TABLES = (".csv", ".tsv", ".jsonl", ".parquet")
-_LIKE_A_FILE = re.compile(r"\S+\.(txt|md|json|jsonl|csv|tsv|parquet|xlsx)", re.IGNORECASE)
+_JSON = (".json", ".jsonl", ".ndjson")
+TABLES = (".csv", ".tsv", ".parquet", ".pq", *_JSON)
+_LIKE_A_FILE = re.compile(r"\S+\.(txt|md|json|jsonl|ndjson|csv|tsv|parquet|pq|xlsx)", re.IGNORECASE)
 
 
 def is_file(given: str) -> bool:
@@ -26,6 +30,33 @@ def is_file(given: str) -> bool:
 
 def is_table(given: str) -> bool:
     return is_file(given) and Path(given).suffix.lower() in TABLES
+
+
+def is_json(given: str) -> bool:
+    return is_file(given) and Path(given).suffix.lower() in _JSON
+
+
+def cells_in_json(file: str, columns: Sequence[str]) -> dict[str, list[str]]:
+    """Returns every field of a file's records as a column of text. Each record needs `columns`."""
+    path, rows = Path(file), []
+    for place, record in Reader(TextFile(path, path.stat().st_size, ""), None).json_records():
+        names = list(record)
+        for name in columns:
+            column = files.Column("", [name])
+            if (at := names.index(name) if name in names else column.find(names)) is None:
+                raise column.absent(f"{file}, {place},", names)
+            if isinstance(record[names[at]], list | dict):
+                raise UsageError(f"{file}, {place}, has a list or an object as {name}. Give text.")
+            names[at] = name
+        rows.append(dict(zip(names, map(_as_cell, record.values()), strict=True)))
+    header = dict.fromkeys(name for row in not_empty(rows, file) for name in row)
+    return {name: [row.get(name, "") for row in rows] for name in header}
+
+
+def _as_cell(value: object) -> str:
+    if isinstance(value, str):
+        return value.strip()
+    return "" if value is None else json.dumps(value, ensure_ascii=False)
 
 
 def texts_in(given: str) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from twinstep import Draws, Facts, Source, UsageError, files, terminal
-from twinstep_zoo.huggingface.inputs import is_table, not_empty, texts_in
+from twinstep_zoo.huggingface.inputs import is_json, is_table, not_empty, texts_in
 
 _COLUMN = files.Column("", ("prompt", "text", "question"))
 _FIELDS = (
@@ -65,8 +65,8 @@ def read_prompts(inputs: Sequence[str]) -> list[Prompt]:
 
 
 def _in_table(file: str) -> list[Prompt]:
-    is_json, prompts = file.lower().endswith(".jsonl"), []
-    for line, (text, *more) in files.read_table(Path(file), _FIELDS if is_json else [_COLUMN]):
+    columns, prompts = _FIELDS if is_json(file) else [_COLUMN], []
+    for line, (text, *more) in files.read_table(Path(file), columns):
         about, system = (each or "" for each in more or ("", ""))
         if not (all(isinstance(each, str) for each in (text, about, system)) and text.strip()):
             raise UsageError(f"{file}, line {line}, has no prompt that is text.")

@@ -14,7 +14,7 @@ from twinstep.settings import NameOrFolder, Positive, SettingError
 from twinstep_zoo.huggingface.configuration import Settings
 from twinstep_zoo.huggingface.definition import NETWORK, Transformer
 from twinstep_zoo.huggingface.hub import check_length, context_of
-from twinstep_zoo.huggingface.inputs import is_table, texts_in
+from twinstep_zoo.huggingface.inputs import cells_in_json, is_json, is_table, texts_in
 from twinstep_zoo.huggingface.labels import with_labels
 from twinstep_zoo.huggingface.texts import Labelled, Texts
 from twinstep_zoo.huggingface.tokenizer import (
@@ -156,6 +156,8 @@ class TextClassifier(Transformer):
             write_predictions(output, cells, np.concatenate(outputs), facts)
 
     def _cells_in(self, argument: str, columns: Sequence[str]) -> dict[str, list[str]]:
+        if is_json(argument):
+            return cells_in_json(argument, columns)
         if is_table(argument):
             return read_cells(argument, columns)
         if len(columns) > 1:
