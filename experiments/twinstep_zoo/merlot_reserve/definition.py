@@ -1,6 +1,6 @@
 """Defines pretraining: the data and draws that both twins share, `predict` and `convert`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
@@ -123,3 +123,10 @@ class MerlotReserve(Pretraining):
     @classmethod
     def convert(cls, file: Path) -> Converted:
         return released.convert(cls, file)
+
+    @classmethod
+    def convert_given(cls, file: Path, settings: Mapping[str, Any]) -> Converted:
+        converted = cls.convert(file)
+        if "output_grid" not in settings:
+            released.say_assumed_grid(converted.definition)
+        return converted

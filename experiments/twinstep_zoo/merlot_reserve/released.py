@@ -5,7 +5,9 @@ also has an audio encoder.
 """
 
 import functools
+import json
 import re
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -96,6 +98,23 @@ def convert(kind: type[Pretraining], file: Path) -> Converted:
     shapes = parameter_shapes(functools.partial(definition.flax, facts))
     require_fit(tensors, shapes, f"The weights in {file}")
     return Converted(definition, facts, tensors)
+
+
+def say_assumed_grid(definition: Backbone) -> None:
+    """Says which patch grid `convert` has assumed, and which overrides give another."""
+    grid = "×".join(map(str, definition.output_grid))
+    assumed = f"The weights do not tell the patch grid, so {grid} is assumed"
+    if not isinstance(definition, Pretraining):
+        terminal.say(f"{assumed}. For another, add 'model.output_grid=[ROWS,COLUMNS]'")
+        return
+    if definition.whole_frames:
+        reason = "second stage's, as the file's name has `resadapt`. For the first"
+        other = {key: getattr(Pretraining, key) for key in _SECOND_STAGE}
+    else:
+        reason = "first stage's, as the file's name lacks `resadapt`. For the second"
+        other = _SECOND_STAGE
+    overrides = (f"model.{key}={json.dumps(each).replace(' ', '')}" for key, each in other.items())
+    terminal.say(f"{assumed}. That is the {reason} stage, add:\n  {shlex.join(overrides)}")
 
 
 def _checkpoint_in(folder: Path) -> Path:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shlex
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from safetensors.numpy import load_file
 from commands import Command, train
 from films import write_subtitled
 from references import Reference
+from twinstep.cli.main import run as main
 from twinstep_zoo.merlot_reserve import tokens
 from twinstep_zoo.merlot_reserve.released import canonical_weights
 
@@ -131,6 +133,26 @@ def test_finetuning_learns_its_answers_and_predicts_them(pretrained, root, twins
         assert [row["answer"] for row in rows if row["rank"] == "1"] == ["w3"] * 9
         scores[backend] = [float(row["logit"]) for row in rows]
     assert scores["jax"] == pytest.approx(scores["lightning"], abs=3e-4)
+
+
+def test_convert_says_which_stage_it_assumes_and_how_to_get_the_other(tmp_path, capsys):
+    from flax.serialization import msgpack_serialize
+    from flax.traverse_util import unflatten_dict
+
+    released = Reference("merlot_reserve").tensors("weights")
+    content = msgpack_serialize({"params": unflatten_dict(released, "/")})
+
+    def converted(name, *overrides):
+        (file := tmp_path / name).write_bytes(content)
+        output = tmp_path / f"{name}-{len(overrides)}"
+        assert main(["convert", "merlot_reserve", str(file), "-o", str(output), *overrides]) == 0
+        return json.loads((output / "model.json").read_text())["model"], capsys.readouterr().out
+
+    (first, of_first), (second, of_second) = converted("renamed"), converted("base_resadapt")
+    assert "12×20 is assumed" in of_first and "18×32 is assumed" in of_second
+    for name, said, other in (("renamed", of_first, second), ("base_resadapt", of_second, first)):
+        settings, said = converted(name, *shlex.split(said.splitlines()[1]))
+        assert settings == other and "assumed" not in said
 
 
 def test_convert_reads_a_release_with_its_tokenizer(root, twinstep, tmp_path):
