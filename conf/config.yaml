@@ -1,4 +1,5 @@
-# Defaults and descriptions of all keys are in twinstep/config/schema.py.
+# `twinstep --help` shows the keys. Their defaults and descriptions are in dataclasses: `Config` in
+# twinstep/config/schema.py and those that it names, and the `_target_` of a model or a dataset.
 defaults:
   - backend: auto
   - model: null

@@ -224,7 +224,8 @@ class Config:
     init_from: DataPath | None = None
     """Names the weights to start from, which are used at step 0 only.
 
-    It is an export, a run, a safetensors file or `hf://owner/repo[/folder]`.
+    It is an export, a run, a checkpoint's folder or URL, `hf://owner/repo[/folder]`, or a file:
+    safetensors, or a `.ckpt`, `.pt` or `.pth`, of which only the tensors are read.
     """
     init: InitConfig = field(default_factory=InitConfig)
     debug: Literal["fast", "overfit", "nan"] | None = None

@@ -98,7 +98,7 @@ def warn_of_test_data(config: Config, data: Data) -> None:
         way_out = " For a validation split, add dataset.test_as_val=false." if is_optional else ""
         terminal.warn(
             "The held-out data is the test split, so eval/ is measured on test data. It cannot "
-            f"steer the run, choose its best step or guide a search.{way_out}"
+            f"steer the run or choose its best step, and it should not guide a search.{way_out}"
         )
 
 

@@ -41,6 +41,12 @@ class Numbers(Dataset):
         )
 
 
+@dataclass(frozen=True)
+class OnlyTested(Numbers):
+    def open(self):
+        return replace(super().open(), val_is_test=True)
+
+
 class Pairs:
     """A user's own class, whose examples are tuples."""
 
@@ -262,6 +268,18 @@ def test_classes_that_agree_mix():
 def test_what_does_not_fit_is_refused_by_name(keys, message):
     with pytest.raises(UsageError, match=message):
         mixture(*keys)
+
+
+def test_a_source_that_holds_out_its_test_split_is_told_only_of_a_key_that_it_has(tmp_path):
+    images, labels = np.zeros((20, 8, 8), np.uint8), np.arange(20) % 2
+    arrays = {"x_train": images, "y_train": labels, "x_test": images + 1, "y_test": labels}
+    np.savez(file := tmp_path / "a.npz", **arrays)
+    given = source("a", "twinstep.data.images.arrays.NumpyImages", root=str(file))
+    with pytest.raises(UsageError, match=r"with dataset\.sources\.a\.test_as_val=false"):
+        mixture(given)
+    mixture(given, "sources.a.test_as_val=false")
+    with pytest.raises(UsageError, match=r"Give it a validation split\.$"):
+        mixture(source("a", f"{__name__}.OnlyTested", first=0))
 
 
 def test_phases_are_the_schedules_and_a_sources_data_may_move():

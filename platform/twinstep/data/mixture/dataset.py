@@ -99,14 +99,16 @@ class Mixture(Dataset):
     def _open(self, name: str) -> Data:
         terminal.say(f"Opening the source {name}")
         with naming(name):
-            data = as_dataset(self.sources[name]).open()
+            data = (dataset := as_dataset(self.sources[name])).open()
             check_order(data)
             if not len(data.train):
                 raise UsageError("It has no training examples.")
             if data.val_is_test:
+                is_optional = getattr(dataset, "test_as_val", False)
+                way_out = ", with dataset.test_as_val=false" if is_optional else ""
                 raise UsageError(
                     "Its held-out data is the test split, which would become part of eval/. Give "
-                    "it a validation split, for arrays and tables with dataset.test_as_val=false."
+                    f"it a validation split{way_out}."
                 )
         warn_of_lost_settings(name, data.train)
         return data
