@@ -4,7 +4,7 @@ As one program, they would take XLA a quarter of a second for each random tensor
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -25,6 +25,10 @@ def initialised(
     if not shardings:
         return {}
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(np.uint32(seed))
+    if any(equation.effects for equation in traced.jaxpr.eqns):
+        # In parts, a write to a `Ref` would be lost, and a callback would run for each reader.
+        whole = jax.jit(lambda s: _only(function(s), shardings), out_shardings=dict(shardings))
+        return dict(whole(np.uint32(seed)))
     graph = _Graph(traced, np.uint32(seed))
     outputs = dict(zip(sorted(shapes), traced.jaxpr.outvars, strict=True))
     # Initialisers differ in their keys, so the keys are made first, and become arguments.
@@ -41,6 +45,10 @@ def initialised(
             )
         (arrays[name],) = programs[form](*inputs)
     return arrays
+
+
+def _only(arrays: Arrays, names: Iterable[str]) -> Arrays:
+    return {name: arrays[name] for name in names}
 
 
 class _Graph:
@@ -62,9 +70,8 @@ class _Graph:
                 numbers.add(number)
                 waiting += variables(self._jaxpr.eqns[number].invars)
         equations = [self._jaxpr.eqns[number] for number in sorted(numbers)]
-        effects = frozenset().union(*(each.effects for each in equations))
         part = self._jaxpr.replace(
-            constvars=[], invars=list(inputs), outvars=outputs, eqns=equations, effects=effects
+            constvars=[], invars=list(inputs), outvars=outputs, eqns=equations
         )
         return part, list(inputs.values())
 

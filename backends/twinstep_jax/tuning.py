@@ -65,9 +65,16 @@ def choose(condition: Any, usual: Callable[[], Any], otherwise: Callable[[], Any
     """
     if condition is True:
         return usual()
-    if is_for_cpu():
-        return lax.cond(condition, usual, otherwise)
-    return jax.tree.map(functools.partial(jnp.where, condition), usual(), otherwise())
+    if not is_for_cpu():
+        return jax.tree.map(functools.partial(jnp.where, condition), usual(), otherwise())
+    traced_once = jax.jit(usual, inline=True)
+    shapes = jax.eval_shape(traced_once)
+
+    def widened() -> Any:
+        # Branches must agree in type, and an update widens the moments of 16-bit weights.
+        return jax.tree.map(lambda each, like: each.astype(like.dtype), otherwise(), shapes)
+
+    return lax.cond(condition, traced_once, widened)
 
 
 def compiler_options(settings: BackendConfig) -> dict[str, Any] | None:

@@ -111,9 +111,9 @@ def _set_in_new_threads(device: torch.device) -> None:
 
 def _choose_kernels(settings: BackendConfig, on_gpu: bool) -> None:
     repeatable = not on_gpu if settings.deterministic is None else settings.deterministic
-    if settings.compile:
+    if settings.compile or on_gpu:  # A model may also compile parts of itself.
         torch.use_deterministic_algorithms(repeatable)
-    else:  # This is the same switch, without the second that importing the compiler takes.
+    else:  # This leaves out the compiler's choice of GPU kernels, and the second to import it.
         torch.set_deterministic_debug_mode("error" if repeatable else "default")
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if on_gpu:

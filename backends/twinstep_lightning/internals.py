@@ -100,6 +100,13 @@ def compiled_graphs() -> int:
     return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
 
+def never_compile(function: Callable[..., Any]) -> None:
+    """Acts as `torch.compiler.disable`, but in place and without importing the compiler."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
 def storage_id(storage: torch.UntypedStorage) -> int:
     """Identifies a storage. A fake one has no `data_ptr`."""
     return int(storage._cdata)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from twinstep_lightning.internals import onednn_linear
+from twinstep_lightning.internals import never_compile, onednn_linear
 
 _FEWEST_PRODUCTS, _SHORTEST_SIDE = 2**21, 8
 """Below these, oneDNN's cost for each call outweighs its speed."""
@@ -29,6 +29,7 @@ def use_onednn() -> torch.library.Library:
 
     They lie below autograd, so every kind of layer and its backward pass get them.
     """
+    never_compile(_kernel)  # After a graph break, the compiler would take it for the model's code.
     library = torch.library.Library("aten", "IMPL")
     for name in ("mm", "mm.out", "addmm", "addmm.out"):
         kernel = functools.partial(_kernel, torch.library.get_kernel(f"aten::{name}", "CPU"))
@@ -55,7 +56,8 @@ def _suits(a: Tensor, b: Tensor) -> bool:
     if not (a.ndim == b.ndim == 2 and a.numel() * (columns := b.shape[1]) >= _FEWEST_PRODUCTS):
         return False
     is_thin = min(*a.shape, columns) < _SHORTEST_SIDE
-    return not is_thin and a.shape[1] == len(b) and a.dtype == b.dtype == torch.float32
+    fits = a.shape[1] == len(b) and a.dtype == b.dtype == torch.float32
+    return fits and not is_thin and bool(torch.backends.mkldnn.enabled)
 
 
 def _product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -75,6 +75,20 @@ def test_an_update_is_chosen_alike_by_a_branch_and_by_a_selection(on_cpu, finite
     assert traced.lower().compile()(np.bool_(finite), 3.0) == {"x": np.inf if finite else 3}
 
 
+@pytest.mark.parametrize("finite", [True, False])
+def test_an_update_may_widen_the_moments_of_16_bit_weights(finite):
+    import jax
+
+    from twinstep_jax import tuning
+
+    @jax.jit
+    def step(condition, moment):
+        return tuning.choose(condition, lambda: moment + np.float32(1), lambda: moment)
+
+    found = step(np.bool_(finite), np.float16(2))
+    assert found.dtype == np.float32 and found == 2 + finite
+
+
 def test_parameters_share_a_step_count_only_with_an_equal_history():
     import jax
     import optax
@@ -113,6 +127,23 @@ def test_initialisers_that_are_alike_compile_once_and_keep_their_values(caplog):
     assert compilations(2) == compilations(6) == 5
 
 
+def test_initialisers_with_side_effects_run_whole_and_once():
+    import jax
+    from jax.experimental import io_callback
+
+    from twinstep_jax.initialising import initialised
+
+    def draw(seed):
+        written = jax.new_ref(jax.numpy.zeros(2))
+        written[1] = 5.0
+        read = io_callback(lambda: np.float32(next(numbers)), jax.ShapeDtypeStruct((), np.float32))
+        return {"written": written[...], "read": read, "doubled": 2 * read, "unwanted": seed}
+
+    numbers = iter([3, 4])
+    found = initialised(draw, 0, dict.fromkeys(["written", "read", "doubled"]))
+    assert jax.tree.map(lambda a: a.tolist(), found) == {"written": [0, 5], "read": 3, "doubled": 6}
+
+
 def test_products_through_onednn():
     import torch
 
@@ -147,3 +178,28 @@ def test_products_through_onednn():
         np.testing.assert_allclose(found, expected, atol=1e-4)
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         a @ a
+
+
+def test_products_stay_out_of_the_compiler_and_heed_torchs_switch(monkeypatch):
+    import torch
+
+    from twinstep_lightning.products import use_onednn
+
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("This build of torch has no oneDNN.")
+    use_onednn()
+    a, graphs = torch.tensor(normal(128, 128)), []
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph.code) or graph)
+    def with_a_break_in_a_loop(x):
+        for _ in range(2):
+            torch._dynamo.graph_break()
+            x = x @ a
+        return x
+
+    assert torch.equal(with_a_break_in_a_loop(a), a @ a @ a)
+    assert "mkldnn" not in "".join(graphs)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    with torch.profiler.profile() as profile:
+        a @ a
+    assert not any("mkldnn" in each.name for each in profile.events())
