@@ -5,14 +5,21 @@ What the user has chosen in the environment is left as it is.
 
 import ctypes
 import os
+from typing import Any
 
 from twinstep.contracts.backend_config import BackendConfig
+from twinstep.contracts.data import COLLATED, Batch
+from twinstep.contracts.trees import flattened
 from twinstep.host.gpus import visible_gpus
 
 _SPINS = 10_000
 _MOST_CORES_FOR_ONE_HEAP = 8
-_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8
 """Are the numbers of `mallopt`'s options, in glibc's `malloc.h`."""
+_USUAL_HEAP = {_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**25, _TRIM_THRESHOLD: 2**26}
+"""Holds the values at which glibc settles if it is left alone."""
+_MOST_SHAPES = 2
+"""Allows for the shorter batch that ends an epoch."""
 
 
 def tune_process() -> None:
@@ -34,6 +41,26 @@ def keep_freed_memory(settings: BackendConfig) -> None:
     if settings.mesh[1] == 1 and not settings.activation_checkpointing:
         _set_malloc(_MMAP_MAX, 0)
         _set_malloc(_TRIM_THRESHOLD, 2**31 - 1)
+
+
+class ShapeWatcher:
+    """Undoes `keep_freed_memory` once the training batches vary in shape.
+
+    One step's blocks then do not fit the next, and the heap would grow to many times its use.
+    """
+
+    def __init__(self) -> None:
+        self._seen: set[tuple[Any, ...]] = set()
+
+    def note(self, batch: Batch) -> None:
+        if len(self._seen) > _MOST_SHAPES:
+            return
+        if COLLATED in batch:
+            batch = flattened([each.content for each in batch[COLLATED]])
+        self._seen.add(tuple([getattr(each, "shape", None) for each in batch.values()]))
+        if len(self._seen) > _MOST_SHAPES:
+            for option, value in _USUAL_HEAP.items():
+                _set_malloc(option, value)
 
 
 def usable_cores() -> int:
