@@ -19,7 +19,6 @@ from twinstep.contracts.step import StepPlan
 from twinstep.contracts.tensors import Tensors
 from twinstep.contracts.trainer import Pending, Saving
 from twinstep.errors import UsageError
-from twinstep.host.tuning import ShapeWatcher
 from twinstep.training.totals import count_flags, pack, unpack
 from twinstep_lightning import internals
 from twinstep_lightning.collectives import all_gather
@@ -44,7 +43,7 @@ class LightningTrainer:
         speed_up(self._twin, alone=placement.ranks == 1)
         self.module_spec, self._adapter = self._twin.module_spec, self._twin.adapter
         self.hooks = self._adapter.hooks
-        self._writer, self._shapes = CheckpointWriter(), ShapeWatcher()
+        self._writer = CheckpointWriter()
         self._generators = [torch.default_generator]
         self._copies: Any = None
         if self._device.type == "cuda":
@@ -69,8 +68,6 @@ class LightningTrainer:
     def step(self, batch: Batch, plan: StepPlan) -> Pending:
         stage = self._optimization.stages[plan.phase.name]
         self._twin.set_mode(stage.frozen)
-        if self._device.type == "cpu":
-            self._shapes.note(batch)
         return self._pending(self._step(stage, *self._inputs(batch, plan), plan))
 
     @torch.no_grad()

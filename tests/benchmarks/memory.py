@@ -14,7 +14,7 @@ from workloads import BACKENDS, PROJECT, Workload, overrides, train
 from twinstep.cli.main import run
 from twinstep.host.gpus import visible_gpus
 
-STEPS = 4
+STEPS = 12
 
 
 def peak():

@@ -1,6 +1,7 @@
 """Whole commands, with their data loading, against the trainers that people come from.
 
-The peers write no logs, progress bars or checkpoints, and evaluate nothing. Twinstep logs as usual.
+The peers write no logs, progress bars or checkpoints, and evaluate nothing. Twinstep logs in
+each turn, since the figure would leave out a cost that only some turns have.
 """
 
 import sys
@@ -20,7 +21,15 @@ MODULE_SIZE = {"width": 768, "depth": 12, "batch_size": 64} if visible_gpus() el
 
 def ours(words):
     folder = Path(tempfile.mkdtemp(), "run")
-    run([f"--config-dir={PROJECT}", *words, in_turns(BLOCK), f"run.dir={folder}"])
+    run(
+        [
+            f"--config-dir={PROJECT}",
+            *words,
+            in_turns(BLOCK),
+            f"log.every={BLOCK}",
+            f"run.dir={folder}",
+        ]
+    )
 
 
 def module_words(backend):

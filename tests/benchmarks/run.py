@@ -1,5 +1,6 @@
 """Runs the benchmarks and writes `build/bench.json`. They need a machine that does nothing else.
 
+`build/bench.txt` gets this call's figures with their intervals and verdicts.
 Arguments choose some of them: `make bench ARGS="loader step:splice,unitok fsdp:jax"`.
 """
 
@@ -48,12 +49,15 @@ def main(chosen):
         sys.exit(f"There is no benchmark {unknown[0]}. Choose from: {', '.join(BENCHMARKS)}.")
     ratios = json.loads(RESULTS.read_text()) if chosen and RESULTS.exists() else {}
     RESULTS.parent.mkdir(exist_ok=True)
+    RESULTS.with_suffix(".txt").write_text("")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # contenders share a GPU
     for name, *choices in (word.split(":") for word in chosen or BENCHMARKS):
         with tempfile.TemporaryDirectory(dir=RESULTS.parent) as folder:
             os.environ["TMPDIR"] = tempfile.tempdir = folder
             for figure in BENCHMARKS[name](*(each.split(",") for each in choices)):
                 print(figure, flush=True)
+                with RESULTS.with_suffix(".txt").open("a") as lines:
+                    print(figure, file=lines)
                 ratios[figure.key] = figure.ratio
                 RESULTS.write_text(json.dumps(ratios, indent=1) + "\n")
 

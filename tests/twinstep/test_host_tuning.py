@@ -5,16 +5,14 @@ import resource
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 
 from processes import in_a_new_process
 from twinstep.contracts.backend_config import BackendConfig
-from twinstep.contracts.data import COLLATED, Collated
 from twinstep.host import tuning
 
 
-def check_heap(settings, is_kept, lengths=(), collated=False):
+def check_heap(settings, is_kept, growing_steps=0, excused=False):
     def page_faults():
         before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
         assert len(b"x" * 2**27) == 2**27
@@ -23,9 +21,12 @@ def check_heap(settings, is_kept, lengths=(), collated=False):
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     tuning.tune_process()
     tuning.keep_freed_memory(BackendConfig(**settings))
-    watcher = tuning.ShapeWatcher()
-    for batch in ({"tokens": np.zeros((2, length))} for length in lengths):
-        watcher.note({COLLATED: (Collated((batch, ["a", "b"]), 2),)} if collated else batch)
+    guard, held = tuning.HeapGuard(), []
+    for _ in range(growing_steps):
+        held.append(b"x" * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 // 5))
+        if excused:
+            guard.excuse()
+        guard.stepped()
     with ThreadPoolExecutor(1) as thread:
         first, second = (thread.submit(page_faults).result() for _ in range(2))
     assert (second < first / 10) == is_kept
@@ -47,11 +48,10 @@ def test_a_large_block_is_kept_for_the_next_step(monkeypatch, settings, variable
 
 @pytest.mark.skipif(sys.platform != "linux", reason="The settings are glibc's.")
 @pytest.mark.parametrize(
-    ("lengths", "collated", "is_kept"),
-    [((4, 3, 4, 3), True, True), ((4, 3, 5), True, False), ((4, 3, 5), False, False)],
+    ("steps", "excused", "is_kept"), [(3, False, True), (7, False, False), (7, True, True)]
 )
-def test_nothing_is_kept_once_the_batches_vary_in_shape(lengths, collated, is_kept):
-    in_a_new_process(check_heap, {}, is_kept, lengths, collated)
+def test_nothing_is_kept_if_ordinary_steps_go_on_growing(steps, excused, is_kept):
+    in_a_new_process(check_heap, {}, is_kept, steps, excused)
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,9 @@ What the user has chosen in the environment is left as it is.
 
 import ctypes
 import os
-from typing import Any
+import resource
 
 from twinstep.contracts.backend_config import BackendConfig
-from twinstep.contracts.data import COLLATED, Batch
-from twinstep.contracts.trees import flattened
 from twinstep.host.gpus import visible_gpus
 
 _SPINS = 10_000
@@ -18,8 +16,9 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8
 """Are the numbers of `mallopt`'s options, in glibc's `malloc.h`."""
 _USUAL_HEAP = {_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**25, _TRIM_THRESHOLD: 2**26}
 """Holds the values at which glibc settles if it is left alone."""
-_MOST_SHAPES = 2
-"""Allows for the shorter batch that ends an epoch."""
+_SETTLING_STEPS, _MOST_GROWTH = 3, 0.25
+_options: dict[int, int] = {}
+"""Holds what has been set in this process."""
 
 
 def tune_process() -> None:
@@ -43,22 +42,27 @@ def keep_freed_memory(settings: BackendConfig) -> None:
         _set_malloc(_TRIM_THRESHOLD, 2**31 - 1)
 
 
-class ShapeWatcher:
-    """Undoes `keep_freed_memory` once the training batches vary in shape.
+class HeapGuard:
+    """Undoes `keep_freed_memory` if ordinary steps go on raising the process's peak memory.
 
-    One step's blocks then do not fit the next, and the heap would grow to many times its use.
+    Where tensors vary in shape, one step's blocks do not fit the next, and the heap would grow to
+    many times its use.
     """
 
     def __init__(self) -> None:
-        self._seen: set[tuple[Any, ...]] = set()
+        self._excused, self._peak, self._growth = _SETTLING_STEPS, 0, 0
 
-    def note(self, batch: Batch) -> None:
-        if len(self._seen) > _MOST_SHAPES:
+    def excuse(self) -> None:
+        """Says that memory may grow now, as for an evaluation, a save or a new phase."""
+        self._excused = _SETTLING_STEPS
+
+    def stepped(self) -> None:
+        if _options.get(_MMAP_MAX) != 0:
             return
-        if COLLATED in batch:
-            batch = flattened([each.content for each in batch[COLLATED]])
-        self._seen.add(tuple([getattr(each, "shape", None) for each in batch.values()]))
-        if len(self._seen) > _MOST_SHAPES:
+        before, self._peak = self._peak, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        self._growth += 0 if self._excused else self._peak - before
+        self._excused = max(0, self._excused - 1)
+        if self._growth > _MOST_GROWTH * self._peak:
             for option, value in _USUAL_HEAP.items():
                 _set_malloc(option, value)
 
@@ -73,3 +77,4 @@ def _set_malloc(option: int, value: int) -> None:
     is_chosen |= "glibc.malloc." in os.environ.get("GLIBC_TUNABLES", "")
     if not is_chosen and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         libc.mallopt(option, value)
+        _options[option] = value

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from twinstep.config.schema import Config
 from twinstep.contracts.backend import Backend
@@ -12,6 +12,7 @@ from twinstep.contracts.signals import Signals
 from twinstep.contracts.step import StepPlan
 from twinstep.contracts.trainer import Trainer
 from twinstep.errors import RunError
+from twinstep.host.tuning import HeapGuard
 from twinstep.schedule.timeline import Timeline
 from twinstep.steering.steering import Steering
 from twinstep.training.evaluation import Interrupted
@@ -38,6 +39,7 @@ class Loop:
     profiler: Profiler
     step: int
     """Counts the completed steps."""
+    _heap: HeapGuard = field(default_factory=HeapGuard)
     _interrupted: bool = False
     _eval_seconds: float | None = None
 
@@ -97,6 +99,9 @@ class Loop:
         timing = self.monitor.throughput.stepped(plan, batch, waited, batches.place.size)
         self.monitor.record(plan, batches.place, pending, timing)
         self.step += 1
+        if self.saver.is_writing:
+            self._heap.excuse()
+        self._heap.stepped()
         self.signals.pulse.beat()
 
     def _next_batch(self, plan: StepPlan, batches: Stream) -> Batch:
@@ -110,6 +115,7 @@ class Loop:
         with self._pause(), self.signals.pulse.while_saving():
             self.saver.save(self.step, self.monitor.snapshot(), last=self.step >= self._last)
             self.monitor.save = False
+        self._heap.excuse()  # A new phase also begins after a save.
 
     def _evaluate_if_due(self) -> None:
         full, quick = self.is_finished or self._due("eval.every"), self._due("eval.quick_every")
@@ -132,6 +138,7 @@ class Loop:
     def _evaluate(
         self, evaluations: Evaluations, full: bool = True, quick: bool = False, lasting: bool = True
     ) -> None:
+        self._heap.excuse()
         with self._pause():
             plan = replace(self.timeline.at(self.step - 1), last=self.is_finished)
             started = time.perf_counter()

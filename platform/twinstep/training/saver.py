@@ -35,6 +35,10 @@ class Saver:
         self._saved_at = time.monotonic()
         self._started = self._whole = start
 
+    @property
+    def is_writing(self) -> bool:
+        return bool(self._thread and self._thread.is_alive())
+
     def overdue(self) -> bool:
         if self._error:
             self.wait()
