@@ -10,7 +10,7 @@ from flax import nnx
 
 from twinstep.contracts.backend import TrainerSpec
 from twinstep.contracts.data import Batch
-from twinstep.contracts.optimization import OptimizationPlan
+from twinstep.contracts.optimization import OptimizationPlan, Update
 from twinstep.contracts.outputs import Knobs, Totals, reduce
 from twinstep.contracts.probe import Arrays, Call, epsilon_of, leaves
 from twinstep.contracts.step import StepPlan
@@ -113,9 +113,11 @@ class _Noting(Step):
         super().__init__(*parts)
         self.gradients: dict[str, jax.Array] = {}
 
-    def _updated(self, gradients: dict[str, jax.Array], scaling: GradScaling, *rest: Any) -> Any:
-        self.gradients |= {name: each * scaling.factor for name, each in gradients.items()}
-        return super()._updated(gradients, scaling, *rest)
+    def _descend(
+        self, update: Update, name: str, gradient: jax.Array, scaling: GradScaling, *rest: Any
+    ) -> Any:
+        self.gradients[name] = gradient * scaling.factor
+        return super()._descend(update, name, gradient, scaling, *rest)
 
 
 class _Watched(Twin):

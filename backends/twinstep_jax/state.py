@@ -11,7 +11,7 @@ from twinstep.contracts.optimization import OptimizationPlan
 from twinstep.contracts.optimizer_config import ANCHOR
 from twinstep.contracts.tensors import Lazy, Tensors
 from twinstep.training.grad_scaling import FIRST_SCALER
-from twinstep_jax import counts, optimizers
+from twinstep_jax import optimizers
 from twinstep_jax.layout import Layout, place
 from twinstep_jax.step import State
 from twinstep_jax.twin import Arrays, Twin
@@ -39,12 +39,7 @@ def _assembled(
     optimizer: dict[str, Any] = {}
     for group in optimization.groups:
         optimizers.check(group.rule, group.key)
-        own = loader.optimizer(group.rule, {name: arrays[name] for name in group.parameters})
-        if not group.rule.backend:  # The integers of Optax's other rules may be anything.
-            stages = optimization.stages.values()
-            histories = {n: (loader.count(n), *(n in s.frozen for s in stages)) for n in own}
-            own = counts.shared(own, histories)
-        optimizer |= own
+        optimizer |= loader.optimizer(group.rule, {name: arrays[name] for name in group.parameters})
     averaged = [
         n for n in twin.module_spec.parameters if optimization.ema is not None and n not in fixed
     ]
@@ -88,10 +83,6 @@ class _Loader:
             states[name] = jax.tree.unflatten(tree, values)
         return states
 
-    def count(self, name: str) -> int:
-        stored = self._stored.get(f"optimizer/step/{name}")
-        return int(stored.read()) if stored else 0
-
     def _slot(self, name: str, weight: jax.Array, slot: str, like: Any, sharding: Any) -> jax.Array:
         if f"{slot}/{name}" in self._stored:
             return self._place(slot, name, sharding, like.dtype)
@@ -131,9 +122,6 @@ class _Shapes:
             {name: jax.eval_shape(init, weight) for name, weight in weights.items()},
         )
 
-    def count(self, name: str) -> int:
-        return 0
-
     def average(self, name: str, weight: Any, on_cpu: bool) -> Any:
         on_host = weight.update(sharding=weight.sharding.with_memory_kind("pinned_host"))
         return on_host if on_cpu else weight
@@ -162,7 +150,7 @@ def flatten(
     named += [("ema", *item) for item in state.ema.items()]
     for group in optimization.groups:
         for name in group.parameters:
-            slots = counts.with_count(state.optimizer, name)
+            slots = state.optimizer[name]
             pairs = zip(
                 optimizers.slot_names(group.rule, slots), jax.tree.leaves(slots), strict=True
             )

@@ -14,7 +14,6 @@ from twinstep.contracts.optimizer_config import GROUP_KNOBS, RuleConfig, prefixe
 from twinstep.contracts.outputs import Knobs, Totals, reduce
 from twinstep.training.grad_scaling import GradScaling, unscale_and_clip
 from twinstep.training.totals import NO_GRADIENT, count_flags
-from twinstep_jax import counts, tuning
 from twinstep_jax.gathering import Gathering
 from twinstep_jax.optimizers import transformation
 from twinstep_jax.twin import Arrays, Twin
@@ -91,9 +90,16 @@ class Step:
         scaling = unscale_and_clip(
             jnp, update.name, totals, sum(squares.values(), jnp.zeros(())), gain, clip, scaler
         )
+        model = state.model | _if(
+            scaling.finite, statistics, {n: state.model[n] for n in statistics}
+        )
+        optimizer = dict(state.optimizer)
+        for name, gradient in gradients.items():
+            model[name], optimizer[name] = self._descend(
+                update, name, gradient, scaling, state, knobs
+            )
         scalers = state.scaler | ({} if scaler is None else {update.name: scaling.scaler})
-        state = self._updated(gradients, scaling, update, state, statistics, knobs)
-        state = state._replace(scaler=scalers)
+        state = State(model, optimizer, state.ema, scalers)
         if self._spec.check_gradients:
             scaling.totals.update({NO_GRADIENT + name: (s, s) for name, s in squares.items()})
         return state, scaling.totals, carried
@@ -113,40 +119,24 @@ class Step:
         (gradients, statistics), (totals, carried) = jax.lax.scan(add, start, inputs)
         return gradients, statistics, jax.tree.map(jnp.sum, totals), carried
 
-    def _updated(
+    def _descend(
         self,
-        gradients: Arrays,
-        scaling: GradScaling,
         update: Update,
+        name: str,
+        gradient: jax.Array,
+        scaling: GradScaling,
         state: State,
-        statistics: Arrays,
         knobs: Knobs,
-    ) -> State:
-        """Returns the state after an update, or unchanged if that is not finite."""
-
-        def descended() -> tuple[Arrays, dict[str, Any]]:
-            model, slots = dict(statistics), {}
-            for name, gradient in gradients.items():
-                group = update.parameters[name]
-                options = group.parameters[name]
-                if matrix := options.matrix:
-                    matrix = matrix.renumbered(self._twin.canonical[name].axes)
-                way = (
-                    replace(options, matrix=matrix),
-                    tuple(self._optimization.limits.get(name, ())),
-                )
-                own = state.model[name], counts.with_count(state.optimizer, name), gradient
-                rates = (knobs[group.knob(knob)] for knob in GROUP_KNOBS)
-                model[name], new = self._descents[name](way, *own, *rates, scaling.factor)
-                slots[name] = counts.shared_like(state.optimizer[name], new)
-            return model, slots
-
-        def unchanged() -> tuple[Arrays, dict[str, Any]]:
-            model = {name: state.model[name] for name in statistics | gradients}
-            return model, {name: state.optimizer[name] for name in gradients}
-
-        model, slots = tuning.choose(scaling.finite, descended, unchanged)
-        return state._replace(model=state.model | model, optimizer=state.optimizer | slots)
+    ) -> Any:
+        group = update.parameters[name]
+        if (options := group.parameters[name]).matrix:
+            options = replace(
+                options, matrix=options.matrix.renumbered(self._twin.canonical[name].axes)
+            )
+        way = options, tuple(self._optimization.limits.get(name, ()))
+        rates = (knobs[group.knob(knob)] for knob in GROUP_KNOBS)
+        own = state.model[name], state.optimizer[name], gradient
+        return self._descents[name](way, *own, *rates, scaling.factor, scaling.finite)
 
     def _averaged(self, state: State) -> Arrays:
         if (decay := self._optimization.ema) is None:
@@ -167,10 +157,15 @@ def _descended(
     lr: jax.Array,
     decay: jax.Array,
     factor: jax.Array,
+    finite: jax.Array,
 ) -> Any:
-    """Returns one parameter and its optimizer state after the update."""
+    """Returns one parameter and its optimizer state after the update, or unchanged if skipped."""
     options, limits = way
     optimizer = transformation(rule, lr * options.rate, decay * options.decays, options.matrix)
     change, new_slots = optimizer.update(gradient * factor, slots, weight)
     new = optax.apply_updates(weight, change)
-    return jnp.clip(new, *limits) if limits else new, new_slots
+    return _if(finite, (jnp.clip(new, *limits) if limits else new, new_slots), (weight, slots))
+
+
+def _if(condition: jax.Array, new: Any, old: Any) -> Any:
+    return jax.tree.map(functools.partial(jnp.where, condition), new, old)

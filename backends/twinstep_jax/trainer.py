@@ -116,8 +116,7 @@ class JaxTrainer:
         )
 
     def state_bytes(self) -> int:
-        arrays, _ = states.flatten(self._state, self._twin, self._optimization)
-        return sum(each.addressable_data(0).nbytes for each in arrays.values())
+        return sum(leaf.addressable_data(0).nbytes for leaf in jax.tree.leaves(self._state))
 
     def compilations(self) -> int:
         return 0 if self._spec.backend.compile is False else self._traces

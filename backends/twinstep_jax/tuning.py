@@ -1,14 +1,12 @@
 """Makes a step faster on the current device, without changing its maths."""
 
 import contextlib
-import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
@@ -57,29 +55,13 @@ def _on_rows(x: jax.Array, kernel: jax.Array, axes: Any, **options: Any) -> jax.
     return y.reshape(*x.shape[:-1], kernel.shape[1])
 
 
-def choose(condition: Any, usual: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-    """Returns one of two functions' trees of arrays.
-
-    On a CPU, XLA would copy an optimizer's whole state in order to select from it. An accelerator
-    would have to wait for the host in order to branch.
-    """
-    if condition is True:
-        return usual()
-    if not is_for_cpu():
-        return jax.tree.map(functools.partial(jnp.where, condition), usual(), otherwise())
-    traced_once = jax.jit(usual, inline=True)
-    shapes = jax.eval_shape(traced_once)
-
-    def widened() -> Any:
-        # Branches must agree in type, and an update widens the moments of 16-bit weights.
-        return jax.tree.map(lambda each, like: each.astype(like.dtype), otherwise(), shapes)
-
-    return lax.cond(condition, traced_once, widened)
-
-
 def compiler_options(settings: BackendConfig) -> dict[str, Any] | None:
-    """Keeps XLA from spending the memory that sharding and recomputation are meant to save."""
-    options, sharded = {}, settings.mesh[1] > 1
+    """Keeps XLA from copying the state, and from spending what sharding and recomputation save."""
+    options: dict[str, Any] = {}
+    sharded = settings.mesh[1] > 1
+    if jax.default_backend() == "cpu":
+        # The default analysis copies an optimizer's moments in each step, to update them in place.
+        options["xla_cpu_copy_insertion_use_region_analysis"] = True
     if (sharded or settings.activation_checkpointing) and jax.default_backend() == "cpu":
         # The default favours concurrency: it gathers every weight and recomputes every block early.
         options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"

@@ -59,51 +59,6 @@ def test_torch_layers():
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize("on_cpu", [True, False])
-@pytest.mark.parametrize("finite", [True, False])
-def test_an_update_is_chosen_alike_by_a_branch_and_by_a_selection(on_cpu, finite):
-    import jax
-
-    from twinstep_jax import tuning
-
-    def step(condition, x):
-        return tuning.choose(condition, lambda: {"x": x / 0}, lambda: {"x": x})
-
-    with tuning.for_cpu(on_cpu):
-        traced = jax.jit(step).trace(np.bool_(finite), 3.0)
-    assert ("cond[" in str(traced.jaxpr)) == on_cpu
-    assert traced.lower().compile()(np.bool_(finite), 3.0) == {"x": np.inf if finite else 3}
-
-
-@pytest.mark.parametrize("finite", [True, False])
-def test_an_update_may_widen_the_moments_of_16_bit_weights(finite):
-    import jax
-
-    from twinstep_jax import tuning
-
-    @jax.jit
-    def step(condition, moment):
-        return tuning.choose(condition, lambda: moment + np.float32(1), lambda: moment)
-
-    found = step(np.bool_(finite), np.float16(2))
-    assert found.dtype == np.float32 and found == 2 + finite
-
-
-def test_parameters_share_a_step_count_only_with_an_equal_history():
-    import jax
-    import optax
-
-    from twinstep_jax import counts
-
-    adam = optax.scale_by_adam().init(normal(2))
-    given = {n: adam._replace(count=np.int32(c)) for n, c in {"a": 5, "late": 1, "b": 5}.items()}
-    states = counts.shared(given, {"a": "always", "late": "unfrozen", "b": "always"})
-    assert [len(jax.tree.leaves(each)) for each in states.values()] == [3, 3, 2]
-    assert [counts.with_count(states, name).count for name in states] == [5, 1, 5]
-    following = counts.shared_like(states["b"], given["b"]._replace(mu=normal(2)))
-    assert following.count == counts.CountOf("a") and (following.mu == normal(2)).all()
-
-
 def test_initialisers_that_are_alike_compile_once_and_keep_their_values(caplog):
     import jax
 

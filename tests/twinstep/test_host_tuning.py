@@ -1,5 +1,6 @@
 """A process keeps freed memory and lets idle threads sleep, unless the user chose otherwise."""
 
+import ctypes
 import os
 import resource
 import sys
@@ -10,6 +11,7 @@ import pytest
 from processes import in_a_new_process
 from twinstep.contracts.backend_config import BackendConfig
 from twinstep.host import tuning
+from twinstep.host.holes import Plugs
 
 
 def check_heap(settings, is_kept, growing_steps=0, excused=False):
@@ -26,7 +28,7 @@ def check_heap(settings, is_kept, growing_steps=0, excused=False):
         held.append(b"x" * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 // 5))
         if excused:
             guard.excuse()
-        guard.stepped()
+        guard.stepped(compilations=0)
     with ThreadPoolExecutor(1) as thread:
         first, second = (thread.submit(page_faults).result() for _ in range(2))
     assert (second < first / 10) == is_kept
@@ -52,6 +54,23 @@ def test_a_large_block_is_kept_for_the_next_step(monkeypatch, settings, variable
 )
 def test_nothing_is_kept_if_ordinary_steps_go_on_growing(steps, excused, is_kept):
     in_a_new_process(check_heap, {}, is_kept, steps, excused)
+
+
+def check_plugs():
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    plugs, holes = Plugs(), set([libc.malloc(3000) for _ in range(2000)][::2])
+    for each in holes:
+        libc.free(each)
+    plugs.insert()
+    assert not any(libc.malloc(3000) in holes for _ in range(100))
+    plugs.remove()
+    assert sum(libc.malloc(3000) in holes for _ in range(1000)) > 500
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="The heap is glibc's.")
+def test_the_heaps_holes_are_plugged_and_opened_again():
+    in_a_new_process(check_plugs)
 
 
 @pytest.mark.parametrize(

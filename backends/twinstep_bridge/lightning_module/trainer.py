@@ -270,8 +270,13 @@ class _Rules(Step):
 
     def descended(self, state: State, gradients: Arrays, knobs: Mapping[str, Any]) -> State:
         update, scaling = self._optimization.updates[MAIN], GradScaling(True, 1.0, None, {})
-        whole = {n: gradients.get(n, jnp.zeros_like(weight)) for n, weight in state.model.items()}
-        return self._updated(whole, scaling, update, state, {}, Knobs(knobs))
+        model, slots = {}, {}
+        for name, weight in state.model.items():
+            gradient = gradients.get(name, jnp.zeros_like(weight))
+            model[name], slots[name] = self._descend(
+                update, name, gradient, scaling, state, Knobs(knobs)
+            )
+        return State(model, slots, {}, {})
 
     def averaged(self, ema: Arrays, weights: Arrays) -> Arrays:
         return self._averaged(State(weights, {}, ema, {}))

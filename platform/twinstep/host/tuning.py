@@ -9,6 +9,7 @@ import resource
 
 from twinstep.contracts.backend_config import BackendConfig
 from twinstep.host.gpus import visible_gpus
+from twinstep.host.holes import Plugs
 
 _SPINS = 10_000
 _MOST_CORES_FOR_ONE_HEAP = 8
@@ -43,25 +44,35 @@ def keep_freed_memory(settings: BackendConfig) -> None:
 
 
 class HeapGuard:
-    """Undoes `keep_freed_memory` if ordinary steps go on raising the process's peak memory.
+    """Looks after the heap between steps, while freed memory is kept.
 
-    Where tensors vary in shape, one step's blocks do not fit the next, and the heap would grow to
-    many times its use.
+    It plugs the holes that compiling has left. It also undoes `keep_freed_memory` if ordinary steps
+    go on raising the peak memory: where tensors vary in shape, one step's blocks do not fit the
+    next, and the heap would grow to many times its use.
     """
 
     def __init__(self) -> None:
-        self._excused, self._peak, self._growth = _SETTLING_STEPS, 0, 0
+        self._excused, self._plugs = _SETTLING_STEPS, Plugs()
+        self._peak = self._growth = self._compilations = 0
 
     def excuse(self) -> None:
         """Says that memory may grow now, as for an evaluation, a save or a new phase."""
         self._excused = _SETTLING_STEPS
+        self._plugs.remove()
 
-    def stepped(self) -> None:
+    def stepped(self, compilations: int) -> None:
         if _options.get(_MMAP_MAX) != 0:
             return
+        if compilations != self._compilations:
+            self._compilations = compilations
+            self.excuse()
         before, self._peak = self._peak, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        self._growth += 0 if self._excused else self._peak - before
-        self._excused = max(0, self._excused - 1)
+        if self._excused:
+            self._excused -= 1
+            if compilations and not self._excused:
+                self._plugs.insert()
+            return
+        self._growth += self._peak - before
         if self._growth > _MOST_GROWTH * self._peak:
             for option, value in _USUAL_HEAP.items():
                 _set_malloc(option, value)

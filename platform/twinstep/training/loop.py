@@ -101,7 +101,7 @@ class Loop:
         self.step += 1
         if self.saver.is_writing:
             self._heap.excuse()
-        self._heap.stepped()
+        self._heap.stepped(self.trainer.compilations())
         self.signals.pulse.beat()
 
     def _next_batch(self, plan: StepPlan, batches: Stream) -> Batch:
