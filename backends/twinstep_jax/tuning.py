@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -59,8 +60,9 @@ def compiler_options(settings: BackendConfig) -> dict[str, Any] | None:
     """Keeps XLA from copying the state, and from spending what sharding and recomputation save."""
     options: dict[str, Any] = {}
     sharded = settings.mesh[1] > 1
-    if jax.default_backend() == "cpu":
-        # The default analysis copies an optimizer's moments in each step, to update them in place.
+    compiles_quickly = "--xla_backend_optimization_level=0" in os.environ.get("XLA_FLAGS", "")
+    if jax.default_backend() == "cpu" and not compiles_quickly:
+        # The default analysis is quicker, and copies an optimizer's moments in each step.
         options["xla_cpu_copy_insertion_use_region_analysis"] = True
     if (sharded or settings.activation_checkpointing) and jax.default_backend() == "cpu":
         # The default favours concurrency: it gathers every weight and recomputes every block early.

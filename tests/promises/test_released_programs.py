@@ -90,3 +90,14 @@ def test_the_zoo_runs_unchanged(release, system, tmp_path):
     run = train(tmp_path / "run", *command, "backend=lightning", **old)
     assert len(run.curve()) == 3
     assert "twinstep_zoo" in source_files(run, 0)
+
+
+def test_optimised_jax_steps_give_the_releases_numbers_bit_for_bit(release, tmp_path, monkeypatch):
+    monkeypatch.setenv(
+        "XLA_FLAGS", ""
+    )  # The other tests leave XLA's optimiser and our options off.
+    project = f"--config-dir={release}/tests/support/project"
+    command = project, "+experiment=toy", "backend=jax", "model.dropout=0.2"
+    old = train(tmp_path / "old", *command, **with_packages_of(release, "platform", "backends"))
+    new = train(tmp_path / "new", *command, cold=True)
+    assert list(new.curve("train/loss")) == list(old.curve("train/loss"))
