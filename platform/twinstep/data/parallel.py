@@ -16,6 +16,7 @@ from twinstep.data.workers import Worker
 from twinstep.errors import RunError
 from twinstep.host.cache import locked
 from twinstep.host.parts import PartDone, current_part
+from twinstep.host.tuning import cores_in_affinity
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -26,9 +27,7 @@ _SECONDS_ALONE = 0.2
 
 def usable_cores() -> int:
     """Counts the cores that the process's affinity, its SLURM job and its container allow it."""
-    limits = [os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
+    limits = [os.cpu_count() or 1, cores_in_affinity()]
     with contextlib.suppress(KeyError, ValueError):
         limits.append(int(os.environ["SLURM_CPUS_ON_NODE"]))
     with contextlib.suppress(OSError, ValueError):  # Without a quota, the first word is "max".

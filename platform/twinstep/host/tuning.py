@@ -29,7 +29,7 @@ def tune_process() -> None:
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", str(_SPINS))
     # Only the main heap can keep a block above 64 MB, and XLA allocates in threads of its own.
-    if usable_cores() <= _MOST_CORES_FOR_ONE_HEAP and not visible_gpus():
+    if cores_in_affinity() <= _MOST_CORES_FOR_ONE_HEAP and not visible_gpus():
         _set_malloc(_ARENA_MAX, 1)
 
 
@@ -78,7 +78,7 @@ class HeapGuard:
                 _set_malloc(option, value)
 
 
-def usable_cores() -> int:
+def cores_in_affinity() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return cores or 1
 

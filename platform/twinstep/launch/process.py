@@ -15,7 +15,7 @@ from twinstep import terminal
 from twinstep.contracts.signals import Signals, die_with_parent, signals_held
 from twinstep.errors import UsageError
 from twinstep.host.origins import keep_original_paths
-from twinstep.host.tuning import tune_process, usable_cores
+from twinstep.host.tuning import cores_in_affinity, tune_process
 from twinstep.launch.world import forget_torchrun
 from twinstep.runs import lifecycle
 from twinstep.runs.folder import RunFolder
@@ -106,4 +106,4 @@ def thread_share(processes: int) -> dict[str, str]:
     """Divides the cores among processes that would each take them all."""
     if processes == 1 or "OMP_NUM_THREADS" in os.environ:
         return {}
-    return {"OMP_NUM_THREADS": str(max(1, usable_cores() // processes))}
+    return {"OMP_NUM_THREADS": str(max(1, cores_in_affinity() // processes))}
