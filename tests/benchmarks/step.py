@@ -33,7 +33,7 @@ def bare(words, block, tuned, world=None):
 
 def of_system(system, backend):
     """Returns the overrides, and the steps of a turn."""
-    block = 5 if system in ("mae_resnet", "splice") else 2
+    block = 10 if system in ("mae_resnet", "splice") else 5
     return overrides(system, backend, f"log.every={block}"), block
 
 
