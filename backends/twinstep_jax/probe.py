@@ -17,7 +17,6 @@ from twinstep.contracts.step import StepPlan
 from twinstep.contracts.tensors import Lazy, Tensors
 from twinstep.contracts.trainer import Pending
 from twinstep.training.grad_scaling import GradScaling
-from twinstep_jax import state as states
 from twinstep_jax.backend import JaxBackend
 from twinstep_jax.naming import canonical
 from twinstep_jax.step import State, Step
@@ -65,7 +64,7 @@ class Probe(JaxTrainer):
         return {name: _canonical(each, axes[name]) for name, each in self._gradients.items()}
 
     def tensors(self) -> Arrays:
-        arrays, layout = states.flatten(self._state, self._twin, self._optimization)
+        arrays, layout = self._present_state()
         return {name: _canonical(each, layout["axes"].get(name)) for name, each in arrays.items()}
 
     def epsilons(self) -> dict[str, float]:
@@ -113,11 +112,9 @@ class _Noting(Step):
         super().__init__(*parts)
         self.gradients: dict[str, jax.Array] = {}
 
-    def _descend(
-        self, update: Update, name: str, gradient: jax.Array, scaling: GradScaling, *rest: Any
-    ) -> Any:
-        self.gradients[name] = gradient * scaling.factor
-        return super()._descend(update, name, gradient, scaling, *rest)
+    def _descend(self, update: Update, gradients: Any, scaling: GradScaling, *rest: Any) -> State:
+        self.gradients |= {name: each * scaling.factor for name, each in gradients.items()}
+        return super()._descend(update, gradients, scaling, *rest)
 
 
 class _Watched(Twin):

@@ -1,5 +1,6 @@
 """Builds the sharded state from canonical tensors, and names it again for a checkpoint."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,10 +9,11 @@ import numpy as np
 
 from twinstep.contracts.backend import TrainerSpec
 from twinstep.contracts.optimization import OptimizationPlan
-from twinstep.contracts.optimizer_config import ANCHOR
+from twinstep.contracts.optimizer_config import ANCHOR, RuleConfig
 from twinstep.contracts.tensors import Lazy, Tensors
 from twinstep.training.grad_scaling import FIRST_SCALER
 from twinstep_jax import optimizers
+from twinstep_jax.bundles import Bundle, bundles_of, joined, split
 from twinstep_jax.layout import Layout, place
 from twinstep_jax.step import State
 from twinstep_jax.twin import Arrays, Twin
@@ -36,10 +38,11 @@ def _assembled(
 ) -> tuple[State, Arrays]:
     arrays = loader.model(spec.build_seed)
     fixed = {name: arrays.pop(name) for name in (*sorted(optimization.fixed), *twin.constants)}
-    optimizer: dict[str, Any] = {}
+    optimizer: dict[Bundle, Any] = {}
     for group in optimization.groups:
         optimizers.check(group.rule, group.key)
-        optimizer |= loader.optimizer(group.rule, {name: arrays[name] for name in group.parameters})
+        for bundle in bundles_of(group, optimization, arrays, loader.count):
+            optimizer[bundle] = loader.optimizer(group.rule, {n: arrays[n] for n in bundle})
     averaged = [
         n for n in twin.module_spec.parameters if optimization.ema is not None and n not in fixed
     ]
@@ -65,30 +68,37 @@ class _Loader:
             if name not in own
         }
 
-    def optimizer(self, rule: Any, weights: Arrays) -> dict[str, Any]:
-        init = optimizers.transformation(rule, 0.0, 0.0).init
-        states = {}
-        for name, weight in weights.items():
-            abstract = jax.eval_shape(init, weight)
-            leaves, tree = jax.tree.flatten(abstract)
-            shardings = [self._layout.of_parameter(leaf.shape) for leaf in leaves]
-            slots = [f"optimizer/{slot}" for slot in optimizers.slot_names(rule, abstract)]
-            if rule.backend and not all(f"{slot}/{name}" in self._stored for slot in slots):
-                values = jax.tree.leaves(
-                    jax.jit(init, out_shardings=jax.tree.unflatten(tree, shardings))(weight)
-                )
-            else:
-                found = zip(slots, leaves, shardings, strict=True)
-                values = [self._slot(name, weight, *each) for each in found]
-            states[name] = jax.tree.unflatten(tree, values)
-        return states
+    def count(self, name: str) -> int:
+        stored = self._stored.get(f"optimizer/step/{name}")
+        return int(stored.read()) if stored else 0
 
-    def _slot(self, name: str, weight: jax.Array, slot: str, like: Any, sharding: Any) -> jax.Array:
+    def optimizer(self, rule: RuleConfig, weights: Arrays) -> Any:
+        """Returns the state of one bundle."""
+        (name, weight), *_ = weights.items()
+        abstract = _Shapes(self._twin, self._layout).optimizer(rule, weights)
+        slots = [f"optimizer/{slot}" for slot in optimizers.slot_names(rule, abstract)]
+        if rule.backend and not all(f"{slot}/{name}" in self._stored for slot in slots):
+            init = optimizers.transformation(rule, 0.0, 0.0).init
+            return jax.jit(init, out_shardings=jax.tree.map(lambda a: a.sharding, abstract))(weight)
+        leaves, tree = jax.tree.flatten(abstract)
+        return tree.unflatten(map(functools.partial(self._slot, weights), slots, leaves))
+
+    def _slot(self, weights: Arrays, slot: str, like: Any) -> jax.Array:
+        (name, weight), *others = weights.items()
+        if others and like.ndim:
+            values = joined(np, [self._on_host(slot, *each) for each in weights.items()])
+            return place(Lazy.of(values), like.sharding, like.dtype)
         if f"{slot}/{name}" in self._stored:
-            return self._place(slot, name, sharding, like.dtype)
+            return self._place(slot, name, like.sharding, like.dtype)
         if slot == f"optimizer/{ANCHOR}":
-            return jax.device_put(weight, sharding, may_alias=False)
-        return _zeros(like, sharding)  # `jnp.zeros` would compile a program for every shape.
+            return jax.device_put(weight, like.sharding, may_alias=False)
+        return _zeros(like)  # `jnp.zeros` would compile a program for every shape.
+
+    def _on_host(self, slot: str, name: str, weight: jax.Array) -> np.ndarray:
+        if stored := self._stored.get(f"{slot}/{name}"):
+            return self._twin.canonical[name].to_native(stored).read()
+        is_anchor = slot == f"optimizer/{ANCHOR}"
+        return np.array(weight) if is_anchor else np.zeros(weight.shape, weight.dtype)
 
     def average(self, name: str, weight: jax.Array, on_cpu: bool) -> jax.Array:
         sharding = weight.sharding.with_memory_kind("pinned_host") if on_cpu else weight.sharding
@@ -115,12 +125,16 @@ class _Shapes:
         shardings = _shardings(self._twin, self._layout)
         return {n: self._twin.abstract[n].update(sharding=each) for n, each in shardings.items()}
 
-    def optimizer(self, rule: Any, weights: dict[str, Any]) -> dict[str, Any]:
+    def count(self, name: str) -> int:
+        return 0
+
+    def optimizer(self, rule: RuleConfig, weights: dict[str, Any]) -> Any:
         init = optimizers.transformation(rule, 0.0, 0.0).init
-        return jax.tree.map(
-            lambda leaf: leaf.update(sharding=self._layout.of_parameter(leaf.shape)),
-            {name: jax.eval_shape(init, weight) for name, weight in weights.items()},
-        )
+        abstract = jax.eval_shape(lambda each: init(joined(jnp, each)), list(weights.values()))
+        layout = self._layout
+        if len(weights) > 1:
+            return jax.tree.map(lambda a: a.update(sharding=layout.replicated), abstract)
+        return jax.tree.map(lambda a: a.update(sharding=layout.of_parameter(a.shape)), abstract)
 
     def average(self, name: str, weight: Any, on_cpu: bool) -> Any:
         on_host = weight.update(sharding=weight.sharding.with_memory_kind("pinned_host"))
@@ -137,9 +151,17 @@ def _shardings(twin: Twin, layout: Layout) -> dict[str, Any]:
     return {name: layout.of_parameter(twin.abstract[name].shape) for name in parameters} | whole
 
 
-def _zeros(like: Any, sharding: Any) -> jax.Array:
-    shape = sharding.shard_shape(like.shape)
+def _zeros(like: Any) -> jax.Array:
+    shape = (sharding := like.sharding).shard_shape(like.shape)
     return jax.make_array_from_callback(like.shape, sharding, lambda _: np.zeros(shape, like.dtype))
+
+
+def _apart(leaf: jax.Array, weights: list[jax.Array]) -> list[jax.Array]:
+    """Returns each parameter's part of a bundle's slot. Going by the host compiles nothing."""
+    if len(weights) == 1 or not leaf.ndim:
+        return split(leaf, weights)
+    parts = split(np.array(leaf), weights)
+    return [place(Lazy.of(each), leaf.sharding, leaf.dtype) for each in parts]
 
 
 def flatten(
@@ -148,13 +170,13 @@ def flatten(
     """Returns the arrays by canonical name, and how to read them in torch's layouts and types."""
     named = [("model", *item) for item in state.model.items()]
     named += [("ema", *item) for item in state.ema.items()]
-    for group in optimization.groups:
-        for name in group.parameters:
-            slots = state.optimizer[name]
-            pairs = zip(
-                optimizers.slot_names(group.rule, slots), jax.tree.leaves(slots), strict=True
-            )
-            named += [(f"optimizer/{slot}", name, leaf) for slot, leaf in pairs]
+    rules = {name: group.rule for group in optimization.groups for name in group.parameters}
+    for bundle, slots in state.optimizer.items():
+        weights = [state.model[name] for name in bundle]
+        names = optimizers.slot_names(rules[bundle[0]], slots)
+        for slot, leaf in zip(names, jax.tree.leaves(slots), strict=True):
+            parts = zip(bundle, _apart(leaf, weights), strict=True)
+            named += [(f"optimizer/{slot}", *each) for each in parts]
     arrays = {f"{kind}/{name}": array for kind, name, array in named}
     axes = {
         f"{kind}/{name}": order

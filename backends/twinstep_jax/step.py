@@ -14,6 +14,7 @@ from twinstep.contracts.optimizer_config import GROUP_KNOBS, RuleConfig, prefixe
 from twinstep.contracts.outputs import Knobs, Totals, reduce
 from twinstep.training.grad_scaling import GradScaling, unscale_and_clip
 from twinstep.training.totals import NO_GRADIENT, count_flags
+from twinstep_jax.bundles import Bundle, joined, split
 from twinstep_jax.gathering import Gathering
 from twinstep_jax.optimizers import transformation
 from twinstep_jax.twin import Arrays, Twin
@@ -22,7 +23,7 @@ from twinstep_jax.twin import Arrays, Twin
 class State(NamedTuple):
     model: Arrays
     """Holds the parameters and the statistics."""
-    optimizer: dict[str, Any]
+    optimizer: dict[Bundle, Any]
     ema: Arrays
     scaler: Arrays
 
@@ -90,16 +91,10 @@ class Step:
         scaling = unscale_and_clip(
             jnp, update.name, totals, sum(squares.values(), jnp.zeros(())), gain, clip, scaler
         )
-        model = state.model | _if(
-            scaling.finite, statistics, {n: state.model[n] for n in statistics}
-        )
-        optimizer = dict(state.optimizer)
-        for name, gradient in gradients.items():
-            model[name], optimizer[name] = self._descend(
-                update, name, gradient, scaling, state, knobs
-            )
+        statistics = _if(scaling.finite, statistics, {n: state.model[n] for n in statistics})
+        state = self._descend(update, gradients, scaling, state, knobs)
         scalers = state.scaler | ({} if scaler is None else {update.name: scaling.scaler})
-        state = State(model, optimizer, state.ema, scalers)
+        state = state._replace(model=state.model | statistics, scaler=scalers)
         if self._spec.check_gradients:
             scaling.totals.update({NO_GRADIENT + name: (s, s) for name, s in squares.items()})
         return state, scaling.totals, carried
@@ -120,23 +115,23 @@ class Step:
         return gradients, statistics, jax.tree.map(jnp.sum, totals), carried
 
     def _descend(
-        self,
-        update: Update,
-        name: str,
-        gradient: jax.Array,
-        scaling: GradScaling,
-        state: State,
-        knobs: Knobs,
-    ) -> Any:
-        group = update.parameters[name]
-        if (options := group.parameters[name]).matrix:
-            options = replace(
-                options, matrix=options.matrix.renumbered(self._twin.canonical[name].axes)
+        self, update: Update, gradients: Arrays, scaling: GradScaling, state: State, knobs: Knobs
+    ) -> State:
+        model, optimizer = dict(state.model), dict(state.optimizer)
+        for bundle in (each for each in state.optimizer if each[0] in gradients):
+            group = update.parameters[name := bundle[0]]
+            if (options := group.parameters[name]).matrix:
+                matrix = options.matrix.renumbered(self._twin.canonical[name].axes)
+                options = replace(options, matrix=matrix)
+            way = options, tuple(self._optimization.limits.get(name, ()))
+            rates = (knobs[group.knob(knob)] for knob in GROUP_KNOBS)
+            weights, slopes = ([each[n] for n in bundle] for each in (model, gradients))
+            own = joined(jnp, weights), optimizer[bundle], joined(jnp, slopes)
+            new, optimizer[bundle] = self._descents[name](
+                way, *own, *rates, scaling.factor, scaling.finite
             )
-        way = options, tuple(self._optimization.limits.get(name, ()))
-        rates = (knobs[group.knob(knob)] for knob in GROUP_KNOBS)
-        own = state.model[name], state.optimizer[name], gradient
-        return self._descents[name](way, *own, *rates, scaling.factor, scaling.finite)
+            model.update(zip(bundle, split(new, weights), strict=True))
+        return state._replace(model=model, optimizer=optimizer)
 
     def _averaged(self, state: State) -> Arrays:
         if (decay := self._optimization.ema) is None:
@@ -159,7 +154,7 @@ def _descended(
     factor: jax.Array,
     finite: jax.Array,
 ) -> Any:
-    """Returns one parameter and its optimizer state after the update, or unchanged if skipped."""
+    """Returns one bundle and its optimizer state after the update, or unchanged if skipped."""
     options, limits = way
     optimizer = transformation(rule, lr * options.rate, decay * options.decays, options.matrix)
     change, new_slots = optimizer.update(gradient * factor, slots, weight)

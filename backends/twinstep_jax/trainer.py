@@ -111,12 +111,13 @@ class JaxTrainer:
             self._averaged = {}
 
     def save(self, folder: Path) -> Saving:
-        return self._writer.save(
-            folder, *states.flatten(self._state, self._twin, self._optimization)
-        )
+        return self._writer.save(folder, *self._present_state())
 
     def state_bytes(self) -> int:
-        return sum(leaf.addressable_data(0).nbytes for leaf in jax.tree.leaves(self._state))
+        return sum(each.addressable_data(0).nbytes for each in self._present_state()[0].values())
+
+    def _present_state(self) -> tuple[Arrays, dict[str, Any]]:
+        return states.flatten(self._state, self._twin, self._optimization)
 
     def compilations(self) -> int:
         return 0 if self._spec.backend.compile is False else self._traces

@@ -80,7 +80,8 @@ class ModuleTrainer(JaxTrainer):
             self._own = self._adapter.optimizer(update, self._parameters)
         if self._own:
             self._own.load(strip_prefix("optimizer", state))
-            move_updates_to_devices(self._own.native, self._parameters, self._mirror)
+            own, settings = self._own.native, self._spec.backend
+            move_updates_to_devices(own, self._parameters, self._mirror, settings)
             # Its moments are in the mirror, so to the JAX backend this update has no parameters.
             idle = Update(MAIN, "", RuleConfig(clip=optimization.updates[MAIN].rule.clip), ())
             optimization = replace(optimization, updates={MAIN: idle})
@@ -198,7 +199,7 @@ class ModuleTrainer(JaxTrainer):
 
     def _descend(self, trained: Any, gradients: Arrays, knobs: Mapping[str, float]) -> None:
         """Makes the update of one of Twinstep's own optimizers."""
-        slots = {name: self._state.optimizer[name] for name in trained}
+        slots = {key: each for key, each in self._state.optimizer.items() if key[0] in trained}
         state = State(self._arrays("model", trained), slots, {}, {})
         if (key := tuple(trained)) not in self._programs:
             shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
@@ -258,9 +259,6 @@ class ModuleTrainer(JaxTrainer):
             folder, arrays | jax.device_put(host, self._layout.replicated), layout
         )
 
-    def state_bytes(self) -> int:
-        return sum(each.addressable_data(0).nbytes for each in self._present_state()[0].values())
-
     def compilations(self) -> int:
         return 0 if self._spec.backend.compile is False else self._step.compilations
 
@@ -270,13 +268,8 @@ class _Rules(Step):
 
     def descended(self, state: State, gradients: Arrays, knobs: Mapping[str, Any]) -> State:
         update, scaling = self._optimization.updates[MAIN], GradScaling(True, 1.0, None, {})
-        model, slots = {}, {}
-        for name, weight in state.model.items():
-            gradient = gradients.get(name, jnp.zeros_like(weight))
-            model[name], slots[name] = self._descend(
-                update, name, gradient, scaling, state, Knobs(knobs)
-            )
-        return State(model, slots, {}, {})
+        gradients = jax.tree.map(jnp.zeros_like, state.model) | gradients
+        return self._descend(update, gradients, scaling, state, Knobs(knobs))
 
     def averaged(self, ema: Arrays, weights: Arrays) -> Arrays:
         return self._averaged(State(weights, {}, ema, {}))
