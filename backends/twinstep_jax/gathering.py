@@ -19,6 +19,7 @@ from jax.sharding import NamedSharding
 from twinstep.contracts.backend_config import BackendConfig
 from twinstep_jax.layout import Layout
 from twinstep_jax.programs import Program, narrowest_dtypes
+from twinstep_jax.transposes import with_transposes_folded
 
 Arrays = dict[str, jax.Array]
 
@@ -62,9 +63,10 @@ class Gathering:
                 # Without the barrier, XLA would take both gathers for one, and keep its result.
                 shards, loss = jax.lax.optimization_barrier((shards, loss))
                 backward = program.recomputed(backward, self._gathered(shards, dtypes))
+            (gradients,) = with_transposes_folded(lambda: backward(jnp.ones_like(loss)))
         else:
             (loss, rest), backward = forward({})
-        (gradients,) = backward(jnp.ones_like(loss))
+            (gradients,) = backward(jnp.ones_like(loss))
         return {name: self._scattered(name, each) for name, each in gradients.items()}, rest
 
     def _dtypes(self, function: Callable[[Arrays], Any], shards: Arrays) -> dict[str, Any]:

@@ -24,10 +24,16 @@ class Layout:
         self._microbatches = NamedSharding(self.mesh, P(None, _ALL))
 
     def of_parameter(self, shape: Shape) -> NamedSharding:
-        """Shards a parameter along its last axis that divides evenly, or else replicates it."""
+        """Shards a matrix by rows, or else along the last axis that divides. It may be replicated.
+
+        Shards of rows are gathered without a transposition. Earlier axes may stack layers.
+        """
         shards = self.shards
         axes = [axis for axis, size in enumerate(shape) if shards > 1 and size % shards == 0]
-        return NamedSharding(self.mesh, P(*[None] * axes[-1], "shard")) if axes else self.replicated
+        if not axes:
+            return self.replicated
+        axis = len(shape) - 2 if len(shape) - 2 in axes else axes[-1]
+        return NamedSharding(self.mesh, P(*[None] * axis, "shard"))
 
     def of_batch(self, microbatches: int) -> NamedSharding:
         return self._examples if microbatches == 1 else self._microbatches

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from twinstep.contracts.backend_config import BackendConfig
@@ -9,6 +10,7 @@ from twinstep_jax.gathering import Gathering
 from twinstep_jax.layout import Layout
 from twinstep_jax.programs import narrowest_dtypes
 from twinstep_jax.traffic import bytes_sent
+from twinstep_jax.transposes import with_transposes_folded
 
 COMPILED = """\
 %turn (x: f32[4]) -> f32[32] {
@@ -56,3 +58,27 @@ def test_a_weight_that_only_the_backward_pass_uses_exactly_is_sent_whole(exact_i
     assert run(("w",), weights).tolist() == run((), weights).tolist()
     lines = run.lower(("w",), weights).as_text().splitlines()
     assert any("sharding" in line and "xbf16>" in line for line in lines) != exact_in_backward
+
+
+@pytest.mark.parametrize(
+    ("pattern", "order", "is_folded"),
+    [
+        ("ab,ac", (1, 0), True),
+        ("abd,ac", (2, 0, 1), True),
+        ("abd,ac", (1, 2, 0), False),
+        ("eab,eac", (0, 2, 1), False),
+    ],
+)
+def test_a_transposed_product_is_made_with_its_factors_swapped(pattern, order, is_folded):
+    rng, (left, right) = np.random.default_rng(0), pattern.split(",")
+    x, y = (rng.standard_normal([ord(axis) - 95 for axis in each], "f4") for each in (left, right))
+    summed, batched = ([left.index("a")],) * 2, ([0] * ("e" in left),) * 2
+
+    def function():
+        product = jax.lax.dot_general(x, y, (summed, batched))
+        return {"turned": product.transpose(order), "product": product}
+
+    traced = jax.make_jaxpr(lambda: with_transposes_folded(function))()
+    assert ("transpose" not in str(traced)) == is_folded
+    for name, each in with_transposes_folded(function).items():
+        np.testing.assert_allclose(each, function()[name], atol=1e-6)
