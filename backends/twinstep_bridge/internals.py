@@ -47,6 +47,11 @@ def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, fake_tensor.FakeTensor)
 
 
+def unwatched() -> contextlib.AbstractContextManager[Any]:
+    """Hides torch's functions from every `TorchFunctionMode`, which also saves the modes' time."""
+    return torch._C.DisableTorchFunction()
+
+
 @contextlib.contextmanager
 def intercepting_tolist(handle: Callable[[Any, Tensor], Any]) -> Iterator[None]:
     """Gives `handle` the method and the fake tensor. No `TorchFunctionMode` sees this call."""

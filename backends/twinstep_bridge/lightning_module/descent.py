@@ -15,7 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from twinstep import terminal
+from twinstep.contracts.backend_config import BackendConfig
+from twinstep_bridge import internals
 from twinstep_bridge.lightning_module.mirror import Mirror
+from twinstep_jax import tuning
 from twinstep_jax.twin import Arrays
 
 _KNOWN = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
@@ -31,7 +34,7 @@ class _Rule(NamedTuple):
 
 
 def move_updates_to_devices(
-    optimizer: Any, parameters: Mapping[str, nn.Parameter], mirror: Mirror
+    optimizer: Any, parameters: Mapping[str, nn.Parameter], mirror: Mirror, settings: BackendConfig
 ) -> None:
     """Lets `optimizer.step` update the arrays. An optimizer that is not known runs on the host."""
     if type(optimizer) not in _KNOWN or any(each.is_complex() for each in parameters.values()):
@@ -40,21 +43,24 @@ def move_updates_to_devices(
             "their gradients. On backend=jax, SGD, Adam and AdamW of real weights are quicker."
         )
         return
-    descent = _Descent(parameters, mirror)
+    descent = _Descent(parameters, mirror, tuning.compiler_options(settings))
     optimizer.register_step_pre_hook(descent.step)
     optimizer.register_step_post_hook(descent.show_gradients)
 
 
 class _Descent:
-    def __init__(self, parameters: Mapping[str, nn.Parameter], mirror: Mirror) -> None:
+    def __init__(
+        self, parameters: Mapping[str, nn.Parameter], mirror: Mirror, options: Any
+    ) -> None:
         self._names, self._mirror = {id(p): name for name, p in parameters.items()}, mirror
         self._hidden: list[tuple[Tensor, Tensor]] = []
+        self._program = functools.cache(functools.partial(_program, options))
 
     def step(self, optimizer: Any, *_: Any) -> None:
         """Makes the update, and hides the gradients so that torch's own finds nothing to do."""
         prepare = _for_sgd if isinstance(optimizer, torch.optim.SGD) else _for_adam
         rules, rows, tensors, gradients = [], [], {}, {}
-        with self._mirror.paused():
+        with internals.unwatched():
             for group in optimizer.param_groups:
                 for weight in (each for each in group["params"] if each.grad is not None):
                     name, state = self._names[id(weight)], optimizer.state.get(weight, {})
@@ -71,12 +77,13 @@ class _Descent:
                     self._hidden.append((weight, weight.grad))
                     weight.grad = None
             arrays, slopes = self._mirror.arrays(tensors), self._mirror.arrays(gradients)
-            program = _program(tuple(rules), *((n, a.sharding) for n, a in arrays.items()))
+            program = self._program(tuple(rules), *((n, a.sharding) for n, a in arrays.items()))
             self._mirror.update(tensors, program(arrays, slopes, np.array(rows, np.float32)))
 
     def show_gradients(self, *_: Any) -> None:
-        for weight, gradient in self._hidden:
-            weight.grad = gradient
+        with internals.unwatched():
+            for weight, gradient in self._hidden:
+                weight.grad = gradient
         self._hidden.clear()
 
 
@@ -95,8 +102,7 @@ def _for_adam(group: Mapping[str, Any], state: dict[str, Any]) -> tuple[_Rule, l
     return rule, [size, decay, kept, 1 - first, second, 1 - second, correction, group["eps"]]
 
 
-@functools.cache
-def _program(rules: tuple[tuple[str, _Rule], ...], *shardings: tuple[str, Any]) -> Any:
+def _program(options: Any, rules: tuple[tuple[str, _Rule], ...], *shardings: Any) -> Any:
     def update(arrays: Arrays, gradients: Arrays, numbers: jax.Array) -> Arrays:
         new: Arrays = {}
         for number, (name, rule) in enumerate(rules):
@@ -106,7 +112,9 @@ def _program(rules: tuple[tuple[str, _Rule], ...], *shardings: tuple[str, Any]) 
             new |= {k: each.astype(arrays[k].dtype) for k, each in zip(keys, found, strict=True)}
         return new
 
-    return jax.jit(update, donate_argnums=0, out_shardings=dict(shardings))
+    return jax.jit(
+        update, donate_argnums=0, out_shardings=dict(shardings), compiler_options=options
+    )
 
 
 # Under a jit of its own, a rule is traced once for each shape and not for each parameter.

@@ -1,9 +1,8 @@
 """Keeps torch tensors on the host in step with arrays on the devices, copying only on demand."""
 
-import contextlib
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -36,26 +35,18 @@ class Mirror(TorchFunctionMode):
 
     def __init__(self, layout: Layout) -> None:
         super().__init__()
-        self._layout, self._is_paused = layout, False
+        self._layout = layout
         self._pairs: dict[str, _Pair] = {}
         self._names: dict[int, set[str]] = defaultdict(set)
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         name = func.__self__.__name__ if name in ("__get__", "__set__") else name
-        if not self._is_paused and name not in _WITHOUT_VALUES:
+        if name not in _WITHOUT_VALUES:
             for each in internals.tensors_in((args, kwargs)):
                 if each.layout == torch.strided:
                     self._touch(each)
         return func(*args, **(kwargs or {}))
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        before, self._is_paused = self._is_paused, True
-        try:
-            yield
-        finally:
-            self._is_paused = before
 
     def arrays(self, tensors: Mapping[str, Tensor]) -> dict[str, jax.Array]:
         """Returns the tensors' present values, on the devices."""
@@ -79,7 +70,7 @@ class Mirror(TorchFunctionMode):
             if not self._names[pair.storage]:
                 del self._names[pair.storage]
             if pair.is_ahead and (tensor := pair.tensor()) is not None:
-                with self.paused():
+                with internals.unwatched():
                     tensor.data.copy_(dtypes.as_tensor(pair.array, tensor.dtype))
 
     def _touch(self, tensor: Tensor) -> None:
@@ -87,16 +78,16 @@ class Mirror(TorchFunctionMode):
 
     def _pair(self, name: str, tensor: Tensor, array: jax.Array, is_ahead: bool) -> None:
         if (before := self._pairs.get(name)) and before.tensor() is tensor:
-            self._pairs[name] = before._replace(array=array, is_ahead=is_ahead)
+            self._pairs[name] = _Pair(before.tensor, before.storage, array, is_ahead)
             return
         self.bring_back([name])
-        with self.paused():
+        with internals.unwatched():
             storage = internals.storage_id(tensor)
         self._pairs[name] = _Pair(weakref.ref(tensor), storage, array, is_ahead)
         self._names[storage].add(name)
 
     def _placed(self, tensor: Tensor) -> jax.Array:
-        with self.paused():
+        with internals.unwatched():
             self._touch(tensor)  # A hook may have moved it here from another name.
             values, layout = Lazy.of(dtypes.as_array(tensor)), self._layout
             return place(values, layout.of_parameter(values.shape), dtypes.to_jax(tensor.dtype))
