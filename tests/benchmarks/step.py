@@ -12,7 +12,6 @@ from contest import Contender, contest, ready, take_turns
 from workloads import BACKENDS, SYSTEMS, Turns, Workload, in_turns, overrides, train
 
 from twinstep.host.gpus import visible_gpus
-from twinstep.host.holes import Plugs
 from twinstep.host.tuning import tune_process
 
 
@@ -25,9 +24,6 @@ def bare(words, block, tuned, world=None):
         tune_process()
     work = Workload(words, world)
     run = LOOPS[work.config.backend.name](work, tuned)
-    if tuned and work.config.backend.name == "jax":
-        run(1)
-        Plugs().insert()  # as the loop does after compiling
     take_turns(lambda: run(block), block)
 
 

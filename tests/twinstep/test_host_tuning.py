@@ -1,17 +1,15 @@
 """A process keeps freed memory and lets idle threads sleep, unless the user chose otherwise."""
 
-import ctypes
 import os
 import resource
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from processes import in_a_new_process
 from twinstep.contracts.backend_config import BackendConfig
+from twinstep.contracts.ranks import World
 from twinstep.host import tuning
-from twinstep.host.holes import Plugs
 
 
 def check_heap(settings, is_kept, growing_steps=0, excused=False):
@@ -20,8 +18,6 @@ def check_heap(settings, is_kept, growing_steps=0, excused=False):
         assert len(b"x" * 2**27) == 2**27
         return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
 
-    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    tuning.tune_process()
     tuning.keep_freed_memory(BackendConfig(**settings))
     guard, held = tuning.HeapGuard(), []
     for _ in range(growing_steps):
@@ -29,8 +25,7 @@ def check_heap(settings, is_kept, growing_steps=0, excused=False):
         if excused:
             guard.excuse()
         guard.stepped(compilations=0)
-    with ThreadPoolExecutor(1) as thread:
-        first, second = (thread.submit(page_faults).result() for _ in range(2))
+    first, second = page_faults(), page_faults()
     assert (second < first / 10) == is_kept
 
 
@@ -56,21 +51,28 @@ def test_nothing_is_kept_if_ordinary_steps_go_on_growing(steps, excused, is_kept
     in_a_new_process(check_heap, {}, is_kept, steps, excused)
 
 
-def check_plugs():
-    libc = ctypes.CDLL(None)
-    libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
-    plugs, holes = Plugs(), set([libc.malloc(3000) for _ in range(2000)][::2])
-    for each in holes:
-        libc.free(each)
-    plugs.insert()
-    assert not any(libc.malloc(3000) in holes for _ in range(100))
-    plugs.remove()
-    assert sum(libc.malloc(3000) in holes for _ in range(1000)) > 500
+def check_jax_step():
+    import jax
+
+    from twinstep_jax.backend import connect
+
+    def page_faults():
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        program(column).block_until_ready()
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+    connect(BackendConfig(accelerator="cpu"), World())
+    column = jax.numpy.ones((6000, 1))
+    program = jax.jit(lambda x: jax.numpy.sin(x - x.T) @ jax.numpy.tile(x, 2))
+    program = program.lower(column).compile()
+    assert program.memory_analysis().temp_size_in_bytes > 2**27
+    first, second = page_faults(), page_faults()
+    assert second < first / 10
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="The heap is glibc's.")
-def test_the_heaps_holes_are_plugged_and_opened_again():
-    in_a_new_process(check_plugs)
+@pytest.mark.skipif(sys.platform != "linux", reason="The settings are glibc's.")
+def test_a_jax_programs_working_memory_is_kept():
+    in_a_new_process(check_jax_step)
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,9 @@ import os
 import resource
 
 from twinstep.contracts.backend_config import BackendConfig
-from twinstep.host.gpus import visible_gpus
-from twinstep.host.holes import Plugs
 
 _SPINS = 10_000
-_MOST_CORES_FOR_ONE_HEAP = 8
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 """Are the numbers of `mallopt`'s options, in glibc's `malloc.h`."""
 _USUAL_HEAP = {_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**25, _TRIM_THRESHOLD: 2**26}
 """Holds the values at which glibc settles if it is left alone."""
@@ -23,20 +20,18 @@ _options: dict[int, int] = {}
 
 
 def tune_process() -> None:
-    """Makes the settings that must precede torch's import, and any thread's first allocation."""
+    """Makes the settings that must precede torch's import."""
     # OpenMP's idle threads would spin for milliseconds. On a busy machine that uses up their turns
     # on the cores, and every operator then waits for a thread that is not running.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", str(_SPINS))
-    # Only the main heap can keep a block above 64 MB, and XLA allocates in threads of its own.
-    if cores_in_affinity() <= _MOST_CORES_FOR_ONE_HEAP and not visible_gpus():
-        _set_malloc(_ARENA_MAX, 1)
 
 
 def keep_freed_memory(settings: BackendConfig) -> None:
     """Keeps what one step frees for the next, unless the settings ask to save memory.
 
     glibc would return large blocks to the system, which clears every page before it is used again.
+    Only the main thread's heap can keep a block above 64 MB.
     """
     if settings.mesh[1] == 1 and not settings.activation_checkpointing:
         _set_malloc(_MMAP_MAX, 0)
@@ -44,21 +39,19 @@ def keep_freed_memory(settings: BackendConfig) -> None:
 
 
 class HeapGuard:
-    """Looks after the heap between steps, while freed memory is kept.
+    """Undoes `keep_freed_memory` if ordinary steps go on raising the peak memory.
 
-    It plugs the holes that compiling has left. It also undoes `keep_freed_memory` if ordinary steps
-    go on raising the peak memory: where tensors vary in shape, one step's blocks do not fit the
-    next, and the heap would grow to many times its use.
+    Where tensors vary in shape, one step's blocks do not fit the next, and the heap would grow to
+    many times its use.
     """
 
     def __init__(self) -> None:
-        self._excused, self._plugs = _SETTLING_STEPS, Plugs()
+        self._excused = _SETTLING_STEPS
         self._peak = self._growth = self._compilations = 0
 
     def excuse(self) -> None:
         """Says that memory may grow now, as for an evaluation, a save or a new phase."""
         self._excused = _SETTLING_STEPS
-        self._plugs.remove()
 
     def stepped(self, compilations: int) -> None:
         if _options.get(_MMAP_MAX) != 0:
@@ -69,8 +62,6 @@ class HeapGuard:
         before, self._peak = self._peak, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         if self._excused:
             self._excused -= 1
-            if compilations and not self._excused:
-                self._plugs.insert()
             return
         self._growth += self._peak - before
         if self._growth > _MOST_GROWTH * self._peak:
