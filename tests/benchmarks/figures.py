@@ -37,8 +37,12 @@ class Figure:
 
     @classmethod
     def paired(cls, key, ours, theirs, unit, scale):
-        """Averages the middle 60% of the pairs' own ratios, so that drift and stalls cancel."""
-        low, high = trimmed_mean_ci(np.divide(ours, theirs), alpha=0.01)
+        """Averages the pairs' own ratios, so that drift cancels.
+
+        Stalls are left out with the outer 40% of ten or more. Fewer have none to spare.
+        """
+        cut = 0.2 if len(ours) >= 10 else 0.0
+        low, high = trimmed_mean_ci(np.divide(ours, theirs), (cut, cut), alpha=0.01)
         sizes = f"{scale * np.median(ours):.4g} ÷ {scale * np.median(theirs):.4g} {unit}"
         return cls(key, (low + high) / 2, f"{sizes}, {len(ours)} pairs", (high - low) / 2)
 

@@ -51,7 +51,7 @@ def once(function, words):
 def memory(backends=BACKENDS):
     for backend in backends:
         turns = (functools.partial(once, each, overrides("wide", backend)) for each in (ours, bare))
-        yield contest(f"memory/{backend}", *turns, unit="MB", scale=1e-6, fewest=3)
+        yield contest(f"memory/{backend}", *turns, unit="MB", scale=1e-6, fewest=4)
 
 
 @dataclass

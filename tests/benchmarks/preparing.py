@@ -72,4 +72,4 @@ def prepare():
         return
     root = videos()
     turns = (functools.partial(seconds_on, cores[:count], root) for count in (2, 1))
-    yield contest("prepare", *turns, unit="s", scale=1, fewest=4)
+    yield contest("prepare", *turns, unit="s", scale=1, fewest=6)

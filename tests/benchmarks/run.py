@@ -54,7 +54,7 @@ def main(chosen):
     for name, *choices in (word.split(":") for word in chosen or BENCHMARKS):
         with tempfile.TemporaryDirectory(dir=RESULTS.parent) as folder:
             os.environ["TMPDIR"] = tempfile.tempdir = folder
-            # A program from the cache runs a little faster, so all are compiled, as in a first run.
+            # A program from the cache can run a little faster, so all are compiled afresh.
             os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{folder}/programs"
             for figure in BENCHMARKS[name](*(each.split(",") for each in choices)):
                 print(figure, flush=True)

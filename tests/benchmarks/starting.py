@@ -40,7 +40,7 @@ def start():
     turns = functools.partial(twinstep, *words), functools.partial(seconds_to_a_step, script)
     for turn in turns:
         turn()  # Python compiles the modules once.
-    yield contest("start/lightning", *turns, **IN_SECONDS, fewest=5)
+    yield contest("start/lightning", *turns, **IN_SECONDS, fewest=8)
 
 
 def depth():
@@ -48,7 +48,7 @@ def depth():
     for key, kind in (("compile/depth", "Transformer"), ("compile/depth/scanned", "Scanned")):
         model = functools.partial(twinstep, *words, f"model._target_=transformer_flax.{kind}")
         turns = (functools.partial(model, f"model.depth={blocks}") for blocks in (24, 4))
-        yield contest(key, *turns, **IN_SECONDS, fewest=4)
+        yield contest(key, *turns, **IN_SECONDS, fewest=5)
 
 
 def warm_start():
@@ -56,4 +56,4 @@ def warm_start():
         words, folder = ("+experiment=mae_resnet", "backend=jax"), tempfile.mkdtemp()
         return [twinstep(*words, f"run.stop_at={step}", folder=folder) for step in (3, 6)][::-1]
 
-    yield contest("warm_start/jax", both_starts, **IN_SECONDS, fewest=3)
+    yield contest("warm_start/jax", both_starts, **IN_SECONDS, fewest=5)
