@@ -81,7 +81,7 @@ class _Loader:
             init = optimizers.transformation(rule, 0.0, 0.0).init
             return jax.jit(init, out_shardings=jax.tree.map(lambda a: a.sharding, abstract))(weight)
         leaves, tree = jax.tree.flatten(abstract)
-        return tree.unflatten(map(functools.partial(self._slot, weights), slots, leaves))
+        return jax.tree.unflatten(tree, map(functools.partial(self._slot, weights), slots, leaves))
 
     def _slot(self, weights: Arrays, slot: str, like: Any) -> jax.Array:
         (name, weight), *others = weights.items()
@@ -156,7 +156,7 @@ def _zeros(like: Any) -> jax.Array:
     return jax.make_array_from_callback(like.shape, sharding, lambda _: np.zeros(shape, like.dtype))
 
 
-def _apart(leaf: jax.Array, weights: list[jax.Array]) -> list[jax.Array]:
+def _apart(leaf: Any, weights: list[jax.Array]) -> list[jax.Array]:
     """Returns each parameter's part of a bundle's slot. Going by the host compiles nothing."""
     if len(weights) == 1 or not leaf.ndim:
         return split(leaf, weights)

@@ -5,7 +5,7 @@ devices it puts their sum in between, and then every kernel of the optimizer rea
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 from jax.extend.core import JaxprEqn, primitives
@@ -29,7 +29,7 @@ def with_transposes_folded(function: Callable[[], Any]) -> Any:
 def _folded(product: JaxprEqn, transpose: JaxprEqn) -> JaxprEqn:
     summed, batched = product.params["dimension_numbers"]
     order, precision = tuple(transpose.params["permutation"]), product.params["precision"]
-    of_left = len(product.invars[0].aval.shape) - len(summed[0])
+    of_left = cast(Any, product.invars[0].aval).ndim - len(summed[0])
     if batched[0] or order != (*range(of_left, len(order)), *range(of_left)):
         return transpose
     if isinstance(precision, jax.lax.DotAlgorithm):
