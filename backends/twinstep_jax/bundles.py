@@ -24,7 +24,10 @@ FEWEST_PARAMETERS = 9
 def bundles_of(
     group: Group, plan: OptimizationPlan, weights: Mapping[str, Any], count: Callable[[str], int]
 ) -> list[Bundle]:
-    """Takes the number of updates that each parameter has had, since a bundle has one count."""
+    """Divides a group's parameters into bundles, each of which trains or is frozen as a whole.
+
+    `count` returns how many updates a parameter has had, since a bundle has one step count.
+    """
     is_elementwise = not group.rule.backend and group.rule.name != "muon"
     alike: dict[Hashable, list[str]] = defaultdict(list)
     for name, options in group.parameters.items():

@@ -24,15 +24,16 @@ class Layout:
         self._microbatches = NamedSharding(self.mesh, P(None, _ALL))
 
     def of_parameter(self, shape: Shape) -> NamedSharding:
-        """Shards a matrix by rows, or else along the last axis that divides. It may be replicated.
+        """Shards a parameter along an axis that divides evenly, or else replicates it.
 
-        Shards of rows are gathered without a transposition. Earlier axes may stack layers.
+        A matrix is split by rows, which are gathered without a transposition. Anything larger is
+        split along its last such axis, since an earlier one may stack layers.
         """
         shards = self.shards
         axes = [axis for axis, size in enumerate(shape) if shards > 1 and size % shards == 0]
         if not axes:
             return self.replicated
-        axis = len(shape) - 2 if len(shape) - 2 in axes else axes[-1]
+        axis = axes[0] if len(shape) == 2 else axes[-1]
         return NamedSharding(self.mesh, P(*[None] * axis, "shard"))
 
     def of_batch(self, microbatches: int) -> NamedSharding:

@@ -1,4 +1,4 @@
-"""Applies Optax to each parameter separately, so that each has its own step count as in torch."""
+"""Applies Optax to each parameter or bundle separately, so that step counts are as in torch."""
 
 import functools
 import inspect

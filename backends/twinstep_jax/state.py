@@ -74,8 +74,8 @@ class _Loader:
 
     def optimizer(self, rule: RuleConfig, weights: Arrays) -> Any:
         """Returns the state of one bundle."""
-        (name, weight), *_ = weights.items()
-        abstract = _Shapes(self._twin, self._layout).optimizer(rule, weights)
+        name, weight = next(iter(weights.items()))
+        abstract = _abstract_slots(rule, weights, self._layout)
         slots = [f"optimizer/{slot}" for slot in optimizers.slot_names(rule, abstract)]
         if rule.backend and not all(f"{slot}/{name}" in self._stored for slot in slots):
             init = optimizers.transformation(rule, 0.0, 0.0).init
@@ -84,10 +84,10 @@ class _Loader:
         return jax.tree.unflatten(tree, map(functools.partial(self._slot, weights), slots, leaves))
 
     def _slot(self, weights: Arrays, slot: str, like: Any) -> jax.Array:
-        (name, weight), *others = weights.items()
-        if others and like.ndim:
+        if len(weights) > 1 and like.ndim:
             values = joined(np, [self._on_host(slot, *each) for each in weights.items()])
             return place(Lazy.of(values), like.sharding, like.dtype)
+        name, weight = next(iter(weights.items()))  # A bundle's members have the same count.
         if f"{slot}/{name}" in self._stored:
             return self._place(slot, name, like.sharding, like.dtype)
         if slot == f"optimizer/{ANCHOR}":
@@ -129,12 +129,7 @@ class _Shapes:
         return 0
 
     def optimizer(self, rule: RuleConfig, weights: dict[str, Any]) -> Any:
-        init = optimizers.transformation(rule, 0.0, 0.0).init
-        abstract = jax.eval_shape(lambda each: init(joined(jnp, each)), list(weights.values()))
-        layout = self._layout
-        if len(weights) > 1:
-            return jax.tree.map(lambda a: a.update(sharding=layout.replicated), abstract)
-        return jax.tree.map(lambda a: a.update(sharding=layout.of_parameter(a.shape)), abstract)
+        return _abstract_slots(rule, weights, self._layout)
 
     def average(self, name: str, weight: Any, on_cpu: bool) -> Any:
         on_host = weight.update(sharding=weight.sharding.with_memory_kind("pinned_host"))
@@ -143,6 +138,14 @@ class _Shapes:
     def scaler(self, update: str) -> Any:
         shape = (len(FIRST_SCALER),)
         return jax.ShapeDtypeStruct(shape, np.float32, sharding=self._layout.replicated)
+
+
+def _abstract_slots(rule: RuleConfig, weights: dict[str, Any], layout: Layout) -> Any:
+    init = optimizers.transformation(rule, 0.0, 0.0).init
+    abstract = jax.eval_shape(lambda each: init(joined(jnp, each)), list(weights.values()))
+    if len(weights) > 1:
+        return jax.tree.map(lambda a: a.update(sharding=layout.replicated), abstract)
+    return jax.tree.map(lambda a: a.update(sharding=layout.of_parameter(a.shape)), abstract)
 
 
 def _shardings(twin: Twin, layout: Layout) -> dict[str, Any]:

@@ -118,17 +118,21 @@ class Step:
         self, update: Update, gradients: Arrays, scaling: GradScaling, state: State, knobs: Knobs
     ) -> State:
         model, optimizer = dict(state.model), dict(state.optimizer)
-        for bundle in (each for each in state.optimizer if each[0] in gradients):
-            group = update.parameters[name := bundle[0]]
-            if (options := group.parameters[name]).matrix:
-                matrix = options.matrix.renumbered(self._twin.canonical[name].axes)
+        for bundle, slots in state.optimizer.items():
+            if (first := bundle[0]) not in gradients:
+                continue
+            group, weights = update.parameters[first], [model[name] for name in bundle]
+            if (options := group.parameters[first]).matrix:
+                matrix = options.matrix.renumbered(self._twin.canonical[first].axes)
                 options = replace(options, matrix=matrix)
-            way = options, tuple(self._optimization.limits.get(name, ()))
-            rates = (knobs[group.knob(knob)] for knob in GROUP_KNOBS)
-            weights, slopes = ([each[n] for n in bundle] for each in (model, gradients))
-            own = joined(jnp, weights), optimizer[bundle], joined(jnp, slopes)
-            new, optimizer[bundle] = self._descents[name](
-                way, *own, *rates, scaling.factor, scaling.finite
+            new, optimizer[bundle] = self._descents[first](
+                (options, tuple(self._optimization.limits.get(first, ()))),
+                joined(jnp, weights),
+                slots,
+                joined(jnp, [gradients[name] for name in bundle]),
+                *(knobs[group.knob(knob)] for knob in GROUP_KNOBS),
+                scaling.factor,
+                scaling.finite,
             )
             model.update(zip(bundle, split(new, weights), strict=True))
         return state._replace(model=model, optimizer=optimizer)

@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn, primitives
 
 
 def with_transposes_folded(function: Callable[[], Any]) -> Any:
-    """Returns `function()`, to which it does this outside any loop or inner function."""
+    """Returns `function()`. Products inside a loop or an inner function are left as they are."""
     traced, shapes = jax.make_jaxpr(function, return_shape=True)()
     products: dict[int, JaxprEqn] = {}
     equations = []

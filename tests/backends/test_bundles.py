@@ -54,9 +54,11 @@ def test_bundles_change_neither_updates_nor_checkpoints(rule, tmp_path, monkeypa
 
 
 @pytest.mark.system
-def test_a_deep_model_resumes_exactly_and_agrees_with_lightning(tmp_path):
+def test_a_deep_model_resumes_exactly_and_agrees_with_lightning(tmp_path, monkeypatch):
     """Its phases freeze a block and start a second update, and one parameter has limits."""
-    deep = toy("model.depth=7", experiment="toy_gan")
+    monkeypatch.setenv("XLA_FLAGS", "")  # Only then does XLA update the moments in place.
+    # Each block but the frozen one has two matrices for a bundle.
+    deep = toy(f"model.depth={bundles.FEWEST_PARAMETERS // 2 + 2}", experiment="toy_gan")
     whole = train(tmp_path / "whole", *deep, "backend=jax")
     train(tmp_path / "broken", *deep, "backend=jax", "run.stop_at=7")
     assert_same(train(tmp_path / "broken", *deep, "backend=jax"), whole)

@@ -82,3 +82,14 @@ def test_a_transposed_product_is_made_with_its_factors_swapped(pattern, order, i
     assert ("transpose" not in str(traced)) == is_folded
     for name, each in with_transposes_folded(function).items():
         np.testing.assert_allclose(each, function()[name], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [((4, 6), 0), ((3, 6), 1), ((8, 4, 6), 2), ((4, 8, 3), 1), ((6,), 0), ((3, 5), None)],
+)
+def test_a_matrix_is_split_by_rows_and_a_stack_keeps_its_layers_whole(shape, axis):
+    layout = Layout(jax.devices()[:1], (1, 1))
+    layout.shards = 2
+    spec = tuple(layout.of_parameter(shape).spec)
+    assert (spec.index("shard") if spec else None) == axis

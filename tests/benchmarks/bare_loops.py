@@ -78,7 +78,7 @@ def jax_loop(work, tuned):
 
     mesh = jax.sharding.Mesh(jax.devices()[: config.backend.devices], "devices")
     by_rows = NamedSharding(mesh, P("devices"))
-    if mesh.size > 1:
+    if mesh.size > 1:  # XLA makes a quicker step of this than of shards of rows.
         split = {
             n: NamedSharding(mesh, P(*[None] * (a.ndim - 1), "devices")) for n, a in arrays.items()
         }

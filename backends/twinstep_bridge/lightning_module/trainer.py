@@ -32,6 +32,7 @@ from twinstep_bridge.lightning_module.mirror import Mirror
 from twinstep_bridge.lightning_module.step import TracedStep
 from twinstep_bridge.twin import BridgedTwin
 from twinstep_jax import state as states
+from twinstep_jax import tuning
 from twinstep_jax.layout import Layout
 from twinstep_jax.step import State, Step
 from twinstep_jax.trainer import JaxTrainer
@@ -204,7 +205,10 @@ class ModuleTrainer(JaxTrainer):
         if (key := tuple(trained)) not in self._programs:
             shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
             self._programs[key] = jax.jit(
-                self._rules.descended, donate_argnums=0, out_shardings=shardings
+                self._rules.descended,
+                donate_argnums=0,
+                out_shardings=shardings,
+                compiler_options=tuning.compiler_options(self._spec.backend),
             )
         state = self._programs[key](state, gradients, {n: np.float32(v) for n, v in knobs.items()})
         self._mirror.update(_named("model", trained), _named("model", state.model))

@@ -33,9 +33,16 @@ def keep_freed_memory(settings: BackendConfig) -> None:
     glibc would return large blocks to the system, which clears every page before it is used again.
     Only the main thread's heap can keep a block above 64 MB.
     """
-    if settings.mesh[1] == 1 and not settings.activation_checkpointing:
+    if may_keep_freed_memory(settings):
         _set_malloc(_MMAP_MAX, 0)
-        _set_malloc(_TRIM_THRESHOLD, 2**31 - 1)
+        _set_malloc(_TRIM_THRESHOLD, -1)
+
+
+def may_keep_freed_memory(settings: BackendConfig) -> bool:
+    is_chosen = any(name.startswith("MALLOC_") for name in os.environ)
+    is_chosen |= "glibc.malloc." in os.environ.get("GLIBC_TUNABLES", "")
+    saves_memory = settings.mesh[1] > 1 or settings.activation_checkpointing
+    return not is_chosen and not saves_memory and hasattr(ctypes.CDLL(None), "mallopt")
 
 
 class HeapGuard:
@@ -75,8 +82,5 @@ def cores_in_affinity() -> int:
 
 
 def _set_malloc(option: int, value: int) -> None:
-    is_chosen = any(name.startswith("MALLOC_") for name in os.environ)
-    is_chosen |= "glibc.malloc." in os.environ.get("GLIBC_TUNABLES", "")
-    if not is_chosen and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        libc.mallopt(option, value)
-        _options[option] = value
+    ctypes.CDLL(None).mallopt(option, value)
+    _options[option] = value

@@ -102,7 +102,7 @@ def _typical(times: Iterator[float], backend: Backend, run_length: int) -> float
 def _step_times(
     experiment: Experiment, stream: Stream, plan: StepPlan, signals: Signals
 ) -> Iterator[float]:
-    """Yields step after step's seconds. As in training, the host runs ahead of the device."""
+    """Yields step after step's seconds. As in training, the host may run ahead of the device."""
     trainer, pending = experiment.trainer, None
     while True:
         batch = next(stream)
