@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from twinstep.contracts.backend_config import BackendConfig
 from twinstep_bridge.lightning_module.descent import move_updates_to_devices
 from twinstep_bridge.lightning_module.mirror import Mirror
 from twinstep_jax.layout import Layout
@@ -31,7 +32,8 @@ def test_weights_and_moments_are_torchs(kind, groups):
         for weights in (ours, theirs)
     ]
     schedulers = [torch.optim.lr_scheduler.ExponentialLR(each, 0.8) for each in optimizers]
-    move_updates_to_devices(optimizers[0], {str(n): p for n, p in enumerate(ours)}, mirror)
+    named = {str(n): p for n, p in enumerate(ours)}
+    move_updates_to_devices(optimizers[0], named, mirror, BackendConfig())
     first = ours[0].detach().clone()
     for step in range(5):
         for number, (one, other) in enumerate(zip(ours, theirs, strict=True)):

@@ -66,8 +66,9 @@ def check_jax_step():
     program = jax.jit(lambda x: jax.numpy.sin(x - x.T) @ jax.numpy.tile(x, 2))
     program = program.lower(column).compile()
     assert program.memory_analysis().temp_size_in_bytes > 2**27
-    first, second = page_faults(), page_faults()
-    assert second < first / 10
+    # A new heap can take a few calls to settle, as small blocks are cut from the freed one.
+    first, *later = (page_faults() for _ in range(16))
+    assert min(later) < first / 10
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="The settings are glibc's.")
