@@ -41,7 +41,7 @@ class Figure:
 
         Stalls are left out with the outer 40% of ten or more. Fewer have none to spare.
         """
-        cut = 0.2 if len(ours) >= 10 else 0.0
+        cut = 0.2 if len(ours) >= 10 else 1e-9  # SciPy fails on a cut of exactly 0.
         low, high = trimmed_mean_ci(np.divide(ours, theirs), (cut, cut), alpha=0.01)
         sizes = f"{scale * np.median(ours):.4g} ÷ {scale * np.median(theirs):.4g} {unit}"
         return cls(key, (low + high) / 2, f"{sizes}, {len(ours)} pairs", (high - low) / 2)
