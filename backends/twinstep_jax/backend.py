@@ -17,7 +17,7 @@ from twinstep.contracts.backend_config import BackendConfig
 from twinstep.contracts.ranks import LOOPBACK, World, check_devices
 from twinstep.errors import UsageError
 from twinstep.host.gpus import visible_gpus
-from twinstep.host.tuning import keep_freed_memory, may_keep_freed_memory
+from twinstep.host.tuning import give_threads_own_heaps, keep_freed_memory, may_keep_freed_memory
 from twinstep_jax import compile_cache
 from twinstep_jax.gloo_internals import listen_at
 from twinstep_jax.layout import Layout
@@ -117,6 +117,7 @@ def _configure(settings: BackendConfig, per_process: int) -> None:
         jax.config.update("jax_num_cpu_devices", per_process)
     if may_keep_freed_memory(settings):  # The main thread then allocates a step's working memory.
         jax.config.update("jax_cpu_enable_async_dispatch", False)
+        give_threads_own_heaps()
     jax.config.update("jax_disable_jit", settings.compile is False)
     # The default on GPUs and TPUs rounds float32 products, which torch does not.
     products = {"fp32": "highest", "tf32": "tensorfloat32"}.get(settings.precision)

@@ -1,8 +1,11 @@
 """A process keeps freed memory and lets idle threads sleep, unless the user chose otherwise."""
 
+import ctypes
 import os
 import resource
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -74,6 +77,26 @@ def check_jax_step():
 @pytest.mark.skipif(sys.platform != "linux", reason="The settings are glibc's.")
 def test_a_jax_programs_working_memory_is_kept():
     in_a_new_process(check_jax_step)
+
+
+def check_heaps_of_threads(threads=24):
+    from twinstep_jax.backend import connect
+
+    def heap(_):
+        everyone.wait()
+        return malloc(2**12) >> 26  # A thread's heap is a block of 64 MB, aligned to its size.
+
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    connect(BackendConfig(accelerator="cpu"), World())
+    malloc, everyone = ctypes.CDLL(None).malloc, threading.Barrier(threads)
+    malloc.restype = ctypes.c_void_p
+    with ThreadPoolExecutor(threads) as pool:
+        assert len(set(pool.map(heap, range(threads)))) == threads
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="The settings are glibc's.")
+def test_jaxs_threads_share_no_heap_on_few_cores():
+    in_a_new_process(check_heaps_of_threads)
 
 
 @pytest.mark.parametrize(

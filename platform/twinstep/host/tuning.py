@@ -10,7 +10,7 @@ import resource
 from twinstep.contracts.backend_config import BackendConfig
 
 _SPINS = 10_000
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8
 """Are the numbers of `mallopt`'s options, in glibc's `malloc.h`."""
 _USUAL_HEAP = {_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**25, _TRIM_THRESHOLD: 2**26}
 """Holds the values at which glibc settles if it is left alone."""
@@ -36,6 +36,15 @@ def keep_freed_memory(settings: BackendConfig) -> None:
     if may_keep_freed_memory(settings):
         _set_malloc(_MMAP_MAX, 0)
         _set_malloc(_TRIM_THRESHOLD, -1)
+
+
+def give_threads_own_heaps() -> None:
+    """Raises glibc's limit of eight heaps for each core. It is fixed once there are nine heaps.
+
+    On few cores, a thread that makes steps could otherwise share the heap that XLA's compiler has
+    left in pieces, where every allocation is slow.
+    """
+    _set_malloc(_ARENA_MAX, 8 * max(8, os.cpu_count() or 1))
 
 
 def may_keep_freed_memory(settings: BackendConfig) -> bool:
