@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 
-from commands import assert_same, toy, train
+from commands import CHECKOUT, assert_same, toy, train
 from slopes import slopes_bench
 from twinstep.contracts.tensors import Lazy
 from twinstep_jax import bundles
+from twinstep_jax.bundles import FEWEST_PARAMETERS, MOST_NUMBERS
 
 SHAPES = {f"w{n}": shape for n, shape in enumerate([(), (3,), (2, 5), (1,)] * 6)}
-SHAPES["large"] = (2, bundles.MOST_NUMBERS)
+SHAPES["large"] = (2, MOST_NUMBERS)
 
 
 def drawn(seed, *leading):
@@ -57,10 +58,26 @@ def test_bundles_change_neither_updates_nor_checkpoints(rule, tmp_path, monkeypa
 def test_a_deep_model_resumes_exactly_and_agrees_with_lightning(tmp_path, monkeypatch):
     """Its phases freeze a block and start a second update, and one parameter has limits."""
     monkeypatch.setenv("XLA_FLAGS", "")  # Only then does XLA update the moments in place.
-    # Each block but the frozen one has two matrices for a bundle.
-    deep = toy(f"model.depth={bundles.FEWEST_PARAMETERS // 2 + 2}", experiment="toy_gan")
+    deep = toy(f"model.depth={FEWEST_PARAMETERS // 2 + 2}", experiment="toy_gan")
     whole = train(tmp_path / "whole", *deep, "backend=jax")
+    matrices = [n for n, a in whole.weights().items() if a.ndim == 2 and a.size <= MOST_NUMBERS]
+    assert sum(n.startswith("blocks.") and ".0." not in n for n in matrices) >= FEWEST_PARAMETERS
     train(tmp_path / "broken", *deep, "backend=jax", "run.stop_at=7")
     assert_same(train(tmp_path / "broken", *deep, "backend=jax"), whole)
-    train(tmp_path / "mixed", *deep, "backend=jax", "run.stop_at=7")
+    two = "backend={devices:2,processes:2}"
+    train(tmp_path / "mixed", *deep, "backend=jax", two, "run.stop_at=7")
     assert_same(train(tmp_path / "mixed", *deep, "backend=lightning"), whole, 1e-4)
+
+
+@pytest.mark.system
+def test_a_lightning_modules_bundles_go_on_under_lightning(tmp_path):
+    module = [
+        f"--config-dir={CHECKOUT / 'tests/benchmarks/project'}",
+        "model._target_=transformer_lightning.Transformer",
+        *("+model.width=8", "+model.depth=2", "+model.batch_size=2", "schedule.steps=6"),
+        *("optimizer=sgd", "optimizer.lr=0.3", "optimizer.momentum=0.9"),
+    ]
+    whole = train(tmp_path / "whole", *module, "backend=lightning")
+    assert sum(each.ndim == 1 for each in whole.weights().values()) >= FEWEST_PARAMETERS
+    train(tmp_path / "mixed", *module, "backend=jax", "run.stop_at=3")
+    assert_same(train(tmp_path / "mixed", *module, "backend=lightning"), whole, 1e-4)
