@@ -22,7 +22,7 @@ from twinstep.launch.world import free_port
 
 _SETTLING_SECONDS = 0.01
 """Threads spin for a moment after their work, and would slow the next contender down."""
-_MOST_SECONDS = float(os.environ.get("TWINSTEP_BENCH_SECONDS", 90))
+_MOST_SECONDS = float(os.environ.get("TWINSTEP_BENCH_SECONDS", 180))
 """Limits the turns for a figure that lies close to its target."""
 _referee = None
 
