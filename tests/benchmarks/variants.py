@@ -1,8 +1,8 @@
 """Scoring a VCF in batches, against scoring it one variant at a time.
 
 The baseline is SpliceAI's procedure on the same twin, with the same reader and writer: the whole
-windows of the reference and of one allele, in one call. `/alone` divides by Twinstep's own scorer
-with `model.alleles_per_call=1` instead. The variants are scattered, so few share a reference.
+windows of the reference and of one allele, in one call. The variants are scattered, so few share
+a reference.
 """
 
 import tempfile
