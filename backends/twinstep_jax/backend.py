@@ -115,7 +115,8 @@ def _configure(settings: BackendConfig, per_process: int) -> None:
         os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_deterministic_ops=true".strip()
     if per_process > 1:
         jax.config.update("jax_num_cpu_devices", per_process)
-    if may_keep_freed_memory(settings):  # The main thread then allocates a step's working memory.
+    if may_keep_freed_memory(settings):
+        # The main thread then allocates a step's working memory.
         jax.config.update("jax_cpu_enable_async_dispatch", False)
         give_threads_own_heaps()
     jax.config.update("jax_disable_jit", settings.compile is False)

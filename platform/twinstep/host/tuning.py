@@ -39,7 +39,7 @@ def keep_freed_memory(settings: BackendConfig) -> None:
 
 
 def give_threads_own_heaps() -> None:
-    """Raises glibc's limit of eight heaps for each core. It is fixed once there are nine heaps.
+    """Raises glibc's limit on heaps. Call it before threads start, as glibc reads the limit once.
 
     On few cores, a thread that makes steps could otherwise share the heap that XLA's compiler has
     left in pieces, where every allocation is slow.
